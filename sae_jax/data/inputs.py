@@ -24,7 +24,7 @@ def read_inputs(path_or_name: str, reading: dict[str, Any]) -> Inputs:
     the wrong shape reaches the model, which explains it.
     """
     size = tuple(reading["shape"][:2]) if reading.get("resized") else None
-    request = Request("inputs", reading.get("label"), image_size=size, trained=reading)
+    request = Request("inputs", image_size=size, trained=reading)
     contents = forms.read(path_or_name, request)
     x = contents.x
     check_finite(x, path_or_name)

@@ -1,5 +1,6 @@
 """Labels of any kind into class numbers."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,9 @@ def number_classes(labels: np.ndarray) -> tuple[np.ndarray, tuple[Any, ...]]:
         labels = np.char.decode(labels, "utf-8", "replace")
 
     if labels.dtype.kind == "U":
-        labels = np.char.strip(labels)
+        # An accent has two spellings in Unicode, and macOS gives folder names the rarer one.
+        spellings, which = np.unique(labels, return_inverse=True)
+        labels = np.array([unicodedata.normalize("NFC", s).strip() for s in spellings], str)[which]
         known = labels != ""
     elif labels.dtype.kind == "f":
         known = ~np.isnan(labels)

@@ -195,7 +195,7 @@ def _carving_notes(
 ) -> list[str]:
     which = "a fixed sample of {:,}" if shuffled else "the last {:,}"
     return [
-        f"The data has no {split} split, so {which.format(len(now))} training examples became one."
+        f"No {split} split was given, so {which.format(len(now))} training examples became one."
         for split, before, now in (
             ("test", given.test, rows.test),
             ("validation", given.validation, rows.validation),
