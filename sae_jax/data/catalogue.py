@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
+from google.protobuf.json_format import ParseError
 from tensorflow_datasets.core import read_only_builder
+from tensorflow_datasets.core.download import extractor
 from tensorflow_datasets.core.utils import gcs_utils
 
 from sae_jax.data import downloads, prepared, publishers
@@ -38,6 +40,11 @@ def _find_prepared(name: str, data_dir: Path) -> Any | None:
         return read_only_builder.builder_from_files(name, data_dir=str(data_dir))
     except tfds.core.registered.DatasetNotFoundError:
         return None
+    except (ValueError, ParseError) as error:
+        raise UsageError(
+            f"The copy of {name} in {data_dir} has damaged metadata ({error}). "
+            "Delete it or prepare it again."
+        ) from error
 
 
 def _prepare(name: str, data_dir: Path) -> Any:
@@ -50,16 +57,24 @@ def _prepare(name: str, data_dir: Path) -> Any:
         with downloads.reporting_failure(builder.name, url_infos, data_dir):
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=config)
-    except ImportError as error:
-        package = error.name or "tensorflow"
-        install = "'sae-jax[tensorflow]'" if package.startswith("tensorflow") else package
-        raise UsageError(
-            f"tfds needs {package} to prepare {name}. Run `pip install {install}`, or set "
-            "TFDS_DATA_DIR to a folder where the set is already prepared."
-        ) from error
-    except AssertionError as error:  # How tfds asks for files that must be fetched by hand.
-        raise UsageError(f"tfds cannot prepare {name}: {error}") from error
+    # tfds asserts when files must be fetched by hand.
+    except (ImportError, AssertionError, extractor.ExtractError) as error:
+        raise _explain(name, error) from error
     return builder
+
+
+def _explain(name: str, error: BaseException) -> UsageError:
+    cause = error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    if not isinstance(cause, ImportError):
+        return UsageError(f"tfds cannot prepare {name}: {error}")
+    package = (cause.name or "tensorflow").partition(".")[0]
+    install = "'sae-jax[tensorflow]'" if package == "tensorflow" else package
+    return UsageError(
+        f"tfds needs {package} to prepare {name}. Run `pip install {install}`, or set "
+        "TFDS_DATA_DIR to a folder where the set is already prepared."
+    )
 
 
 def _new_builder(name: str, data_dir: Path, file_format: str) -> Any:
@@ -68,7 +83,7 @@ def _new_builder(name: str, data_dir: Path, file_format: str) -> Any:
     except tfds.core.registered.DatasetNotFoundError as error:
         raise UsageError(
             f"tfds has no set named {name!r}, and none is prepared in {data_dir}. "
-            "Check the name against tfds.list_builders()."
+            "Check it against tfds.list_builders(), which omits sets that need missing packages."
         ) from error
     except ValueError as error:
         raise UsageError(f"tfds cannot open {name}: {str(error).splitlines()[0]}") from error

@@ -11,7 +11,7 @@ from sae_jax.data.streams import read_exactly, reporting_damage
 from sae_jax.errors import UsageError
 
 FILE_NAMES = (
-    r"(data_batch_\d|test_batch)(\.bin)?|(train|test)\.bin|meta"
+    r"(data_batch_\d|test_batch)(\.bin)?|(train|test)(\.bin)?|meta"
     r"|batches\.meta\.txt|fine_label_names\.txt"
 )
 _SIDE, _CHANNELS = 32, 3
@@ -46,7 +46,7 @@ def read(bundle: Bundle, what: object) -> Contents | None:
     for edition in _EDITIONS:
         if any(name in bundle for name in (*edition.train, edition.test)):
             return _read_edition(bundle, edition, what)
-    if bundle.keys() & {"data_batch_1", "test_batch", "meta"}:
+    if "data_batch_1" in bundle or bundle.keys() >= {"train", "meta"}:
         archive = "cifar-100-binary.tar.gz" if "meta" in bundle else "cifar-10-binary.tar.gz"
         raise UsageError(
             f"{what} is CIFAR's pickled Python edition, and loading a pickle can run any code. "

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sae_jax.data.numerals import is_number, parse
+from sae_jax.data.numerals import MISSING_WORDS, is_number, parse
 from sae_jax.errors import UsageError
 
 # In order of preference: a comma can also be a decimal mark, so it comes last.
@@ -36,7 +36,7 @@ class Sheet:
 
     def rows(self) -> Iterator[Row]:
         """The examples, each `width` cells long, without empty rows or repeats of the header."""
-        for line, cells in _read_rows(self.path, self.separator):
+        for line, cells in _read_rows(self.path, self.separator, strict=True):
             if line < self.first_line:
                 continue
             if _used_width(cells) > self.width:
@@ -65,12 +65,13 @@ def open_sheet(path: Path, known_names: Collection[str], decimal: str | None) ->
         )
 
     def numbers_in(row: Row) -> int:
-        return sum(is_number(row.cells[i]) for i in numeric if i < len(row.cells))
+        cells = [row.cells[i] for i in numeric if i < len(row.cells)]
+        return sum(is_number(cell) or cell.strip().lower() in MISSING_WORDS for cell in cells)
 
     header = _named_header(sample, known_names)
     if header is None:
         start = next(i for i, row in enumerate(sample) if 2 * numbers_in(row) > len(numeric))
-        if _is_numbered_header(sample[start:]):
+        if _is_numbered_header(sample[start:], known_names):
             header = sample[start]
         elif start:
             widest = max(sample[:start], key=_filled)
@@ -89,21 +90,24 @@ def open_sheet(path: Path, known_names: Collection[str], decimal: str | None) ->
     return Sheet(path, separator, names, width, body[0].line, skipped)
 
 
-def _read_rows(path: Path, separator: str) -> Iterator[Row]:
+def _read_rows(path: Path, separator: str, *, strict: bool = False) -> Iterator[Row]:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+        line = 1
         try:
             for cells in reader:
                 # Excel reads a first line such as "sep=;" as an instruction, and some tools add it.
-                is_hint = reader.line_num == 1 and re.fullmatch("sep=.?", "".join(cells))
+                is_hint = line == 1 and re.fullmatch("sep=.?", "".join(cells))
                 if _used_width(cells) and not is_hint:
-                    yield Row(reader.line_num, cells)
+                    yield Row(line, cells)
+                line = reader.line_num + 1
         except UnicodeDecodeError as error:
             raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
         except csv.Error as error:
-            raise UsageError(
-                f"{path}, line {reader.line_num}: {error}. Look for an unclosed quotation mark."
-            ) from error
+            if strict:  # Otherwise this is a trial of a separator, and a wrong one may fail.
+                raise UsageError(
+                    f"{path}, line {line}: {error}. Look for a stray or unclosed quotation mark."
+                ) from error
 
 
 def _choose_separator(path: Path, decimal: str | None) -> tuple[str, list[Row]]:
@@ -144,8 +148,10 @@ def _named_header(sample: list[Row], known_names: Collection[str]) -> Row | None
     return best if score(best)[0] else None
 
 
-def _is_numbered_header(rows: list[Row]) -> bool:
-    """Whether the first row is 0, 1, 2, ..., as pandas names the columns of a bare matrix."""
+def _is_numbered_header(rows: list[Row], known_names: Collection[str]) -> bool:
+    """Whether the first row has all the known names, or is 0, 1, 2, ... as pandas writes."""
+    if len(known_names) > 1 and set(known_names) <= set(map(name_key, rows[0].cells)):
+        return True
     cells = [cell for cell in rows[0].cells if cell]
     if len(rows) < 2 or cells != [str(i) for i in range(len(cells))]:
         return False
