@@ -1,0 +1,166 @@
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from sae_jax.data import UNLABELLED, Source, limits, load_labelled, load_paired, read_inputs
+from sae_jax.errors import UsageError
+
+X = np.array([[i - 5.25, 1000.5 + i] for i in range(20)])
+LABELS = ["café"] * 9 + [""] + ["oak"] * 10
+CLEAN = "Size,Mass,Kind\n" + "".join(f"{a},{b},{c}\n" for (a, b), c in zip(X, LABELS, strict=True))
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+HEADERLESS = CLEAN.partition("\n")[2]
+
+
+def each_line(edit):
+    return "".join(edit(i, line) + "\n" for i, line in enumerate(CLEAN.splitlines()))
+
+
+SAME_CONTENT = {
+    "semicolons and decimal commas": GERMAN,
+    "thousands points": GERMAN.replace(";10", ";1.0"),
+    "thousands spaces": GERMAN.replace(";10", ";1\u00a00"),
+    "quoted thousands": re.sub(r",1(0[\d.]+)", r',"1,\1"', CLEAN),
+    "quoted decimal commas": re.sub(r"(-?\d+)\.(\d+)", r'"\1,\2"', CLEAN),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", " , "),
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "separator hint": "sep=;\n" + GERMAN,
+    "title": "Trees, by kind, 2024\n\n" + GERMAN,
+    "padded title": "Kind,,\nYear,2024,\n" + CLEAN,
+    "units": CLEAN.replace("Kind\n", "Kind\nm,kg,\n"),
+    "empty rows": CLEAN.replace("oak\n", "oak\n,,\n\n"),
+    "empty columns": each_line(lambda _, line: f",{line},,"),
+    "header in capitals": CLEAN.replace("Size,Mass,Kind", "SIZE,MASS,KIND"),
+    "numbers as names": CLEAN.replace("Size,Mass", "400,410"),
+    "repeated header": CLEAN.replace(",\n", ",\nSize,Mass,Kind\n"),
+    "row numbers": each_line(lambda i, line: f"{i or ''},{line}"),
+    "remarks": each_line(lambda i, line: f"{line},{'fine' if i else 'Remarks'}"),
+    "totals": CLEAN + f"{X[:, 0].sum()},{X[:, 1].sum()},Total\n",
+    "typeset minus": CLEAN.replace("-", "\u2212"),
+    "accountants' negatives": re.sub(r"-([\d.]+)", r"($\1)", CLEAN),
+    "decomposed accents": CLEAN.replace("é", "e\u0301", 3),
+}
+
+
+@pytest.fixture
+def csv(tmp_path):
+    def save(text, name="table.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return str(tmp_path / name)
+
+    return save
+
+
+def load(path, label="kind", **options):
+    return load_labelled(Source(path, label=label, **options), validation=True)
+
+
+def test_a_clean_file(csv):
+    data = load(csv(CLEAN))
+    assert data.classes == ("café", "oak")
+    assert data.train.x[data.train.y == UNLABELLED].tolist() == [X[9].tolist()]
+    assert_array_equal(data.test.y, data.test.x[:, 0] > 4)
+    assert_array_equal(read_inputs(csv(CLEAN), data.reading).x, X, strict=True)
+
+
+@pytest.mark.parametrize("text", SAME_CONTENT.values(), ids=SAME_CONTENT)
+def test_a_spreadsheets_habits_change_nothing(csv, text):
+    clean, data = load(csv(CLEAN)), load(csv(text))
+    assert data.description["fingerprint"] == clean.description["fingerprint"]
+    assert_array_equal(read_inputs(csv(text), data.reading).x, X)
+
+
+def test_no_header(csv):
+    data = load(csv(HEADERLESS), label="3")
+    assert data.description["fingerprint"] == load(csv(CLEAN)).description["fingerprint"]
+    assert_array_equal(read_inputs(csv(HEADERLESS), data.reading).x, X)
+    with pytest.raises(UsageError, match="--label=1 to --label=3"):
+        load(csv(HEADERLESS))
+
+
+def test_a_column_called_label_is_the_default_and_integers_stay_integers(csv):
+    text = CLEAN.replace("Kind", "Label").replace("café", "10").replace("oak", "2.0")
+    assert repr(load(csv(text), label=None).classes) == "(2, 10)"
+
+
+def test_inputs_match_by_name(csv):
+    reading = load(csv(CLEAN)).reading
+    assert read_inputs(csv("New trees\nnote;MASS;size\nx;2,5;1\n"), reading).x.tolist() == [
+        [1, 2.5]
+    ]
+    assert read_inputs(csv("1,2.5\n"), reading).x.tolist() == [[1, 2.5]]
+    with pytest.raises(UsageError, match="trained on: Mass"):
+        read_inputs(csv("Size,Weight\n1,2\n"), reading)
+
+
+@pytest.mark.parametrize(("decimal", "value"), [("point", 1.234), ("comma", 1234)])
+def test_an_ambiguous_number_needs_the_flag(csv, decimal, value):
+    path = csv("a;kind\n" + "1.234;x\n1.234;y\n" * 5)
+    with pytest.raises(UsageError, match=r"line 2: '1.234' could be 1.234 or 1234.*--decimal"):
+        load(path)
+    data = load(path, decimal=decimal)
+    assert data.train.x[0, 0] == read_inputs(path, data.reading).x[0, 0] == value
+
+
+def test_one_column_with_decimal_commas_is_not_taken_for_two(csv):
+    second = csv("Price\n" + "2,5\n" * 20, "second.csv")
+    with pytest.raises(UsageError, match="one number or two"):
+        load_paired(Source(csv(GERMAN), second))
+    data = load_paired(Source(csv(GERMAN), second, decimal="comma"))
+    assert data.test.y.tolist() == [[2.5]] * 4
+
+
+@pytest.mark.parametrize("header", ["", "u,v\n", "0,1\n", "A title\n", "A title\nu,v\n"])
+def test_two_files_are_two_views(csv, header):
+    second = csv(header + "".join(f"{2 * a},{2 * b}\n" for a, b in X), "second.csv")
+    data = load_paired(Source(csv(CLEAN), second))
+    assert_array_equal(data.train.y, 2 * data.train.x)
+    assert sum(data.description["sizes"].values()) == 20
+
+
+def test_the_label_column_can_be_the_second_view(csv):
+    data = load_paired(Source(csv(CLEAN), label="mass"))
+    assert_array_equal(data.train.y, data.train.x + 1005.75)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no rows of numbers"),
+        ("Size,Mass,Kind\n", "no rows of numbers"),
+        (CLEAN.replace("Kind", "Sort"), "no column 'kind'.*Size, Mass, Sort"),
+        (CLEAN.replace("Mass", "size"), "two columns named 'size'"),
+        (CLEAN.replace("1000.5", ""), "line 2, column Mass: the value is missing"),
+        (CLEAN.replace("1001.5", "NaN"), "line 3, column Mass: the value is missing"),
+        (CLEAN.replace("1001.5", "inf"), "line 3, column Mass: 'inf' is not a finite number"),
+        (CLEAN.replace("-5.25,1000.5", "n/a,n/a"), "line 2, column Size: the value is missing"),
+        (CLEAN.replace("1001.5", "1001,5"), "line 3: 4 values"),
+        (GERMAN.replace("1001,5", "1001.5"), "line 3, column Mass: .* decimal comma"),
+        (CLEAN.replace("1002.5,café", '1002.5,"café'), "line 4: .* unclosed quotation mark"),
+        (CLEAN.replace("café", "0.5").replace("oak", "1"), "continuous"),
+    ],
+    ids=lambda value: "text" if "\n" in value else value,
+)
+def test_faults_are_located(csv, text, message):
+    with pytest.raises(UsageError, match=message):
+        load(csv(text))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_other_encodings_are_refused_with_the_fix(csv, encoding):
+    with pytest.raises(UsageError, match="CSV UTF-8"):
+        load(csv(CLEAN, encoding=encoding))
+
+
+def test_the_size_limit(csv, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CSV_BYTES", 100)
+    with pytest.raises(UsageError, match="limit for a CSV"):
+        load(csv(CLEAN))
+
+
+def test_a_row_longer_than_the_csv_modules_field_limit(csv):
+    row = ",".join(["0.123456789012345"] * 8000)
+    assert read_inputs(csv(f"{row}\n{row}\n"), {}).x.shape == (2, 8000)
