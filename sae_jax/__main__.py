@@ -1,0 +1,3 @@
+from sae_jax.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line: absl flags in, messages and an exit status out."""

@@ -1,0 +1,41 @@
+"""What the command line sets for its whole process, and a library must not."""
+
+import contextlib
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def enable_compilation_cache() -> None:
+    """Keep compiled programs between commands, in `JAX_COMPILATION_CACHE_DIR` if that is set."""
+    if not jax.config.jax_compilation_cache_dir:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "sae-jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A cache that is read-only, full or cut short by a kill only means compiling again.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+@contextlib.contextmanager
+def stop_on_signal(stop: threading.Event) -> Iterator[list[int]]:
+    """Turn the first SIGINT or SIGTERM into a request to stop; a second one ends the process."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    before = {number: signal.signal(number, handle) for number in _STOP_SIGNALS}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

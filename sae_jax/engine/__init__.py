@@ -1,0 +1,1 @@
+"""Runs any stage over many trials. It knows no particular model."""

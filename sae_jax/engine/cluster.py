@@ -1,0 +1,40 @@
+"""Several jobs on one run: each takes a slice of the trials, and the folder joins them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from sae_jax.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """Job `index` of `count`."""
+
+    index: int = 0
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.index < self.count:
+            raise UsageError(
+                f"--task_index={self.index} must be from 0 to one below --task_count={self.count}."
+            )
+
+    def of(self, order: Sequence[int]) -> Sequence[int]:
+        """Its share of `order`, in one piece so that neighbours still share their stages."""
+        start, stop = (-(-len(order) * i // self.count) for i in (self.index, self.index + 1))
+        return order[start:stop]
+
+
+def join_hosts(coordinator: str | None, index: int | None, count: int | None) -> Slice:
+    """Start `jax.distributed`. JAX finds what is left unset on Slurm, Open MPI and Cloud TPU."""
+    # JAX's own SIGTERM handler would swallow the signal that tells this job to save and exit.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(coordinator, count, index)
+    except ValueError as error:
+        raise UsageError(
+            f"No cluster was found ({error}). Give --coordinator, --task_index and --task_count."
+        ) from None
+    return Slice(jax.process_index(), jax.process_count())

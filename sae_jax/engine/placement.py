@@ -1,0 +1,66 @@
+"""How many trials run at once, from the backend and the free memory."""
+
+import os
+from pathlib import Path
+
+import jax
+import psutil
+
+from sae_jax.engine.programs import Layout
+from sae_jax.ops.compiler import cores, on_cpu
+
+_MOST_LANES = 64
+_HEADROOM = 0.5
+"""The share of free memory that a chunk plans to fill, since a task's estimate is rough."""
+
+
+def _host_limit() -> int:
+    """A batch job's own limit, which the machine's totals do not show."""
+    limit = psutil.virtual_memory().total
+    cgroup = Path("/sys/fs/cgroup/memory.max")
+    if cgroup.exists() and cgroup.read_text().strip().isdigit():
+        limit = min(limit, int(cgroup.read_text()))
+    slurm_megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0))
+    return min(limit, slurm_megabytes * 2**20) if slurm_megabytes else limit
+
+
+def total_memory() -> int:
+    """The bytes that one device could give a task."""
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["bytes_limit"] if stats and not on_cpu() else _host_limit()
+
+
+def _free_memory() -> int:
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and not on_cpu():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return min(psutil.virtual_memory().available, _host_limit())
+
+
+def _fitting(task_memory: float) -> int:
+    return max(1, int(_HEADROOM * _free_memory() // max(task_memory, 1)))
+
+
+def widest_lanes(task_memory: float) -> int:
+    """Trials to vmap on one device. On a CPU, vmap is slower than running them side by side."""
+    return 1 if on_cpu() else min(_MOST_LANES, _fitting(task_memory))
+
+
+def layout_for(trials: int, widest: int) -> Layout:
+    """Chunks of one width, as even as can be, so that a group compiles once and pads little."""
+    devices = min(jax.local_device_count(), trials)
+    chunks = -(-trials // (widest * devices))
+    return Layout(lanes=-(-trials // (chunks * devices)), devices=devices)
+
+
+def side_by_side(task_memory: float, layout: Layout) -> int:
+    """Chunks to run at once, in threads: a small trial cannot keep several cores busy."""
+    return min(cores(), _fitting(task_memory)) if on_cpu() and layout.width == 1 else 1
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    exhausted = "resource_exhausted" in text or "out of memory" in text
+    return isinstance(error, MemoryError) or (
+        isinstance(error, jax.errors.JaxRuntimeError) and exhausted
+    )

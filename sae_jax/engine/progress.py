@@ -1,0 +1,60 @@
+"""A progress bar on a terminal, plain lines in a log, and the request to stop."""
+
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+import tqdm
+
+from sae_jax.engine.tasks import Task
+
+_LOG_SECONDS = 30
+
+
+class Interrupted(Exception):
+    """The job stopped on request, with its work saved."""
+
+
+class Progress:
+    """Counts finished work in estimated operations. Threads may share it."""
+
+    def __init__(self, visible: bool = False) -> None:
+        self.stop = threading.Event()
+        self._visible = visible
+        self._lock = threading.Lock()
+        self._fractions: dict[str, float] = {}
+        self._bar: tqdm.tqdm | None = None
+        self._total = self._done = 0.0
+        self._started = self._logged = time.monotonic()
+
+    def begin(self, tasks: Sequence[Task]) -> None:
+        self._total = sum(task.flops for task in tasks) or 1.0
+        self._started = self._logged = time.monotonic()
+        if self._visible and tasks and sys.stderr.isatty():
+            layout = "{desc:<18} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left"
+            self._bar = tqdm.tqdm(
+                total=1.0, bar_format=layout, smoothing=0, miniters=0, leave=False
+            )
+
+    def update(self, task: Task, fraction: float) -> None:
+        with self._lock:
+            self._done += task.flops * (fraction - self._fractions.get(task.key, 0.0))
+            self._fractions[task.key] = fraction
+            share, label = min(self._done / self._total, 1.0), task.stage.name.replace("_", " ")
+            if self._bar is not None:
+                self._bar.set_description_str(label, refresh=False)
+                self._bar.update(share - self._bar.n)
+            elif self._visible and share and time.monotonic() - self._logged > _LOG_SECONDS:
+                self._logged = time.monotonic()
+                gone = self._logged - self._started
+                times = [tqdm.tqdm.format_interval(t) for t in (gone, gone / share - gone)]
+                print(f"{share:4.0%} {label}: {times[0]} gone, {times[1]} left", file=sys.stderr)
+
+    def raise_if_stopped(self) -> None:
+        if self.stop.is_set():
+            raise Interrupted
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

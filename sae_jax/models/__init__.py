@@ -1,0 +1,1 @@
+"""Linen modules, learners and classifiers, as pure functions."""

@@ -1,0 +1,102 @@
+"""One-layer autoencoders and the KL-sparse cost."""
+
+import functools
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from sae_jax.models.networks import ACTIVATIONS, Layer, initializer
+from sae_jax.ops.sparsity import sigmoid_kl_sparsity
+
+Params = dict[str, Any]
+"""`encoder` and `decoder`, each a `Layer`; a tied decoder has no kernel of its own."""
+
+
+class Autoencoder(nn.Module):
+    """Gives the codes, and the decoder's output before any activation."""
+
+    hidden: int
+    activation: str = "sigmoid"
+    tied: bool = False
+    kernel_init: Any = initializer("linear")
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        dense = functools.partial(nn.Dense, kernel_init=self.kernel_init, param_dtype=x.dtype)
+        encoder = dense(self.hidden, name="encoder")
+        codes = ACTIVATIONS[self.activation](encoder(x))
+        if not self.tied:
+            return codes, dense(x.shape[-1], name="decoder")(codes)
+        bias = self.param("decoder", lambda _: {"bias": jnp.zeros(x.shape[-1], x.dtype)})["bias"]
+        return codes, codes @ encoder.variables["params"]["kernel"].T + bias
+
+
+def init_autoencoder(key: jax.Array, inputs: int, hidden: int, **options: Any) -> Params:
+    """Fresh parameters: Glorot uniform kernels and zero biases. `options` go to `Autoencoder`."""
+    return dict(Autoencoder(hidden, **options).init(key, jnp.zeros((1, inputs)))["params"])
+
+
+def autoencode(params: Params, x: jax.Array, activation: str = "sigmoid") -> Any:
+    """The codes of `x`, and the decoder's output before any activation."""
+    tied = "kernel" not in params["decoder"]
+    return Autoencoder(len(params["encoder"]["bias"]), activation, tied).apply(
+        {"params": params}, x
+    )
+
+
+def decoder_of(params: Params) -> Layer:
+    return {"kernel": params["encoder"]["kernel"].T} | params["decoder"]
+
+
+def sparsity(params: Params, x: jax.Array, codes: jax.Array, rho: ArrayLike) -> jax.Array:
+    """The KL penalty on the sigmoid `codes` of `x`."""
+    drive = x.mean(axis=0) @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+    return sigmoid_kl_sparsity(codes, drive, rho)
+
+
+def squared_error(reconstruction: jax.Array, x: jax.Array) -> jax.Array:
+    return 0.5 * jnp.sum((reconstruction - x) ** 2) / len(x)
+
+
+def squared_weights(params: Params) -> jax.Array:
+    return 0.5 * sum(
+        jnp.sum(layer["kernel"] ** 2) for layer in params.values() if "kernel" in layer
+    )
+
+
+@functools.partial(jax.jit, static_argnames="decoder")
+def sparse_cost(
+    params: Params,
+    x: jax.Array,
+    *,
+    rho: ArrayLike,
+    beta: ArrayLike,
+    weight_decay: ArrayLike,
+    decoder: str = "linear",
+) -> jax.Array:
+    """The sparse autoencoder's cost on the rows of `x`:
+
+        mean(|x_hat - x|^2) / 2 + weight_decay (|W1|^2 + |W2|^2) / 2 + beta sum KL(rho || rho_hat)
+
+    `rho_hat` is each sigmoid unit's mean activation over all of `x`, and the `decoder` is `linear`
+    or `sigmoid`. See Ng, "Sparse autoencoder", CS294A lecture notes (2011).
+
+    >>> params = jax.tree.map(jnp.zeros_like, init_autoencoder(jax.random.key(0), 4, 3))
+    >>> float(sparse_cost(params, jnp.ones((5, 4)), rho=0.5, beta=3.0, weight_decay=1e-4))
+    2.0
+    """
+    chex.assert_shape(x, (None, len(params["encoder"]["kernel"])))
+    codes, outputs = autoencode(params, x)
+    return (
+        squared_error(ACTIVATIONS[decoder](outputs), x)
+        + weight_decay * squared_weights(params)
+        + beta * sparsity(params, x, codes, rho)
+    )
+
+
+sparse_cost_and_grad = jax.jit(jax.value_and_grad(sparse_cost), static_argnames="decoder")
+"""`sparse_cost` and its gradient with respect to `params`."""

@@ -1,0 +1,64 @@
+"""Pieces that the learners of patch filters share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sae_jax.models.autoencoder import Params, decoder_of
+from sae_jax.ops.blocks import block_rows, sum_blocks
+
+
+def unit_columns(kernel: jax.Array) -> jax.Array:
+    return kernel * jax.lax.rsqrt(jnp.sum(kernel**2, axis=0) + 1e-12)
+
+
+def with_unit_filters(params: Params) -> Params:
+    return params | {
+        "encoder": params["encoder"] | {"kernel": unit_columns(params["encoder"]["kernel"])}
+    }
+
+
+def filters_only(kernel: jax.Array, bias: Any = 0.0) -> Params:
+    return {"encoder": {"kernel": kernel, "bias": jnp.zeros_like(kernel[0]) + bias}}
+
+
+def some_patches(key: jax.Array, patches: jax.Array, count: int) -> jax.Array:
+    """(inputs, count). Patches come in random order; a little noise parts flat or repeated ones."""
+    chosen = patches[jnp.arange(count) % len(patches)].T
+    return chosen + 0.01 * chosen.std() * jax.random.normal(key, chosen.shape, chosen.dtype)
+
+
+def drive(params: Params, patches: jax.Array) -> jax.Array:
+    return patches @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+
+
+def linear_decode(_: Any, params: Params, codes: jax.Array) -> jax.Array:
+    decoder = decoder_of(params)
+    return codes @ decoder["kernel"] + decoder.get("bias", 0)
+
+
+def winner(scores: jax.Array) -> jax.Array:
+    """1 for the largest of each row, else 0."""
+    return (scores == scores.max(axis=-1, keepdims=True)).astype(scores.dtype)
+
+
+def assignment_sums(activate: Any, params: Params, patches: jax.Array) -> tuple[jax.Array, ...]:
+    """Over all patches: patches^T codes, each unit's squared codes, and the mean cost."""
+
+    def part(block: jax.Array, fresh: jax.Array) -> tuple[jax.Array, ...]:
+        codes = activate(None, drive(params, block)) * fresh[:, None]
+        return block.T @ codes, jnp.sum(codes**2, axis=0)
+
+    kernel = params["encoder"]["kernel"]
+    products, squares = sum_blocks(part, patches, block_rows(kernel.shape[1]))
+    # With one unit per patch, the squared error follows from these sums.
+    gain = 2 * jnp.sum(products * kernel) - jnp.sum(squares * kernel**2)
+    return products, squares, 0.5 * (jnp.sum(patches**2) - gain) / len(patches)
+
+
+def tied_unit_init(s: Any, key: jax.Array, patches: jax.Array) -> Params:
+    """A tied autoencoder on unit-length patches, with few units active so that none overshoots."""
+    kernel = unit_columns(some_patches(key, patches, s.hidden))
+    params = filters_only(kernel, -2 * jnp.std(patches[:1000] @ kernel))
+    return params | {"decoder": {"bias": jnp.zeros_like(patches[0])}}

@@ -1,0 +1,110 @@
+"""Multi-layer perceptrons, and the penalties on their weights."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from sae_jax.ops.random import mask_out
+
+Layer = dict[str, jax.Array]
+"""A `kernel` (in, out) and a `bias`."""
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "tanh": jnp.tanh,
+    "linear": lambda x: x,
+}
+
+
+def initializer(activation: str) -> Any:
+    """Glorot uniform; a sigmoid's slope of 1/4 asks for four times that."""
+    return nn.initializers.variance_scaling(
+        16 if activation == "sigmoid" else 1, "fan_avg", "uniform"
+    )
+
+
+class Noise(NamedTuple):
+    """What disturbs a network while it trains. Every amount may be traced."""
+
+    key: jax.Array
+    dropout: ArrayLike = 0.0
+    input_dropout: ArrayLike = 0.0
+
+
+def _drop(key: jax.Array, x: jax.Array, rate: ArrayLike) -> jax.Array:
+    # Linen's Dropout cannot take a traced rate.
+    return mask_out(key, x, rate) * (1 / (1 - rate))
+
+
+class MLP(nn.Module):
+    """Dense layers of the given `widths`, with `activation` after all but the last."""
+
+    widths: Sequence[int]
+    activation: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array, noise: Noise | None = None) -> jax.Array:
+        for index, width in enumerate(self.widths):
+            if index:
+                x = ACTIVATIONS[self.activation](x)
+            if noise is not None:
+                rate = noise.dropout if index else noise.input_dropout
+                x = _drop(jax.random.fold_in(noise.key, index), x, rate)
+            kernel_init = initializer(self.activation)
+            x = nn.Dense(width, kernel_init=kernel_init, param_dtype=x.dtype, name=f"{index}")(x)
+        return x
+
+
+def init_layers(key: jax.Array, widths: Sequence[int], activation: str) -> list[Layer]:
+    """Fresh layers that lead from `widths[0]` inputs through the other widths."""
+    params = MLP(widths[1:], activation).init(key, jnp.zeros((1, widths[0])))["params"]
+    return [dict(params[f"{index}"]) for index in range(len(widths) - 1)]
+
+
+def forward(
+    layers: Sequence[Layer], activation: str, x: jax.Array, noise: Noise | None = None
+) -> jax.Array:
+    """The last layer's output, before any activation."""
+    network = MLP([len(layer["bias"]) for layer in layers], activation)
+    params = {f"{index}": layer for index, layer in enumerate(layers)}
+    return jnp.asarray(network.apply({"params": params}, x, noise))
+
+
+def encode(
+    layers: Sequence[Layer], activation: str, x: jax.Array, noise: Noise | None = None
+) -> jax.Array:
+    """The last layer's activations."""
+    return ACTIVATIONS[activation](forward(layers, activation, x, noise))
+
+
+def weight_count(widths: Sequence[int]) -> int:
+    return sum(a * b for a, b in itertools.pairwise(widths))
+
+
+def penalties(l1: ArrayLike, l2: ArrayLike) -> optax.GradientTransformation:
+    """Add the gradient of l1 sum|W| + l2 sum W^2 over the kernels.
+
+    As part of the update it costs nothing; as part of the loss it would read every weight again.
+    """
+
+    def penalise(gradient: jax.Array, weight: jax.Array | None) -> jax.Array:
+        if weight is None or weight.ndim != 2:
+            return gradient
+        return gradient + l1 * jnp.sign(weight) + 2 * l2 * weight
+
+    return optax.stateless_with_tree_map(penalise)
+
+
+def output_loss(kind: str, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """Each value's error: `squared`, or from logits `cross_entropy` or `sigmoid_squared`."""
+    if kind == "cross_entropy":
+        return optax.sigmoid_binary_cross_entropy(outputs, targets)
+    return ((jax.nn.sigmoid(outputs) if kind == "sigmoid_squared" else outputs) - targets) ** 2

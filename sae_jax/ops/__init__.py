@@ -1,0 +1,1 @@
+"""Array mathematics: pure functions with no model and no training loop."""

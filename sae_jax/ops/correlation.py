@@ -1,0 +1,101 @@
+"""Canonical correlations: the training objective, the fitted projections and the held-out score."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
+
+from sae_jax.ops.compiler import exact_dot
+from sae_jax.ops.whitening import covariance
+
+
+class Whitened(NamedTuple):
+    """Cholesky factors of both covariances, and the cross-covariance between the whitened views."""
+
+    left: jax.Array
+    right: jax.Array
+    cross: jax.Array
+
+
+def _factor(view: jax.Array, ridge: ArrayLike) -> jax.Array:
+    matrix = covariance(view, view)
+    variances = jnp.diagonal(matrix)
+    # The least that keeps a singular covariance factorable, in each column's own units.
+    rounding = 8 * view.shape[1] ** 0.5 * jnp.finfo(matrix.dtype).eps * variances
+    return jnp.linalg.cholesky(matrix + jnp.diag(ridge + rounding + (variances + ridge == 0)))
+
+
+def _whiten(a: jax.Array, b: jax.Array, ridges: tuple[ArrayLike, ArrayLike]) -> Whitened:
+    left, right = _factor(a, ridges[0]), _factor(b, ridges[1])
+    half = solve_triangular(left, covariance(a, b), lower=True)
+    return Whitened(left, right, solve_triangular(right, half.T, lower=True).T)
+
+
+@functools.partial(jax.jit, static_argnames=("squared", "top"))
+def total_correlation(
+    a: jax.Array, b: jax.Array, *, ridge: ArrayLike, squared: bool = False, top: int | None = None
+) -> jax.Array:
+    """The sum of the canonical correlations between `a` (n, p) and `b` (n, q).
+
+    They are the singular values of (Saa + ridge)^(-1/2) Sab (Sbb + ridge)^(-1/2), as in Andrew et
+    al., "Deep canonical correlation analysis" (2013). `squared` sums their squares, and `top`
+    keeps only the largest. Whitening by Cholesky factors keeps the gradient finite where
+    eigenvalues or singular values tie.
+
+    With no more rows than a view has columns, any data would correlate perfectly. Each ridge then
+    grows by its view's mean non-zero eigenvalue, and a warning says so.
+
+    >>> x = jnp.eye(8)[:, :2]
+    >>> round(float(total_correlation(x, 5 * x, ridge=0.0)), 3)
+    2.0
+    """
+    chex.assert_rank([a, b], 2)
+    chex.assert_equal_shape_prefix([a, b], 1)
+    rows, widths = len(a), (a.shape[1], b.shape[1])
+    if top is not None and not 0 < top <= min(widths):
+        raise ValueError(f"top={top} must be between 1 and the narrower width, {min(widths)}.")
+    ridges = ridge, ridge
+    if rows <= max(widths):
+        warnings.warn(
+            f"{rows} rows cannot estimate correlations between {widths[0]} and {widths[1]} "
+            "columns, so the covariances are shrunk. Use a larger batch.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        extra = [jnp.trace(covariance(v, v)) / max(min(rows - 1, v.shape[1]), 1) for v in (a, b)]
+        ridges = ridge + extra[0], ridge + extra[1]
+    with jax.default_matmul_precision("highest"):
+        cross = _whiten(a, b, ridges).cross
+        if squared and top is None:
+            return jnp.sum(cross**2)
+        correlations = jnp.linalg.svd(cross, compute_uv=False)[:top]
+    return jnp.sum(correlations**2 if squared else correlations)
+
+
+def fit_cca(a: jax.Array, b: jax.Array, components: int, ridge: ArrayLike) -> list[dict]:
+    """For each view, the `mean` and `projection` that give its leading canonical variates."""
+    left, right, cross = _whiten(a, b, (ridge, ridge))
+    u, _, vt = jnp.linalg.svd(cross, full_matrices=False)
+    return [
+        {
+            "mean": view.mean(axis=0),
+            "projection": solve_triangular(factor, axes[:, :components], trans="T", lower=True),
+        }
+        for view, factor, axes in ((a, left, u), (b, right, vt.T))
+    ]
+
+
+def project(view: jax.Array, cca: dict) -> jax.Array:
+    return exact_dot(view - cca["mean"], cca["projection"])
+
+
+def column_correlations(a: Any, b: Any) -> Any:
+    """Pearson's correlation of each column of `a` with the same one of `b`; 0 for a constant."""
+    a, b = a - a.mean(axis=0), b - b.mean(axis=0)
+    norms = (a**2).sum(axis=0) ** 0.5 * (b**2).sum(axis=0) ** 0.5
+    return (a * b).sum(axis=0) / (norms + (norms == 0))

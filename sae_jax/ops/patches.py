@@ -1,0 +1,64 @@
+"""Cut images into patches, and normalise each patch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
+_VARIANCE_FLOOR = 10 / 255**2  # Coates, Ng and Lee add 10 on the 0-255 scale
+_FLAT = 1e-4  # a deviation far below one gray level is rounding, not contrast
+
+
+def to_gray(pixels: jax.Array) -> jax.Array:
+    """(..., channels) to (..., 1): luma for RGB, the mean for any other number of channels."""
+    channels = pixels.shape[-1]
+    weights = _LUMA if channels == 3 else np.full(channels, 1 / channels, np.float32)
+    return sum(
+        (pixels[..., [c]] * weights[c] for c in range(1, channels)), pixels[..., :1] * weights[0]
+    )
+
+
+def positions(length: int, size: int, stride: int) -> int:
+    """How many patches fit along one side."""
+    return (length - size) // stride + 1
+
+
+def sample_patches(images: np.ndarray, size: int, count: int, seed: int) -> np.ndarray:
+    """`count` patches (count, size, size, channels), from every position with equal chance."""
+    windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
+    image, row, column = np.random.default_rng(seed).integers(windows.shape[:3], size=(count, 3)).T
+    return np.moveaxis(windows, 3, -1)[image, row, column]
+
+
+def all_patches(image: jax.Array, size: int, stride: int) -> jax.Array:
+    """(..., height, width, channels) to (..., rows, columns, size * size * channels)."""
+    for axis in (image.ndim - 2, image.ndim - 3):
+        span = (positions(image.shape[axis], size, stride) - 1) * stride + 1
+        shifts = [jax.lax.slice_in_dim(image, i, i + span, stride, axis) for i in range(size)]
+        image = jnp.concatenate(shifts, axis=-1)
+    return image
+
+
+def centre(patches: jax.Array) -> jax.Array:
+    return patches - patches.mean(axis=-1, keepdims=True)
+
+
+def normalise(patches: jax.Array, kind: str, deviation: ArrayLike) -> jax.Array:
+    """Remove each patch's mean, then set its contrast.
+
+    `clip` cuts at three times `deviation` and maps that range onto [-0.4, 0.4], which is the
+    classic [0.1, 0.9] less a constant that the biases absorb. `clip_each` does so with the patch's
+    own deviation, `standardise` divides by it, and `centre` stops at the mean.
+    """
+    if kind == "none":
+        return patches
+    patches = centre(patches)
+    if kind == "centre":
+        return patches
+    squares = jnp.sum(patches**2, axis=-1, keepdims=True)
+    variance = squares / max(patches.shape[-1] - 1, 1)
+    if kind == "standardise":
+        return patches * jax.lax.rsqrt(variance + _VARIANCE_FLOOR)
+    limit = 3 * jnp.maximum(jnp.sqrt(variance) if kind == "clip_each" else deviation, _FLAT)
+    return jnp.clip(patches * (0.4 / limit), -0.4, 0.4)

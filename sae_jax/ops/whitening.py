@@ -1,0 +1,28 @@
+"""Covariances, and the transforms that flatten them."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from sae_jax.ops.blocks import block_rows, sum_blocks
+from sae_jax.ops.compiler import exact_dot
+
+
+def covariance(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The (p, q) sample covariance of the columns of `a` (n, p) with those of `b` (n, q)."""
+    means = a.mean(axis=0), b.mean(axis=0)
+
+    def products(block: tuple[jax.Array, jax.Array], fresh: jax.Array) -> jax.Array:
+        return exact_dot(((block[0] - means[0]) * fresh[:, None]).T, block[1] - means[1])
+
+    most = max(block_rows(a.shape[1]), 4096)
+    return sum_blocks(products, (a, b), most) / max(len(a) - 1, 1)
+
+
+def whitening_matrix(x: jax.Array, kind: str, epsilon: ArrayLike) -> jax.Array:
+    """The matrix that whitens centred rows of `x`: `pca` in the eigenbasis, `zca` rotated back."""
+    variances, axes = jnp.linalg.eigh(covariance(x, x))
+    # Rounding leaves the variances of a rank-deficient covariance on either side of zero.
+    floor = jnp.finfo(x.dtype).eps * variances[-1]
+    scaled = axes * jax.lax.rsqrt(jnp.maximum(variances, floor) + epsilon)
+    return scaled[:, ::-1] if kind == "pca" else exact_dot(scaled, axes.T)

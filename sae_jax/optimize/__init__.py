@@ -1,0 +1,1 @@
+"""One L-BFGS loop and one minibatch loop, both resumable."""

@@ -1,0 +1,34 @@
+"""Compare a gradient with finite differences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+
+def check_gradient(
+    loss: Callable[[Any], jax.Array], params: Any, *, coordinates: int = 200, step: float = 1e-5
+) -> float:
+    """|numeric - analytic| / |numeric + analytic| over up to `coordinates` of the parameters.
+
+    Central differences need float64, so the parameters are converted whatever JAX's setting is. A
+    right gradient gives about 1e-9; more than 1e-6 points to a fault.
+
+    >>> check_gradient(lambda w: jnp.sum(jnp.sin(w)), jnp.ones(3)) < 1e-8
+    True
+    """
+    with jax.enable_x64(True):
+        point, unravel = ravel_pytree(jax.tree.map(lambda p: jnp.asarray(p, jnp.float64), params))
+        chosen = np.random.default_rng(0).permutation(point.size)[:coordinates]
+
+        def slope(index: jax.Array) -> jax.Array:
+            above, below = (loss(unravel(point.at[index].add(s))) for s in (step, -step))
+            return (above - below) / (2 * step)
+
+        numeric = np.asarray(jax.lax.map(slope, jnp.asarray(chosen)))
+        analytic = np.asarray(jax.grad(lambda flat: loss(unravel(flat)))(point))[chosen]
+    scale = np.linalg.norm(numeric + analytic) or 1.0
+    return float(np.linalg.norm(numeric - analytic) / scale)

@@ -1,0 +1,1 @@
+"""Run folders and saved models: arrays and JSON, written by atomic rename."""

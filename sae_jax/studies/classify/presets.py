@@ -1,0 +1,70 @@
+"""Presets of the `classify` study."""
+
+from typing import Any
+
+from sae_jax.studies.classify.settings import ClassifySettings
+from sae_jax.studies.study import Preset, Study
+
+_SLIDES = {
+    "activation": "sigmoid",
+    "optimizer": "sgd",
+    "schedule": "constant",
+    "batch_size": 10,
+    "epochs": 100,
+    "learning_rate": 0.1,
+    "pretrain_epochs": 15,
+    "pretrain_rate": 0.05,
+    "penalise": "autoencoder",
+    "layers": 1000,
+    "corruption": 0.0,
+}
+_ROWS: dict[str, dict[str, Any]] = {
+    "ann100": {"method": "mlp", "layers": 100},
+    "ann": {"method": "mlp"},
+    "ae": {},
+    "ae_l1": {"l1": 0.001},
+    "ae_l2": {"l2": 0.001},
+    "dae": {"corruption": 0.1},
+    "dae_half": {"corruption": 0.5},
+    "dnn2": {"method": "mlp", "layers": (1000, 1000)},
+    "sdae2": {"layers": (1000, 1000), "corruption": (0.1, 0.2)},
+    "dnn3": {"method": "mlp", "layers": (1000, 1000, 1000)},
+    "sdae3": {"layers": (1000, 1000, 1000), "corruption": (0.1, 0.2, 0.3)},
+}
+
+PRESETS = {
+    "mohammadi": Preset(
+        "Mohammadi (2015), all labels",
+        "TODO",
+        "TODO",
+        _SLIDES,
+        {name: row for name, row in _ROWS.items() if name != "ann100"},
+    ),
+    "mohammadi_few": Preset(
+        "Mohammadi (2015), 1,000 labels",
+        "TODO",
+        "TODO",
+        _SLIDES | {"labelled": 1000},
+        {name: _ROWS[name] for name in ("ann100", "ann", "dae", "dnn3", "sdae3")},
+    ),
+    "best": Preset(
+        "A ladder network",
+        "TODO",
+        "TODO",
+        {
+            "method": "ladder",
+            "layers": (1000, 500, 250, 250, 250),
+            "batch_size": 200,
+            "epochs": 100,
+        },
+    ),
+}
+
+STUDY = Study(
+    "classify",
+    "pre-train autoencoders, fine-tune a classifier",
+    ClassifySettings,
+    PRESETS,
+    metric="accuracy",
+    baseline="no pre-training",
+)

@@ -1,0 +1,35 @@
+"""Settings of the `correlate` study."""
+
+import dataclasses
+
+from sae_jax.settings import setting
+from sae_jax.studies.network_settings import NetworkSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class CorrelateSettings(NetworkSettings):
+    method: str = setting(
+        "dcca", "How the views are encoded.", choices=("cca", "kcca", "dcca", "correlated_ae")
+    )
+    components: int | None = setting(None, "Width of the codes; auto is up to 50.", at_least=1)
+    ridge: float = setting(1e-4, "Added to each scaled covariance.", traced=True, at_least=0)
+    layers2: tuple[int, ...] | None = setting(
+        None, "Hidden layers of the second view; auto is the same as layers.", at_least=1
+    )
+    objective: str = setting(
+        "squares", "Train on the sum of correlations, or of squares.", choices=("sum", "squares")
+    )
+    outputs: int | None = setting(
+        None, "Width of a network's output, of which the top components count.", at_least=1
+    )
+    solver: str = setting(
+        "minibatch", "With lbfgs, an epoch is one iteration.", choices=("minibatch", "lbfgs")
+    )
+    correlation_weight: float = setting(
+        1.0, "Weight of correlation against reconstruction.", traced=True, at_least=0
+    )
+    warp: float = setting(0.0, "Strength of random distortions of images.", traced=True, at_least=0)
+    gamma: float = setting(
+        0.5, "RBF gamma of kcca, times the total variance.", traced=True, above=0
+    )
+    landmarks: int = setting(2048, "Examples that span the features of kcca.", at_least=1)

@@ -1,0 +1,41 @@
+"""Presets of the `map` study."""
+
+from sae_jax.studies.map.settings import MapSettings
+from sae_jax.studies.study import Preset, Study
+
+_SLIDES = {
+    "labelled": 1000,
+    "layers": 100,
+    "activation": "sigmoid",
+    "corruption": 0.1,
+    "optimizer": "sgd",
+    "schedule": "constant",
+    "batch_size": 20,
+    "learning_rate": 0.1,
+    "pretrain_rate": 0.1,
+    "pretrain_epochs": 15,
+    "epochs": 400,
+}
+_METHODS = ("mean", "ridge", "kernel_ridge", "mlp", "ae", "ae_dcca", "correlated_ae")
+
+PRESETS = {
+    "mohammadi": Preset(
+        "Mohammadi (2015), 1,000 pairs",
+        "TODO",
+        "TODO",
+        _SLIDES,
+        {method: {"method": method} for method in _METHODS},
+    ),
+    "mohammadi_all_pairs": Preset(
+        "The same, but correlation sees every pair",
+        "TODO",
+        "TODO",
+        _SLIDES | {"correlate_all_pairs": True},
+        {f"{method}_all_pairs": {"method": method} for method in _METHODS[-2:]},
+    ),
+    "best": Preset("A deep network on warped images", "TODO", "TODO", {"labelled": 1000}),
+}
+
+STUDY = Study(
+    "map", "predict one view from the other", MapSettings, PRESETS, metric="mse", baseline="ridge"
+)

@@ -1,0 +1,41 @@
+"""Settings of the `map` study."""
+
+import dataclasses
+
+from sae_jax.settings import setting
+from sae_jax.studies.network_settings import PretrainingSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class MapSettings(PretrainingSettings):
+    method: str = setting(
+        "mlp",
+        "How the second view is predicted.",
+        choices=("mean", "ridge", "kernel_ridge", "mlp", "ae", "ae_dcca", "correlated_ae"),
+    )
+    loss: str = setting(
+        "squared", "cross_entropy applies to images only.", choices=("squared", "cross_entropy")
+    )
+    warp: float = setting(0.0, "Strength of random distortions of images.", traced=True, at_least=0)
+    mixup: float = setting(
+        0.0, "Blend each pair with up to this share of another.", traced=True, at_least=0, at_most=1
+    )
+    ridge: float | None = setting(
+        None, "Penalty of the ridge methods; auto chooses on validation.", traced=True, at_least=0
+    )
+    gamma: float | None = setting(
+        None, "RBF gamma, times the total variance; auto chooses.", traced=True, above=0
+    )
+    landmarks: int = setting(2048, "Pairs that span the features of kernel_ridge.", at_least=1)
+    correlation_weight: float = setting(
+        1.0, "Weight of correlation against reconstruction.", traced=True, at_least=0
+    )
+    correlation_ridge: float = setting(
+        1e-3, "Added to the covariances of the codes.", traced=True, at_least=0
+    )
+    correlation_batch: int = setting(1000, "Pairs in one estimate of correlation.", at_least=2)
+    correlation_steps: int = setting(500, "Adam steps of the correlation stage.", at_least=1)
+    correlation_rate: float = setting(0.003, "Their peak rate.", traced=True, above=0)
+    correlate_all_pairs: bool = setting(
+        False, "Let the correlation stage see every pairing, beyond labelled."
+    )
