@@ -49,7 +49,7 @@ class Chunk:
     ) -> tuple[list[Any], float]:
         """Each task's result, and the seconds that the chunk took over all attempts."""
         started = saved = time.monotonic()
-        program, given = program_for(self.tasks[0], self.layout), self.arguments(read)
+        program, given = program_for(self.tasks[0], self.layout, self.varying), self.arguments(read)
         (state, fractions), number = program.init(*given), 0
         if self.checkpoint in store:
             kept = store[self.checkpoint]

@@ -69,14 +69,17 @@ def _spread(function: Callable[..., Any], layout: Layout, batched: tuple[bool, .
     )
 
 
-def program_for(task: Task, layout: Layout) -> Program:
-    return _program(task.stage, tuple(sorted(task.settings.static.items())), layout)
+def program_for(task: Task, layout: Layout, varying: frozenset[str] = frozenset()) -> Program:
+    """A traced setting that is 0 throughout the group becomes a constant, so its work can go."""
+    off = {name: v for name, v in task.settings.traced.items() if v == 0 and name not in varying}
+    off.pop("seed", None)
+    return _program(task.stage, tuple(sorted((task.settings.static | off).items())), layout)
 
 
 @functools.lru_cache(maxsize=64)
 def _program(stage: Stage, static: tuple[tuple[str, Any], ...], layout: Layout) -> Program:
     def build(own: dict[str, Any], shared: dict[str, Any]) -> Process:
-        values = dict(static) | own | shared
+        values = own | shared | dict(static)
         inputs = [values.pop(name) for name in sorted(values) if name.startswith("input ")]
         return stage.function(StageSettings(**values), *inputs)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from sae_jax.models.networks import ACTIVATIONS, Layer, initializer
+from sae_jax.models.networks import ACTIVATIONS, Layer, dense, initializer
 from sae_jax.ops.sparsity import sigmoid_kl_sparsity
 
 Params = dict[str, Any]
@@ -26,11 +26,10 @@ class Autoencoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        dense = functools.partial(nn.Dense, kernel_init=self.kernel_init, param_dtype=x.dtype)
-        encoder = dense(self.hidden, name="encoder")
+        encoder = dense(self.hidden, kernel_init=self.kernel_init, name="encoder")
         codes = ACTIVATIONS[self.activation](encoder(x))
         if not self.tied:
-            return codes, dense(x.shape[-1], name="decoder")(codes)
+            return codes, dense(x.shape[-1], kernel_init=self.kernel_init, name="decoder")(codes)
         bias = self.param("decoder", lambda _: {"bias": jnp.zeros(x.shape[-1], x.dtype)})["bias"]
         return codes, codes @ encoder.variables["params"]["kernel"].T + bias
 

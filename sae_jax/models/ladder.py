@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from sae_jax.models import networks
 from sae_jax.models.networks import Layer
 
 _EPSILON = 1e-5
@@ -63,7 +64,7 @@ class Ladder(nn.Module):
             return value + noise * 6**0.5 * (both / 0xFFFF - 1)
 
         def dense(value: jax.Array, width: int, name: str) -> jax.Array:
-            return _normalise(nn.Dense(width, False, param_dtype=x.dtype, name=name)(value))
+            return _normalise(networks.dense(width, use_bias=False, name=name)(value))
 
         laterals = [disturb(x, 0)]
         signal = laterals[0]

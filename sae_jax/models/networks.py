@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from sae_jax.ops.compiler import is_off
+from sae_jax.ops.dense import product
 from sae_jax.ops.random import mask_out
 
 Layer = dict[str, jax.Array]
@@ -29,6 +31,10 @@ def initializer(activation: str) -> Any:
     return nn.initializers.variance_scaling(
         16 if activation == "sigmoid" else 1, "fan_avg", "uniform"
     )
+
+
+def dense(width: int, **options: Any) -> nn.Dense:
+    return nn.Dense(width, param_dtype=jnp.result_type(float), dot_general=product, **options)
 
 
 class Noise(NamedTuple):
@@ -58,8 +64,7 @@ class MLP(nn.Module):
             if noise is not None:
                 rate = noise.dropout if index else noise.input_dropout
                 x = _drop(jax.random.fold_in(noise.key, index), x, rate)
-            kernel_init = initializer(self.activation)
-            x = nn.Dense(width, kernel_init=kernel_init, param_dtype=x.dtype, name=f"{index}")(x)
+            x = dense(width, kernel_init=initializer(self.activation), name=f"{index}")(x)
         return x
 
 
@@ -98,7 +103,8 @@ def penalties(l1: ArrayLike, l2: ArrayLike) -> optax.GradientTransformation:
     def penalise(gradient: jax.Array, weight: jax.Array | None) -> jax.Array:
         if weight is None or weight.ndim != 2:
             return gradient
-        return gradient + l1 * jnp.sign(weight) + 2 * l2 * weight
+        gradient = gradient if is_off(l1) else gradient + l1 * jnp.sign(weight)
+        return gradient if is_off(l2) else gradient + 2 * l2 * weight
 
     return optax.stateless_with_tree_map(penalise)
 

@@ -25,6 +25,11 @@ def compile_program(function: Callable[..., Any], **jit_options: Any) -> Any:
     return jax.jit(function, compiler_options=_OPTIONS, **jit_options)
 
 
+def is_off(amount: Any) -> bool:
+    """Whether a setting is known to be 0 while tracing, so that its work can be left out."""
+    return isinstance(amount, int | float) and amount == 0
+
+
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 

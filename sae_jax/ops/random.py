@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
+from sae_jax.ops.compiler import is_off
+
 _GOLDEN = np.uint32(0x9E3779B9)
 _SHUFFLE_ROUNDS = 32
 
@@ -78,4 +80,6 @@ def shuffled(key: jax.Array, epoch: jax.Array, position: jax.Array, size: int) -
 
 def mask_out(key: jax.Array, x: jax.Array, rate: jax.typing.ArrayLike) -> jax.Array:
     """Set each value to zero with probability `rate`, which may be traced."""
+    if is_off(rate):
+        return x
     return jnp.where(jax.random.uniform(key, x.shape, jnp.float32) >= rate, x, 0)

@@ -1,6 +1,7 @@
 """Minibatch training with any optax optimiser."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from sae_jax.ops.random import shuffled
 from sae_jax.optimize.process import DIVERGED, OK, ROUND_FLOPS, Process, all_finite, select
 
 _MOST_CHECKS = 200
-_MOST_ROWS_PER_ROUND = 2**20
+_MOST_ROWS = 2**20
+"""Row numbers drawn for one round."""
 _BLOW_UP = 100
 """A loss this many times the first one has diverged, even if a sigmoid keeps it finite."""
 
@@ -61,8 +63,14 @@ class Schedule:
     @property
     def round_steps(self) -> int:
         rows = sum(stream.batch for stream in self.streams)
-        most = min(ROUND_FLOPS // self.flops_per_step, _MOST_ROWS_PER_ROUND // rows)
-        return int(max(1, min(self.period, most)))
+        most = int(max(1, min(self.period, ROUND_FLOPS // self.flops_per_step, _MOST_ROWS // rows)))
+        whole = math.gcd(self.period, self.steps)
+        return next((n for n in range(most, most // 16, -1) if whole % n == 0), most)
+
+    @property
+    def even(self) -> bool:
+        """Whether all rounds are full. A GPU asks the host at each step of a loop of unknown length."""
+        return math.gcd(self.period, self.steps) % self.round_steps == 0
 
 
 class State(NamedTuple):
@@ -140,7 +148,8 @@ def minimise(
             return optax.apply_updates(params, updates), moments, first_loss, loss_sum + value
 
         carry = state.params, state.optimizer, state.first_loss, state.loss_sum
-        params, moments, first_loss, loss_sum = jax.lax.fori_loop(0, stop - first, step, carry)
+        length = per_round if schedule.even else stop - first
+        params, moments, first_loss, loss_sum = jax.lax.fori_loop(0, length, step, carry)
         return state._replace(
             params=params, optimizer=moments, step=stop, first_loss=first_loss, loss_sum=loss_sum
         )

@@ -10,6 +10,7 @@ from sae_jax.engine.tasks import StageSettings, Task, device_stage
 from sae_jax.errors import UsageError
 from sae_jax.models import autoencoder, networks
 from sae_jax.ops.blocks import block_rows, map_blocks
+from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import mask_out
 from sae_jax.optimize.minibatch import Stream
 from sae_jax.optimize.process import Process, once
@@ -51,7 +52,7 @@ def pretrain(s: StageSettings, x: jax.Array) -> Process:
         corrupted = mask_out(key, clean, s.corruption)
         codes, outputs = autoencoder.autoencode(params, corrupted, s.activation)
         error = reconstruction_loss(outputs, clean, s.bounded)
-        if s.activation != "sigmoid":
+        if s.activation != "sigmoid" or is_off(s.beta):
             return error
         return error + s.beta * autoencoder.sparsity(params, corrupted, codes, s.rho)
 

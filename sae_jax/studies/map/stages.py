@@ -68,7 +68,7 @@ def fit_ridge(s: StageSettings, pairs: dict[str, Any]) -> Process:
             return _score(("linear", s.bounded), {"layers": layers_at(ridge)}, held_out, pairs)
 
         grid = scale * jnp.logspace(2, -_RIDGE_DECADES, 2 * _RIDGE_DECADES + 5)
-        ridges = grid if s.ridge is None else s.ridge[None]
+        ridges = grid if s.ridge is None else jnp.array([s.ridge])
         scores = jnp.nan_to_num(jax.lax.map(score, ridges), nan=-jnp.inf)
         ridge = ridges[scores.argmax()]
         return {
