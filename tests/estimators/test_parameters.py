@@ -1,0 +1,58 @@
+import inspect
+
+import numpy as np
+import pytest
+
+from sae_jax import estimators
+from sae_jax.estimators import CCA, SVM, Mapper, PretrainedClassifier, SparseAutoencoder
+from sae_jax.estimators.parameters import settings_of
+from sae_jax.studies import STUDIES
+
+STUDY_OF = {
+    "SparseAutoencoder": "features",
+    "PatchFeatures": "features",
+    "SVM": "features",
+    "PretrainedClassifier": "classify",
+    "CCA": "correlate",
+    "Mapper": "map",
+}
+
+
+@pytest.mark.parametrize("name", estimators.__all__)
+def test_the_defaults_are_the_studys_and_each_is_documented(name):
+    kind = getattr(estimators, name)
+    assert settings_of(kind()) == STUDIES[STUDY_OF[name]].settings()
+    assert set(inspect.signature(kind).parameters) == set(kind().get_params())
+    assert all(f"\n{parameter} : default=" in kind.__doc__ for parameter in kind().get_params())
+
+
+def test_random_state_is_the_seed_or_draws_one():
+    assert settings_of(CCA(random_state=7)).seed == 7
+    state = np.random.RandomState(0)
+    seeds = {settings_of(CCA(random_state=given)).seed for given in (state, state, None)}
+    assert len(seeds) == 3
+
+
+def test_unknown_and_positional_arguments_are_refused():
+    with pytest.raises(TypeError, match="'C'"):
+        SVM(C=1.0)
+    with pytest.raises(TypeError, match="positional"):
+        SparseAutoencoder(8)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "message"),
+    [
+        (SparseAutoencoder(rho=2), "^rho=2 is not possible"),
+        (SparseAutoencoder(random_state=-1), "^random_state=-1 is not possible"),
+        (SparseAutoencoder(learner="pixels"), "has no decoder"),
+        (SVM(folds=0), "^folds=0 leaves nothing to choose by. Give svm_c"),
+        (SVM(standardise="no"), "True or False"),
+        (PretrainedClassifier(labelled=1000), "^labelled=1000 is more than"),
+        (CCA(components=9), "^components=9 is more than"),
+        (Mapper(method="forest"), "one of mean, ridge"),
+    ],
+)
+def test_a_bad_value_is_named_as_a_parameter(estimator, message, digits):
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(*digits)
