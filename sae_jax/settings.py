@@ -8,13 +8,13 @@ import numbers
 import operator
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from sae_jax.errors import UsageError
 
 AUTO = "auto"
-_BOUNDS = {
+_BOUNDS: dict[str, Callable[[Any, float], bool]] = {
     "at_least": operator.ge,
     "above": operator.gt,
     "at_most": operator.le,
@@ -146,8 +146,7 @@ class Settings:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values}
 
 
-@functools.cache
-def specs(settings: type) -> dict[str, Spec]:
+def _specs(settings: type) -> dict[str, Spec]:
     """The settings of a class, in the order of their declaration."""
     found = {}
     for field in dataclasses.fields(settings):
@@ -160,6 +159,9 @@ def specs(settings: type) -> dict[str, Spec]:
             field.name, field.default, kind, per_layer, optional, **field.metadata
         )
     return found
+
+
+specs: Callable[[type], dict[str, Spec]] = functools.cache(_specs)
 
 
 def show(value: Any) -> str:

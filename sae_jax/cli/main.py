@@ -17,7 +17,7 @@ from sae_jax.studies.study import Study
 _TOOLS = {
     "presets": "each preset with its study, score and run time",
     "report DIR": "rebuild a run's figures and report from what is stored",
-    "apply MODEL INPUT OUTPUT.npz": "features and predictions for new examples (--decimal for a CSV)",
+    "apply MODEL INPUT OUTPUT.npz": "features and predictions for new examples",
 }
 _HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 

@@ -15,7 +15,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def enable_compilation_cache() -> None:
     """Keep compiled programs between commands, in `JAX_COMPILATION_CACHE_DIR` if that is set."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "sae-jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -15,6 +15,7 @@ from sae_jax.engine.chunks import Chunk, varying_arguments
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Host, StageSettings, Task, walk
 from sae_jax.errors import UsageError
+from sae_jax.ops.compiler import in_x64
 from sae_jax.storage.stages import Store
 
 Plan = dict[str, Task]
@@ -194,7 +195,7 @@ class Scheduler:
             save_seconds = self._options.checkpoint_seconds
             return chunk.run(lambda p: inputs[p.key], self._store, self._progress, save_seconds)
 
-        x64 = jax.config.jax_enable_x64  # a `with jax.enable_x64()` holds in its own thread only
+        x64 = in_x64()  # a `with jax.enable_x64()` holds in its own thread only
         with ThreadPoolExecutor(len(chunks)) as pool:
             futures = [pool.submit(jax.enable_x64(x64)(run), chunk) for chunk in chunks]
             try:

@@ -7,6 +7,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from sae_jax.models.networks import ACTIVATIONS, Layer, dense, initializer
@@ -48,7 +49,7 @@ def autoencode(params: Params, x: jax.Array, activation: str = "sigmoid") -> Any
 
 
 def decoder_of(params: Params) -> Layer:
-    return {"kernel": params["encoder"]["kernel"].T} | params["decoder"]
+    return {"kernel": params["encoder"]["kernel"].T} | params.get("decoder", {})
 
 
 def sparsity(params: Params, x: jax.Array, codes: jax.Array, rho: ArrayLike) -> jax.Array:
@@ -62,9 +63,8 @@ def squared_error(reconstruction: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def squared_weights(params: Params) -> jax.Array:
-    return 0.5 * sum(
-        jnp.sum(layer["kernel"] ** 2) for layer in params.values() if "kernel" in layer
-    )
+    kernels = [layer["kernel"] for layer in params.values() if "kernel" in layer]
+    return 0.5 * optax.tree.norm(kernels, squared=True)
 
 
 @functools.partial(jax.jit, static_argnames="decoder")

@@ -14,7 +14,7 @@ import numpy as np
 from sae_jax.models import learners
 from sae_jax.models.dictionary import unit_columns
 from sae_jax.ops import patches as patch_ops
-from sae_jax.ops.compiler import compile_program, cores, exact_dot, on_cpu
+from sae_jax.ops.compiler import compile_program, cores, exact_dot, in_x64, on_cpu
 from sae_jax.ops.pooling import pool, regions
 
 _CPU_TILE_VALUES = 2**18
@@ -175,7 +175,7 @@ def extract(
         size, program = tile * tiles, extract_block
     copies = [jax.device_put(weights, device) for device in jax.local_devices()]
 
-    @jax.enable_x64(jax.config.jax_enable_x64)
+    @jax.enable_x64(in_x64())
     def work(start: int, weights: dict[str, Any]) -> None:
         part = images[start : start + size]
         padded = np.concatenate([part, np.zeros((size - len(part), *shape), part.dtype)])

@@ -70,7 +70,7 @@ def measure(s: Any, params: Params, patches: jax.Array) -> dict[str, jax.Array]:
     learner, patches = learners.get(s.learner), patches[:_MEASURED_PATCHES]
     codes = learner.activate(s, drive(params, patches[:1000]))
     peak = jnp.abs(codes).max(axis=1).mean()
-    decode = learner.decode or (lambda s, p, c: linear_decode(s, p | {"decoder": {}}, c))
+    decode = learner.decode or linear_decode
 
     def part(block: jax.Array, fresh: jax.Array) -> dict[str, jax.Array]:
         codes = learner.activate(s, drive(params, block))

@@ -27,11 +27,11 @@ _GRID_RATIO = 10**0.5
 
 
 class Examples(NamedTuple):
-    x: jax.Array
-    labels: jax.Array
-    fold: jax.Array
+    x: Any
+    labels: Any
+    fold: Any
     """The fold in which each row is held out."""
-    scored: jax.Array
+    scored: Any
     """False for a mirrored copy, which trains but does not count toward accuracy."""
 
 

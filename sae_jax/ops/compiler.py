@@ -30,6 +30,10 @@ def is_off(amount: Any) -> bool:
     return isinstance(amount, int | float) and amount == 0
 
 
+def in_x64() -> bool:
+    return jnp.result_type(float) == jnp.float64
+
+
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 

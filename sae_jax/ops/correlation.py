@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -77,8 +78,9 @@ def total_correlation(
     return jnp.sum(correlations**2 if squared else correlations)
 
 
-def fit_cca(a: jax.Array, b: jax.Array, components: int, ridge: ArrayLike) -> list[dict]:
+def fit_cca(views: Sequence[jax.Array], components: int, ridge: ArrayLike) -> list[dict]:
     """For each view, the `mean` and `projection` that give its leading canonical variates."""
+    a, b = views
     left, right, cross = _whiten(a, b, (ridge, ridge))
     u, _, vt = jnp.linalg.svd(cross, full_matrices=False)
     return [

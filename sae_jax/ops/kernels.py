@@ -32,7 +32,7 @@ def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> dict:
     chosen = x[:landmarks]
     centre, spread = chosen.mean(axis=0), chosen.var(axis=0).sum()
     basis = {"centre": centre, "landmarks": chosen - centre}
-    basis["gamma"] = gamma / jnp.where(spread > 0, spread, 1)
+    basis["gamma"] = jnp.asarray(gamma) / jnp.where(spread > 0, spread, 1)
     gram = similarities(chosen, kind, basis)
     # Enough to factor the matrix when landmarks repeat: rounding grows with its norm.
     jitter = 4 * jnp.finfo(x.dtype).eps * (jnp.abs(gram).sum(axis=1).max() + 8 * gram.max())

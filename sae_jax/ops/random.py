@@ -1,6 +1,7 @@
 """Keys and shuffles that depend on the seed and the step alone."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
-def _fold_in(words: jax.Array, counter: jax.Array) -> jax.Array:
+def _fold_in(words: jax.Array, counter: Any) -> jax.Array:
     # Both words of the child hash both of the parent's, with salts that `_bits` does not use.
     salts = np.array([0x243F6A88, 0x13198A2E], np.uint32)
     return _hash(jnp.stack([words[0] ^ salts, words[1] + salts]), counter[..., None])

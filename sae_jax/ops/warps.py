@@ -11,7 +11,7 @@ _AFFINE, _ELASTIC = 0.1, 0.06
 
 
 def warp(key: jax.Array, images: jax.Array, strength: ArrayLike) -> jax.Array:
-    """Rotate, shear, scale and smoothly bend each of (n, height, width, channels) about its centre."""
+    """Rotate, shear, scale and smoothly bend images (n, height, width, channels)."""
     count, height, width, _ = images.shape
     affine_key, bend_key = jax.random.split(key)
     half = jnp.array([height - 1, width - 1])[:, None, None] / 2

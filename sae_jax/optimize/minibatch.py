@@ -69,7 +69,7 @@ class Schedule:
 
     @property
     def even(self) -> bool:
-        """Whether all rounds are full. A GPU asks the host at each step of a loop of unknown length."""
+        """Whether all rounds are full: a GPU asks the host at each step of an open-ended loop."""
         return math.gcd(self.period, self.steps) % self.round_steps == 0
 
 

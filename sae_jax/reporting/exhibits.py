@@ -10,7 +10,7 @@ Exhibit = dict[str, Any]
 
 def tiles(
     title: str,
-    images: np.ndarray,
+    images: Any,
     *,
     signed: bool = False,
     captions: Sequence[str] = (),

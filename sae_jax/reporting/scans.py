@@ -61,7 +61,10 @@ def _heat_map(results: Results, groups: Sequence[Row], down: str, across: str) -
         "title": f"Validation {results.config['metric']}",
         "values": np.array(cells, float),
         "colours": "viridis" if results.sign > 0 else "viridis_r",
-        "rows": rows, "columns": columns, "y_label": down, "x_label": across,
+        "rows": rows,
+        "columns": columns,
+        "y_label": down,
+        "x_label": across,
     }
 
 
@@ -75,8 +78,7 @@ def scan_exhibits(results: Results) -> Iterator[tuple[str, Exhibit]]:
     traded = [group for group in groups if group["reconstruction"] is not None]
     if "correlation_weight" in varied and len(traded) > 1:
         traded.sort(key=lambda group: group["correlation_weight"])
-        series = {
-            "test": tuple([g[key] for g in traded] for key in (results.scores[1], "reconstruction"))
-        }
+        errors = [group["reconstruction"] for group in traded]
+        series = {"test": ([group[results.scores[1]] for group in traded], errors)}
         title = "Reconstruction against correlation"
         yield "trade_off", exhibits.curves(title, "test correlation", "squared error", series)

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from sae_jax.data import Dataset, as_examples
 from sae_jax.data.examples import check_finite
 from sae_jax.errors import UsageError
-from sae_jax.ops.compiler import compile_program
+from sae_jax.ops.compiler import compile_program, in_x64
 from sae_jax.storage.models import read_model
 from sae_jax.studies import STUDIES
 
@@ -42,7 +42,7 @@ class Model:
     def trained(cls, study: str, settings: Any, results: dict[str, Any], data: Dataset) -> "Model":
         weights = STUDIES[study].recipe.assemble(settings, results)
         views = [describe_view(view) for view in data.train[: 1 if data.classes else 2]]
-        x64 = bool(jax.config.jax_enable_x64)
+        x64 = in_x64()
         return cls(study, settings, weights, list(data.classes), views, data.reading, x64)
 
     @property
@@ -101,8 +101,8 @@ class Model:
 def load(path: str | os.PathLike[str]) -> Model:
     """The model in a folder such as `RUN/models/best`; a run's folder gives its selected model."""
     card, weights = read_model(Path(path))
-    settings = STUDIES[card["study"]].settings(**card["settings"])
-    return Model(**card | {"settings": settings, "weights": weights})
+    card["settings"] = STUDIES[card["study"]].settings(**card["settings"])
+    return Model(**card, weights=weights)
 
 
 @functools.cache

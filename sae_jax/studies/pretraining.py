@@ -74,7 +74,7 @@ def stack_tasks(
     (rows, inputs), tasks = shape, list[Task]()
     for depth, width in enumerate(s.layers):
         if tasks:
-            size = {"flops": 2 * rows * inputs**2, "memory": 8 * rows * inputs}
+            size: dict[str, float] = {"flops": 2 * rows * inputs**2, "memory": 8 * rows * inputs}
             examples = encode(s.pick("activation"), examples, tasks[-1], **size)
         picked = s.pick(
             *training.OPTIMISING, "activation", "tied", "rho", "beta",

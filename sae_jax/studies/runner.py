@@ -20,6 +20,7 @@ from sae_jax.engine.progress import Progress
 from sae_jax.engine.scheduler import Finished, Options, Plan, Scheduler, sharing_order
 from sae_jax.engine.tasks import walk
 from sae_jax.errors import UsageError
+from sae_jax.ops.compiler import in_x64
 from sae_jax.optimize.process import OK, STATUS_NAMES
 from sae_jax.reporting.table import write_results
 from sae_jax.storage.runs import BASELINE, RunFolder, TrialId
@@ -52,7 +53,8 @@ def checked_plan(study: Study, settings: Any, data: Dataset, memory: int) -> tup
     if largest.memory > memory:
         raise UsageError(
             f"One trial needs about {largest.memory / 1e9:,.1f} GB in the stage "
-            f"{largest.stage.name}, and there is {memory / 1e9:,.1f} GB. Lower {study.recipe.SIZES}."
+            f"{largest.stage.name}, and there is {memory / 1e9:,.1f} GB. "
+            f"Lower {study.recipe.SIZES}."
         )
     return settings, plan
 
@@ -112,7 +114,7 @@ def _config(job: Job) -> dict[str, Any]:
     return {
         "study": job.study.name,
         **job.command,
-        "x64": bool(jax.config.jax_enable_x64),
+        "x64": in_x64(),
         "metric": job.study.metric,
         "baseline": job.study.baseline,
         "settings": job.trials[0].settings.to_json(),

@@ -33,6 +33,8 @@ def training_rows(s: Settings, data: Dataset) -> int:
 
 def fit_scaling(x: np.ndarray) -> Scaling:
     """Images go to [0, 1] as a whole, and a table's columns to zero mean and about unit spread."""
+    offset: Any
+    scale: Any
     if x.dtype == np.uint8:
         offset, scale = np.float64(0), np.float64(255)
     elif is_images(x):

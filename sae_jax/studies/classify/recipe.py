@@ -57,7 +57,7 @@ def resolve(s: Any, data: Dataset) -> ClassifySettings:
 def plan(s: Any, data: Dataset) -> Plan:
     rows, inputs = training_rows(s, data), width_of(data.train.x)
     widths, scaling = [inputs, *s.layers, len(data.classes)], scaling_task(s)
-    size = {"flops": 400 * rows * inputs, "memory": 8 * rows * inputs}
+    size: dict[str, float] = {"flops": 400 * rows * inputs, "memory": 8 * rows * inputs}
     examples = stages.examples(s.pick("train_size"), scaling, **size)
     labels = stages.labels(s.pick("train_size", "labelled"), scaling, flops=0, memory=0)
     names, classes = (*training.NETWORK, "loss"), len(data.classes)

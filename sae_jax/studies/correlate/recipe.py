@@ -61,7 +61,7 @@ def plan(s: Any, data: Dataset) -> Plan:
     pairs, linear = views.pairs_task(s, data, rows), ("components", "ridge")
     if s.method in ("cca", "kcca"):
         width = inputs if s.method == "cca" else min(s.landmarks, rows)
-        size = {
+        size: dict[str, float] = {
             "flops": (10 * rows + 200 * width) * width**2,
             "memory": 8 * width * (rows + 6 * width),
         }

@@ -26,7 +26,7 @@ def _with_status(encoders: list[dict[str, Any]], status: Any = OK) -> dict[str, 
 
 @device_stage()
 def linear_cca(s: StageSettings, pairs: dict[str, Any]) -> Process:
-    return once(lambda: _with_status(fit_cca(*pairs["train"], s.components, s.ridge)))
+    return once(lambda: _with_status(fit_cca(pairs["train"], s.components, s.ridge)))
 
 
 @device_stage()
@@ -40,7 +40,7 @@ def kernel_cca(s: StageSettings, pairs: dict[str, Any]) -> Process:
 
     def fit() -> dict[str, Any]:
         a, b = (kernels.nystrom(view, "rbf", s.gamma, s.landmarks) for view in pairs["train"])
-        ccas = fit_cca(a["features"], b["features"], s.components, s.ridge)
+        ccas = fit_cca([a["features"], b["features"]], s.components, s.ridge)
         return _with_status([on_landmarks(a, ccas[0]), on_landmarks(b, ccas[1])])
 
     return once(fit)
@@ -104,13 +104,11 @@ def deep_cca(s: StageSettings, pairs: dict[str, Any]) -> Process:
         """Held-out correlation, from samples of both splits."""
         held_out = [x[:_CHECKED_ROWS] for x in pairs["validation"]]
         codes = _codes(s, params, held_out)
-        ccas = fit_cca(
-            *_codes(s, params, [x[:_CHECKED_ROWS] for x in train]), s.components, s.ridge
-        )
+        ccas = fit_cca(_codes(s, params, [x[:_CHECKED_ROWS] for x in train]), s.components, s.ridge)
         return column_correlations(*map(project, codes, ccas)).sum()
 
     def finish(fit: dict[str, Any]) -> dict[str, Any]:
-        ccas = fit_cca(*_codes(s, fit["params"], train), s.components, s.ridge)
+        ccas = fit_cca(_codes(s, fit["params"], train), s.components, s.ridge)
         encoders = [view | cca for view, cca in zip(fit["params"], ccas, strict=True)]
         return _with_status(encoders, fit["status"]) | {"history": fit["history"]}
 

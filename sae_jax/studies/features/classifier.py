@@ -22,7 +22,7 @@ _BLOCK_VALUES = 2**18
 def standardise(x: np.ndarray) -> dict[str, np.ndarray]:
     """Give the columns of `x` zero mean and unit variance in place; returns what it took."""
     blocks = np.array_split(x, min(len(x), max(1, x.size // _BLOCK_VALUES)))
-    mean = (sum(block.sum(axis=0).astype(np.float64) for block in blocks) / len(x)).astype(x.dtype)
+    mean = (np.sum([block.sum(axis=0) for block in blocks], 0, np.float64) / len(x)).astype(x.dtype)
     squares = np.zeros(x.shape[1])
     for block in blocks:
         block -= mean

@@ -1,5 +1,6 @@
 """The `features` study: learn filters from patches, convolve and pool, fit an SVM."""
 
+import functools
 import math
 from typing import Any
 
@@ -49,11 +50,13 @@ def _extract_with_mirrors(
     copies = [images, images[:, :, ::-1]] if s.flip else [images]
     width = extraction.feature_count(extractor, images.shape[1:], len(weights.get("bias", ())))
     out = extraction.aligned_empty((len(copies) * count, width), jnp.result_type(float))
+
+    def advance(index: int, done: float) -> None:
+        report((index + done) / len(copies))
+
     for index, copy in enumerate(copies):
         part = out[index * count : (index + 1) * count]
-        extraction.extract(
-            extractor, weights, copy, part, lambda done, i=index: report((i + done) / len(copies))
-        )
+        extraction.extract(extractor, weights, copy, part, functools.partial(advance, index))
     return out
 
 

@@ -1,13 +1,12 @@
 """Fit the settings of `features` to the data, or say why they cannot work."""
 
-import jax
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset
 from sae_jax.errors import UsageError
 from sae_jax.models import learners
 from sae_jax.models.extraction import Extractor
-from sae_jax.ops.compiler import bfloat16_is_faster
+from sae_jax.ops.compiler import bfloat16_is_faster, in_x64
 from sae_jax.ops.pooling import regions
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.scaling import is_images, training_rows
@@ -75,5 +74,5 @@ def resolve_filters(s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
         raise UsageError("--decoder=sigmoid needs bounded patches: --normalise=clip --whiten=none.")
     s = s.fill(pool=pool, whiten_epsilon=0.1 if s.normalise == "standardise" else 1e-5)
     gentle = s.whiten == "none" or (s.whiten_epsilon or 0) >= _SAFE_EPSILON
-    reduced = gentle and bfloat16_is_faster() and not jax.config.jax_enable_x64
+    reduced = gentle and bfloat16_is_faster() and not in_x64()
     return resolve_learner(s.fill(precision="bfloat16" if reduced else "full"))

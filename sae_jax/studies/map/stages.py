@@ -15,10 +15,11 @@ from sae_jax.ops.correlation import total_correlation
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.optimize import minibatch
 from sae_jax.optimize.minibatch import Stream
-from sae_jax.optimize.process import Process, once
+from sae_jax.optimize.process import DIVERGED, OK, Process, once
 from sae_jax.studies import pretraining, training, views
 
 _RIDGE_DECADES = 7
+_BRIDGE_PAIRS = 10_000
 _ALIGNING = 1000
 """The purpose of its keys, far from those of the pre-trained layers."""
 
@@ -69,12 +70,13 @@ def fit_ridge(s: StageSettings, pairs: dict[str, Any]) -> Process:
 
         grid = scale * jnp.logspace(2, -_RIDGE_DECADES, 2 * _RIDGE_DECADES + 5)
         ridges = grid if s.ridge is None else jnp.array([s.ridge])
-        scores = jnp.nan_to_num(jax.lax.map(score, ridges), nan=-jnp.inf)
+        scores = jnp.nan_to_num(jax.lax.map(score, ridges), nan=-jnp.inf, neginf=-jnp.inf)
         ridge = ridges[scores.argmax()]
         return {
             "params": mapping | {"layers": layers_at(ridge)},
             "score": scores.max(),
             "ridge": ridge,
+            "status": jnp.where(jnp.isfinite(scores.max()), OK, DIVERGED),
         }
 
     return once(jax.default_matmul_precision("highest")(fit))
@@ -108,13 +110,26 @@ def align_codes(s: StageSettings, stacks: Any, pairs: dict[str, Any], *unpaired:
     streams = tuple(Stream(len(x), s.correlation_batch) for x in (pairs["train"][0], *unpaired))
     weights = sum(leaf.size for leaf in jax.tree.leaves(stacks["params"]))
     flops = training.step_flops(weights, sum(stream.batch for stream in streams))
-    return minibatch.minimise(
+    process = minibatch.minimise(
         loss,
         lambda: stacks["params"],
         minibatch.optimizer("adam", s.correlation_rate, "decay", s.correlation_steps),
         minibatch.Schedule(streams, s.correlation_steps, flops),
         keys(s.seed, _ALIGNING)[1],
     )
+    if unpaired:
+        return process
+    # DCCA alone leaves the target's decoder behind its encoder, so that pair stays as it was.
+    return process.then(lambda fit: fit | {"params": [fit["params"][0], stacks["params"][1]]})
+
+
+def _bridge(
+    activation: str, source: Any, target: Any, x: jax.Array, y: jax.Array
+) -> networks.Layer:
+    """The layer from one view's codes to the other's, by ridge regression on the pairs."""
+    codes = networks.encode(source, activation, x[:_BRIDGE_PAIRS])
+    solve, _ = ridge_path(codes, networks.forward(target, activation, y[:_BRIDGE_PAIRS]))
+    return solve(codes.var(axis=0).sum() / len(codes))
 
 
 @device_stage()
@@ -130,8 +145,8 @@ def fit_network(s: StageSettings, pairs: dict[str, Any], *stacks: Any) -> Proces
                 )
             }
         source, target = stacks[0]["params"]
-        bridge = networks.init_layers(key, [s.layers[-1]] * 2, s.activation)
-        return {"layers": pretraining.encoders(source) + bridge + pretraining.decoders(target)}
+        bridge = _bridge(s.activation, *map(pretraining.encoders, (source, target)), x, y)
+        return {"layers": [*pretraining.encoders(source), bridge, *pretraining.decoders(target)]}
 
     def loss(mapping: dict[str, Any], key: jax.Array, rows: jax.Array) -> jax.Array:
         warp_key, mix_key, noise_key = jax.random.split(key, 3)

@@ -1,0 +1,1 @@
+"""Scripts that regenerate the published tables, and the benchmarks."""

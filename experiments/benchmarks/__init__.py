@@ -1,0 +1,1 @@
+"""Each benchmark runs a peer beside sae-jax on the same work."""

@@ -1,0 +1,115 @@
+"""The sparse autoencoder, convolve and pool, and the SVM."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from sklearn.svm import LinearSVC
+
+import sae_jax
+from experiments.benchmarks import peers
+from experiments.benchmarks.harness import (
+    Data,
+    Row,
+    cold,
+    compute,
+    product_rate,
+    tensor,
+    timed,
+    warm,
+)
+from sae_jax.estimators import SVM
+from sae_jax.models import extraction, filter_learning
+from sae_jax.models.learners import sparse_ae
+from sae_jax.ops.compiler import compile_program, on_cpu
+from sae_jax.ops.random import keys
+from sae_jax.studies import STUDIES
+from sae_jax.studies.features import classifier, filters
+
+FEATURES = STUDIES["features"]
+
+
+def settings(data: Data, preset: str, **changes: Any) -> Any:
+    return FEATURES.recipe.resolve(FEATURES.trials(preset, [], changes)[0].settings, data.cifar)
+
+
+def sparse_autoencoder(data: Data) -> Iterator[Row]:
+    s, adam = settings(data, "ramesh"), settings(data, "ramesh", solver="adam")
+    (sample,) = compute([filters.filters_task(s, data.cifar).inputs[0]], data.cifar)
+    x, peer_x = jax.device_put(sample["patches"]), tensor(sample["patches"])
+    start = sparse_ae.init(s, keys(s.seed)[0], x)
+
+    def learner(s: Any) -> Any:
+        program = compile_program(lambda x: filter_learning.learn(s, x).run()["params"])
+        return lambda: program(x)
+
+    def costs(params: Any, theirs: float) -> str:
+        ours = sae_jax.sparse_cost(params, x, rho=s.rho, beta=s.beta, weight_decay=s.weight_decay)
+        return f"cost {ours:.4f} against {theirs:.4f}"
+
+    peers.sparse_lbfgs(start, peer_x, s.replace(iterations=5))
+    lbfgs_time, lbfgs_cost = timed(lambda: peers.sparse_lbfgs(start, peer_x, s))
+    ours, params = warm(learner(s), 1)
+    yield Row(
+        "Sparse AE, 400 L-BFGS iterations", ours, "PyTorch", lbfgs_time, costs(params, lbfgs_cost)
+    )
+    theirs, cost = warm(lambda: peers.sparse_adam(start, peer_x, adam), 1)
+    ours, params = warm(learner(adam))
+    yield Row("Sparse AE, 2,000 Adam steps", ours, "PyTorch", theirs, costs(params, cost))
+    ours, params = cold(learner(adam.replace(iterations=600)))
+    work = "Sparse AE, 600 Adam steps with compilation"
+    yield Row(work, ours, "PyTorch's L-BFGS", lbfgs_time, costs(params, lbfgs_cost))
+
+
+def convolve_and_pool(data: Data) -> Iterator[Row]:
+    for preset, name, count in (("ramesh", "K=200 gray", 16_384), ("coates", "K=1600 RGB", 2048)):
+        s = settings(data, preset, solver="adam", iterations=50, patches=20_000)
+        weights = compute([filters.filters_task(s, data.cifar)], data.cifar)[0]["weights"]
+        e, images = filters.extractor_of(s), data.cifar.train.x[: count if on_cpu() else 50_000]
+        peer = functools.partial(peers.convolve_and_pool, e, jax.tree.map(tensor, weights))
+        routes = ["unfold", *(["conv2d"] if e.normalise == "standardise" else [])]
+        tiles = (1, 2, 4, 16) if on_cpu() else (128, 1024)
+        sample = tensor(images[: count // 32 if on_cpu() else 4096])
+        best = min(
+            itertools.product(routes, tiles, (torch.float32, torch.bfloat16)),
+            key=lambda options: warm(functools.partial(peer, sample, *options))[0],
+        )
+        theirs, expected = timed(lambda p=peer, i=images, b=best: p(tensor(i), *b).cpu().numpy(), 2)
+        ours, found = warm(functools.partial(extraction.extract, e, weights, images))
+        flops = 2 * math.prod(e.grid(images.shape[1:])) * weights["kernel"].size * len(images)
+        dtype = "float32" if e.precision == "full" else "bfloat16"
+        shares = [
+            f"{flops / ours / product_rate(d):.0%} of the {d} rate"
+            for d in {dtype: 0, "float32": 0}
+        ]
+        gap = np.abs(found - expected).mean() / expected.mean()
+        quality = (
+            f"{len(images) / ours:,.0f} images/s, {', '.join(shares)}; results {gap:.1%} apart"
+        )
+        label = f"PyTorch ({best[0]}, tiles of {best[1]}, {str(best[2])[6:]})"
+        yield Row(f"Convolve and pool, {name}", ours, label, theirs, quality)
+
+
+def svm(data: Data) -> Iterator[Row]:
+    s, c = settings(data, "ramesh", solver="adam"), 0.01
+    weights = compute([filters.filters_task(s, data.cifar)], data.cifar)[0]["weights"]
+    x = extraction.extract(filters.extractor_of(s), weights, data.cifar.train.x[:20_000])
+    classifier.standardise(x)
+    y = data.cifar.train.y[:20_000]
+
+    def objective(model: Any) -> float:
+        bias = model.decision_function(np.zeros((1, x.shape[1])))
+        kernel = model.decision_function(np.eye(x.shape[1])) - bias
+        slack = np.maximum(1 - (2 * np.eye(10)[y] - 1) * (np.float64(x) @ kernel + bias), 0)
+        return float(0.5 * ((kernel**2).sum() + (bias**2).sum()) + c * (slack**2).sum())
+
+    first, _ = cold(fit := lambda: SVM(svm_c=c, folds=0, standardise=False).fit(x, y))
+    ours, model = timed(fit, 2)
+    theirs, peer = timed(lambda: LinearSVC(C=c).fit(x, y))
+    quality = f"objective {objective(model):.4f} against {objective(peer):.4f}; {first:.1f} s cold"
+    yield Row("Linear SVM, 20,000 x 800", ours, "LinearSVC", theirs, quality)

@@ -1,0 +1,118 @@
+"""Timing, data and the rows of the table."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.ndimage
+import torch
+
+from sae_jax.data import Dataset, Source, Split, load_labelled
+from sae_jax.data.examples import halves
+from sae_jax.engine.scheduler import Scheduler
+from sae_jax.engine.tasks import Task
+from sae_jax.ops.compiler import compile_program, on_cpu
+
+DEVICE = "cpu" if on_cpu() else "cuda"
+
+
+class Row(NamedTuple):
+    work: str
+    ours: float
+    peer: str
+    theirs: float
+    quality: str
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+    def __str__(self) -> str:
+        times = f"{self.ours:.2f} s | {self.peer} {self.theirs:.2f} s | {self.ratio:.1f}x"
+        return f"| {self.work} | {times} | {self.quality} |"
+
+
+def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
+    """The least wall time of `repeats` calls, and the last result."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = jax.block_until_ready(function())
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times), result
+
+
+def cold(function: Callable[[], Any]) -> tuple[float, Any]:
+    """One call that traces and compiles everything anew."""
+    jax.clear_caches()
+    return timed(function)
+
+
+def warm(function: Callable[[], Any], repeats: int = 2) -> tuple[float, Any]:
+    function()
+    return timed(function, repeats)
+
+
+def compute(tasks: list[Task], data: Dataset) -> list[Any]:
+    """These tasks, through the engine."""
+    finished = sorted(Scheduler([{"it": task} for task in tasks], data=data), key=lambda f: f[0])
+    return [done.results["it"] for done in finished]
+
+
+def tensor(array: Any) -> torch.Tensor:
+    return torch.tensor(np.array(array), device=DEVICE)
+
+
+@functools.cache
+def product_rate(dtype: str) -> float:
+    """The machine's matrix-product rate, in operations a second."""
+    side = 2048 if on_cpu() else 8192
+    a = jax.random.normal(jax.random.key(0), (side, side)).astype(dtype)
+    square = compile_program(lambda a: jnp.dot(a, a, preferred_element_type=jnp.float32))
+    return 2 * side**3 / warm(lambda: square(a), 5)[0]
+
+
+def _generated(shape: tuple[int, ...], validation: int) -> Dataset:
+    """Smooth noise around ten smooth patterns, for machines with no copy of the real sets."""
+    rng, count = np.random.default_rng(0), 60_000 + validation
+    noise = scipy.ndimage.gaussian_filter(
+        rng.standard_normal((count + 10, *shape), np.float32), (0, 1.5, 1.5, 0)
+    )
+    y = rng.integers(10, size=count, dtype=np.int32)
+    x = np.uint8(np.clip(128 + 250 * (noise[10:] + 0.3 * noise[y]), 0, 255))
+    edges = [50_000, 50_000 + validation]
+    return Dataset(*map(Split, np.split(x, edges), np.split(y, edges)), classes=(*range(10),))
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """The real sets under `folder` where they are there, else generated ones of the same size."""
+
+    folder: Path | None
+
+    def _load(self, name: str, shape: tuple[int, ...], validation: int) -> Dataset:
+        if self.folder and (self.folder / name).exists():
+            return load_labelled(Source(str(self.folder / name)), validation=bool(validation))
+        print(f"(no {name}: using generated images)")
+        return _generated(shape, validation)
+
+    @functools.cached_property
+    def cifar(self) -> Dataset:
+        return self._load("cifar-10-batches-bin", (32, 32, 3), 0)
+
+    @functools.cached_property
+    def mnist(self) -> Dataset:
+        return self._load("mnist", (28, 28, 1), 10_000)
+
+    @functools.cached_property
+    def halves(self) -> Dataset:
+        splits = self.mnist.train, self.mnist.validation, self.mnist.test
+        return Dataset(*(Split(*halves(split.x)) for split in splits), reading={"halves": True})

@@ -1,0 +1,20 @@
+#!/bin/bash
+# A scan as a job array that survives pre-emption:
+#     sbatch experiments/slurm.sbatch classify --data=DIR --scan=... --out=SHARED/run
+# Each task takes a slice of the trials, and the last to finish draws the report.
+# The folder must be on a file system that all nodes share and that supports flock.
+#SBATCH --job-name=sae-jax
+#SBATCH --array=0-7
+#SBATCH --gpus=1
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=16G
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Two minutes before the time limit, ask the job to save.
+#SBATCH --signal=B:TERM@120
+
+# exec, so that signals reach sae-jax and not this shell.
+exec sae-jax "$@" \
+    --task_index=$((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN)) \
+    --task_count="$SLURM_ARRAY_TASK_COUNT"

@@ -1,0 +1,25 @@
+#!/bin/bash
+# Run a scan on every host of an existing Cloud TPU VM slice, from a checkout:
+#     experiments/tpu_vm.sh NAME ZONE classify --data=DIR --scan=... --out=SHARED/run
+# Every host needs Python 3.11 or later (name it in TPU_PYTHON), and must see the same folder on
+# a file system that supports flock, such as NFS. After a pre-emption, run the same command again.
+set -euo pipefail
+
+if (($# < 3)); then
+    echo "usage: $0 NAME ZONE STUDY [flags]" >&2
+    exit 2
+fi
+name=$1
+where=(--zone="$2" --worker=all)
+shift 2
+
+wheels=$(mktemp -d)
+trap 'rm -r "$wheels"' EXIT
+python3 -m pip wheel --quiet --no-deps --wheel-dir "$wheels" "$(dirname "$0")/.."
+wheel=$(basename "$wheels"/*.whl)
+
+gcloud compute tpus tpu-vm scp "$wheels/$wheel" "$name:" "${where[@]}"
+gcloud compute tpus tpu-vm ssh "$name" "${where[@]}" --command="
+    ${TPU_PYTHON:-python3} -m venv sae-jax-env &&
+    sae-jax-env/bin/pip install --quiet './${wheel}[tpu]' &&
+    sae-jax-env/bin/sae-jax $(printf '%q ' "$@") --distributed"

@@ -1,0 +1,123 @@
+"""Scans as batch jobs: real processes, signals, devices and hosts."""
+
+import errno
+import os
+import random
+import signal
+import socket
+import time
+
+import pytest
+
+from sae_jax.storage.runs import RunFolder
+
+SCAN = (
+    "classify --layers=16 --pretrain_epochs=20 --epochs=40 --dropout=0.1 --nobaseline --noreport "
+    "--scan=learning_rate=0.001,0.003,0.01,0.02,0.03"
+)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, open_run):
+    from sae_jax.cli.main import execute
+
+    out = tmp_path_factory.mktemp("undisturbed")
+    assert execute([*SCAN.split(), f"--out={out}"]) == 0
+    return open_run(out)
+
+
+def assert_same_run(found, expected, **tolerance):
+    assert [row["learning_rate"] for row in found.rows] == [
+        r["learning_rate"] for r in expected.rows
+    ]
+    for trial in range(5):
+        found.assert_same_weights(expected, trial, **tolerance)
+    assert found.column("test_accuracy") == pytest.approx(
+        expected.column("test_accuracy"), abs=0.006
+    )
+
+
+def wait_for(child, folder, pattern):
+    deadline = time.monotonic() + 120
+    while child.poll() is None and not any(folder.glob(pattern)):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def finish(child, status=0):
+    output, _ = child.communicate(timeout=180)
+    assert child.returncode == status, output
+    return output
+
+
+def test_kills_change_nothing(spawn, run, undisturbed, tmp_path):
+    chance, killed = random.Random(0), 0
+    for pattern in ("stages/checkpoint-*", "stages/pretrain-*", "models/0", "models/2"):
+        child = spawn(f"{SCAN} --checkpoint_seconds=0 --out={tmp_path / 'run'}")
+        wait_for(child, tmp_path / "run", pattern)
+        time.sleep(chance.uniform(0, 0.1))
+        child.kill()
+        killed += child.wait() == -signal.SIGKILL
+    assert killed >= 3
+    assert_same_run(run(SCAN), undisturbed)
+    assert not list((tmp_path / "run").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_exits(spawn, run, tmp_path, number):
+    command = f"{SCAN} --method=mlp --chunk=5"
+    child = spawn(f"{command} --checkpoint_seconds=0 --out={tmp_path / 'run'}")
+    wait_for(child, tmp_path / "run", "stages/checkpoint-*")
+    child.send_signal(number)
+    assert "same command continues" in finish(child, 128 + number)
+    assert any((tmp_path / "run").glob("stages/checkpoint-*"))
+    # The width is stored, so the resumed job keeps it without being told.
+    assert_same_run(run(command.replace("--chunk=5", "")), run(command, "whole"))
+    assert not any((tmp_path / "run").glob("stages/checkpoint-*"))
+
+
+@pytest.mark.parametrize("writes", [0, 3, 14])
+def test_a_full_disk_loses_nothing(run, undisturbed, monkeypatch, capsys, writes):
+    allowed = iter(range(writes))
+
+    def fsync(_):
+        if next(allowed, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        run(SCAN, status=1)
+    assert "No space left" in capsys.readouterr().err
+    assert_same_run(run(SCAN), undisturbed)
+
+
+def test_an_uneven_grid_on_eight_devices(spawn, undisturbed, tmp_path, open_run):
+    flags = "--scan=seed=0,1 --chunk=2"
+    finish(spawn(f"{SCAN} {flags} --out={tmp_path}", JAX_NUM_CPU_DEVICES="8"))
+    sharded = open_run(tmp_path)
+    assert len(RunFolder(tmp_path).config()["devices"]) == 8
+    assert len(sharded.rows) == 10
+    sharded.assert_same_weights(undisturbed, 0, atol=2e-3)
+    expected = undisturbed.column("test_accuracy")
+    assert sharded.column("test_accuracy")[::2] == pytest.approx(expected, abs=0.015)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_two_processes_merge_into_one_table(spawn, undisturbed, tmp_path, open_run, distributed):
+    flags = f"--task_count=2 --out={tmp_path}"
+    if distributed:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            flags += f" --coordinator=127.0.0.1:{free.getsockname()[1]}"
+    for child in [spawn(f"{SCAN} {flags} --task_index={index}") for index in range(2)]:
+        assert "\r" not in finish(child)
+    assert_same_run(open_run(tmp_path), undisturbed)
+    assert sum(open_run(tmp_path).column("selected")) == 1
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--task_index=0 --task_count=2", "--task_index=1 --task_count=3"]
+)
+def test_a_job_that_was_not_launched_with_it_is_refused(run, tmp_path, capsys, flags):
+    with RunFolder(tmp_path / "run").claim(0, 2):
+        run(f"{SCAN} {flags}", status=2)
+    assert "Another job" in capsys.readouterr().err

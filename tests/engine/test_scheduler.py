@@ -1,0 +1,102 @@
+import weakref
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sae_jax
+from sae_jax.engine.chunks import Chunk
+from sae_jax.engine.scheduler import Options, Scheduler
+from sae_jax.engine.tasks import device_stage, host_stage
+from sae_jax.optimize.process import once
+from sae_jax.settings import Picked
+
+FREE = {"flops": 1, "memory": 1}
+
+
+@host_stage()
+def source(s, host):
+    host.data.append(weakref.ref(array := np.full(3, s.value)))
+    return array
+
+
+@device_stage()
+def times(s, x):
+    return once(lambda: s.factor * x)
+
+
+def plans(values, factors):
+    return [
+        {"y": times(Picked({}, {"factor": f}), source(Picked({}, {"value": v}), **FREE), **FREE)}
+        for f in factors
+        for v in values
+    ]
+
+
+def products(scheduler):
+    return [float(done.results["y"][0]) for done in sorted(scheduler, key=lambda d: d.position)]
+
+
+@pytest.mark.parametrize("chunk", [None, 4])
+def test_a_shared_stage_runs_once(chunk):
+    made = []
+    scheduler = Scheduler(plans([1.0, 2.0], [3.0, 5.0, 7.0]), data=made, options=Options(chunk))
+    assert products(scheduler) == [3, 6, 5, 10, 7, 14]
+    assert len(made) == 2
+
+
+def test_what_is_held_does_not_grow_with_the_grid():
+    made, alive = [], []
+    for _ in Scheduler(
+        plans(np.arange(1.0, 60).tolist(), [2.0, 3.0]), data=made, options=Options(4)
+    ):
+        alive.append(sum(reference() is not None for reference in made))
+    assert len(made) == 59
+    assert max(alive) <= 8
+
+
+@pytest.mark.parametrize("fitting", [2, 0])
+def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting):
+    run, store = Chunk.run, {}
+
+    def limited(chunk, *arguments):
+        if chunk.layout.lanes > fitting:
+            raise MemoryError
+        return run(chunk, *arguments)
+
+    monkeypatch.setattr(Chunk, "run", limited)
+    factors = np.arange(1.0, 9).tolist()
+    scheduler = Scheduler(plans([1.0], factors), data=[], store=store, options=Options(8))
+    if fitting:
+        assert products(scheduler) == factors
+        assert [limits["lanes"] for limits in store.values()] == [2]
+    else:
+        with pytest.raises(sae_jax.UsageError, match="One trial alone ran out of memory"):
+            products(scheduler)
+
+
+def test_a_linen_module_of_ones_own_is_scanned(rng, compilations):
+    x = rng.normal(size=(64, 3))
+
+    def loss(params, batch, key, s):
+        return jnp.mean(
+            (nn.Dense(1, use_bias=s.bias).apply(params, batch[0])[:, 0] - batch[1]) ** 2
+        )
+
+    fits = sae_jax.train(
+        loss,
+        lambda key, s: nn.Dense(1, use_bias=s.bias).init(key, x[:1]),
+        (x, x @ [1, 2, 3] + 4),
+        steps=200,
+        batch_size=16,
+        optimizer=lambda s: optax.sgd(s.rate),
+        scan={"bias": [True, False], "rate": [0.1, 0.05, 50.0]},
+        static=["bias"],
+        chunk=2,
+    )
+    assert [fit["status"] for fit in fits] == ["ok", "ok", "diverged"] * 2
+    np.testing.assert_allclose(fits[1]["params"]["params"]["kernel"][:, 0], [1, 2, 3], atol=1e-2)
+    assert fits[3]["loss"] > 10
+    assert sum("custom_advance" in name for name in compilations) == 2

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from sae_jax.models.extraction import Extractor, extract
+from sae_jax.studies.features.settings import FeaturesSettings
+
+
+def encode(e, w, patch):
+    patch = patch - patch.mean()
+    if e.normalise == "standardise":
+        patch = 255 * patch / np.sqrt(255**2 * patch.var(ddof=1) + 10)
+    else:
+        limit = 3 * (patch.std(ddof=1) if e.normalise == "clip_each" else w["deviation"])
+        patch = 0.4 * np.clip(patch, -limit, limit) / limit
+    white = (patch - w["mean"]) @ w["whitening"]
+    if e.encoder == "triangle":
+        distances = np.linalg.norm(white[:, None] - w["kernel"], axis=0)
+        return np.maximum(distances.mean() - distances, 0)
+    if e.encoder == "soft_threshold":
+        z = white @ w["kernel"] / np.linalg.norm(w["kernel"], axis=0)
+        return np.maximum(np.r_[z, -z] - e.threshold, 0)
+    return expit(white @ w["kernel"] + w["bias"])
+
+
+def reference(e, w, image, rows, columns):
+    """One patch at a time, in float64."""
+    image = image / 255
+    image = image @ [[0.299], [0.587], [0.114]] if e.grayscale else image
+    p, pooled = e.patch_size, []
+    for row in rows:
+        for column in columns:
+            codes = [
+                encode(e, w, image[y * e.stride :][:p, x * e.stride :][:, :p].ravel())
+                for y in range(*row)
+                for x in range(*column)
+            ]
+            pooled.append(getattr(np, e.pool_by)(codes, axis=0) ** e.pool_power)
+    return np.concatenate(pooled)
+
+
+CASES = {
+    "quadrants": ({"grayscale": True, "normalise": "clip"}, 5, [(0, 5), (5, 9)], [(0, 4), (4, 7)]),
+    "strided": ({"stride": 3, "normalise": "clip_each"}, 5, [(0, 2), (2, 3)], [(0, 2), (2, 3)]),
+    "triangle": ({"encoder": "triangle", "pool": 1, "pool_by": "max"}, 5, [(0, 9)], [(0, 7)]),
+    "overlap, in groups of filters": (
+        {"encoder": "soft_threshold", "pool": 3, "pool_overlap": 0.5, "pool_power": 0.5},
+        4501,
+        [(0, 5), (2, 7), (5, 9)],
+        [(0, 4), (2, 5), (4, 7)],
+    ),
+}
+
+
+def setup(rng, filters, **settings):
+    e = Extractor.of(FeaturesSettings(**{"patch_size": 3, "stride": 1, "pool": 2} | settings))
+    width = 9 * (1 if e.grayscale else 3)
+    shapes = {"kernel": (width, filters), "bias": filters, "mean": width, "whitening": (width,) * 2}
+    weights = {name: 0.3 * rng.normal(size=shape) for name, shape in shapes.items()}
+    weights |= {"offset": 0.0, "scale": 255.0, "deviation": 0.1}
+    return e, weights, rng.integers(0, 256, (3, 11, 9, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_against_a_loop_over_patches(case, rng):
+    settings, filters, rows, columns = CASES[case]
+    e, weights, images = setup(rng, filters, **settings, precision="full")
+    found = extract(e, weights, images)
+    expected = [reference(e, weights, image, rows, columns) for image in images]
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
+    np.testing.assert_array_equal(extract(e, weights, images[2:]), found[2:])
+
+
+def test_bfloat16_stays_close(rng):
+    e, weights, images = setup(rng, 5, precision="full")
+    reduced = extract(e._replace(precision="bfloat16"), weights, images)
+    np.testing.assert_allclose(reduced, extract(e, weights, images), rtol=0.01)

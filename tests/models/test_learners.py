@@ -1,0 +1,75 @@
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from sklearn.cluster import KMeans
+
+from sae_jax.models import filter_learning, ladder, learners, networks
+from sae_jax.ops.random import keys
+from sae_jax.studies.features.filters import learner_settings
+from sae_jax.studies.features.resolve import resolve_learner
+from sae_jax.studies.features.settings import FeaturesSettings
+
+
+@pytest.fixture
+def patches(rng):
+    """Each is one of six atoms, plus noise."""
+    atoms = rng.normal(size=(6, 16))
+    return np.float32(atoms[rng.integers(6, size=600)] + 0.2 * rng.normal(size=(600, 16)))
+
+
+def settings(name, **changes):
+    chosen = FeaturesSettings(learner=name, hidden=12, rho=0.1, l1=0.3, active=2, **changes)
+    static, traced = learner_settings(resolve_learner(chosen))
+    return SimpleNamespace(**static, **traced)
+
+
+@pytest.mark.parametrize("name", learners.NAMES)
+def test_every_learner_keeps_the_contract(name, patches):
+    s = settings(name, iterations=300)
+
+    @jax.jit
+    def learn(patches):
+        fit = filter_learning.learn(s, patches).run()
+        return fit, filter_learning.measure(s, fit["params"], patches)
+
+    fit, measures = learn(patches)
+    assert fit["status"] == 0
+    assert fit["params"]["encoder"]["kernel"].shape == (16, 12)
+    assert 0 < measures["active_units"] <= 12
+    assert 0 <= measures["dead_units"] < 12
+    if fit["history"]:
+        assert 0.75 < measures["explained_variance"] < 1
+
+
+def test_kmeans_takes_the_steps_of_scikit_learn(patches):
+    kmeans, start = learners.get("kmeans"), patches[:5]
+    params = {"encoder": {"kernel": start.T, "bias": -0.5 * (start**2).sum(axis=1)}}
+    once, _ = kmeans.refit(None, params, patches)
+    peer = KMeans(5, init=start, max_iter=1).fit(patches)
+    np.testing.assert_allclose(once["encoder"]["kernel"].T, peer.cluster_centers_, atol=1e-4)
+    assert kmeans.refit(None, once, patches)[1] == pytest.approx(peer.inertia_ / 1200, rel=1e-3)
+
+
+def test_a_dead_unit_is_counted(patches):
+    s = settings("sparse_ae")
+    params = learners.get("sparse_ae").init(s, keys(0)[0], patches)
+    params["encoder"]["bias"] = params["encoder"]["bias"].at[:2].set(-30)
+    assert filter_learning.measure(s, params, patches)["dead_units"] == 2
+
+
+def test_the_exported_ladder_is_its_clean_encoder(patches, rng):
+    network, key = ladder.Ladder((16, 8, 7, 3)), keys(0)[0]
+    params = jax.jit(network.init)(key, patches, key, 0.0)["params"]
+    params = jax.tree.map(lambda p: p + 0.3 * rng.normal(size=p.shape), params)
+    logits, _ = jax.jit(network.apply)({"params": params}, patches, key, 0.0)
+    exported = networks.forward(ladder.to_layers(params, patches), "relu", patches)
+    np.testing.assert_allclose(exported, logits, atol=1e-4)
+
+
+def test_penalties_are_the_gradient_of_their_sums(rng):
+    layer = {"kernel": rng.normal(size=(3, 2)), "bias": rng.normal(size=2)}
+    expected = jax.grad(lambda p: 0.1 * abs(p["kernel"]).sum() + 0.2 * (p["kernel"] ** 2).sum())
+    found, _ = networks.penalties(0.1, 0.2).update(jax.tree.map(np.zeros_like, layer), (), layer)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected(layer))

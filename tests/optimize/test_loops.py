@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from sae_jax import check_gradient
+from sae_jax.ops.random import keys
+from sae_jax.optimize import lbfgs, minibatch
+from sae_jax.optimize.process import DIVERGED, OK, ROUND_FLOPS
+
+
+def test_lbfgs_solves_rosenbrock_and_never_goes_up():
+    def rosenbrock(p):
+        return 100 * (p["y"] - p["x"] ** 2) ** 2 + (1 - p["x"]) ** 2
+
+    fit = lbfgs.minimise(rosenbrock, lambda: {"x": -jnp.ones(()), "y": jnp.ones(())}, 200).run()
+    np.testing.assert_allclose([*fit["params"].values()], 1, atol=1e-3)
+    losses = np.asarray(fit["history"]["loss"])
+    assert (np.diff(losses[np.isfinite(losses)]) <= 0).all()
+
+
+def test_lbfgs_keeps_the_best_point_and_fails_one_trial_alone():
+    def solve(wall):
+        def loss(x):
+            return jnp.where(x[0] < wall, jnp.sum((x - 3) ** 2), jnp.nan)
+
+        return lbfgs.minimise(loss, lambda: jnp.zeros(1), 30).run()
+
+    fits = jax.vmap(solve)(jnp.array([9.0, 2.0, -1.0]))
+    assert fits["status"].tolist() == [OK, OK, DIVERGED]
+    free, walled, broken = fits["params"][:, 0]
+    assert (free, broken) == (pytest.approx(3), 0)
+    assert 0 < walled < 2
+
+
+@pytest.mark.parametrize(("examples", "batch", "steps"), [(40, 8, 15), (41, 8, 13), (74, 2, 74)])
+def test_rounds_of_any_length_give_plain_sgd(examples, batch, steps, rng):
+    x, key = jnp.asarray(rng.normal(size=examples)), keys(0)[1]
+    stream = minibatch.Stream(examples, batch)
+    expected = 0.0
+    for rows in np.asarray(stream.rows(jax.random.split(key)[1], jnp.arange(steps))):
+        expected -= 0.1 * 2 * (expected - np.asarray(x)[rows].mean())
+    for flops in (1, ROUND_FLOPS / 3, ROUND_FLOPS / 20):
+        fit = minibatch.minimise(
+            lambda w, _, rows: jnp.mean((w - x[rows]) ** 2),
+            lambda: jnp.zeros(()),
+            optax.sgd(0.1),
+            minibatch.Schedule((stream,), steps, flops),
+            key,
+        ).run()
+        assert fit["params"] == pytest.approx(expected, abs=1e-6)
+
+
+def climb(rate, **options):
+    schedule = minibatch.Schedule((minibatch.Stream(4, 4),), 10, 1)
+    return minibatch.minimise(
+        lambda w, *_: (w - 10) ** 2,
+        lambda: jnp.zeros(()),
+        optax.sgd(rate),
+        schedule,
+        keys(0)[1],
+        **options,
+    ).run()
+
+
+def test_the_best_epoch_is_kept():
+    fit = climb(0.1, score=lambda w: -jnp.abs(w - 5))
+    assert (fit["epoch"], fit["params"]) == (3, pytest.approx(10 - 10 * 0.8**3))
+
+
+def test_divergence_is_marked_for_that_trial_alone():
+    fits = jax.vmap(climb)(jnp.array([0.1, 3.0, 1e30]))
+    assert fits["status"].tolist() == [OK, DIVERGED, DIVERGED]
+    assert np.isfinite(fits["params"]).all()
+
+
+def test_the_gradient_check_notices_a_wrong_gradient():
+    assert check_gradient(lambda w: jnp.sum(w * jax.lax.stop_gradient(w)), jnp.ones(3)) > 0.1
