@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 from absl import app, flags
 
-from experiments.benchmarks import features, networks, scans
+from experiments.benchmarks import estimators, features, networks, scans
 from experiments.benchmarks.harness import Data, product_rate
 
 GROUPS = {
@@ -20,6 +20,7 @@ GROUPS = {
         networks.small_batches,
         networks.deep_cca,
         scans.scans,
+        estimators.scikit_learn,
     )
 }
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "Folder with the real data sets.")

@@ -45,6 +45,6 @@ def sigmoid_kl_sparsity(activations: jax.Array, drive: jax.Array, rho: ArrayLike
     """
     mean = activations.mean(axis=0)
     low, high = _margins(mean)
-    dead = jax.nn.relu(1 - mean / low) * jax.nn.relu(math.log(low) - drive)
-    saturated = jax.nn.relu(1 - (1 - mean) / high) * jax.nn.relu(math.log(high) + drive)
+    dead = jnp.clip(2 - 2 * mean / low, 0, 1) * jax.nn.relu(math.log(low) - drive)
+    saturated = jnp.clip(2 - 2 * (1 - mean) / high, 0, 1) * jax.nn.relu(math.log(high) + drive)
     return kl_sparsity(activations, rho) + jnp.sum(rho * dead + (1 - rho) * saturated)

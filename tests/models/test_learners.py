@@ -27,7 +27,7 @@ def settings(name, **changes):
 
 @pytest.mark.parametrize("name", learners.NAMES)
 def test_every_learner_keeps_the_contract(name, patches):
-    s = settings(name, iterations=300)
+    s = settings(name, iterations=1000)
 
     @jax.jit
     def learn(patches):

@@ -54,7 +54,7 @@ def test_invariances(seed):
     (a, b), rng = views(seed), np.random.default_rng(seed + 1)
     rotation, order = np.linalg.qr(rng.normal(size=(6, 6)))[0], rng.permutation(len(a))
     units = 10.0 ** rng.integers(-6, 7, 6)
-    value = total_correlation(a, b, ridge=0.0)
+    value = float(total_correlation(a, b, ridge=0.0))
     assert 0 < value < 4
     for pair in [(b, a), (a @ rotation + 5, b), (a * units, b), (a[order], b[order])]:
         assert total_correlation(*pair, ridge=0.0) == pytest.approx(value, rel=1e-3)

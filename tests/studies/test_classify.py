@@ -67,7 +67,7 @@ def test_each_regulariser_does_its_work(run, digits):
     flags = (
         "--layers=24 --activation=sigmoid --notied --loss=squared --epochs=1 --learning_rate=1e-9"
     )
-    base = f"{SMALL} {flags} --pretrain_rate=0.02"
+    base = f"{SMALL} {flags} --pretrain_rate=0.02 --corruption=0"
     finished = run(f"{base} --scan=l1=0,0.02 --scan=l2=0,0.02 --scan=beta=0,20")
     kernels = [finished.weights(trial)["layers/0/kernel"] for trial in range(8)]
     plain, l2, l1 = kernels[0], kernels[2], kernels[4]

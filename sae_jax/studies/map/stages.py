@@ -11,6 +11,7 @@ from sae_jax.models import networks
 from sae_jax.models.ridge import ridge_path
 from sae_jax.ops import kernels
 from sae_jax.ops.blocks import block_rows, map_blocks
+from sae_jax.ops.compiler import is_off
 from sae_jax.ops.correlation import total_correlation
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.optimize import minibatch
@@ -150,11 +151,11 @@ def fit_network(s: StageSettings, pairs: dict[str, Any], *stacks: Any) -> Proces
 
     def loss(mapping: dict[str, Any], key: jax.Array, rows: jax.Array) -> jax.Array:
         warp_key, mix_key, noise_key = jax.random.split(key, 3)
-        share = s.mixup * jax.random.uniform(mix_key, (len(rows), 1))
-        inputs, targets = (
-            view + share * (jnp.roll(view, 1, axis=0) - view)
-            for view in views.warped_batch(s, warp_key, (x, y), rows)
-        )
+        batch = views.warped_batch(s, warp_key, (x, y), rows)
+        if not is_off(s.mixup):
+            share = s.mixup * jax.random.uniform(mix_key, (len(rows), 1))
+            batch = [view + share * (view[::-1] - view) for view in batch]
+        inputs, targets = batch
         noise = training.noise_of(s, noise_key)
         outputs = networks.forward(mapping["layers"], s.activation, inputs, noise)
         kind = "sigmoid_squared" if s.bounded and s.loss == "squared" else s.loss

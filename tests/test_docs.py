@@ -1,0 +1,51 @@
+"""The manual's examples run, its links lead somewhere, and its flagfiles hold real settings."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from experiments import settings_page
+from sae_jax.cli import flags, main
+from sae_jax.engine import grid
+from sae_jax.studies import STUDIES
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+# Blocks marked `console` need real data or a long time, and are not run.
+BLOCKS = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCKS.search(p.read_text())], ids=lambda p: p.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for language, code in BLOCKS.findall(page.read_text()):
+        if language == "python":
+            exec(code, namespace)
+            continue
+        for line in code.replace("\\\n", " ").splitlines():
+            program, *arguments = shlex.split(line, comments=True)
+            assert (program, main.execute(arguments)) == ("sae-jax", 0), line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == settings_page.page() + "\n"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.flags")), ids=lambda p: p.stem)
+def test_flagfiles_give_trials(path):
+    study = STUDIES[path.parent.name]
+    values = flags.study_flags(study)
+    assert flags.parse(values, [f"--flagfile={path}"]) == []
+    points = grid.points(grid.parse_scans(study.settings, values.scan))
+    assert study.trials(values.preset, values.only, flags.given_settings(study, values), points)
