@@ -1,5 +1,6 @@
 """`sae-jax features`, `classify`, `correlate` and `map`."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from sae_jax.reporting.findings import findings
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies import runner
 from sae_jax.studies.study import Study, Trial
+
+_GRACE_SECONDS = 15
 
 
 def _source(values: flags.FlagValues) -> Source:
@@ -89,6 +92,8 @@ def run_study(
         except Interrupted:
             table.write_results(folder)
             print("Stopped and saved. The same command continues the run.", file=sys.stderr)
+            if jax.distributed.is_initialized():
+                signal.alarm(_GRACE_SECONDS)  # hosts that got no signal must not hold this one
             return 128 + signals[0]
     # Of several jobs, only one that finds the run complete needs to draw it.
     return conclude(

@@ -7,6 +7,9 @@ import jax
 
 from sae_jax.errors import UsageError
 
+_WEEK = 7 * 24 * 3600
+"""How long a host that has finished waits for the rest; JAX would give up after five minutes."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Slice:
@@ -32,7 +35,7 @@ def join_hosts(coordinator: str | None, index: int | None, count: int | None) ->
     # JAX's own SIGTERM handler would swallow the signal that tells this job to save and exit.
     jax.config.update("jax_enable_preemption_service", False)
     try:
-        jax.distributed.initialize(coordinator, count, index)
+        jax.distributed.initialize(coordinator, count, index, shutdown_timeout_seconds=_WEEK)
     except ValueError as error:
         raise UsageError(
             f"No cluster was found ({error}). Give --coordinator, --task_index and --task_count."

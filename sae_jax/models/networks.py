@@ -20,7 +20,6 @@ Layer = dict[str, jax.Array]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
-    "gelu": jax.nn.gelu,
     "tanh": jnp.tanh,
     "linear": lambda x: x,
 }

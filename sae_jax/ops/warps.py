@@ -2,8 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.ndimage import map_coordinates
 from jax.typing import ArrayLike
+
+from sae_jax.ops.compiler import on_cpu
 
 _KNOTS = 4
 _AFFINE, _ELASTIC = 0.1, 0.06
@@ -23,7 +24,22 @@ def warp(key: jax.Array, images: jax.Array, strength: ArrayLike) -> jax.Array:
         grid + half + strength * (affine[:, :, 0] * grid[0] + affine[:, :, 1] * grid[1] + bend)
     )
 
-    def sample(plane: jax.Array, source: jax.Array) -> jax.Array:
-        return map_coordinates(plane, list(source), order=1, mode="nearest")
+    return _sample(images, jnp.clip(sources, 0, 2 * half))
 
-    return jax.vmap(jax.vmap(sample, in_axes=(2, None), out_axes=2))(images, sources)
+
+def _sample(images: jax.Array, sources: jax.Array) -> jax.Array:
+    """Bilinear samples of each image at its (2, height, width) coordinates."""
+    count, _, width, channels = images.shape
+    corner = jnp.floor(sources)
+    index = (corner[:, 0] * (width + 1) + corner[:, 1]).astype(jnp.uint32)
+    flat = jnp.pad(images, ((0, 0), (0, 1), (0, 1), (0, 0))).reshape(count, -1, channels)
+
+    def corners(pair: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
+        steps = 0, 1, width + 1, width + 2
+        return [pair[0].at[pair[1] + step].get(mode="promise_in_bounds") for step in steps]
+
+    # The loop keeps the CPU's scalar gather from fusing with, and repeating, all the work above.
+    a, b, c, d = jax.lax.map(corners, (flat, index), batch_size=None if on_cpu() else count)
+    down, right = jnp.moveaxis(sources - corner, 1, 0)[..., None]
+    top, bottom = a + right * (b - a), c + right * (d - c)
+    return top + down * (bottom - top)

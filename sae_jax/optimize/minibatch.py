@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from sae_jax.ops.random import shuffled
 from sae_jax.optimize.process import DIVERGED, OK, ROUND_FLOPS, Process, all_finite, select
 
-_MOST_CHECKS = 200
+_MOST_CHECKS = 100
 _MOST_ROWS = 2**20
 """Row numbers drawn for one round."""
 _BLOW_UP = 100

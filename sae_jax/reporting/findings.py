@@ -47,7 +47,8 @@ def findings(results: Results) -> list[str]:
             if len(results.groups) > 1
             else []
         )
-    other = results.baseline[validation] if results.baseline else None
+    baseline = results.baseline or {}
+    other = baseline.get(validation)
     if other is not None and results.sign * (best[validation] - other) < 0:
-        found.append(f"The baseline ({results.config['baseline']}) does better on validation data.")
+        found.append(f"The baseline ({baseline['name']}) does better on validation data.")
     return found + _edges(results)

@@ -163,7 +163,7 @@ def summary_lines(results: Results, most: int) -> list[list[str]]:
         chosen = results.selected is not None and group["trial"] == results.selected["trial"]
         lines.append(line("*" if chosen else "", results.label(group) or group["name"], group))
     if results.baseline:
-        lines.append(line("", f"baseline: {results.config['baseline']}", results.baseline))
+        lines.append(line("", f"baseline: {results.baseline['name']}", results.baseline))
     return lines
 
 

@@ -16,6 +16,7 @@ from sae_jax.optimize.minibatch import Stream
 from sae_jax.optimize.process import Process, once
 from sae_jax.settings import show
 from sae_jax.studies import training
+from sae_jax.studies.scaling import floats
 
 
 def resolve_pretraining(s: Any, rows: int, used: bool) -> Any:
@@ -48,7 +49,7 @@ def pretrain(s: StageSettings, x: jax.Array) -> Process:
         return autoencoder.init_autoencoder(key, x.shape[1], s.width, **options)
 
     def loss(params: autoencoder.Params, key: jax.Array, rows: jax.Array) -> jax.Array:
-        clean = x[rows]
+        clean = floats(x[rows])
         corrupted = mask_out(key, clean, s.corruption)
         codes, outputs = autoencoder.autoencode(params, corrupted, s.activation)
         error = reconstruction_loss(outputs, clean, s.bounded)
@@ -62,7 +63,7 @@ def pretrain(s: StageSettings, x: jax.Array) -> Process:
 @device_stage()
 def encode(s: StageSettings, x: jax.Array, below: dict[str, Any]) -> Process:
     def codes(block: jax.Array) -> jax.Array:
-        return networks.encode([below["params"]["encoder"]], s.activation, block)
+        return networks.encode([below["params"]["encoder"]], s.activation, floats(block))
 
     return once(lambda: map_blocks(codes, x, block_rows(x.shape[1])))
 

@@ -23,11 +23,14 @@ from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_x64
 from sae_jax.optimize.process import OK, STATUS_NAMES
 from sae_jax.reporting.table import write_results
+from sae_jax.settings import show
 from sae_jax.storage.runs import BASELINE, RunFolder, TrialId
 from sae_jax.studies.model import Model
 from sae_jax.studies.study import Study, Trial
 
 _TABLE_SECONDS = 30
+_TASK_SETTINGS = ("train_size", "labelled", "components", "layers", "grayscale")
+"""The baseline follows the first trial. Where these are scanned, its name says so."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,13 +81,18 @@ def prepare(
     """Check every trial against the data and the memory, before anything is written."""
     given, memory = list(trials), placement.total_memory()
     checked = [checked_plan(study, trial.settings, data, memory) for trial in trials]
+    names = [trial.name for trial in given]
     if baseline:
+        first, last = (study.recipe.baseline(given[end].settings).to_json() for end in (0, -1))
+        chosen = [
+            f"{name}={show(first[name])}"
+            for name in _TASK_SETTINGS
+            if first.get(name) != last.get(name)
+        ]
+        names.append(", ".join([study.baseline, *chosen]))
         # A baseline that cannot run, such as linear CCA on too many columns, stops nothing else.
         with contextlib.suppress(UsageError):
-            checked.append(
-                checked_plan(study, study.recipe.baseline(given[0].settings), data, memory)
-            )
-    names = [trial.name for trial in given] + [BASELINE]
+            checked.append(checked_plan(study, study.settings(**first), data, memory))
     resolved = [Trial(name, settings) for name, (settings, _) in zip(names, checked, strict=False)]
     return Job(study, data, command, given, resolved, [plan for _, plan in checked])
 
@@ -116,7 +124,6 @@ def _config(job: Job) -> dict[str, Any]:
         **job.command,
         "x64": in_x64(),
         "metric": job.study.metric,
-        "baseline": job.study.baseline,
         "settings": job.trials[0].settings.to_json(),
         "data": job.data.description,
         "classes": list(job.data.classes),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -56,6 +57,15 @@ def to_rows(x: np.ndarray, scaling: Scaling) -> np.ndarray:
         part = slice(start, start + 4096)
         rows[part] = (flat[part] - scaling["offset"]) / scaling["scale"]
     return rows
+
+
+def to_compact_rows(x: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """`to_rows`, except that bytes stay bytes until `floats` meets them, a batch at a time."""
+    return x.reshape(len(x), width_of(x)) if x.dtype == np.uint8 else to_rows(x, scaling)
+
+
+def floats(rows: jax.Array) -> jax.Array:
+    return rows.astype(float) / 255 if rows.dtype == jnp.uint8 else rows
 
 
 @host_stage()

@@ -11,7 +11,7 @@ from sae_jax.engine.tasks import Host, StageSettings, Task, host_stage
 from sae_jax.errors import UsageError
 from sae_jax.ops.warps import warp
 from sae_jax.settings import Settings
-from sae_jax.studies.scaling import Scaling, scaling_task, to_rows, width_of
+from sae_jax.studies.scaling import Scaling, scaling_task, to_compact_rows, to_rows, width_of
 
 
 @host_stage()
@@ -32,7 +32,7 @@ def unpaired(s: StageSettings, host: Host, scaling: Scaling) -> np.ndarray:
     """One view's examples, sorted by their bytes, so that nothing of their pairing is left."""
     view = host.data.train[s.view][: s.train_size]
     flat = np.ascontiguousarray(view).reshape(len(view), -1)
-    return to_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
+    return to_compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
 
 
 def widths_of(data: Dataset) -> tuple[int, int]:

@@ -8,7 +8,7 @@ SMALL = "classify --layers=24:24 --epochs=15 --pretrain_epochs=3"
 
 @pytest.mark.parametrize("method", ["stacked", "ladder"])
 def test_labels_beyond_the_limit_change_no_weight(run, digits, tmp_path, rng, method):
-    (x, y), runs = digits, []
+    (x, y), runs, flags = digits, [], "--labelled=100 --epochs=8 --learning_rate=0.02"
     for name in ("true", "scrambled"):
         # A publisher's files keep their order: the last fifth of the training file validates.
         (folder := tmp_path / name).mkdir()
@@ -24,7 +24,7 @@ def test_labels_beyond_the_limit_change_no_weight(run, digits, tmp_path, rng, me
                 (folder / f"{split}-{kind}-ubyte").write_bytes(header + np.uint8(array).tobytes())
         runs.append(
             run(
-                f"{SMALL} --method={method} --labelled=100 --epochs=8 --learning_rate=0.02 --data={folder}",
+                f"{SMALL} {flags} --method={method} --data={folder}",
                 f"{name}-run",
             )
         )

@@ -16,11 +16,29 @@ from sae_jax.studies.features.filters import extractor_of
 
 ONE_STEP = "--epochs=1 --batch_size=2000 --optimizer=sgd --schedule=constant"
 SMALL = {
-    "features": ("--hidden=9 --patches=500 --svm_c=0.1 --folds=1", "--iterations=1", "--iterations=20", "rho=0.02,0.05,0.1", "learn_filters"),
-    "classify": ("--layers=17 --method=mlp", ONE_STEP, "--epochs=5", "dropout=0,0.1,0.2", "fine_tune"),
-    "correlate": ("--layers=17 --components=4", ONE_STEP, "--epochs=5", "ridge=1e-4,1e-3,0.1", "deep_cca"),
+    "features": (
+        "--hidden=9 --patches=500 --svm_c=0.1 --folds=1",
+        "--iterations=1",
+        "--iterations=20",
+        "rho=0.02,0.05,0.1",
+        "learn_filters",
+    ),
+    "classify": (
+        "--layers=17 --method=mlp",
+        ONE_STEP,
+        "--epochs=5",
+        "dropout=0,0.1,0.2",
+        "fine_tune",
+    ),
+    "correlate": (
+        "--layers=17 --components=4",
+        ONE_STEP,
+        "--epochs=5",
+        "ridge=1e-4,1e-3,0.1",
+        "deep_cca",
+    ),
     "map": ("--layers=17", ONE_STEP, "--epochs=5", "l2=0,1e-5,1e-4", "fit_network"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("study", SMALL)

@@ -111,6 +111,16 @@ def test_no_stage_trains_on_a_pairing_beyond_the_limit(digits, rng, method, all_
     assert np.array_equal(predictions(np.r_[:1500]), predictions(scrambled)) != all_pairs
 
 
+def test_a_blend_lies_between_its_parts(sensors):
+    data = from_arrays(sensors[0][:300], sensors[1][:300], paired=True, validation=True)
+    base = STUDIES["map"].settings(layers=8, epochs=2, gamma=1.0)
+    network, kernel, blend = (
+        runner.fit(STUDIES["map"], base.replace(**change), data)[0].predict(sensors[0])
+        for change in ({}, {"method": "kernel_ridge"}, {"blend": 0.25})
+    )
+    np.testing.assert_allclose(blend, 0.75 * network + 0.25 * kernel, atol=1e-4)
+
+
 def test_networks_beat_ridge_on_image_halves(run, digits):
     flags = "--layers=64 --epochs=40 --learning_rate=0.01 --pretrain_epochs=5 --warp=0.2 --report"
     finished = run(f"map {flags} --scan=method=mean,ridge,mlp,ae")

@@ -55,7 +55,9 @@ PRESETS = {
             "method": "ladder",
             "layers": (1000, 500, 250, 250, 250),
             "batch_size": 200,
-            "epochs": 100,
+            "learning_rate": 0.004,
+            "denoising": 2000,
+            "epochs": 80,
         },
     ),
 }

@@ -57,7 +57,10 @@ def resolve(s: Any, data: Dataset) -> ClassifySettings:
 def plan(s: Any, data: Dataset) -> Plan:
     rows, inputs = training_rows(s, data), width_of(data.train.x)
     widths, scaling = [inputs, *s.layers, len(data.classes)], scaling_task(s)
-    size: dict[str, float] = {"flops": 400 * rows * inputs, "memory": 8 * rows * inputs}
+    size: dict[str, float] = {
+        "flops": 400 * rows * inputs,
+        "memory": 2 * data.train.x[:rows].nbytes,
+    }
     examples = stages.examples(s.pick("train_size"), scaling, **size)
     labels = stages.labels(s.pick("train_size", "labelled"), scaling, flops=0, memory=0)
     names, classes = (*training.NETWORK, "loss"), len(data.classes)
@@ -74,7 +77,7 @@ def plan(s: Any, data: Dataset) -> Plan:
         stack = pretraining.stack_tasks(s, examples, (rows, inputs), bounded, penalised=penalised)
         unpenalised = {"l1": 0.0, "l2": 0.0} if s.penalise == "autoencoder" else {}
     size = training.cost(widths, s.labelled, s.batch_size, s.epochs)
-    size["flops"] += 2 * min(s.epochs, 200) * len(data.validation.x) * networks.weight_count(widths)
+    size["flops"] += 2 * min(s.epochs, 100) * len(data.validation.x) * networks.weight_count(widths)
     picked = s.pick(*names, classes=classes, **unpenalised)
     return {
         "scaling": scaling,

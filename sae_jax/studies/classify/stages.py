@@ -15,14 +15,14 @@ from sae_jax.ops.blocks import block_rows, map_blocks
 from sae_jax.optimize.minibatch import Stream
 from sae_jax.optimize.process import Process
 from sae_jax.studies import pretraining, training
-from sae_jax.studies.scaling import Scaling, to_rows
+from sae_jax.studies.scaling import Scaling, floats, to_compact_rows, to_rows
 
 _NORMALISING_ROWS = 4096
 
 
 @host_stage()
 def examples(s: StageSettings, host: Host, scaling: Scaling) -> np.ndarray:
-    return to_rows(host.data.train.x[: s.train_size], scaling)
+    return to_compact_rows(host.data.train.x[: s.train_size], scaling)
 
 
 @host_stage()
@@ -61,7 +61,7 @@ def fine_tune(s: StageSettings, x: jax.Array, known: dict[str, Any], *stack: Any
 
     def loss(layers: list[networks.Layer], key: jax.Array, rows: jax.Array) -> jax.Array:
         logits = networks.forward(
-            layers, s.activation, x[known["rows"][rows]], training.noise_of(s, key)
+            layers, s.activation, floats(x[known["rows"][rows]]), training.noise_of(s, key)
         )
         return _class_loss(s.loss, logits, known["y"][rows])
 
@@ -80,19 +80,19 @@ def train_ladder(s: StageSettings, x: jax.Array, known: dict[str, Any]) -> Proce
         def noisy_pass(batch: jax.Array, key: jax.Array) -> Any:
             return network.apply({"params": params}, batch, key, s.noise)
 
-        first, second = jax.random.split(key)
-        logits, denoised = noisy_pass(x[rows], first)
-        error = jnp.mean((denoised - x[rows]) ** 2)
+        clean, (first, second) = floats(x[rows]), jax.random.split(key)
+        logits, denoised = noisy_pass(clean, first)
+        error = jnp.mean((denoised - clean) ** 2)
         if labelled:
             (rows,) = labelled
-            logits, _ = noisy_pass(x[known["rows"][rows]], second)
+            logits, _ = noisy_pass(floats(x[known["rows"][rows]]), second)
         return _class_loss(s.loss, logits, known["y"][rows]) + s.denoising * error
 
     return training.train(
         s,
         loss,
-        lambda key: network.init(key, x[:2], key, 0.0)["params"],
+        lambda key: network.init(key, floats(x[:2]), key, 0.0)["params"],
         streams,
         score=_scorer(s, known["validation"]),
-        export=lambda params: ladder.to_layers(params, x[:_NORMALISING_ROWS]),
+        export=lambda params: ladder.to_layers(params, floats(x[:_NORMALISING_ROWS])),
     )

@@ -3,6 +3,8 @@
 from sae_jax.studies.correlate.settings import CorrelateSettings
 from sae_jax.studies.study import Preset, Study
 
+_DEEP = {"batch_size": 500, "learning_rate": 0.006}
+
 PRESETS = {
     "andrew": Preset(
         "Andrew et al. (2013)",
@@ -21,8 +23,13 @@ PRESETS = {
             },
         },
     ),
-    "fast": Preset("Deep CCA, soon", "TODO", "TODO", {"layers": (512, 512), "epochs": 8}),
-    "best": Preset("Deep CCA", "TODO", "TODO", {"layers": (1024, 1024), "epochs": 60}),
+    "fast": Preset("Deep CCA, soon", "TODO", "TODO", _DEEP | {"layers": (448, 448), "epochs": 8}),
+    "best": Preset(
+        "Deep CCA, deeper and longer",
+        "TODO",
+        "TODO",
+        _DEEP | {"layers": (640, 640, 640), "epochs": 30, "learning_rate": 0.003},
+    ),
 }
 
 STUDY = Study(

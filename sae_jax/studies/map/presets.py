@@ -33,7 +33,38 @@ PRESETS = {
         _SLIDES | {"correlate_all_pairs": True},
         {f"{method}_all_pairs": {"method": method} for method in _METHODS[-2:]},
     ),
-    "best": Preset("A deep network on warped images", "TODO", "TODO", {"labelled": 1000}),
+    "best": Preset(
+        "A deep network on warped images",
+        "TODO",
+        "TODO",
+        {
+            "labelled": 1000,
+            "layers": (768, 768, 768),
+            "batch_size": 100,
+            "learning_rate": 0.0015,
+            "loss": "cross_entropy",
+            "warp": None,
+            "dropout": 0.1,
+        },
+    ),
+    "best_table": Preset(
+        "Autoencoders blended with kernel ridge, for any table",
+        "TODO",
+        "TODO",
+        {
+            "labelled": 1000,
+            "method": "ae",
+            "layers": 700,
+            "corruption": 0.5,
+            "pretrain_epochs": 6,
+            "epochs": 25,
+            "batch_size": 100,
+            "learning_rate": 0.001,
+            "dropout": 0.4,
+            "input_dropout": 0.1,
+            "blend": 0.5,
+        },
+    ),
 }
 
 STUDY = Study(

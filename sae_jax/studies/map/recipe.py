@@ -51,7 +51,11 @@ def resolve(s: Any, data: Dataset) -> MapSettings:
         layers=(width, width) if s.method == "mlp" else (code,),
         batch_size=128 if s.labelled > 5000 else 32,
     )
-    s = s.fill(epochs=training.epochs_for(s.labelled, s.batch_size, steps=3000, least=20))
+    s = s.fill(epochs=training.epochs_for(s.labelled, s.batch_size, steps=3000, least=40))
+    # Few pairs want strong warps, many want faint ones, and a table cannot have any.
+    s = s.fill(
+        warp=round(1.2 * (1000 / max(s.labelled, 1000)) ** 0.3, 2) * ("halves" in data.reading)
+    )
     if correlated:
         seen = rows if s.correlate_all_pairs else s.labelled
         views.check_correlation_batch("correlation_batch", s.correlation_batch, seen, s.layers[-1])
@@ -59,7 +63,21 @@ def resolve(s: Any, data: Dataset) -> MapSettings:
 
 
 def _gammas(s: MapSettings) -> tuple[float | None, ...]:
-    return (None,) if s.method != "kernel_ridge" else GAMMAS if s.gamma is None else (s.gamma,)
+    return (None,) if s.method == "ridge" else GAMMAS if s.gamma is None else (s.gamma,)
+
+
+def _ridge_tasks(s: Any, data: Dataset, pairs: Task) -> Plan:
+    (inputs, outputs), rows = views.widths_of(data), s.labelled + len(data.validation.x)
+    width = inputs if s.method == "ridge" else min(s.landmarks, s.labelled)
+    return {
+        f"ridge{index}": stages.fit_ridge(
+            s.pick("ridge", "landmarks", gamma=gamma, bounded=is_images(data.train.y)),
+            pairs,
+            flops=40 * rows * width * outputs + 100 * width**3,
+            memory=4 * (rows * (width + outputs) + 6 * width**2),
+        )
+        for index, gamma in enumerate(_gammas(s))
+    }
 
 
 def _pretrained(s: Any, data: Dataset) -> Plan:
@@ -89,32 +107,33 @@ def plan(s: Any, data: Dataset) -> Plan:
     pairs = views.pairs_task(s, data, s.labelled)
     tasks: dict[str, Task] = {"scaling0": scaling_task(s, 0), "scaling1": scaling_task(s, 1)}
     if s.method == "mean":
-        return tasks | {"fit0": stages.fit_mean(s.pick(), pairs, flops=0, memory=0)}
+        return tasks | {"fit": stages.fit_mean(s.pick(), pairs, flops=0, memory=0)}
     if s.method in _CLOSED_FORM:
-        width = inputs if s.method == "ridge" else min(s.landmarks, s.labelled)
-        rows = s.labelled + len(data.validation.x)
-        size = {"flops": 40 * rows * width * outputs + 100 * width**3}
-        size["memory"] = 4 * (rows * (width + outputs) + 6 * width**2)
-        for index, gamma in enumerate(_gammas(s)):
-            picked = s.pick("ridge", "landmarks", gamma=gamma, bounded=bounded)
-            tasks[f"fit{index}"] = stages.fit_ridge(picked, pairs, **size)
-        return tasks
+        return tasks | _ridge_tasks(s, data, pairs)
+    tasks |= _ridge_tasks(s, data, pairs) if s.blend else {}
     tasks |= {} if s.method == "mlp" else _pretrained(s, data)
     halves = views.halves_shape(s, data)
     picked = s.pick(*training.NETWORK, "loss", "warp", "mixup", bounded=bounded, halves=halves)
     size = training.cost([inputs, *s.layers, outputs], s.labelled, s.batch_size, s.epochs)
     stacks = [tasks["stacks"]] if "stacks" in tasks else []
-    return tasks | {"fit0": stages.fit_network(picked, pairs, *stacks, **size)}
+    return tasks | {"fit": stages.fit_network(picked, pairs, *stacks, **size)}
+
+
+def _best_ridge(s: MapSettings, results: dict[str, Any]) -> dict[str, Any]:
+    fits = [results[f"ridge{index}"] | {"gamma": gamma} for index, gamma in enumerate(_gammas(s))]
+    return max(fits, key=lambda fit: fit["score"])
 
 
 def _chosen(s: MapSettings, results: dict[str, Any]) -> dict[str, Any]:
-    fits = [results[f"fit{index}"] | {"gamma": gamma} for index, gamma in enumerate(_gammas(s))]
-    return max(fits, key=lambda fit: fit["score"])
+    return results.get("fit") or _best_ridge(s, results)
 
 
 def assemble(s: MapSettings, results: dict[str, Any]) -> dict[str, Any]:
     scalings = [results["scaling0"], results["scaling1"]]
-    return {"scalings": scalings, "mapping": _chosen(s, results)["params"]}
+    weights = {"scalings": scalings, "mapping": _chosen(s, results)["params"]}
+    if s.blend and s.method not in _CLOSED_FORM:
+        weights["blended"] = _best_ridge(s, results)["params"]
+    return weights
 
 
 def _last_hidden(static: tuple[str, bool], mapping: dict[str, Any], x: jax.Array) -> jax.Array:
@@ -122,10 +141,10 @@ def _last_hidden(static: tuple[str, bool], mapping: dict[str, Any], x: jax.Array
     return networks.encode(hidden, static[0], x) if hidden else x
 
 
-def _apply(function: Any, model: Model, x: np.ndarray) -> np.ndarray:
+def _apply(function: Any, model: Model, x: np.ndarray, part: str = "mapping") -> np.ndarray:
     prepare = functools.partial(to_rows, scaling=model.weights["scalings"][0])
     static = model.settings.activation or "linear", len(model.views[1]["shape"]) == 3
-    return in_blocks(function, static, model.weights["mapping"], x, prepare)
+    return in_blocks(function, static, model.weights[part], x, prepare)
 
 
 features = functools.partial(_apply, _last_hidden)
@@ -133,6 +152,8 @@ features = functools.partial(_apply, _last_hidden)
 
 def predict(model: Model, x: np.ndarray) -> np.ndarray:
     outputs, scaling = _apply(stages.outputs_of, model, x), model.weights["scalings"][1]
+    if "blended" in model.weights:
+        outputs += model.settings.blend * (_apply(stages.outputs_of, model, x, "blended") - outputs)
     if not model.views[1]["bytes"]:
         outputs = outputs * scaling["scale"] + scaling["offset"]
     return outputs.reshape(len(x), *model.views[1]["shape"])
@@ -175,7 +196,7 @@ def evaluate(model: Model, results: dict[str, Any], data: Dataset) -> Outcome:
         "test_mse": _error(predictions, data.test),
         "best_epoch": fit.get("epoch"),
         "chosen_ridge": fit.get("ridge"),
-        "chosen_gamma": fit["gamma"],
+        "chosen_gamma": fit.get("gamma"),
         "training_pairs": s.labelled,
         "validation_pairs": len(data.validation.x),
     }

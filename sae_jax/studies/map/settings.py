@@ -16,9 +16,14 @@ class MapSettings(PretrainingSettings):
     loss: str = setting(
         "squared", "cross_entropy applies to images only.", choices=("squared", "cross_entropy")
     )
-    warp: float = setting(0.0, "Strength of random distortions of images.", traced=True, at_least=0)
+    warp: float | None = setting(
+        0.0, "Strength of image distortions; auto falls with more pairs.", traced=True, at_least=0
+    )
     mixup: float = setting(
         0.0, "Blend each pair with up to this share of another.", traced=True, at_least=0, at_most=1
+    )
+    blend: float = setting(
+        0.0, "Share of kernel_ridge in a network's prediction.", traced=True, at_least=0, below=1
     )
     ridge: float | None = setting(
         None, "Penalty of the ridge methods; auto chooses on validation.", traced=True, at_least=0

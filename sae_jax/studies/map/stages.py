@@ -18,6 +18,7 @@ from sae_jax.optimize import minibatch
 from sae_jax.optimize.minibatch import Stream
 from sae_jax.optimize.process import DIVERGED, OK, Process, once
 from sae_jax.studies import pretraining, training, views
+from sae_jax.studies.scaling import floats
 
 _RIDGE_DECADES = 7
 _BRIDGE_PAIRS = 10_000
@@ -101,7 +102,7 @@ def align_codes(s: StageSettings, stacks: Any, pairs: dict[str, Any], *unpaired:
         shortfall = s.layers[-1] - total_correlation(*codes, ridge=s.correlation_ridge)
         total = s.correlation_weight * shortfall if unpaired else shortfall
         for view, chosen in enumerate(own_rows):
-            clean, stack = unpaired[view][chosen], params[view]
+            clean, stack = floats(unpaired[view][chosen]), params[view]
             corrupted = mask_out(jax.random.fold_in(key, view), clean, s.corruption[0])
             code = networks.encode(pretraining.encoders(stack), s.activation, corrupted)
             outputs = pretraining.decode(stack, s.activation, code)
