@@ -44,26 +44,30 @@ def sparse_autoencoder(data: Data) -> Iterator[Row]:
     x, peer_x = jax.device_put(sample["patches"]), tensor(sample["patches"])
     start = sparse_ae.init(s, keys(s.seed)[0], x)
 
-    def learner(s: Any) -> Any:
-        program = compile_program(lambda x: filter_learning.learn(s, x).run()["params"])
-        return lambda: program(x)
+    def through_engine(s: Any) -> Any:
+        return lambda: compute([filters.filters_task(s, data.cifar)], data.cifar)[0]["measures"][
+            "cost"
+        ]
 
-    def costs(params: Any, theirs: float) -> str:
-        ours = sae_jax.sparse_cost(params, x, rho=s.rho, beta=s.beta, weight_decay=s.weight_decay)
+    def costs(ours: float, theirs: float) -> str:
         return f"cost {ours:.4f} against {theirs:.4f}"
 
     peers.sparse_lbfgs(start, peer_x, s.replace(iterations=5))
     lbfgs_time, lbfgs_cost = timed(lambda: peers.sparse_lbfgs(start, peer_x, s))
-    ours, params = warm(learner(s), 1)
+    ours, own_cost = warm(through_engine(s), 1)
     yield Row(
-        "Sparse AE, 400 L-BFGS iterations", ours, "PyTorch", lbfgs_time, costs(params, lbfgs_cost)
+        "Sparse AE, 400 L-BFGS iterations", ours, "PyTorch", lbfgs_time, costs(own_cost, lbfgs_cost)
     )
     theirs, cost = warm(lambda: peers.sparse_adam(start, peer_x, adam), 1)
-    ours, params = warm(learner(adam))
-    yield Row("Sparse AE, 2,000 Adam steps", ours, "PyTorch", theirs, costs(params, cost))
-    ours, params = cold(learner(adam.replace(iterations=600)))
+    ours, own_cost = warm(through_engine(adam))
+    yield Row("Sparse AE, 2,000 Adam steps", ours, "PyTorch", theirs, costs(own_cost, cost))
+    short = adam.replace(iterations=600)
+    ours, params = cold(
+        lambda: compile_program(lambda x: filter_learning.learn(short, x).run()["params"])(x)
+    )
+    own_cost = sae_jax.sparse_cost(params, x, rho=s.rho, beta=s.beta, weight_decay=s.weight_decay)
     work = "Sparse AE, 600 Adam steps with compilation"
-    yield Row(work, ours, "PyTorch's L-BFGS", lbfgs_time, costs(params, lbfgs_cost))
+    yield Row(work, ours, "PyTorch's L-BFGS", lbfgs_time, costs(own_cost, lbfgs_cost))
 
 
 def convolve_and_pool(data: Data) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from absl import flags
 from torch import nn
 
 from experiments.benchmarks import peers
@@ -17,6 +18,7 @@ from sae_jax.ops.correlation import column_correlations, fit_cca, project
 from sae_jax.settings import show
 from sae_jax.studies import STUDIES, runner
 
+_EPOCHS = flags.DEFINE_integer("epochs", 10, "Epochs of each small_batches row.")
 CLASSIFY, CORRELATE = STUDIES["classify"], STUDIES["correlate"]
 
 
@@ -34,8 +36,8 @@ def slides(data: Dataset, trial: str, **changes: Any) -> tuple[Any, dict[str, An
     return runner.checked_plan(CLASSIFY, settings, data, memory=2**50)
 
 
-def small_batches(data: Data, epochs: int = 10) -> Iterator[Row]:
-    mnist = data.mnist
+def small_batches(data: Data) -> Iterator[Row]:
+    mnist, epochs = data.mnist, _EPOCHS.value
     train, validation = labelled(mnist.train), labelled(mnist.validation)
     for layers in ((100,), (1000,), (1000, 1000, 1000)):
         s, plan = slides(mnist, "ann", layers=layers, epochs=epochs)

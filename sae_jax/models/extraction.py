@@ -114,10 +114,8 @@ def extract_block(e: Extractor, weights: dict[str, Any], images: jax.Array) -> j
     kernels = jnp.pad(kernel, ((0, 0), padding)).reshape(len(kernel), -1, width).swapaxes(0, 1)
     groups = kernels.astype(dtype), jnp.pad(bias, padding).reshape(-1, width)
 
-    def pool_tile(images: jax.Array) -> jax.Array:
-        patches = patch_ops.all_patches(
-            to_pixels(images, weights, e.grayscale), e.patch_size, e.stride
-        )
+    def pool_tile(pixels: jax.Array) -> jax.Array:
+        patches = patch_ops.all_patches(pixels, e.patch_size, e.stride)
         patches = patch_ops.normalise(patches, e.normalise, weights["deviation"])
         rounded = patches.astype(dtype)
 
@@ -132,7 +130,9 @@ def extract_block(e: Extractor, weights: dict[str, Any], images: jax.Array) -> j
         pooled = jnp.moveaxis(jax.lax.map(pool_group, groups), 0, -2)
         return pooled.reshape(*pooled.shape[:-2], -1)[..., :filters].reshape(tile, -1)
 
-    pooled = jax.lax.map(pool_tile, images.reshape(-1, tile, *images.shape[1:]))
+    # Outside the loop, or XLA would convert each pixel again for every patch that holds it.
+    pixels = to_pixels(images, weights, e.grayscale)
+    pooled = jax.lax.map(pool_tile, pixels.reshape(-1, tile, *pixels.shape[1:]))
     if e.pool_power != 1:
         pooled = jnp.sign(pooled) * jnp.abs(pooled) ** e.pool_power
     return pooled.reshape(len(images), -1)
