@@ -78,6 +78,18 @@ def total_correlation(
     return jnp.sum(correlations**2 if squared else correlations)
 
 
+def excess_leverage(view: jax.Array, ridge: ArrayLike) -> jax.Array:
+    """About how many of the view's directions rest on a single row.
+
+    Such a direction correlates perfectly with the same row's direction in any other view, so a
+    network can fake a batch's correlation with wild outliers. This is what that would gain it.
+    """
+    whitened = solve_triangular(_factor(view, ridge), (view - view.mean(axis=0)).T, lower=True)
+    leverage = jnp.sum(whitened**2, axis=0) / (len(view) - 1)
+    usual = (1 + view.shape[1] / len(view)) / 2
+    return jnp.sum(jax.nn.relu(leverage - usual)) / (1 - usual)
+
+
 def fit_cca(views: Sequence[jax.Array], components: int, ridge: ArrayLike) -> list[dict]:
     """For each view, the `mean` and `projection` that give its leading canonical variates."""
     a, b = views

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sae_jax import check_gradient, total_correlation
-from sae_jax.ops.correlation import column_correlations, fit_cca, project
+from sae_jax.ops.correlation import column_correlations, excess_leverage, fit_cca, project
 
 seeds = st.integers(0, 2**16)
 
@@ -94,6 +94,14 @@ def test_a_batch_no_larger_than_the_width_is_not_perfectly_correlated(rng):
         value, gradient = jax.value_and_grad(total_correlation)(a, b, ridge=1e-6)
     assert value < 0.6 * 7
     assert np.isfinite(gradient).all()
+
+
+def test_correlation_that_outliers_fake_is_charged_for(rng):
+    a, b = rng.normal(size=(2, 200, 6))
+    assert excess_leverage(a, 0.0) == 0
+    spiked = [view * np.where(np.arange(200) < 6, 1e4, 1)[:, None] for view in (a, b)]
+    assert total_correlation(*spiked, ridge=0.0) > 5.9
+    assert excess_leverage(spiked[0], 0.0) == pytest.approx(6, abs=0.1)
 
 
 def test_fitted_projections_give_the_canonical_correlations():

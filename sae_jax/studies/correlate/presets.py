@@ -25,10 +25,10 @@ PRESETS = {
     ),
     "fast": Preset("Deep CCA, soon", "TODO", "TODO", _DEEP | {"layers": (448, 448), "epochs": 8}),
     "best": Preset(
-        "Deep CCA, deeper and longer",
+        "Deep CCA on warped images",
         "TODO",
         "TODO",
-        _DEEP | {"layers": (640, 640, 640), "epochs": 30, "learning_rate": 0.003},
+        _DEEP | {"layers": (640, 640, 640), "epochs": 30, "learning_rate": 0.003, "warp": None},
     ),
 }
 

@@ -10,7 +10,13 @@ from sae_jax.engine.tasks import StageSettings, device_stage
 from sae_jax.models import networks
 from sae_jax.ops import kernels
 from sae_jax.ops.blocks import block_rows, map_blocks
-from sae_jax.ops.correlation import column_correlations, fit_cca, project, total_correlation
+from sae_jax.ops.correlation import (
+    column_correlations,
+    excess_leverage,
+    fit_cca,
+    project,
+    total_correlation,
+)
 from sae_jax.ops.random import keys
 from sae_jax.optimize import lbfgs
 from sae_jax.optimize.minibatch import Stream
@@ -62,6 +68,8 @@ def _loss(s: StageSettings, params: Any, batch: Any, codes: list[jax.Array]) -> 
     )
     # The shortfall from perfect correlation: the same gradient, and a curve for a log scale.
     shortfall = s.components - correlation
+    if s.solver == "minibatch":
+        shortfall += excess_leverage(codes[0], s.ridge) + excess_leverage(codes[1], s.ridge)
     if s.method == "dcca":
         return shortfall
     errors = [

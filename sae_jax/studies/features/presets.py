@@ -27,6 +27,8 @@ _IMPROVED = _COATES | {
     "pool_power": 0.5,
 }
 
+_UNMEASURED = "not tuned or measured yet"
+
 PRESETS = {
     "ramesh": Preset("Ramesh (2014), as described", "TODO", "TODO", _RAMESH),
     "ramesh_appendix": Preset(
@@ -37,14 +39,27 @@ PRESETS = {
     ),
     "coates": Preset(
         "Coates, Ng and Lee (2011)",
-        "TODO",
-        "TODO",
+        _UNMEASURED,
+        "untimed",
         _COATES | {"svm_c": 0.002},
         {"sparse_ae": {}, "kmeans": {"learner": "kmeans", "encoder": "triangle", "iterations": 50}},
     ),
-    "fast": Preset("Strong features, soon", "TODO", "TODO", _IMPROVED),
-    "improved": Preset("1,600 autoencoder filters and a linear SVM", "TODO", "TODO", _IMPROVED),
-    "best": Preset("Autoencoder filters, flips and an RBF SVM", "TODO", "TODO", _IMPROVED),
+    "fast": Preset(
+        "Autoencoder filters with a soft threshold, soon",
+        "TODO",
+        "TODO",
+        _IMPROVED | {"hidden": 640, "patches": 200_000, "iterations": 1000, "svm_c": 3e-4},
+    ),
+    "improved": Preset(
+        "The same with 1,600 filters", _UNMEASURED, "untimed", _IMPROVED | {"svm_c": 1.5e-4}
+    ),
+    "best": Preset(
+        "The same with flips and an RBF SVM",
+        _UNMEASURED,
+        "untimed",
+        _IMPROVED
+        | {"hidden": 800, "flip": True, "classifier": "rbf", "gamma": 0.25, "landmarks": 12_000},
+    ),
 }
 
 STUDY = Study(
