@@ -28,7 +28,7 @@ PRESETS = {
         "Deep CCA on warped images",
         "TODO",
         "TODO",
-        _DEEP | {"layers": (640, 640, 640), "epochs": 30, "learning_rate": 0.003, "warp": None},
+        _DEEP | {"layers": (640, 640), "epochs": 30, "warp": None},
     ),
 }
 
