@@ -19,7 +19,8 @@ from sae_jax.optimize.process import DIVERGED, OK, UNCONVERGED, Process, select
 PRECONDITIONER_RANK = 1024
 _ACTIVE_SHARE = 0.25
 """About how many rows lie inside the margin, and so count toward the Hessian."""
-_TOLERANCE = 1e-6
+_TOLERANCES = {"searching": 1e-6, "given": 1e-8}
+"""On the relative gap in the objective. A search for C needs only the accuracy to settle."""
 _MOST_ITERATIONS = 5000
 _MOST_FITS = 16
 _FEWEST_FITS = 3
@@ -114,6 +115,7 @@ def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Proces
     """
     rows, width = data.x.shape
     shape = (width + 1, (folds + 1) * classes)
+    tolerance = _TOLERANCES["searching" if c is None else "given"]
     per_round = lbfgs.iterations_per_round(4 * rows * width * max(shape[1], 40))
 
     def c_at(state: State, place: jax.Array) -> jax.Array:
@@ -153,7 +155,7 @@ def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Proces
         solver = jax.lax.while_loop(
             lambda solver: ~solver.stopped & (solver.iteration < until),
             lambda solver: lbfgs.iterate(
-                lambda point: objective(weights_at(state, point)), solver, _TOLERANCE
+                lambda point: objective(weights_at(state, point)), solver, tolerance
             ),
             state.solver,
         )

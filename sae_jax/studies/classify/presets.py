@@ -35,22 +35,22 @@ _ROWS: dict[str, dict[str, Any]] = {
 PRESETS = {
     "mohammadi": Preset(
         "Mohammadi (2015), all labels",
-        "TODO",
-        "TODO",
+        "1.81% error on MNIST for ann",
+        "about 45 min",
         _SLIDES,
         {name: row for name, row in _ROWS.items() if name != "ann100"},
     ),
     "mohammadi_few": Preset(
         "Mohammadi (2015), 1,000 labels",
-        "TODO",
-        "TODO",
+        "8.4% error on MNIST for sdae3",
+        "about 4 min",
         _SLIDES | {"labelled": 1000},
         {name: _ROWS[name] for name in ("ann100", "ann", "dae", "dnn3", "sdae3")},
     ),
     "best": Preset(
         "A ladder network",
-        "TODO",
-        "TODO",
+        "0.67% error on MNIST, 1.26% with 1,000 labels",
+        "under 20 min",
         {
             "method": "ladder",
             "layers": (1000, 500, 250, 250, 250),

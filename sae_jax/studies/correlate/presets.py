@@ -8,8 +8,8 @@ _DEEP = {"batch_size": 500, "learning_rate": 0.006}
 PRESETS = {
     "andrew": Preset(
         "Andrew et al. (2013)",
-        "TODO",
-        "TODO",
+        "28.5, 43.8 and 45.1 on MNIST halves",
+        "3 min",
         {"components": 50},
         {
             "cca": {"method": "cca"},
@@ -23,11 +23,16 @@ PRESETS = {
             },
         },
     ),
-    "fast": Preset("Deep CCA, soon", "TODO", "TODO", _DEEP | {"layers": (448, 448), "epochs": 8}),
+    "fast": Preset(
+        "Deep CCA, soon",
+        "47.1 on MNIST halves",
+        "20 s",
+        _DEEP | {"layers": (448, 448), "epochs": 8},
+    ),
     "best": Preset(
         "Deep CCA on warped images",
-        "TODO",
-        "TODO",
+        "47.6 on MNIST halves",
+        "3 min",
         _DEEP | {"layers": (640, 640), "epochs": 30, "warp": None},
     ),
 }

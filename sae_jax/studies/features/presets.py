@@ -30,11 +30,11 @@ _IMPROVED = _COATES | {
 _UNMEASURED = "not tuned or measured yet"
 
 PRESETS = {
-    "ramesh": Preset("Ramesh (2014), as described", "TODO", "TODO", _RAMESH),
+    "ramesh": Preset("Ramesh (2014), as described", "55.1% on CIFAR-10", "21 s", _RAMESH),
     "ramesh_appendix": Preset(
         "Ramesh (2014), as its printed code has it",
-        "TODO",
-        "TODO",
+        "37.5% on CIFAR-10",
+        "15 s",
         _RAMESH | {"patches": 10_000, "stride": 8, "extract_normalise": "clip_each"},
     ),
     "coates": Preset(
@@ -46,8 +46,8 @@ PRESETS = {
     ),
     "fast": Preset(
         "Autoencoder filters with a soft threshold, soon",
-        "TODO",
-        "TODO",
+        _UNMEASURED,
+        "untimed",
         _IMPROVED | {"hidden": 640, "patches": 200_000, "iterations": 1000, "svm_c": 3e-4},
     ),
     "improved": Preset(

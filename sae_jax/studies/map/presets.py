@@ -21,22 +21,22 @@ _METHODS = ("mean", "ridge", "kernel_ridge", "mlp", "ae", "ae_dcca", "correlated
 PRESETS = {
     "mohammadi": Preset(
         "Mohammadi (2015), 1,000 pairs",
-        "TODO",
-        "TODO",
+        "MSE 0.0517 on MNIST halves for ae",
+        "2 min",
         _SLIDES,
         {method: {"method": method} for method in _METHODS},
     ),
     "mohammadi_all_pairs": Preset(
         "The same, but correlation sees every pair",
-        "TODO",
-        "TODO",
+        "MSE @@AP@@ on MNIST halves",
+        "1 min",
         _SLIDES | {"correlate_all_pairs": True},
         {f"{method}_all_pairs": {"method": method} for method in _METHODS[-2:]},
     ),
     "best": Preset(
         "A deep network on warped images",
-        "TODO",
-        "TODO",
+        "MSE 0.0356 on MNIST halves",
+        "1 min",
         {
             "labelled": 1000,
             "layers": (768, 768, 768),
@@ -49,8 +49,8 @@ PRESETS = {
     ),
     "best_table": Preset(
         "Autoencoders blended with kernel ridge, for any table",
-        "TODO",
-        "TODO",
+        "MSE 0.0413 on MNIST halves",
+        "1 min",
         {
             "labelled": 1000,
             "method": "ae",
