@@ -25,9 +25,14 @@ _COMMAND = [
 _KILLED = ["--pretrain_epochs=20", "--epochs=40", "--scan=seed=range(6)", "--scan=dropout=0,0.1"]
 
 
-def start(out: Path, *settings: str) -> subprocess.Popen:
+def start(out: Path, *settings: str, **environment: str) -> subprocess.Popen:
     quiet = subprocess.DEVNULL
-    return subprocess.Popen([*_COMMAND, f"--out={out}", *settings], stdout=quiet, stderr=quiet)
+    return subprocess.Popen(
+        [*_COMMAND, f"--out={out}", *settings],
+        stdout=quiet,
+        stderr=quiet,
+        env=os.environ | environment,
+    )
 
 
 def stored(out: Path) -> dict[str, bytes]:
@@ -68,7 +73,8 @@ def kills(scratch: Path, count: int) -> None:
 
 def memory(scratch: Path, trials: int) -> None:
     settings = ["--method=mlp", "--epochs=5", f"--scan=learning_rate=log(0.001,0.1,{trials})"]
-    started, child = time.monotonic(), start(scratch / f"grid{trials}", *settings)
+    started, cold = time.monotonic(), {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    child = start(scratch / f"grid{trials}", *settings, **cold)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"The scan of {trials} trials failed.")

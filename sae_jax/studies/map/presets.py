@@ -28,7 +28,7 @@ PRESETS = {
     ),
     "mohammadi_all_pairs": Preset(
         "The same, but correlation sees every pair",
-        "MSE @@AP@@ on MNIST halves",
+        "MSE 0.0478 on MNIST halves",
         "1 min",
         _SLIDES | {"correlate_all_pairs": True},
         {f"{method}_all_pairs": {"method": method} for method in _METHODS[-2:]},

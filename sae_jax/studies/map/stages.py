@@ -129,8 +129,10 @@ def _bridge(
     activation: str, source: Any, target: Any, x: jax.Array, y: jax.Array
 ) -> networks.Layer:
     """The layer from one view's codes to the other's, by ridge regression on the pairs."""
-    codes = networks.encode(source, activation, x[:_BRIDGE_PAIRS])
-    solve, _ = ridge_path(codes, networks.forward(target, activation, y[:_BRIDGE_PAIRS]))
+    codes = networks.encode(pretraining.encoders(source), activation, x[:_BRIDGE_PAIRS])
+    solve, _ = ridge_path(
+        codes, networks.forward(pretraining.encoders(target), activation, y[:_BRIDGE_PAIRS])
+    )
     return solve(codes.var(axis=0).sum() / len(codes))
 
 
@@ -147,7 +149,7 @@ def fit_network(s: StageSettings, pairs: dict[str, Any], *stacks: Any) -> Proces
                 )
             }
         source, target = stacks[0]["params"]
-        bridge = _bridge(s.activation, *map(pretraining.encoders, (source, target)), x, y)
+        bridge = _bridge(s.activation, source, target, x, y)
         return {"layers": [*pretraining.encoders(source), bridge, *pretraining.decoders(target)]}
 
     def loss(mapping: dict[str, Any], key: jax.Array, rows: jax.Array) -> jax.Array:
