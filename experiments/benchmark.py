@@ -8,7 +8,15 @@ from pathlib import Path
 import jax
 from absl import app, flags
 
-from experiments.benchmarks import estimators, features, networks, scans
+from experiments.benchmarks import (
+    commands,
+    estimators,
+    features,
+    learners,
+    networks,
+    readers,
+    scans,
+)
 from experiments.benchmarks.harness import Data, product_rate
 
 GROUPS = {
@@ -20,7 +28,10 @@ GROUPS = {
         networks.small_batches,
         networks.deep_cca,
         scans.scans,
+        learners.learners,
         estimators.scikit_learn,
+        readers.readers,
+        commands.commands,
     )
 }
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "Folder with the real data sets.")

@@ -3,6 +3,7 @@
 #     sbatch experiments/slurm.sbatch classify --data=DIR --scan=... --out=SHARED/run
 # Each task takes a slice of the trials, and the last to finish draws the report.
 # The folder must be on a file system that all nodes share and that supports flock.
+# Slurm requeues after pre-emption but not at the time limit: then submit the whole array again.
 #SBATCH --job-name=sae-jax
 #SBATCH --array=0-7
 #SBATCH --gpus=1

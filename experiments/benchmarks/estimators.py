@@ -64,6 +64,13 @@ def scikit_learn(data: Data) -> Iterator[Row]:
         accuracy,
     )
     yield _row(
+        "Polynomial SVM, 15,013 x 784",
+        estimators.SVM(classifier="poly", svm_c=10.0, gamma=1.0, **once),
+        svm.SVC(C=10, kernel="poly", coef0=1),
+        (x[:15_013], y[:15_013]),
+        accuracy,
+    )
+    yield _row(
         "MLP 300:70, 5 epochs of 20,011",
         estimators.PretrainedClassifier(
             method="mlp", layers=(300, 70), epochs=5, batch_size=96, choose_epoch=False

@@ -19,10 +19,10 @@ from experiments.benchmarks.harness import (
     cold,
     compute,
     product_rate,
-    tensor,
     timed,
     warm,
 )
+from experiments.benchmarks.peers import tensor
 from sae_jax.estimators import SVM
 from sae_jax.models import extraction, filter_learning
 from sae_jax.models.learners import sparse_ae

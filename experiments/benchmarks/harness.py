@@ -13,13 +13,12 @@ import numpy as np
 import scipy.ndimage
 import torch
 
+from experiments.benchmarks.peers import DEVICE
 from sae_jax.data import Dataset, Source, Split, load_labelled
 from sae_jax.data.examples import halves
 from sae_jax.engine.scheduler import Scheduler
 from sae_jax.engine.tasks import Task
 from sae_jax.ops.compiler import compile_program, on_cpu
-
-DEVICE = "cpu" if on_cpu() else "cuda"
 
 
 class Row(NamedTuple):
@@ -65,10 +64,6 @@ def compute(tasks: list[Task], data: Dataset) -> list[Any]:
     """These tasks, through the engine."""
     finished = sorted(Scheduler([{"it": task} for task in tasks], data=data), key=lambda f: f[0])
     return [done.results["it"] for done in finished]
-
-
-def tensor(array: Any) -> torch.Tensor:
-    return torch.tensor(np.array(array), device=DEVICE)
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from absl import flags
 from torch import nn
 
 from experiments.benchmarks import peers
-from experiments.benchmarks.harness import Data, Row, cold, compute, tensor, timed
+from experiments.benchmarks.harness import Data, Row, cold, compute, timed
+from experiments.benchmarks.peers import tensor
 from sae_jax.data import Dataset, Split
 from sae_jax.ops.correlation import column_correlations, fit_cca, project
 from sae_jax.settings import show

@@ -4,11 +4,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from experiments.benchmarks.harness import DEVICE, tensor
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def tensor(array: Any) -> Tensor:
+    return torch.tensor(np.array(array), device=DEVICE)
 
 
 def sparse_parameters(params: dict[str, Any]) -> list[Tensor]:
@@ -49,18 +54,23 @@ def _epoch(optimizer: Any, loss: Callable[[Tensor], Tensor], count: int, batch: 
         optimizer.step()
 
 
-def sparse_adam(start: dict[str, Any], x: Tensor, s: Any) -> float:
-    p = sparse_parameters(start)
+def adam(p: Sequence[Tensor], cost: Callable[[Tensor], Tensor], x: Tensor, s: Any) -> None:
+    """Train `p` on batches of `x`, with our warm-up and decay."""
     optimizer, steps = torch.optim.Adam(p, fused=True), itertools.count()
 
     def loss(rows: Tensor) -> Tensor:
         done = next(steps) / s.iterations
         share = min(1, (done + 1 / s.iterations) / 0.03, 2 - 2 * done)
         optimizer.param_groups[0]["lr"] = s.learning_rate * share
-        return sparse_cost(p, x.index_select(0, rows), s)
+        return cost(x.index_select(0, rows))
 
     for _ in range(s.iterations // (len(x) // s.batch_size)):
         _epoch(optimizer, loss, len(x), s.batch_size)
+
+
+def sparse_adam(start: dict[str, Any], x: Tensor, s: Any) -> float:
+    p = sparse_parameters(start)
+    adam(p, lambda batch: sparse_cost(p, batch, s), x, s)
     return sparse_cost(p, x, s).item()
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from experiments.benchmarks import features, networks, peers
-from experiments.benchmarks.harness import Data, Row, cold, compute, tensor, timed, warm
+from experiments.benchmarks.harness import Data, Row, cold, compute, timed, warm
+from experiments.benchmarks.peers import tensor
 from sae_jax.data import Dataset
 from sae_jax.engine.tasks import Task
 from sae_jax.models.learners import sparse_ae

@@ -22,9 +22,7 @@ def apply(model_path: str, source: str, output: str, decimal: str | None) -> int
     runtime.enable_compilation_cache()
     model = load(model_path)
     inputs = read_inputs(source, model.reading | ({"decimal": decimal} if decimal else {}))
-    arrays: dict[str, Any] = {"features": model.features(inputs.x)}
-    if model.predicts:
-        arrays["predictions"] = model.predict(inputs.x)
+    arrays: dict[str, Any] = model.outputs(inputs.x)
     if inputs.files is not None:
         arrays["files"] = np.array(inputs.files)
     with files.atomic(target) as scratch, scratch.open("wb") as handle:

@@ -1,5 +1,6 @@
 """The layout of a CSV file: its separator, its header, and where its examples start."""
 
+import contextlib
 import csv
 import dataclasses
 import itertools
@@ -48,6 +49,14 @@ class Sheet:
             if cells != self.header or all(map(is_number, cells)):
                 yield Row(line, cells)
 
+    def lines(self) -> Iterator[str]:
+        """The text from the first example on, which is far quicker to go through than `rows`."""
+        with self.path.open(encoding="utf-8-sig") as file, _reporting_encoding(self.path):
+            yield from itertools.islice(file, self.first_line - 1, None)
+
+    def holds(self, text: str) -> bool:
+        return any(text in line for line in self.lines())
+
 
 def name_key(name: str) -> str:
     """Column names match whatever their letter case and spacing."""
@@ -90,8 +99,16 @@ def open_sheet(path: Path, known_names: Collection[str], decimal: str | None) ->
     return Sheet(path, separator, names, width, body[0].line, skipped)
 
 
+@contextlib.contextmanager
+def _reporting_encoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+
+
 def _read_rows(path: Path, separator: str, *, strict: bool = False) -> Iterator[Row]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with path.open(encoding="utf-8-sig", newline="") as file, _reporting_encoding(path):
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
         line = 1
         try:
@@ -101,8 +118,6 @@ def _read_rows(path: Path, separator: str, *, strict: bool = False) -> Iterator[
                 if _used_width(cells) and not is_hint:
                     yield Row(line, cells)
                 line = reader.line_num + 1
-        except UnicodeDecodeError as error:
-            raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
         except csv.Error as error:
             if strict:  # Otherwise this is a trial of a separator, and a wrong one may fail.
                 raise UsageError(

@@ -16,6 +16,9 @@ from sae_jax.errors import UsageError
 SUFFIXES = (".csv", ".tsv", ".txt")
 _TOTAL_WORDS = ("total", "totals", "sum", "grand total")
 
+Body = tuple[np.ndarray, list[str], list[str]]
+"""The inputs, the text of the labels, and the cells of the last row."""
+
 
 def read(path: Path, request: Request) -> Contents:
     if (size := path.stat().st_size) > limits.MAX_CSV_BYTES:
@@ -27,13 +30,9 @@ def read(path: Path, request: Request) -> Contents:
     columns = choose_columns(sheet, request)
     decimal = request.decimal or _find_decimal(sheet, columns, request.trained.get("decimal"))
 
-    values, labels, last_cells = array.array("d"), [], []
-    for line, cells in sheet.rows():
-        values.fromlist(_parse_row(sheet, line, cells, columns.inputs, decimal))
-        if columns.label is not None:
-            labels.append(cells[columns.label].strip())
-        last_cells = cells
-    x = np.frombuffer(values).reshape(-1, len(columns.inputs))
+    x, labels, last_cells = _read_tidy(sheet, columns, decimal) or _read_any(
+        sheet, columns, decimal
+    )
 
     contents = Contents(x, notes=columns.notes)
     if sheet.skipped_lines:
@@ -52,6 +51,33 @@ def read(path: Path, request: Request) -> Contents:
     if request.decimal is not None:
         contents.reading["decimal"] = request.decimal
     return contents
+
+
+def _read_tidy(sheet: Sheet, columns: Columns, decimal: str) -> Body | None:
+    """NumPy's parser, for full rows of plain numbers with no quotes; None for any other file."""
+    if decimal != "point" or sheet.holds('"'):
+        return None
+    inputs = set(columns.inputs)
+    row_type = [(str(i), float if i in inputs else object) for i in range(sheet.width)]
+    try:
+        table = np.loadtxt(sheet.lines(), row_type, None, sheet.separator, ndmin=1)
+    except ValueError:
+        return None
+    x = np.column_stack([table[str(i)] for i in columns.inputs])
+    if not np.isfinite(x).all():
+        return None
+    labels = [] if columns.label is None else [*map(str.strip, table[str(columns.label)])]
+    return x, labels, [*map(str, table[-1])]
+
+
+def _read_any(sheet: Sheet, columns: Columns, decimal: str) -> Body:
+    values, labels, last_cells = array.array("d"), [], []
+    for line, cells in sheet.rows():
+        values.fromlist(_parse_row(sheet, line, cells, columns.inputs, decimal))
+        if columns.label is not None:
+            labels.append(cells[columns.label].strip())
+        last_cells = cells
+    return np.frombuffer(values).reshape(-1, len(columns.inputs)), labels, last_cells
 
 
 def _find_decimal(sheet: Sheet, columns: Columns, in_training: str | None) -> str:
@@ -77,6 +103,8 @@ def _find_decimal(sheet: Sheet, columns: Columns, in_training: str | None) -> st
 
 
 def _marked_cells(sheet: Sheet, columns: Columns) -> Iterator[tuple[int, str]]:
+    if not (sheet.holds(".") or sheet.holds('"' if sheet.separator == "," else ",")):
+        return
     used = columns.inputs if columns.label is None else [*columns.inputs, columns.label]
     for line, cells in sheet.rows():
         if "." in (joined := "".join(cells)) or "," in joined:

@@ -20,8 +20,12 @@ def _host_limit() -> int:
     cgroup = Path("/sys/fs/cgroup/memory.max")
     if cgroup.exists() and cgroup.read_text().strip().isdigit():
         limit = min(limit, int(cgroup.read_text()))
-    slurm_megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0))
-    return min(limit, slurm_megabytes * 2**20) if slurm_megabytes else limit
+    per_node, per_cpu, cpus = (
+        int(os.environ.get(f"SLURM_{name}", 0))
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    # Slurm counts in MiB, and --mem=0 asks for the whole node.
+    return min(limit, 2**20 * (per_node or per_cpu * cpus) or limit)
 
 
 def total_memory() -> int:

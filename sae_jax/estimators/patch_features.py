@@ -23,8 +23,7 @@ from sae_jax.studies.model import Model, describe_view
 
 @with_parameters(
     FeaturesSettings,
-    # Mirrored copies are extra rows for the classifier, which a transformer cannot add.
-    all_but(FeaturesSettings, *SVM_SETTINGS, "flip"),
+    all_but(FeaturesSettings, *SVM_SETTINGS),
     image_shape=Parameter(None, "(height, width) or (height, width, channels) of a flat row."),
 )
 class PatchFeatures(Transformer):

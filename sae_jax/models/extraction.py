@@ -42,6 +42,7 @@ class Extractor(NamedTuple):
     pool_overlap: float
     pool_by: str
     pool_power: float
+    flip: bool
     precision: str
 
     @classmethod
@@ -102,8 +103,7 @@ def _tiling(e: Extractor, shape: tuple[int, ...], filters: int) -> tuple[int, in
     return min(1024, max(1, most // (places * max(width, inputs)))), width
 
 
-@functools.partial(compile_program, static_argnums=0)
-def extract_block(e: Extractor, weights: dict[str, Any], images: jax.Array) -> jax.Array:
+def _convolve_and_pool(e: Extractor, weights: dict[str, Any], images: jax.Array) -> jax.Array:
     """(n, height, width, channels) to (n, regions * signs * filters); n is a multiple of a tile."""
     kernel, bias = _fold_whitening(e, weights)
     filters = len(bias)
@@ -138,6 +138,18 @@ def extract_block(e: Extractor, weights: dict[str, Any], images: jax.Array) -> j
     return pooled.reshape(len(images), -1)
 
 
+@functools.partial(compile_program, static_argnums=0)
+def extract_block(e: Extractor, weights: dict[str, Any], images: jax.Array) -> jax.Array:
+    """The features of a block; with `flip`, the mean of an image's and its mirror image's."""
+    if e.flip:
+        images = jnp.concatenate([images, images[:, :, ::-1]])
+    if e.learner == "pixels":
+        features = to_pixels(images, weights, e.grayscale).reshape(len(images), -1)
+    else:
+        features = _convolve_and_pool(e, weights, images)
+    return features.reshape(2, -1, features.shape[1]).mean(axis=0) if e.flip else features
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An array on a 64-byte boundary, which XLA's CPU backend can use without a copy."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -156,7 +168,6 @@ def extract(
     e: Extractor,
     weights: dict[str, Any],
     images: np.ndarray,
-    out: np.ndarray | None = None,
     report: Callable[[float], None] = lambda _: None,
 ) -> np.ndarray:
     """The features of any number of images, which stay on the host in their own type.
@@ -165,21 +176,20 @@ def extract(
     for XLA to share among cores. Blocks have one size, so a result never depends on its company.
     """
     shape, filters = images.shape[1:], len(weights.get("bias", ()))
-    if out is None:
-        out = aligned_empty((len(images), feature_count(e, shape, filters)), jnp.result_type(float))
+    out = aligned_empty((len(images), feature_count(e, shape, filters)), jnp.result_type(float))
     if e.learner == "pixels":
-        size, program = max(1, 2**21 // int(np.prod(shape))), _flatten_block
+        size = max(1, 2**21 // int(np.prod(shape)))
     else:
         tile, width = _tiling(e, shape, filters)
         tiles = max(1, _TILES_PER_CALL * width // filters) if on_cpu() else 1
-        size, program = tile * tiles, extract_block
+        size = tile * tiles
     copies = [jax.device_put(weights, device) for device in jax.local_devices()]
 
     @jax.enable_x64(in_x64())
     def work(start: int, weights: dict[str, Any]) -> None:
         part = images[start : start + size]
         padded = np.concatenate([part, np.zeros((size - len(part), *shape), part.dtype)])
-        out[start : start + size] = np.asarray(program(e, weights, padded))[: len(part)]
+        out[start : start + size] = np.asarray(extract_block(e, weights, padded))[: len(part)]
 
     starts = range(0, len(images), size)
     threads = ThreadPoolExecutor(cores() if on_cpu() else 2 * len(copies))
@@ -191,8 +201,3 @@ def extract(
     finally:
         threads.shutdown(cancel_futures=True)
     return out
-
-
-@functools.partial(compile_program, static_argnums=0)
-def _flatten_block(e: Extractor, weights: dict[str, Any], images: jax.Array) -> jax.Array:
-    return to_pixels(images, weights, e.grayscale).reshape(len(images), -1)

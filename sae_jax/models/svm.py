@@ -32,8 +32,6 @@ class Examples(NamedTuple):
     labels: Any
     fold: Any
     """The fold in which each row is held out."""
-    scored: Any
-    """False for a mirrored copy, which trains but does not count toward accuracy."""
 
 
 class Search(NamedTuple):
@@ -89,7 +87,7 @@ def _objective(data: Examples, classes: int, folds: int, c: jax.Array) -> Any:
 
 def _held_out_accuracy(data: Examples, classes: int, folds: int, weights: jax.Array) -> jax.Array:
     guesses = decision(weights, data.x).reshape(-1, folds + 1, classes).argmax(axis=-1)
-    held_out = (data.fold[:, None] == jnp.arange(folds)) & data.scored[:, None]
+    held_out = data.fold[:, None] == jnp.arange(folds)
     return jnp.sum(held_out & (guesses[:, :folds] == data.labels[:, None])) / jnp.sum(held_out)
 
 

@@ -71,7 +71,17 @@ class Model:
         """The labels, or the second view in its own units (pixels in [0, 1])."""
         if not self.predicts:
             raise UsageError(f"A {self.study} model gives features, not predictions.")
-        outputs = self._call("predict", self._checked(x, 0))
+        return self._decided(self._call("predict", self._checked(x, 0)))
+
+    def outputs(self, x: npt.ArrayLike) -> dict[str, np.ndarray]:
+        """The `features` and, where the model has them, the `predictions`."""
+        features = self.features(x)
+        if hasattr(STUDIES[self.study].recipe, "predict_from_features"):
+            scores = self._call("predict_from_features", features)
+            return {"features": features, "predictions": self._decided(scores)}
+        return {"features": features} | ({"predictions": self.predict(x)} if self.predicts else {})
+
+    def _decided(self, outputs: np.ndarray) -> np.ndarray:
         return self.labels(outputs.argmax(axis=1)) if self.classes else outputs
 
     def labels(self, numbers: np.ndarray) -> np.ndarray:

@@ -141,3 +141,11 @@ def test_limits_are_met_before_decoding(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 23)
     with pytest.raises(UsageError, match="more than 23 pixels"):
         load(tmp_path)
+
+
+def test_large_images_keep_their_order_and_turn_to_colour(tmp_path, rng):
+    x = rng.integers(256, size=(21, 130, 140, 3), dtype=np.uint8)
+    x[:11] = x[:11, :, :, :1]
+    for row, pixels in enumerate(x):
+        Image.fromarray(pixels[..., 0] if row < 11 else pixels).save(tmp_path / f"{row:02}.png")
+    np.testing.assert_array_equal(read_inputs(str(tmp_path), {}).x, x)

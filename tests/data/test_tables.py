@@ -164,3 +164,21 @@ def test_the_size_limit(csv, monkeypatch):
 def test_a_row_longer_than_the_csv_modules_field_limit(csv):
     row = ",".join(["0.123456789012345"] * 8000)
     assert read_inputs(csv(f"{row}\n{row}\n"), {}).x.shape == (2, 8000)
+
+
+@pytest.mark.parametrize("label_at", [0, 2, 4])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_tidy_and_quoted_files_give_the_same_examples(csv, rng, label_at, ending):
+    x = rng.normal(size=(60, 4)) * [1e-30, 1, 1e6, 1e30]
+    rows = [["a", "b", "c", "d"], *([*map(repr, row)] for row in x.tolist())]
+    for row, label in zip(rows, ["kind", *["# 1", " a b ", ""] * 20], strict=True):
+        row.insert(label_at, label)
+    tidy, quoted = (
+        load(
+            csv(ending.join(",".join(f"{q}{cell}{q}" for cell in row) for row in rows), f"{n}.csv")
+        )
+        for n, q in enumerate(("", '"'))
+    )
+    assert tidy.classes == ("# 1", "a b")
+    assert tidy.description["fingerprint"] == quoted.description["fingerprint"]
+    assert_array_equal(read_inputs(tidy.description["source"], tidy.reading).x, x)

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import sae_jax
+from sae_jax.engine import placement
 from sae_jax.engine.chunks import Chunk
 from sae_jax.engine.scheduler import Options, Scheduler
 from sae_jax.engine.tasks import device_stage, host_stage
@@ -100,3 +101,12 @@ def test_a_linen_module_of_ones_own_is_scanned(rng, compilations):
     np.testing.assert_allclose(fits[1]["params"]["params"]["kernel"][:, 0], [1, 2, 3], atol=1e-2)
     assert fits[3]["loss"] > 10
     assert sum("custom_advance" in name for name in compilations) == 2
+
+
+@pytest.mark.parametrize(
+    "variables", [{"MEM_PER_NODE": 600}, {"MEM_PER_CPU": 150, "CPUS_ON_NODE": 4}]
+)
+def test_a_slurm_job_plans_within_its_own_memory(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert placement.total_memory() == 600 * 2**20

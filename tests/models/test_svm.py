@@ -10,7 +10,7 @@ from sae_jax.studies.features.classifier import standardise
 
 
 def fit(x, y, folds, c):
-    data = svm.Examples(x, y, np.arange(len(y)) % max(folds, 1), np.ones(len(y), bool))
+    data = svm.Examples(x, y, np.arange(len(y)) % max(folds, 1))
     return jax.jit(lambda data, c: svm.fit(data, int(y.max()) + 1, folds, c).run())(data, c)
 
 

@@ -34,13 +34,10 @@ def standardise(x: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def labelled_features(x: np.ndarray, labels: np.ndarray, moments: dict[str, Any]) -> dict[str, Any]:
-    """The input of `classifier_tasks`. `x` may go on with mirrored copies of the examples."""
+    """The input of `classifier_tasks`."""
     # Dealing the examples of each class out in turn stratifies the folds.
     turn = np.argsort(np.argsort(labels, kind="stable")).astype(np.int32)
-    copies = len(x) // len(labels)
-    scored = np.arange(len(x)) < len(labels)
-    examples = svm.Examples(x, np.tile(labels, copies), np.tile(turn, copies), scored)
-    return {"examples": examples, "moments": moments}
+    return {"examples": svm.Examples(x, labels, turn), "moments": moments}
 
 
 @device_stage()

@@ -103,7 +103,7 @@ def filters_task(s: Any, data: Dataset) -> Task:
 
 def extractor_of(s: FeaturesSettings) -> Extractor:
     if s.learner == "pixels":
-        return Extractor.of(FeaturesSettings(learner="pixels", grayscale=s.grayscale))
+        return Extractor.of(FeaturesSettings(learner="pixels", grayscale=s.grayscale, flip=s.flip))
     own = s.extract_normalise == "same"
     return Extractor.of(s, normalise=s.normalise if own else s.extract_normalise)
 

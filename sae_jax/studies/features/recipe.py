@@ -1,10 +1,8 @@
 """The `features` study: learn filters from patches, convolve and pool, fit an SVM."""
 
-import functools
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, Source, load_labelled
@@ -42,48 +40,31 @@ def baseline(s: FeaturesSettings) -> FeaturesSettings:
     )
 
 
-def _extract_with_mirrors(
-    s: Any, weights: dict[str, Any], images: np.ndarray, report: Any = lambda _: None
-) -> np.ndarray:
-    """The features of the images and then, with `flip`, those of their mirror images."""
-    extractor, count = s.extractor, len(images)
-    copies = [images, images[:, :, ::-1]] if s.flip else [images]
-    width = extraction.feature_count(extractor, images.shape[1:], len(weights.get("bias", ())))
-    out = extraction.aligned_empty((len(copies) * count, width), jnp.result_type(float))
-
-    def advance(index: int, done: float) -> None:
-        report((index + done) / len(copies))
-
-    for index, copy in enumerate(copies):
-        part = out[index * count : (index + 1) * count]
-        extraction.extract(extractor, weights, copy, part, functools.partial(advance, index))
-    return out
-
-
 @host_stage()
 def extract_training(s: StageSettings, host: Host, learnt: dict[str, Any]) -> Any:
     images, labels = (array[: s.train_size] for array in host.data.train)
     if (labels == UNLABELLED).any():
         images, labels = images[labels != UNLABELLED], labels[labels != UNLABELLED]
-    x = _extract_with_mirrors(s, learnt["weights"], images, host.report)
+    x = extraction.extract(s.extractor, learnt["weights"], images, host.report)
     return classifier.labelled_features(x, labels, classifier.standardise(x))
 
 
 @host_stage()
 def extract_test(s: StageSettings, host: Host, learnt: dict[str, Any]) -> Any:
-    return {"x": _extract_with_mirrors(s, learnt["weights"], host.data.test.x, host.report)}
+    return {"x": extraction.extract(s.extractor, learnt["weights"], host.data.test.x, host.report)}
 
 
 def plan(s: Any, data: Dataset) -> Plan:
     learnt, extractor = filters.filters_task(s, data), filters.extractor_of(s)
-    shape, copies = data.train.x.shape[1:], 1 + s.flip
+    shape = data.train.x.shape[1:]
     width = extraction.feature_count(extractor, shape, s.hidden)
     flops = 200 * width
     if s.learner != "pixels":
-        flops += 2 * math.prod(extractor.grid(shape)) * filters.patch_width(s, data) * s.hidden
-    rows = copies * np.count_nonzero(data.train.y[: training_rows(s, data)] != UNLABELLED)
-    test_rows = copies * len(data.test.x)
-    picked = s.pick("train_size", "flip", extractor=extractor)
+        patches = (1 + s.flip) * math.prod(extractor.grid(shape))
+        flops += 2 * patches * filters.patch_width(s, data) * s.hidden
+    rows = np.count_nonzero(data.train.y[: training_rows(s, data)] != UNLABELLED)
+    test_rows = len(data.test.x)
+    picked = s.pick("train_size", extractor=extractor)
     training = extract_training(picked, learnt, flops=rows * flops, memory=4 * rows * width)
     return {
         "filters": learnt,
@@ -114,23 +95,19 @@ def features(model: Model, x: np.ndarray) -> np.ndarray:
     return extraction.extract(filters.extractor_of(model.settings), model.weights["filters"], x)
 
 
-def _scores(model: Model, pooled: np.ndarray) -> np.ndarray:
-    scores = classifier.svm_scores(model.settings.classifier, model.weights["svm"], pooled)
-    return scores.reshape(1 + model.settings.flip, -1, len(model.classes)).mean(axis=0)
+def predict_from_features(model: Model, pooled: np.ndarray) -> np.ndarray:
+    return classifier.svm_scores(model.settings.classifier, model.weights["svm"], pooled)
 
 
 def predict(model: Model, x: np.ndarray) -> np.ndarray:
-    s = StageSettings(extractor=filters.extractor_of(model.settings), flip=model.settings.flip)
     parts = np.array_split(x, 1 + len(x) * len(model.weights["svm"]["mean"]) // _PREDICTION_VALUES)
-    return np.concatenate(
-        [_scores(model, _extract_with_mirrors(s, model.weights["filters"], part)) for part in parts]
-    )
+    return np.concatenate([predict_from_features(model, features(model, part)) for part in parts])
 
 
 def evaluate(model: Model, results: dict[str, Any], data: Dataset) -> Outcome:
     s, learnt = model.settings, results["filters"]
     fit = classifier.chosen_svm(s, results)
-    guesses = _scores(model, results["test"]["x"]).argmax(axis=1)
+    guesses = predict_from_features(model, results["test"]["x"]).argmax(axis=1)
     columns = {
         "val_accuracy": fit["score"],
         "test_accuracy": np.mean(guesses == data.test.y),

@@ -64,7 +64,7 @@ class FeaturesSettings(Settings):
     pool_overlap: float = setting(0.0, "Share of a region inside the next.", at_least=0, below=1)
     pool_by: str = setting("sum", "How a region is pooled.", choices=("sum", "max"))
     pool_power: float = setting(1.0, "Power applied after pooling.", above=0)
-    flip: bool = setting(False, "Also train on mirrored images, and predict from both.")
+    flip: bool = setting(False, "Average the features of each image and its mirror image.")
     precision: str | None = setting(
         None,
         "Of extraction's products; auto is bfloat16 where the hardware gains from it.",

@@ -1,0 +1,74 @@
+"""Each study's whole command beside a script that does the same job, start-up included."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from experiments.benchmarks.harness import Data, Row, timed
+from sae_jax.data import Dataset
+
+_JOBS = {
+    "features": (
+        "--hidden=77 --patch_size=5 --solver=adam --iterations=1000 --svm_c=0.01 --folds=0",
+        "PyTorch and LinearSVC",
+        "test_accuracy",
+    ),
+    "classify": (
+        "--preset=mohammadi --only=ann --layers=150:70 --batch_size=24 --epochs=12",
+        "PyTorch",
+        "val_accuracy",
+    ),
+    "correlate": ("--method=cca --components=17", "SciPy", "test_correlation"),
+    "map": ("--method=kernel_ridge --ridge=1e-4 --gamma=0.5", "KernelRidge", "test_mse"),
+}
+_SIZES = {
+    "features": (503, 9001),
+    "classify": (503, 40_009),
+    "correlate": (503, 40_009),
+    "map": (503, 12_007),
+}
+
+
+def _save(path: Path, data: Dataset, rows: int) -> None:
+    x, y = data.train
+    parts = {"train": slice(rows), "val": slice(-4000, -2000), "test": slice(-2000, None)}
+    if not len(data.validation.x):
+        del parts["val"]
+    arrays = {f"{n}_{split}": a[p] for split, p in parts.items() for n, a in (("x", x), ("y", y))}
+    np.savez(path, allow_pickle=False, **arrays)
+
+
+def _row(study: str, rows: int, data: Dataset, folder: Path) -> Row:
+    (flags, peer, column), arrays = _JOBS[study], folder / "data.npz"
+    _save(arrays, data, rows)
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
+
+    def python(*arguments: object) -> str:
+        command = [sys.executable, "-m", *map(str, arguments)]
+        return subprocess.check_output(command, env=environment, stderr=subprocess.PIPE, text=True)
+
+    plain = study, *flags.split(), f"--data={arrays}", "--nobaseline", "--noreport"
+    first, _ = timed(lambda: python("sae_jax", *plain, f"--out={folder / 'cold'}"))
+    ours, _ = timed(lambda: python("sae_jax", *plain, f"--out={folder / 'warm'}"))
+    settings = folder / "settings.json"
+    config = json.loads((folder / "warm/config.json").read_text())
+    settings.write_text(json.dumps(config["settings"]))
+    own = np.genfromtxt(folder / "warm/results.csv", delimiter=",", names=True)[column]
+    script = "experiments.benchmarks.peer_scripts"
+    theirs, score = timed(lambda: python(script, study, arrays, settings))
+    quality = f"score {own:.4f} against {float(score):.4f}; {first:.1f} s cold"
+    return Row(f"Command {study}, {rows:,} examples", ours, peer, theirs, quality)
+
+
+def commands(data: Data) -> Iterator[Row]:
+    for study, sizes in _SIZES.items():
+        source = {"features": data.cifar, "classify": data.mnist}.get(study, data.halves)
+        for rows in sizes:
+            with tempfile.TemporaryDirectory() as folder:
+                yield _row(study, rows, source, Path(folder))

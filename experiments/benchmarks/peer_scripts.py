@@ -1,0 +1,81 @@
+"""What a user would write in place of each command: python -m THIS STUDY DATA.npz SETTINGS.json.
+
+Each prints its test score, and imports only what it needs, since start-up counts.
+"""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+
+def _flat(images: np.ndarray) -> np.ndarray:
+    return images.reshape(len(images), -1) / np.float32(255)
+
+
+def features(data: Any, s: Any) -> float:
+    import torch
+    from sklearn.svm import LinearSVC
+
+    from experiments.benchmarks import peers
+
+    images, size = peers.tensor(data["x_train"]), s.patch_size
+    windows = images.unfold(1, size, 1).unfold(2, size, 1).permute(0, 1, 2, 4, 5, 3)
+    x = windows[tuple(torch.randint(n, (s.patches,)) for n in windows.shape[:3])].flatten(1) / 255
+    x = (x - x.mean(1, True)) / (x.var(1, keepdim=True) + 10 / 255**2).sqrt()
+    values, axes = torch.linalg.eigh(x.T.cov())
+    weights = {"mean": x.mean(0), "whitening": axes * (values + s.whiten_epsilon).rsqrt() @ axes.T}
+    shapes = (x.shape[1], s.hidden), (s.hidden, x.shape[1])
+    up, down = (torch.nn.init.xavier_uniform_(x.new_empty(shape)) for shape in shapes)
+    p = [up, x.new_full((s.hidden,), s.rho).logit(), down, torch.zeros_like(x[0])]
+    x = (x - weights["mean"]) @ weights["whitening"]
+    peers.adam([q.requires_grad_() for q in p], lambda batch: peers.sparse_cost(p, batch, s), x, s)
+    weights |= {"kernel": p[0].detach(), "bias": p[1].detach()}
+    train, test = (
+        peers.convolve_and_pool(s, weights, part, "unfold", 16, torch.float32).cpu().numpy()
+        for part in (images, peers.tensor(data["x_test"]))
+    )
+    mean, scale = train.mean(axis=0), train.std(axis=0)
+    model = LinearSVC(C=s.svm_c).fit((train - mean) / scale, data["y_train"])
+    return model.score((test - mean) / scale, data["y_test"])
+
+
+def classify(data: Any, s: Any) -> float:
+    from experiments.benchmarks import peers
+
+    train, validation = (
+        [peers.tensor(_flat(data[f"x_{split}"])), peers.tensor(data[f"y_{split}"]).long()]
+        for split in ("train", "val")
+    )
+    return peers.mlp(train, validation, s)
+
+
+def correlate(data: Any, s: Any) -> float:
+    from scipy import linalg
+
+    x, y = (view - view.mean(axis=0) for view in map(_flat, (data["x_train"], data["y_train"])))
+    left, right = (
+        linalg.inv(linalg.cholesky(v.T @ v / len(v) + s.ridge * np.eye(v.shape[1]))) for v in (x, y)
+    )
+    u, _, vt = linalg.svd(left.T @ (x.T @ y / len(x)) @ right)
+    a = _flat(data["x_test"]) @ (left @ u[:, : s.components])
+    b = _flat(data["y_test"]) @ (right @ vt[: s.components].T)
+    return np.corrcoef(a.T, b.T).diagonal(s.components).sum()
+
+
+def map_views(data: Any, s: Any) -> float:
+    from sklearn.kernel_ridge import KernelRidge
+
+    x, y = _flat(data["x_train"]), _flat(data["y_train"])
+    model = KernelRidge(s.ridge * len(x), kernel="rbf", gamma=s.gamma / x.var(axis=0).sum())
+    guesses = model.fit(x, y - y.mean(axis=0)).predict(_flat(data["x_test"])) + y.mean(axis=0)
+    return np.mean((guesses.clip(0, 1) - _flat(data["y_test"])) ** 2)
+
+
+if __name__ == "__main__":
+    study, arrays, settings = sys.argv[1:]
+    script = {"features": features, "classify": classify, "correlate": correlate, "map": map_views}
+    print(script[study](np.load(arrays), SimpleNamespace(**json.loads(Path(settings).read_text()))))
