@@ -1,4 +1,4 @@
-"""Each study with only --data, on sets that no default was tuned on; then ten times CIFAR-10.
+"""Each study with only --data, on sets that no default was tuned on; then on ten times the data.
 
 python -m experiments.own_data [--cifar=DIR/cifar-10-batches-bin]
 """
@@ -19,6 +19,12 @@ from sklearn import datasets
 from sae_jax.data import Source, load_labelled
 
 _CIFAR = flags.DEFINE_string("cifar", None, "CIFAR-10, to measure time and memory at scale.")
+_SCALED = {
+    "features --hidden=64 --solver=adam --stride=2 --folds=1 --svm_c=0.01": (1, 10),
+    "classify --layers=64 --epochs=3 --pretrain_epochs=1 --batch_size=128": (1, 10),
+    "correlate --layers=64 --epochs=3 --components=10": (0.1, 1),
+    "map --layers=64 --epochs=3 --batch_size=128": (0.1, 1),
+}
 
 
 def run(folder: Path, *arguments: str) -> None:
@@ -65,22 +71,17 @@ def defaults(folder: Path) -> None:
 
 
 def scale(folder: Path, cifar: str) -> None:
+    """Classifiers go up to ten times CIFAR-10, and the two views from a tenth of it to all."""
     data = load_labelled(Source(cifar), validation=False)
-    small = [
-        "--hidden=64",
-        "--solver=adam",
-        "--stride=2",
-        "--folds=1",
-        "--svm_c=0.01",
-        "--nobaseline",
-    ]
-    for copies in (1, 10):
-        with zipfile.ZipFile(folder / f"x{copies}.npz", "w") as archive:
+    for size in (0.1, 1, 10):
+        with zipfile.ZipFile(folder / f"x{size}.npz", "w") as archive:
             names = "x_train", "y_train", "x_test", "y_test"
             for name, array in zip(names, (*data.train, *data.test), strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, np.concatenate([array] * copies))
-        run(folder, "features", f"--data=x{copies}.npz", *small)
+                    np.save(member, array[np.arange(int(size * len(array))) % len(array)])
+    for command, sizes in _SCALED.items():
+        for size in sizes:
+            run(folder, *command.split(), f"--data=x{size}.npz", "--nobaseline", "--noreport")
 
 
 def main(_: list[str]) -> None:

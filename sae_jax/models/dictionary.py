@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.ops.blocks import block_rows, sum_blocks
+from sae_jax.ops.compiler import on_cpu
 
 
 def unit_columns(kernel: jax.Array) -> jax.Array:
@@ -43,12 +44,20 @@ def winner(scores: jax.Array) -> jax.Array:
     return (scores == scores.max(axis=-1, keepdims=True)).astype(scores.dtype)
 
 
-def assignment_sums(activate: Any, params: Params, patches: jax.Array) -> tuple[jax.Array, ...]:
-    """Over all patches: patches^T codes, each unit's squared codes, and the mean cost."""
+def assignment_sums(choose: Any, params: Params, patches: jax.Array) -> tuple[jax.Array, ...]:
+    """Over all patches: patches^T codes, each unit's squared codes, and the mean cost.
+
+    `choose` turns pre-activations into each patch's one unit, and that unit's code.
+    """
 
     def part(block: jax.Array, fresh: jax.Array) -> tuple[jax.Array, ...]:
-        codes = activate(None, drive(params, block)) * fresh[:, None]
-        return block.T @ codes, jnp.sum(codes**2, axis=0)
+        units, codes = choose(drive(params, block))
+        terms = jnp.column_stack([block, codes]) * (codes * fresh)[:, None]
+        if on_cpu():
+            sums = jax.ops.segment_sum(terms, units, kernel.shape[1])
+        else:  # A repeatable scatter is serial on an accelerator.
+            sums = jax.nn.one_hot(units, kernel.shape[1], dtype=terms.dtype).T @ terms
+        return sums[:, :-1].T, sums[:, -1]
 
     kernel = params["encoder"]["kernel"]
     products, squares = sum_blocks(part, patches, block_rows(kernel.shape[1]))

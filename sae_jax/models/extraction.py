@@ -15,7 +15,7 @@ from sae_jax.models import learners
 from sae_jax.models.dictionary import unit_columns
 from sae_jax.ops import patches as patch_ops
 from sae_jax.ops.compiler import compile_program, cores, exact_dot, in_x64, on_cpu
-from sae_jax.ops.pooling import pool, regions
+from sae_jax.ops.pooling import pool, pool_smoothly, regions
 
 _CPU_TILE_VALUES = 2**18
 """Activations computed at once on a CPU: 1 MB, which one core's cache holds."""
@@ -114,6 +114,11 @@ def _convolve_and_pool(e: Extractor, weights: dict[str, Any], images: jax.Array)
     kernels = jnp.pad(kernel, ((0, 0), padding)).reshape(len(kernel), -1, width).swapaxes(0, 1)
     groups = kernels.astype(dtype), jnp.pad(bias, padding).reshape(-1, width)
 
+    def pool_map(activations: jax.Array) -> jax.Array:
+        if e.pool_by == "gaussian":
+            return pool_smoothly(activations, e.pool, e.pool_overlap)
+        return pool(activations, rows, columns, e.pool_by)
+
     def pool_tile(pixels: jax.Array) -> jax.Array:
         patches = patch_ops.all_patches(pixels, e.patch_size, e.stride)
         patches = patch_ops.normalise(patches, e.normalise, weights["deviation"])
@@ -125,7 +130,7 @@ def _convolve_and_pool(e: Extractor, weights: dict[str, Any], images: jax.Array)
                 rounded, group[0], precision=precision, preferred_element_type=kernel.dtype
             )
             maps = _encoders(e, weights, patches, products, group[1])
-            return jnp.stack([pool(m, rows, columns, e.pool_by) for m in maps], axis=-2)
+            return jnp.stack([pool_map(m) for m in maps], axis=-2)
 
         pooled = jnp.moveaxis(jax.lax.map(pool_group, groups), 0, -2)
         return pooled.reshape(*pooled.shape[:-2], -1)[..., :filters].reshape(tile, -1)

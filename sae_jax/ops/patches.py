@@ -7,6 +7,8 @@ from jax.typing import ArrayLike
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 _VARIANCE_FLOOR = 10 / 255**2  # Coates, Ng and Lee add 10 on the 0-255 scale
+_GENTLE_FLOOR = 100 / 255**2
+_MEAN_GAIN = 4  # brings the brightness of photographs to about unit deviation
 _FLAT = 1e-4  # a deviation far below one gray level is rounding, not contrast
 
 
@@ -49,16 +51,19 @@ def normalise(patches: jax.Array, kind: str, deviation: ArrayLike) -> jax.Array:
 
     `clip` cuts at three times `deviation` and maps that range onto [-0.4, 0.4], which is the
     classic [0.1, 0.9] less a constant that the biases absorb. `clip_each` does so with the patch's
-    own deviation, `standardise` divides by it, and `centre` stops at the mean.
+    own deviation, `standardise` divides by it, and `centre` stops at the mean. `keep_mean`
+    standardises faint patches less, and then adds the brightness back.
     """
     if kind == "none":
         return patches
-    patches = centre(patches)
+    mean, patches = patches.mean(axis=-1, keepdims=True), centre(patches)
     if kind == "centre":
         return patches
     squares = jnp.sum(patches**2, axis=-1, keepdims=True)
     variance = squares / max(patches.shape[-1] - 1, 1)
     if kind == "standardise":
         return patches * jax.lax.rsqrt(variance + _VARIANCE_FLOOR)
+    if kind == "keep_mean":
+        return patches * jax.lax.rsqrt(variance + _GENTLE_FLOOR) + _MEAN_GAIN * (mean - 0.5)
     limit = 3 * jnp.maximum(jnp.sqrt(variance) if kind == "clip_each" else deviation, _FLAT)
     return jnp.clip(patches * (0.4 / limit), -0.4, 0.4)

@@ -1,11 +1,16 @@
 """Pool a map of activations over a grid of regions."""
 
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from sae_jax.ops.compiler import exact_dot
 
 Regions = tuple[tuple[int, int], ...]
+_WIDEST_CELL = 4
 
 
 def regions(length: int, count: int, overlap: float) -> Regions:
@@ -43,3 +48,29 @@ def pool(activations: jax.Array, rows: Regions, columns: Regions, by: str) -> ja
         return first
 
     return jnp.stack([region(*spans) for spans in itertools.product(rows, columns)], axis=-2)
+
+
+def bells(length: int, count: int, overlap: float) -> tuple[int, np.ndarray]:
+    """The side of a cell, and the weight (count, cells) that each Gaussian gives each cell.
+
+    The centres are evenly spread, and the deviation is a quarter of their distance over
+    1 - `overlap`. Cells are no wider than that, so the steps lose little of the bell's shape.
+    """
+    deviation = length / count / (4 * (1 - overlap))
+    side = max(1, int(min(deviation, length / count / 2, _WIDEST_CELL)))
+    starts = np.arange(0, length, side)
+    middles = (starts + np.minimum(starts + side, length)) / 2
+    centres = (np.arange(count) + 0.5) * length / count
+    return side, np.exp(-0.5 * ((middles - centres[:, None]) / deviation) ** 2)
+
+
+def pool_smoothly(activations: jax.Array, count: int, overlap: float) -> jax.Array:
+    """Gaussian-weighted sums, in the layout of `pool`. Summing cells first saves most products."""
+    images, height, width, units = activations.shape
+    (down, rows), (across, columns) = (bells(n, count, overlap) for n in (height, width))
+    padded = jnp.pad(activations, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
+    cells = padded.reshape(images, -1, down, columns.shape[1], across, units)
+    # Added slices fuse with the encoder, where a reduction would store every activation.
+    sums: Any = sum(cells[:, :, i, :, j] for i in range(down) for j in range(across))
+    weights = np.kron(rows, columns).astype(activations.dtype)
+    return exact_dot(weights, sums.reshape(images, -1, units))

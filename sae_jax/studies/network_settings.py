@@ -11,7 +11,7 @@ class NetworkSettings(Settings):
         None, "Widths of the hidden layers; auto suits the data.", at_least=1
     )
     activation: str | None = setting(
-        None, "Of the hidden units; auto is relu.", choices=("sigmoid", "relu", "tanh")
+        None, "Of the hidden units; auto is relu.", choices=("sigmoid", "relu", "tanh", "silu")
     )
     epochs: int | None = setting(None, "Passes over the data; auto suits its size.", at_least=1)
     batch_size: int | None = setting(None, "Examples in one step; auto suits the data.", at_least=1)

@@ -13,6 +13,9 @@ from sae_jax.ops.warps import warp
 from sae_jax.settings import Settings
 from sae_jax.studies.scaling import Scaling, scaling_task, to_compact_rows, to_rows, width_of
 
+_STAND_IN_ROWS = 1024
+"""Training pairs that are scored where there is no validation split."""
+
 
 @host_stage()
 def pairs(s: StageSettings, host: Host, *scalings: Scaling) -> dict[str, Any]:
@@ -22,7 +25,7 @@ def pairs(s: StageSettings, host: Host, *scalings: Scaling) -> dict[str, Any]:
     units = scalings[1]["scale"] / scalings[1]["scale"].max()
     return {
         "train": train,
-        "validation": held_out if len(held_out[0]) > 1 else train,
+        "validation": held_out if len(held_out[0]) > 1 else [v[:_STAND_IN_ROWS] for v in train],
         "units": units,
     }
 

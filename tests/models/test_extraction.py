@@ -1,14 +1,19 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import expit
+from scipy.stats import norm
 
 from sae_jax.models.extraction import Extractor, extract
+from sae_jax.ops.pooling import pool_smoothly
 from sae_jax.studies.features.settings import FeaturesSettings
 
 
 def encode(e, w, patch):
-    patch = patch - patch.mean()
-    if e.normalise == "standardise":
+    mean, patch = 255 * patch.mean(), patch - patch.mean()
+    if e.normalise == "keep_mean":
+        patch = 255 * patch / np.sqrt(255**2 * patch.var(ddof=1) + 100) + (mean - 127.5) / 63.75
+    elif e.normalise == "standardise":
         patch = 255 * patch / np.sqrt(255**2 * patch.var(ddof=1) + 10)
     else:
         limit = 3 * (patch.std(ddof=1) if e.normalise == "clip_each" else w["deviation"])
@@ -42,6 +47,7 @@ def reference(e, w, image, rows, columns):
 CASES = {
     "quadrants": ({"grayscale": True, "normalise": "clip"}, 5, [(0, 5), (5, 9)], [(0, 4), (4, 7)]),
     "strided": ({"stride": 3, "normalise": "clip_each"}, 5, [(0, 2), (2, 3)], [(0, 2), (2, 3)]),
+    "brightness": ({"normalise": "keep_mean", "pool": 1}, 5, [(0, 9)], [(0, 7)]),
     "triangle": ({"encoder": "triangle", "pool": 1, "pool_by": "max"}, 5, [(0, 9)], [(0, 7)]),
     "overlap, in groups of filters": (
         {"encoder": "soft_threshold", "pool": 3, "pool_overlap": 0.5, "pool_power": 0.5},
@@ -69,6 +75,24 @@ def test_against_a_loop_over_patches(case, rng):
     expected = [reference(e, weights, image, rows, columns) for image in images]
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
     np.testing.assert_array_equal(extract(e, weights, images[2:]), found[2:])
+
+
+def test_gaussian_pooling_is_close_to_true_bells(rng):
+    maps = rng.random((2, 28, 27, 3)) * np.linspace(0, 1, 28)[:, None, None] ** 2
+    maps *= np.linspace(1, 0.2, 27)[:, None]
+    down, across = (
+        norm.pdf(np.arange(n) + 0.5, n * np.array([[1], [3], [5]]) / 6, n / 6) * n / 6 / norm.pdf(0)
+        for n in (28, 27)
+    )
+    expected = np.einsum("ri,cj,nijk->nrck", down, across, maps).reshape(2, 9, 3)
+    np.testing.assert_allclose(pool_smoothly(jnp.asarray(maps), 3, 0.5), expected, rtol=0.08)
+
+
+def test_flip_averages_an_image_and_its_mirror(rng):
+    e, weights, images = setup(rng, 5, precision="full", pool_by="gaussian", pool_power=0.5)
+    plain, mirrored = (extract(e, weights, x) for x in (images, images[:, :, ::-1]))
+    found = extract(e._replace(flip=True), weights, images)
+    np.testing.assert_allclose(found, (plain + mirrored) / 2, rtol=1e-5)
 
 
 def test_bfloat16_stays_close(rng):

@@ -30,8 +30,12 @@ def activate(_: Any, drive: jax.Array) -> jax.Array:
     return winner(drive)
 
 
+def _nearest(drive: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return drive.argmax(axis=1), jnp.ones_like(drive[:, 0])
+
+
 def refit(_: Any, params: Params, patches: jax.Array) -> tuple[Params, jax.Array]:
-    sums, counts, cost = assignment_sums(activate, params, patches)
+    sums, counts, cost = assignment_sums(_nearest, params, patches)
     centroids = jnp.where(counts > 0, sums / jnp.maximum(counts, 1), params["encoder"]["kernel"])
     return _from_centroids(centroids), cost
 

@@ -25,8 +25,13 @@ def activate(_: Any, drive: jax.Array) -> jax.Array:
     return drive * winner(jnp.abs(drive))
 
 
+def _best_match(drive: jax.Array) -> tuple[jax.Array, jax.Array]:
+    units = jnp.abs(drive).argmax(axis=1)
+    return units, drive[jnp.arange(len(drive)), units]
+
+
 def refit(_: Any, params: Params, patches: jax.Array) -> tuple[Params, jax.Array]:
-    sums, weights, cost = assignment_sums(activate, params, patches)
+    sums, weights, cost = assignment_sums(_best_match, params, patches)
     return filters_only(
         unit_columns(jnp.where(weights > 0, sums, params["encoder"]["kernel"]))
     ), cost

@@ -49,14 +49,14 @@ PRESETS = {
     ),
     "best": Preset(
         "A ladder network",
-        "0.67% error on MNIST, 1.26% with 1,000 labels",
+        "0.64% error on MNIST, 1.09% with 1,000 labels",
         "under 20 min",
         {
             "method": "ladder",
             "layers": (1000, 500, 250, 250, 250),
             "batch_size": 200,
-            "learning_rate": 0.004,
-            "denoising": 2000,
+            "learning_rate": 0.006,
+            "denoising": 5000,
             "epochs": 80,
         },
     ),

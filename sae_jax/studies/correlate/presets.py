@@ -3,8 +3,6 @@
 from sae_jax.studies.correlate.settings import CorrelateSettings
 from sae_jax.studies.study import Preset, Study
 
-_DEEP = {"batch_size": 500, "learning_rate": 0.006}
-
 PRESETS = {
     "andrew": Preset(
         "Andrew et al. (2013)",
@@ -27,13 +25,21 @@ PRESETS = {
         "Deep CCA, soon",
         "47.1 on MNIST halves",
         "20 s",
-        _DEEP | {"layers": (448, 448), "epochs": 8},
+        {"layers": (448, 448), "epochs": 8, "batch_size": 500, "learning_rate": 0.006},
     ),
     "best": Preset(
         "Deep CCA on warped images",
         "47.6 on MNIST halves",
         "3 min",
-        _DEEP | {"layers": (640, 640), "epochs": 30, "warp": None},
+        {
+            "layers": (512,) * 5,
+            "activation": "silu",
+            "epochs": 70,
+            "batch_size": 1000,
+            "learning_rate": 0.003,
+            "input_dropout": 0.01,
+            "warp": None,
+        },
     ),
 }
 

@@ -45,7 +45,7 @@ def resolve(s: Any, data: Dataset) -> CorrelateSettings:
     width = training.default_width(max(views.widths_of(data)))
     s = s.fill(layers=(width, width), activation="relu", outputs=s.components)
     s = s.fill(
-        layers2=s.layers, warp=0.25 * ("halves" in data.reading), batch_size=max(250, 5 * s.outputs)
+        layers2=s.layers, warp=0.45 * ("halves" in data.reading), batch_size=max(250, 5 * s.outputs)
     )
     if s.outputs < s.components:
         raise UsageError(f"--components={s.components} is more than --outputs={s.outputs}.")

@@ -29,7 +29,7 @@ class CorrelateSettings(NetworkSettings):
         1.0, "Weight of correlation against reconstruction.", traced=True, at_least=0
     )
     warp: float | None = setting(
-        0.0, "Strength of image distortions; auto is 0.25, 0 on a table.", traced=True, at_least=0
+        0.0, "Strength of image distortions; auto is 0.45, 0 on a table.", traced=True, at_least=0
     )
     gamma: float = setting(
         0.5, "RBF gamma of kcca, times the total variance.", traced=True, above=0

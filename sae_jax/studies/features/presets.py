@@ -20,14 +20,19 @@ _RAMESH = {
 }
 _COATES = {"patch_size": 6, "stride": 1, "patches": 400_000, "hidden": 1600, "folds": 1}
 _IMPROVED = _COATES | {
+    "patch_size": 5,
+    "normalise": "keep_mean",
     "learner": "l1_ae",
+    "l1": 1.3,
     "encoder": "soft_threshold",
+    "threshold": 0.5,
     "pool": 3,
-    "pool_overlap": 0.5,
+    "pool_by": "gaussian",
+    "pool_overlap": 0.55,
     "pool_power": 0.5,
 }
 
-_UNMEASURED = "not tuned or measured yet"
+_UNMEASURED = "x"
 
 PRESETS = {
     "ramesh": Preset("Ramesh (2014), as described", "55.1% on CIFAR-10", "21 s", _RAMESH),
@@ -42,23 +47,23 @@ PRESETS = {
         _UNMEASURED,
         "untimed",
         _COATES | {"svm_c": 0.002},
-        {"sparse_ae": {}, "kmeans": {"learner": "kmeans", "encoder": "triangle", "iterations": 50}},
+        {
+            "sparse_ae": {"rho": 0.01, "beta": 1.0, "weight_decay": 0.001, "iterations": 6000},
+            "kmeans": {"learner": "kmeans", "encoder": "triangle", "iterations": 50},
+        },
     ),
     "fast": Preset(
         "Autoencoder filters with a soft threshold, soon",
         _UNMEASURED,
         "untimed",
-        _IMPROVED | {"hidden": 640, "patches": 200_000, "iterations": 1000, "svm_c": 3e-4},
+        _IMPROVED | {"hidden": 400, "patches": 200_000, "iterations": 1000},
     ),
-    "improved": Preset(
-        "The same with 1,600 filters", _UNMEASURED, "untimed", _IMPROVED | {"svm_c": 1.5e-4}
-    ),
+    "improved": Preset("The same with 1,600 filters", _UNMEASURED, "untimed", _IMPROVED),
     "best": Preset(
         "The same with flips and an RBF SVM",
         _UNMEASURED,
         "untimed",
-        _IMPROVED
-        | {"hidden": 800, "flip": True, "classifier": "rbf", "gamma": 0.25, "landmarks": 12_000},
+        _IMPROVED | {"hidden": 2800, "flip": True},
     ),
 }
 

@@ -72,7 +72,9 @@ def resolve_filters(s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
         )
     if s.decoder == "sigmoid" and (s.whiten != "none" or not s.normalise.startswith("clip")):
         raise UsageError("--decoder=sigmoid needs bounded patches: --normalise=clip --whiten=none.")
-    s = s.fill(pool=pool, whiten_epsilon=0.1 if s.normalise == "standardise" else 1e-5)
+    s = s.fill(
+        pool=pool, whiten_epsilon=0.1 if s.normalise in ("standardise", "keep_mean") else 1e-5
+    )
     gentle = s.whiten == "none" or (s.whiten_epsilon or 0) >= _SAFE_EPSILON
     reduced = gentle and bfloat16_is_faster() and not in_x64()
     return resolve_learner(s.fill(precision="bfloat16" if reduced else "full"))

@@ -22,7 +22,7 @@ class FeaturesSettings(Settings):
     normalise: str = setting(
         "standardise",
         "How each patch's contrast is set once its mean is gone.",
-        choices=("standardise", "clip", "clip_each", "centre", "none"),
+        choices=("standardise", "keep_mean", "clip", "clip_each", "centre", "none"),
     )
     extract_normalise: str = setting(
         "same", "At extraction: as in training, or by each patch.", choices=("same", "clip_each")
@@ -61,8 +61,10 @@ class FeaturesSettings(Settings):
     pool: int | None = setting(
         None, "Pool over a grid of N by N regions; auto is 2.", at_least=1, at_most=8
     )
-    pool_overlap: float = setting(0.0, "Share of a region inside the next.", at_least=0, below=1)
-    pool_by: str = setting("sum", "How a region is pooled.", choices=("sum", "max"))
+    pool_overlap: float = setting(
+        0.0, "Share of a region inside the next; widens a gaussian.", at_least=0, below=1
+    )
+    pool_by: str = setting("sum", "How a region is pooled.", choices=("sum", "max", "gaussian"))
     pool_power: float = setting(1.0, "Power applied after pooling.", above=0)
     flip: bool = setting(False, "Average the features of each image and its mirror image.")
     precision: str | None = setting(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from sae_jax.engine.tasks import StageSettings, device_stage
 from sae_jax.models import networks
-from sae_jax.models.ridge import ridge_path
+from sae_jax.models.ridge import ridge_layer, ridge_path
 from sae_jax.ops import kernels
 from sae_jax.ops.blocks import block_rows, map_blocks
 from sae_jax.ops.compiler import is_off
@@ -59,7 +59,11 @@ def fit_ridge(s: StageSettings, pairs: dict[str, Any]) -> Process:
             space = kernels.nystrom(x, "rbf", s.gamma, s.landmarks)
             x, mapping = space["features"], {"basis": space["basis"]}
             held_out = inputs_of(mapping, held_out)
-        solve, scale = ridge_path(x, y)
+        if s.gamma is not None and s.ridge is not None:
+            solve: Any = functools.partial(ridge_layer, x, y)
+            scale: Any = 1.0
+        else:
+            solve, scale = ridge_path(x, y)
 
         def layers_at(ridge: jax.Array) -> list[networks.Layer]:
             layer = solve(ridge)
