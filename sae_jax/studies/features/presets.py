@@ -63,7 +63,7 @@ PRESETS = {
         "The same with flips and an RBF SVM",
         _UNMEASURED,
         "untimed",
-        _IMPROVED | {"hidden": 2800, "flip": True},
+        _IMPROVED | {"hidden": 3200, "flip": True},
     ),
 }
 
