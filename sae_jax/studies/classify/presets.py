@@ -35,8 +35,8 @@ _ROWS: dict[str, dict[str, Any]] = {
 PRESETS = {
     "mohammadi": Preset(
         "Mohammadi (2015), all labels",
-        "1.81% error on MNIST for ann",
-        "about 45 min",
+        "1.42% error on MNIST for sdae2",
+        "about 1 hour",
         _SLIDES,
         {name: row for name, row in _ROWS.items() if name != "ann100"},
     ),
@@ -50,7 +50,7 @@ PRESETS = {
     "best": Preset(
         "A ladder network",
         "0.64% error on MNIST, 1.09% with 1,000 labels",
-        "under 20 min",
+        "about 20 min",
         {
             "method": "ladder",
             "layers": (1000, 500, 250, 250, 250),
