@@ -41,7 +41,7 @@ def number_classes(labels: np.ndarray) -> tuple[np.ndarray, tuple[Any, ...]]:
         labels = np.array([unicodedata.normalize("NFC", s).strip() for s in spellings], str)[which]
         known = labels != ""
     elif labels.dtype.kind == "f":
-        known = ~np.isnan(labels)
+        known = ~np.isnan(np.asarray(labels, float))
         if (fractions := _fractions(labels)).size:
             raise UsageError(
                 f"The labels are continuous (one is {fractions[0]:g}), but classes must be whole "

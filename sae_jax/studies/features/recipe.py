@@ -62,13 +62,13 @@ def plan(s: Any, data: Dataset) -> Plan:
     if s.learner != "pixels":
         patches = (1 + s.flip) * math.prod(extractor.grid(shape))
         flops += 2 * patches * filters.patch_width(s, data) * s.hidden
-    rows = np.count_nonzero(data.train.y[: training_rows(s, data)] != UNLABELLED)
+    rows = int(np.count_nonzero(data.train.y[: training_rows(s, data)] != UNLABELLED))
     test_rows = len(data.test.x)
     picked = s.pick("train_size", extractor=extractor)
     training = extract_training(picked, learnt, flops=rows * flops, memory=4 * rows * width)
     return {
         "filters": learnt,
-        **classifier.classifier_tasks(s, training, int(rows), width, len(data.classes)),
+        **classifier.classifier_tasks(s, training, rows, width, len(data.classes)),
         "test": extract_test(picked, learnt, flops=test_rows * flops, memory=4 * test_rows * width),
     }
 
