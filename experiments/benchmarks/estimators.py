@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from sklearn import cluster, cross_decomposition, kernel_ridge, linear_model, neural_network, svm
+from sklearn import (
+    cluster,
+    cross_decomposition,
+    kernel_ridge,
+    linear_model,
+    neural_network,
+    preprocessing,
+    svm,
+)
 
 from experiments.benchmarks.harness import Data, Row, cold, timed
 from sae_jax import estimators
@@ -24,7 +32,9 @@ def _row(work: str, ours: Any, peer: Any, fit_on: tuple, score: Callable[[Any], 
 
 def scikit_learn(data: Data) -> Iterator[Row]:
     x, y = data.mnist.train.x.reshape(50_000, -1) / np.float32(255), data.mnist.train.y
-    held_out, views = slice(45_000, None), (x[:, 90:391], x[:, 391:664])
+    # Ours scale a table's columns, so both sides get scaled ones, without the all but constant.
+    table = preprocessing.scale(x[:, x.std(axis=0) > 0.15])
+    held_out, views = slice(45_000, None), (table[:, :201].copy(), table[:, 201:374].copy())
 
     def accuracy(model: Any) -> float:
         return model.score(x[held_out], y[held_out])
@@ -36,13 +46,13 @@ def scikit_learn(data: Data) -> Iterator[Row]:
         return column_correlations(*model.transform(*(view[held_out] for view in views))).sum()
 
     def distortion(model: Any) -> float:
-        codes = model.transform(x[held_out, 300:375])
+        codes = model.transform(table[held_out, 100:175])
         rebuilt = (
             model.cluster_centers_[codes.argmin(axis=1)]
             if isinstance(model, cluster.KMeans)
             else model.inverse_transform(codes)
         )
-        return np.mean((rebuilt - x[held_out, 300:375]) ** 2)
+        return np.mean((rebuilt - table[held_out, 100:175]) ** 2)
 
     def pairs(count: int) -> tuple:
         return tuple(view[:count] for view in views)
@@ -83,27 +93,27 @@ def scikit_learn(data: Data) -> Iterator[Row]:
         "k-means, 45,000 x 75, K=700, 20 passes",
         estimators.SparseAutoencoder(learner="kmeans", hidden=700, iterations=20),
         cluster.KMeans(700, init="random", n_init=1, max_iter=20, tol=0),
-        (x[:45_000, 300:375],),
+        (table[:45_000, 100:175].copy(),),
         distortion,
     )
     yield _row(
-        "Linear CCA, 9,001 x (301, 273), 10 components",
+        "Linear CCA, 9,001 x (201, 173), 10 components",
         estimators.CCA(method="cca", components=10),
         cross_decomposition.CCA(10),
         pairs(9001),
         correlation,
     )
     yield _row(
-        "Ridge, 45,000 x 301 to 273",
+        "Ridge, 45,000 x 201 to 173",
         estimators.Mapper(method="ridge", ridge=1e-3),
-        linear_model.Ridge(5.0),
+        linear_model.Ridge(45.0),
         pairs(45_000),
         squared_error,
     )
     yield _row(
-        "Kernel ridge, 9,001 x 301 to 273",
+        "Kernel ridge, 9,001 x 201 to 173",
         estimators.Mapper(method="kernel_ridge", ridge=3e-5, gamma=0.5),
-        kernel_ridge.KernelRidge(0.3, kernel="rbf", gamma=0.02),
+        kernel_ridge.KernelRidge(0.27, kernel="rbf", gamma=0.5 / 201),
         pairs(9001),
         squared_error,
     )

@@ -45,7 +45,8 @@ def read(path: Path, request: Request) -> Contents:
         contents.y = _parse_labels(labels, decimal)
         contents.notes += _label_notes(contents.y)
         contents.reading["label_position"] = columns.label
-    names = [column_names(sheet)[i] for i in columns.inputs]
+    every_name = column_names(sheet)
+    names = [every_name[i] for i in columns.inputs]
     if sheet.header is not None and all(names):
         contents.reading["columns"] = names
     if request.decimal is not None:

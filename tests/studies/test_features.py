@@ -1,10 +1,12 @@
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import sae_jax
 from sae_jax.models import extraction
+from sae_jax.studies.features import classifier
 
 SMALL = "features --hidden=16 --patches=2000 --iterations=30"
 
@@ -72,3 +74,13 @@ def test_ramesh_presets_learn_stripes(run, save, rng, preset):
     flags = "--train_size=160 --patches=1000 --hidden=8 --iterations=50 --svm_c=1 --folds=0"
     finished = run(f"features --preset={preset} --data={save('data', x=x, y=y)} {flags}")
     assert finished.column("test_accuracy")[0] > 0.85
+
+
+def test_standardising_a_wide_matrix_takes_little_memory(rng):
+    x = 3 + rng.random((400, 2**17), np.float32)
+    tracemalloc.start()
+    classifier.standardise(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 20
+    np.testing.assert_allclose([x[:, -1].mean(), x[:, -1].std()], [0, 1], atol=1e-3)

@@ -22,7 +22,8 @@ _BLOCK_VALUES = 2**18
 def standardise(x: np.ndarray) -> dict[str, np.ndarray]:
     """Give the columns of `x` zero mean and unit variance in place; returns what it took."""
     blocks = np.array_split(x, min(len(x), max(1, x.size // _BLOCK_VALUES)))
-    mean = (np.sum([block.sum(axis=0) for block in blocks], 0, np.float64) / len(x)).astype(x.dtype)
+    total = sum((block.sum(axis=0) for block in blocks), np.zeros(x.shape[1]))
+    mean = (total / len(x)).astype(x.dtype)
     squares = np.zeros(x.shape[1])
     for block in blocks:
         block -= mean

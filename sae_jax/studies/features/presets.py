@@ -63,7 +63,7 @@ PRESETS = {
         "The same with flips and an RBF SVM",
         _UNMEASURED,
         "untimed",
-        _IMPROVED | {"hidden": 3200, "flip": True},
+        _IMPROVED | {"hidden": 3520, "iterations": 5000, "flip": True, "svm_c": 9e-4},
     ),
 }
 
