@@ -33,7 +33,7 @@ def _row(work: str, ours: Any, peer: Any, fit_on: tuple, score: Callable[[Any], 
 def scikit_learn(data: Data) -> Iterator[Row]:
     x, y = data.mnist.train.x.reshape(50_000, -1) / np.float32(255), data.mnist.train.y
     # Ours scale a table's columns, so both sides get scaled ones, without the all but constant.
-    table = preprocessing.scale(x[:, x.std(axis=0) > 0.15])
+    table = preprocessing.StandardScaler().fit_transform(x[:, x.std(axis=0) > 0.15])
     held_out, views = slice(45_000, None), (table[:, :201].copy(), table[:, 201:374].copy())
 
     def accuracy(model: Any) -> float:

@@ -29,8 +29,8 @@ PRESETS = {
     ),
     "best": Preset(
         "Deep CCA on warped images",
-        "47.6 on MNIST halves",
-        "3 min",
+        "47.9 on MNIST halves",
+        "10 min",
         {
             "layers": (512,) * 5,
             "activation": "silu",
