@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -70,8 +71,7 @@ def defaults(folder: Path) -> None:
         run(folder, study, "--data=means.csv", "--data2=worst.csv")
 
 
-def scale(folder: Path, cifar: str) -> None:
-    """Classifiers go up to ten times CIFAR-10, and the two views from a tenth of it to all."""
+def write_sizes(folder: Path, cifar: str) -> None:
     data = load_labelled(Source(cifar), validation=False)
     for size in (0.1, 1, 10):
         with zipfile.ZipFile(folder / f"x{size}.npz", "w") as archive:
@@ -79,6 +79,13 @@ def scale(folder: Path, cifar: str) -> None:
             for name, array in zip(names, (*data.train, *data.test), strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array[np.arange(int(size * len(array))) % len(array)])
+
+
+def scale(folder: Path, cifar: str) -> None:
+    """Classifiers go up to ten times CIFAR-10, and the two views from a tenth of it to all."""
+    # In a process of its own, since a child's peak memory starts from its parent's.
+    with ProcessPoolExecutor(1) as writer:
+        writer.submit(write_sizes, folder, cifar).result()
     for command, sizes in _SCALED.items():
         for size in sizes:
             run(folder, *command.split(), f"--data=x{size}.npz", "--nobaseline", "--noreport")
