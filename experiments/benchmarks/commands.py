@@ -13,25 +13,23 @@ import numpy as np
 from experiments.benchmarks.harness import Data, Row, timed
 from sae_jax.data import Dataset
 
+_FEW_ROWS = 503
+# The flags, the peer, the score to compare, and the rows of the large run.
 _JOBS = {
     "features": (
         "--hidden=77 --patch_size=5 --solver=adam --iterations=1000 --svm_c=0.01 --folds=0",
         "PyTorch and LinearSVC",
         "test_accuracy",
+        9001,
     ),
     "classify": (
         "--preset=mohammadi --only=ann --layers=150:70 --batch_size=24 --epochs=12",
         "PyTorch",
         "val_accuracy",
+        40_009,
     ),
-    "correlate": ("--method=cca --components=17", "SciPy", "test_correlation"),
-    "map": ("--method=kernel_ridge --ridge=1e-4 --gamma=0.5", "KernelRidge", "test_mse"),
-}
-_SIZES = {
-    "features": (503, 9001),
-    "classify": (503, 40_009),
-    "correlate": (503, 40_009),
-    "map": (503, 12_007),
+    "correlate": ("--method=cca --components=17", "SciPy", "test_correlation", 40_009),
+    "map": ("--method=kernel_ridge --ridge=1e-4 --gamma=0.5", "KernelRidge", "test_mse", 12_007),
 }
 
 
@@ -45,7 +43,7 @@ def _save(path: Path, data: Dataset, rows: int) -> None:
 
 
 def _row(study: str, rows: int, data: Dataset, folder: Path) -> Row:
-    (flags, peer, column), arrays = _JOBS[study], folder / "data.npz"
+    (flags, peer, column, _), arrays = _JOBS[study], folder / "data.npz"
     _save(arrays, data, rows)
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
 
@@ -67,8 +65,8 @@ def _row(study: str, rows: int, data: Dataset, folder: Path) -> Row:
 
 
 def commands(data: Data) -> Iterator[Row]:
-    for study, sizes in _SIZES.items():
+    for study, (*_, many_rows) in _JOBS.items():
         source = {"features": data.cifar, "classify": data.mnist}.get(study, data.halves)
-        for rows in sizes:
+        for rows in (_FEW_ROWS, many_rows):
             with tempfile.TemporaryDirectory() as folder:
                 yield _row(study, rows, source, Path(folder))

@@ -39,17 +39,19 @@ def decode_all(images: Iterable[Encoded], count: int, what: object, request: Req
     if (first := next(remaining, None)) is None:
         return np.empty((0, 0, 0, 0), np.uint8)
 
+    def as_gray(image: Image.Image) -> bool:
+        return _is_gray(image) if gray is None else gray
+
     def read(encoded: Encoded) -> tuple[str, np.ndarray]:
         with _opened(*encoded) as image:
-            as_gray = _is_gray(image) if gray is None else gray
-            return encoded[0], _decode(image, encoded[0], size, gray=as_gray)
+            return encoded[0], _decode(image, encoded[0], size, gray=as_gray(image))
 
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         with _opened(*first) as image:
             if half_size == (image.height, image.width):
                 size = half_size  # These are left halves already.
             # Sized from the header, so that too much is refused before any decoding.
-            depth = 1 if (_is_gray(image) if gray is None else gray) else 3
+            depth = 1 if as_gray(image) else 3
             shape = size or (image.height, image.width)
             x = allocate((count, *shape, depth), np.uint8, what, _SMALLER)
             apply = _in_threads if image.width * image.height >= _THREADED_PIXELS else map

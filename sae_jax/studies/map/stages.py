@@ -59,11 +59,13 @@ def fit_ridge(s: StageSettings, pairs: dict[str, Any]) -> Process:
             space = kernels.nystrom(x, "rbf", s.gamma, s.landmarks)
             x, mapping = space["features"], {"basis": space["basis"]}
             held_out = inputs_of(mapping, held_out)
-        if s.gamma is not None and s.ridge is not None:
-            solve: Any = functools.partial(ridge_layer, x, y)
-            scale: Any = 1.0
-        else:
+        if s.ridge is None:
             solve, scale = ridge_path(x, y)
+            ridges = scale * jnp.logspace(2, -_RIDGE_DECADES, 2 * _RIDGE_DECADES + 5)
+        else:
+            # A kernel's features are too wide to decompose for the sake of one ridge.
+            solve = ridge_path(x, y)[0] if s.gamma is None else functools.partial(ridge_layer, x, y)
+            ridges = jnp.array([s.ridge])
 
         def layers_at(ridge: jax.Array) -> list[networks.Layer]:
             layer = solve(ridge)
@@ -74,8 +76,6 @@ def fit_ridge(s: StageSettings, pairs: dict[str, Any]) -> Process:
         def score(ridge: jax.Array) -> jax.Array:
             return _score(("linear", s.bounded), {"layers": layers_at(ridge)}, held_out, pairs)
 
-        grid = scale * jnp.logspace(2, -_RIDGE_DECADES, 2 * _RIDGE_DECADES + 5)
-        ridges = grid if s.ridge is None else jnp.array([s.ridge])
         scores = jnp.nan_to_num(jax.lax.map(score, ridges), nan=-jnp.inf, neginf=-jnp.inf)
         ridge = ridges[scores.argmax()]
         return {
