@@ -3,6 +3,7 @@
 DIR holds cifar-10-batches-bin and mnist. Run it alone on the machine, with the `bench` extra.
 """
 
+import sys
 from pathlib import Path
 
 import jax
@@ -14,10 +15,12 @@ from experiments.benchmarks import (
     features,
     learners,
     networks,
+    peers,
     readers,
     scans,
 )
 from experiments.benchmarks.harness import Data, product_rate
+from sae_jax.ops.compiler import on_cpu
 
 GROUPS = {
     group.__name__: group
@@ -45,6 +48,8 @@ def load_data() -> Data:
 
 def report(data: Data, names: list[str]) -> None:
     """Print each row as it comes, and then all of them, worst ratio first."""
+    if on_cpu() != (peers.DEVICE == "cpu"):
+        sys.exit(f"JAX is on {jax.default_backend()}, but PyTorch is on {peers.DEVICE}.")
     jax.config.update("jax_enable_compilation_cache", False)
     rates = [f"{product_rate(d) / 1e9:,.0f} GFLOP/s in {d}" for d in ("float32", "bfloat16")]
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}: {', '.join(rates)}")
