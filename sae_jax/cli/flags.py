@@ -1,86 +1,131 @@
-"""A study's flags, derived from its settings."""
+"""A command's flags, in the groups that `--help` shows. A study's derive from its settings."""
 
 import shutil
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from absl import flags
 
 from sae_jax.errors import UsageError
-from sae_jax.settings import show, specs
-from sae_jax.studies.study import Study
+from sae_jax.settings import Value, show
+from sae_jax.studies.study import AnyStudy
 
 
-def define_decimal(values: flags.FlagValues) -> None:
-    flags.DEFINE_enum("decimal", None, ["point", "comma"], "Decimal mark of a CSV.", values)
+class Flag(NamedTuple):
+    name: str
+    help: str
+    kind: type = str
+    """`list` is names between commas, and `tuple` a flag that may be repeated."""
+    default: Value = None
 
 
-def _define_run_flags(study: Study, values: flags.FlagValues) -> None:
-    on: dict[str, Any] = {"flag_values": values}
-    data = "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, or a path."
-    flags.DEFINE_string("data", "digits", data, **on)
-    if study.metric != "accuracy":
-        flags.DEFINE_string("data2", None, "File with the second view.", **on)
-    flags.DEFINE_string("label", None, "Column of a CSV that holds the label.", **on)
-    flags.DEFINE_string("image_size", None, "Resize images to SIDE or HEIGHT:WIDTH.", **on)
-    define_decimal(values)
-    flags.DEFINE_string("preset", None, f"One of {', '.join(study.presets)}.", **on)
-    flags.DEFINE_list("only", [], "Run just these trials of the preset.", **on)
-    scan = "NAME=V1,V2, or NAME= with lin(LOW,HIGH,N), log(LOW,HIGH,N) or range(N). Repeatable."
-    flags.DEFINE_multi_string("scan", [], scan, **on)
-    flags.DEFINE_integer("random", None, "Draw N points of the scan.", lower_bound=1, **on)
-    flags.DEFINE_string("out", None, "The run's folder; the same command resumes it.", **on)
-    flags.DEFINE_bool("baseline", True, f"Also run the baseline: {study.baseline}.", **on)
-    flags.DEFINE_bool("report", True, "Draw the figures and report.html.", **on)
-    flags.DEFINE_bool("x64", False, "Compute in float64.", **on)
-    if study.name == "features":
-        check = "Compare the sparse cost's gradient with finite differences first."
-        flags.DEFINE_bool("check_gradient", False, check, **on)
-    flags.DEFINE_integer("chunk", None, "Trials to vmap on each device.", lower_bound=1, **on)
-    flags.DEFINE_float("checkpoint_seconds", 60, "Time between checkpoints.", lower_bound=0, **on)
-    flags.DEFINE_integer("task_index", None, "This job's number in an array, from 0.", **on)
-    flags.DEFINE_integer("task_count", None, "Number of jobs in the array.", lower_bound=1, **on)
-    flags.DEFINE_bool("distributed", False, "Join other hosts through jax.distributed.", **on)
-    flags.DEFINE_string("coordinator", None, "HOST:PORT of the first of those hosts.", **on)
+Groups = Mapping[str, Sequence[Flag]]
+
+PLUGIN = Flag("plugin", "A Python file with your own learners, objectives or encoders.", tuple)
+READING = (
+    Flag("id", "The column that names each row."),
+    Flag("header", "Whether a table starts with its columns' names.", bool),
+    Flag("decimal", "A table's decimal mark: point or comma."),
+    Flag("encoding", "A table's text encoding, if it is not UTF-8."),
+)
+_SECOND_VIEW = Flag("data2", "File with the second view.")
+_DATA = (
+    Flag("label", "The column that holds the label."),
+    Flag("columns", "Use only these columns.", list),
+    Flag("ignore", "Use all columns but these.", list),
+    Flag("group", "Rows that share this column's value stay in one split."),
+    *READING,
+    Flag("image_size", "Resize images to SIDE or HEIGHT:WIDTH."),
+    Flag("test_folds", "Hold each row out once, in K folds; automatic for small data.", int),
+)
+_TRIALS = (
+    Flag("only", "Run just these trials of the preset.", list),
+    Flag("scan", "NAME=V1,V2, or NAME= with lin(LOW,HIGH,N), log(LOW,HIGH,N) or range(N).", tuple),
+    Flag("random", "Draw N points of the scan, by the seed.", int),
+    PLUGIN,
+    Flag("baseline", "Also run the plain methods on each trial's task.", bool, True),
+    Flag("x64", "Compute in float64.", bool, False),
+)
+_OUTPUT = (
+    Flag("out", "The run's folder; the same command resumes it."),
+    Flag("report", "Draw the figures and report.html.", bool, True),
+    Flag("tensorboard", "Write curves to the run's folder as they train.", bool, False),
+    Flag("checkpoint_seconds", "Time between checkpoints.", float, 60),
+    Flag("mix_code", "Add trials to a run that other code made.", bool, False),
+)
+_JOBS = (
+    Flag("chunk", "Trials to vmap on each device.", int),
+    Flag("task_index", "This job's number in an array, from 0.", int),
+    Flag("task_count", "Number of jobs in the array.", int),
+    Flag("distributed", "Join other hosts through jax.distributed.", bool, False),
+    Flag("coordinator", "HOST:PORT of the first of those hosts."),
+)
 
 
-def study_flags(study: Study) -> flags.FlagValues:
+def run_groups(study: AnyStudy) -> Groups:
+    """The flags that are not settings."""
+    data = Flag("data", "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, or a path.", str, "digits")
+    checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
+    return {
+        "Data": [data, *[_SECOND_VIEW] * study.paired, *_DATA],
+        "Trials": [Flag("preset", f"One of {', '.join(study.presets)}."), *_TRIALS, *checks],
+        "Output": _OUTPUT,
+        "Devices and jobs": _JOBS,
+    }
+
+
+def setting_groups(study: AnyStudy) -> Groups:
+    return {
+        step: [
+            Flag(s.name, about, bool, s.default) if s.kind is bool else Flag(s.name, about, str, show(s.default))
+            for s in specs
+            for about in [s.help + (f" One of {', '.join(s.choices)}." if s.choices else "")]
+        ]
+        for step, specs in study.settings.by_step().items()
+    }
+
+
+def define(groups: Groups) -> flags.FlagValues:
     values = flags.FlagValues()
-    _define_run_flags(study, values)
-    for spec in specs(study.settings).values():
-        if spec.kind is bool:
-            flags.DEFINE_bool(spec.name, spec.default, spec.help, values)
+    for name, about, kind, default in (flag for group in groups.values() for flag in group):
+        if name in values:
+            raise UsageError(f"A plug-in's setting cannot be named {name}: that flag is taken.")
+        if kind is bool:
+            flags.DEFINE_bool(name, None if default is None else bool(default), about, values)
+        elif kind is list:
+            flags.DEFINE_list(name, [], about, values)
+        elif kind is tuple:
+            flags.DEFINE_multi_string(name, [], about, values)
         else:
-            choices = f" One of {', '.join(spec.choices)}." if spec.choices else ""
-            flags.DEFINE_string(spec.name, show(spec.default), spec.help + choices, values)
+            least = 0 if name in ("task_index", "checkpoint_seconds") else 1
+            numbers = {int: flags.IntegerParser(least), float: flags.FloatParser(least)}
+            parser = numbers.get(kind, flags.ArgumentParser())
+            flags.DEFINE(parser, name, default, about, values, flags.ArgumentSerializer())
     return values
 
 
-def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+def parse(values: flags.FlagValues, arguments: Iterable[str], *, known_only: bool = False) -> list[str]:
     """Fill `values`, and return the arguments that are not flags."""
     try:
-        return values(["sae-jax", *arguments])[1:]
+        return values(["sae-jax", *arguments], known_only)[1:]
     except flags.Error as error:
         raise UsageError(f"{str(error).rstrip('.')}\nSee --help for the flags.") from None
 
 
-def given_settings(study: Study, values: flags.FlagValues) -> dict[str, Any]:
+def given_settings(study: AnyStudy, values: flags.FlagValues) -> dict[str, Value]:
     """The settings that the command line names, and that therefore override a preset."""
-    return {
-        name: spec.parse(str(values[name].value))
-        for name, spec in specs(study.settings).items()
-        if values[name].present
-    }
+    specs = study.settings.specs().items()
+    return {name: spec.parse(str(values[name].value)) for name, spec in specs if values[name].present}
 
 
-def help_text(study: Study, values: flags.FlagValues) -> str:
-    lines = [f"usage: sae-jax {study.name} [flags]", "", f"{study.summary.capitalize()}.", ""]
-    width = min(100, shutil.get_terminal_size().columns)
-    for name in values:
-        flag = values[name]
-        shown = f"--[no]{name}" if flag.boolean else f"--{name}"
-        default = "" if flag.default in (None, []) else f" [{show(flag.default)}]"
-        text = f"  {shown:<25} {flag.help}{default}"
-        lines.append(textwrap.fill(text, max(width, 60), subsequent_indent=" " * 28))
-    return "\n".join([*lines, f"  {'--flagfile':<25} Read flags from a file, one a line."])
+def help_text(usage: str, summary: str, groups: Groups) -> str:
+    lines = [f"usage: sae-jax {usage}", "", f"{summary[0].upper()}{summary[1:]}."]
+    width = max(60, min(100, shutil.get_terminal_size().columns))
+    for title, group in groups.items():
+        lines += ["", f"{title}:"]
+        for name, about, kind, default in group:
+            shown = f"--[no]{name}" if kind is bool else f"--{name}"
+            more = " Repeatable." if kind is tuple else "" if default is None else f" [{show(default)}]"
+            lines.append(textwrap.fill(f"  {shown:<25} {about}{more}", width, subsequent_indent=" " * 28))
+    return "\n".join(lines + ["", "--flagfile=FILE reads flags from a file, one a line."] * bool(groups))

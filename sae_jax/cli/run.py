@@ -1,101 +1,59 @@
-"""`sae-jax features`, `classify`, `correlate` and `map`."""
+"""A study's command: flags in, `sae_jax.run`, and an exit status out."""
 
 import signal
 import sys
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Sequence
 
 import jax
-from absl import flags
 
-from sae_jax.cli import runtime
-from sae_jax.data import Dataset, Source
-from sae_jax.engine.cluster import Slice, join_hosts
-from sae_jax.engine.progress import Interrupted, Progress
-from sae_jax.engine.scheduler import Options
-from sae_jax.engine.tasks import digest
+from sae_jax.cli import flags, runtime
+from sae_jax.engine.grid import split_scans
+from sae_jax.engine.progress import Interrupted
 from sae_jax.errors import UsageError
-from sae_jax.reporting import table
-from sae_jax.reporting.findings import findings
-from sae_jax.storage.runs import RunFolder
-from sae_jax.studies import runner
-from sae_jax.studies.study import Study, Trial
+from sae_jax.settings.components import plug_in
+from sae_jax.studies import SUMMARIES, study_named
+from sae_jax.studies.runs import Run, run
 
 _GRACE_SECONDS = 15
 
 
-def _source(values: flags.FlagValues) -> Source:
-    sides = values.image_size.lower().replace("x", ":").split(":") if values.image_size else []
+def _image_size(text: str | None) -> tuple[int, ...] | None:
+    sides = text.lower().replace("x", ":").split(":") if text else []
     if not all(side.isdecimal() for side in sides):
-        raise UsageError(f"--image_size={values.image_size} is not SIDE or HEIGHT:WIDTH.")
-    return Source(
-        data=values.data,
-        data2=values.data2 if "data2" in values else None,
-        label=values.label,
-        image_size=tuple(map(int, sides)) or None,
-        decimal=values.decimal,
-    )
+        raise UsageError(f"--image_size={text} is not SIDE or HEIGHT:WIDTH.")
+    return tuple(map(int, sides)) or None
 
 
-def _slice(values: flags.FlagValues) -> Slice:
-    if values.distributed or values.coordinator:
-        return join_hosts(values.coordinator, values.task_index, values.task_count)
-    if (values.task_index is None) != (values.task_count is None):
-        raise UsageError("--task_index and --task_count go together. Give both.")
-    return Slice(values.task_index or 0, values.task_count or 1)
+def close(finished: Run, *, drawn: bool) -> int:
+    """Print the closing lines, and give the exit status."""
+    print(f"\n{finished}\nResults: {finished.folder / ('report.html' if drawn else 'results.csv')}")
+    return 0 if finished.stored.selected or finished.stored.missing else 1
 
 
-def _announce(data: Dataset, trials: int, folder: RunFolder) -> None:
-    sizes = ", ".join(
-        f"{size:,} {name}" for name, size in data.description["sizes"].items() if size
-    )
-    lines = [f"{data.description['source']}: {sizes} examples.", *data.description["notes"]]
-    lines.append(
-        f"{trials:,} trial{'s' * (trials > 1)} on {jax.default_backend()}, in {folder.path}"
-    )
-    print("\n".join(lines), file=sys.stderr, flush=True)
+def run_study(name: str, arguments: Sequence[str], *, wants_help: bool) -> int:
+    study, first = study_named(name), flags.define({"": [flags.PLUGIN]})
+    flags.parse(first, arguments, known_only=True)  # A plug-in brings flags of its own.
+    plug_in(first.plugin)
+    own = flags.run_groups(study)
+    groups = {**own, **flags.setting_groups(study)}
+    if wants_help:
+        print(flags.help_text(f"{name} [flags]", SUMMARIES[name], groups))
+        return 0
+    if stray := flags.parse(values := flags.define(groups), arguments):
+        raise UsageError(f"{stray[0]!r} is not a flag. Write flags as --name=value.")
+    keywords = {flag.name: values[flag.name].value for group in own.values() for flag in group}
+    keywords |= {"scan": split_scans(values.scan), "image_size": _image_size(values.image_size)}
+    keywords |= flags.given_settings(study, values)
+    del keywords["plugin"]
 
-
-def conclude(folder: RunFolder, draw: bool = True) -> int:
-    """Write the tables and the report, print the closing lines, and give the exit status."""
-    if draw:
-        from sae_jax.reporting.page import write_report  # matplotlib takes half a second
-
-        results = write_report(folder)
-    else:
-        results = table.write_results(folder)
-    print("\n".join(["", table.closing_table(results), "", *findings(results)]))
-    print(f"Results: {folder.path / ('report.html' if draw else 'results.csv')}")
-    return 0 if results.selected or results.missing else 1
-
-
-def run_study(
-    study: Study, values: flags.FlagValues, trials: list[Trial], command: dict[str, Any]
-) -> int:
-    jax.config.update("jax_enable_x64", values.x64)
     runtime.enable_compilation_cache()
-    part = _slice(values)
-    data = study.recipe.load(_source(values))
-    job = runner.prepare(study, data, trials, command, baseline=values.baseline)
-    name = digest(command, values.x64, data.description["fingerprint"])[:8]
-    folder = RunFolder(Path(values.out or f"runs/{study.name}-{name}").expanduser())
-    _announce(data, len(trials), folder)
-    if "check_gradient" in values and values.check_gradient:
-        error = study.recipe.gradient_error(job.trials[0].settings, data)
-        print(f"Gradient check: relative error {error:.1e}; under 1e-6 is right.")
-    progress = Progress(visible=True)
-    with runtime.stop_on_signal(progress.stop) as signals:
+    stop = threading.Event()
+    with runtime.stop_on_signal(stop) as signals:
         try:
-            runner.run(
-                job, folder, part, Options(values.chunk, values.checkpoint_seconds), progress
-            )
+            return close(run(name, **keywords, verbose=True, stop=stop), drawn=values.report)
         except Interrupted:
-            table.write_results(folder)
             print("Stopped and saved. The same command continues the run.", file=sys.stderr)
             if jax.distributed.is_initialized():
                 signal.alarm(_GRACE_SECONDS)  # hosts that got no signal must not hold this one
             return 128 + signals[0]
-    # Of several jobs, only one that finds the run complete needs to draw it.
-    return conclude(
-        folder, values.report and not (part.count > 1 and table.read_results(folder).missing)
-    )

@@ -6,9 +6,10 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
+
+from sae_jax.storage.outputs import cache_folder
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -16,8 +17,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def enable_compilation_cache() -> None:
     """Keep compiled programs between commands, in `JAX_COMPILATION_CACHE_DIR` if that is set."""
     if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "sae-jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A cache that is read-only, full or cut short by a kill only means compiling again.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from sae_jax.errors import UsageError
+from sae_jax.errors import UsageError, flag
 
 _WEEK = 7 * 24 * 3600
 """How long a host that has finished waits for the rest; JAX would give up after five minutes."""
@@ -21,7 +21,8 @@ class Slice:
     def __post_init__(self) -> None:
         if not 0 <= self.index < self.count:
             raise UsageError(
-                f"--task_index={self.index} must be from 0 to one below --task_count={self.count}."
+                f"{flag('task_index')}={self.index} must be from 0 to one below "
+                f"{flag('task_count')}={self.count}."
             )
 
     def of(self, order: Sequence[int]) -> Sequence[int]:
@@ -30,14 +31,24 @@ class Slice:
         return order[start:stop]
 
 
-def join_hosts(coordinator: str | None, index: int | None, count: int | None) -> Slice:
+def slice_of(index: int | None, count: int | None, distributed: bool, coordinator: str | None) -> Slice:
+    if distributed:
+        return _join_hosts(coordinator, index, count)
+    if (index is None) != (count is None):
+        raise UsageError(f"{flag('task_index')} and {flag('task_count')} go together. Give both.")
+    return Slice(index or 0, count or 1)
+
+
+def _join_hosts(coordinator: str | None, index: int | None, count: int | None) -> Slice:
     """Start `jax.distributed`. JAX finds what is left unset on Slurm, Open MPI and Cloud TPU."""
     # JAX's own SIGTERM handler would swallow the signal that tells this job to save and exit.
     jax.config.update("jax_enable_preemption_service", False)
     try:
-        jax.distributed.initialize(coordinator, count, index, shutdown_timeout_seconds=_WEEK)
+        if not jax.distributed.is_initialized():
+            jax.distributed.initialize(coordinator, count, index, shutdown_timeout_seconds=_WEEK)
     except ValueError as error:
         raise UsageError(
-            f"No cluster was found ({error}). Give --coordinator, --task_index and --task_count."
+            f"No cluster was found ({error}). Give {flag('coordinator')}, "
+            f"{flag('task_index')} and {flag('task_count')}."
         ) from None
     return Slice(jax.process_index(), jax.process_count())

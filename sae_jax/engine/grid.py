@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import random
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from sae_jax.errors import UsageError
-from sae_jax.settings import Settings, Spec
+from sae_jax.errors import UsageError, flag
+from sae_jax.ops.random import host_generator
+from sae_jax.settings import Settings, Spec, Value
 
 MOST_TRIALS = 100_000
 _RANGE = re.compile(r"(lin|log|range)\((.*)\)")
@@ -22,7 +22,7 @@ class Interval(NamedTuple):
     high: float
     logarithmic: bool
 
-    def at(self, fraction: float) -> Any:
+    def at(self, fraction: float) -> Value:
         if self.logarithmic:
             value = self.low * (self.high / self.low) ** fraction
         else:
@@ -31,20 +31,20 @@ class Interval(NamedTuple):
         return self.spec.check(round(value) if self.spec.kind is int else float(f"{value:.6g}"))
 
 
-Axis = list[Any] | Interval
+Axis = list[Value] | Interval
 
 
 def _refuse_size(trials: int) -> None:
     if trials > MOST_TRIALS:
         raise UsageError(
             f"This scan has {trials:,} trials, and the limit is {MOST_TRIALS:,}. Scan fewer "
-            "values, or draw a sample of them with --random=N."
+            f"values, or draw a sample of them with {flag('random')}=N."
         )
 
 
 def _parse_range(spec: Spec, kind: str, arguments: str) -> Axis:
     usage = UsageError(
-        f"--scan={spec.name}={kind}({arguments}) is not possible. For a numeric setting, write "
+        f"{flag('scan')}={spec.name}={kind}({arguments}) is not possible. For a numeric setting, write "
         "range(STOP), range(START,STOP), lin(LOW,HIGH,COUNT) or log(LOW,HIGH,COUNT) above 0."
     )
     try:
@@ -69,25 +69,38 @@ def _parse_range(spec: Spec, kind: str, arguments: str) -> Axis:
     return [interval.at(index / max(count - 1, 1)) for index in range(count)]
 
 
-def parse_scans(settings: type[Settings], scans: Sequence[str]) -> dict[str, Axis]:
-    """The values of each scanned setting, from texts such as `rho=0.01,0.05` or `seed=range(3)`."""
-    axes: dict[str, Axis] = {}
+def _axis(spec: Spec, values: str | Iterable[object]) -> Axis:
+    axis: Axis
+    if not isinstance(values, str):
+        axis = [spec.check(v) for v in (values if isinstance(values, Iterable) else [values])]
+    elif match := _RANGE.fullmatch(values):
+        axis = _parse_range(spec, *match.groups())
+    else:
+        axis = [spec.parse(value) for value in values.split(",") if value.strip()]
+    if not axis:
+        raise UsageError(f"The scan of {spec.name} has no values. Write {spec.name}=V1,V2.")
+    return axis if isinstance(axis, Interval) else list(dict.fromkeys(axis))
+
+
+def axes_of(settings: type[Settings], scan: Mapping[str, str | Iterable[object]]) -> dict[str, Axis]:
+    """Each scanned setting's values, from a list or from text such as `0.01,0.05` or `range(3)`."""
+    return {name: _axis(settings.spec(name), values) for name, values in scan.items()}
+
+
+def split_scans(scans: Sequence[str]) -> dict[str, str]:
+    """Flags such as `rho=0.01,0.05` by name."""
+    found: dict[str, str] = {}
     for scan in scans:
         name, _, text = (part.strip() for part in scan.partition("="))
-        spec = settings.spec(name)
-        if name in axes:
+        if name in found:
             raise UsageError(f"{name} is scanned twice. Put all its values in one --scan.")
-        if match := _RANGE.fullmatch(text):
-            axis = _parse_range(spec, *match.groups())
-        else:
-            axis = [spec.parse(value) for value in text.split(",") if value.strip()]
-        if not axis:
-            raise UsageError(f"--scan={scan} has no values. Write --scan={name}=V1,V2.")
-        axes[name] = axis if isinstance(axis, Interval) else list(dict.fromkeys(axis))
-    return axes
+        found[name] = text
+    return found
 
 
-def points(axes: dict[str, Axis], draws: int | None = None, times: int = 1) -> list[dict[str, Any]]:
+def points(
+    axes: dict[str, Axis], draws: int | None = None, times: int = 1, seed: int = 0
+) -> list[dict[str, Value]]:
     """The full grid, or `draws` random points of it, to be run `times` over.
 
     Seeds are never drawn: each point runs with all of them. More draws extend fewer.
@@ -95,16 +108,16 @@ def points(axes: dict[str, Axis], draws: int | None = None, times: int = 1) -> l
     drawn = {name: axis for name, axis in axes.items() if draws and name != "seed"}
     crossed = {name: axis for name, axis in axes.items() if name not in drawn}
     if draws and not drawn:
-        raise UsageError("--random needs a --scan of something other than seed to draw from.")
+        raise UsageError(f"{flag('random')} needs a scan of something other than seed to draw from.")
     for name, axis in crossed.items():
         if isinstance(axis, Interval):
             raise UsageError(
-                f"The range for {name} needs a count, as in log(1,100,5), or --random."
+                f"The range for {name} needs a count, as in log(1,100,5), or {flag('random')}."
             )
     _refuse_size(times * (draws or 1) * math.prod(map(len, crossed.values())))
-    sources = {name: random.Random(name) for name in drawn}
+    sources = {name: host_generator(seed, name) for name in drawn}
 
-    def draw(name: str, axis: Axis) -> Any:
+    def draw(name: str, axis: Axis) -> Value:
         fraction = sources[name].random()
         return axis.at(fraction) if isinstance(axis, Interval) else axis[int(fraction * len(axis))]
 

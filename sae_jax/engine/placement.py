@@ -7,7 +7,7 @@ import jax
 import psutil
 
 from sae_jax.engine.programs import Layout
-from sae_jax.ops.compiler import cores, on_cpu
+from sae_jax.ops.compiler import cores, devices, on_cpu
 
 _MOST_LANES = 64
 _HEADROOM = 0.5
@@ -30,12 +30,12 @@ def _host_limit() -> int:
 
 def total_memory() -> int:
     """The bytes that one device could give a task."""
-    stats = jax.local_devices()[0].memory_stats()
+    stats = devices()[0].memory_stats()
     return stats["bytes_limit"] if stats and not on_cpu() else _host_limit()
 
 
 def _free_memory() -> int:
-    stats = jax.local_devices()[0].memory_stats()
+    stats = devices()[0].memory_stats()
     if stats and not on_cpu():
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return min(psutil.virtual_memory().available, _host_limit())
@@ -52,9 +52,9 @@ def widest_lanes(task_memory: float) -> int:
 
 def layout_for(trials: int, widest: int) -> Layout:
     """Chunks of one width, as even as can be, so that a group compiles once and pads little."""
-    devices = min(jax.local_device_count(), trials)
-    chunks = -(-trials // (widest * devices))
-    return Layout(lanes=-(-trials // (chunks * devices)), devices=devices)
+    used = min(len(devices()), trials)
+    chunks = -(-trials // (widest * used))
+    return Layout(lanes=-(-trials // (chunks * used)), devices=used)
 
 
 def side_by_side(task_memory: float, layout: Layout) -> int:

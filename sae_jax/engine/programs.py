@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from sae_jax.engine.tasks import Stage, StageSettings, Task
-from sae_jax.ops.compiler import compile_program
-from sae_jax.optimize.process import Process
+from sae_jax.engine.tasks import Stage, Task
+from sae_jax.ops.compiler import compile_program, devices
+from sae_jax.optimize.process import History, Process
+from sae_jax.settings import Config
 
 TRIALS = "trials"
+R = TypeVar("R")
+Arguments = dict[int, object]
+"""The leaves of a task's config and then its inputs, by position."""
 
 
 class Layout(NamedTuple):
@@ -26,7 +30,7 @@ class Layout(NamedTuple):
         return self.lanes * self.devices
 
     def mesh(self) -> Mesh:
-        return Mesh(np.array(jax.local_devices()[: self.devices]), (TRIALS,))
+        return Mesh(np.array(devices()[: self.devices]), (TRIALS,))
 
 
 class Program(NamedTuple):
@@ -36,22 +40,21 @@ class Program(NamedTuple):
     whole group and stays unbatched, so that trials share whatever follows from it alone.
     """
 
-    init: Any
-    advance: Any
-    finish: Any
+    init: Callable[[Arguments, Arguments], tuple[object, jax.Array]]
+    advance: Callable[[Arguments, Arguments, object, np.int32], tuple[object, jax.Array]]
+    finish: Callable[[Arguments, Arguments, object], object]
+    history: Callable[[Arguments, Arguments, object], History]
 
 
-def arguments(task: Task, read: Callable[[Task], Any]) -> dict[str, Any]:
-    """A task's traced settings and its inputs, by name."""
-    traced = {name: jax.tree.map(_scalar, value) for name, value in task.settings.traced.items()}
-    return traced | {f"input {index:04}": read(parent) for index, parent in enumerate(task.inputs)}
+def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arguments:
+    leaves = jax.tree.leaves(task.config)
+    scalars = [np.asarray(leaf, jax.dtypes.canonicalize_dtype(type(leaf))) for leaf in leaves]
+    return dict(enumerate([*scalars, *map(read, task.inputs)]))
 
 
-def _scalar(value: float) -> np.ndarray:
-    return np.asarray(value, jax.dtypes.canonicalize_dtype(type(value)))
-
-
-def _spread(function: Callable[..., Any], layout: Layout, batched: tuple[bool, ...]) -> Any:
+def _spread(
+    function: Callable[..., R], layout: Layout, batched: tuple[bool, ...]
+) -> Callable[..., R]:
     if layout.width == 1:
         return function
     mapped = jax.vmap(
@@ -69,39 +72,55 @@ def _spread(function: Callable[..., Any], layout: Layout, batched: tuple[bool, .
     )
 
 
-def program_for(task: Task, layout: Layout, varying: frozenset[str] = frozenset()) -> Program:
-    """A traced setting that is 0 throughout the group becomes a constant, so its work can go."""
-    off = {name: v for name, v in task.settings.traced.items() if v == 0 and name not in varying}
-    off.pop("seed", None)
-    return _program(task.stage, tuple(sorted((task.settings.static | off).items())), layout)
+def program_for(
+    task: Task[object], layout: Layout, varying: frozenset[int] = frozenset()
+) -> Program:
+    """A traced amount that is 0 throughout the group becomes a constant, so its work can go."""
+    leaves, structure = jax.tree.flatten(task.config)
+    off = {i for i, leaf in enumerate(leaves) if type(leaf) is float and leaf == 0} - varying
+    # To find a NaN, JAX runs a program again, and that needs the state that it was given.
+    donated = () if jax.debug_nans.value else (2,)
+    return _program(task.stage, structure, frozenset(off), layout, donated)
 
 
 @functools.lru_cache(maxsize=64)
-def _program(stage: Stage, static: tuple[tuple[str, Any], ...], layout: Layout) -> Program:
-    def build(own: dict[str, Any], shared: dict[str, Any]) -> Process:
-        values = own | shared | dict(static)
-        inputs = [values.pop(name) for name in sorted(values) if name.startswith("input ")]
-        return stage.function(StageSettings(**values), *inputs)
+def _program(
+    stage: Stage[Config, object],
+    structure: jax.tree_util.PyTreeDef,  # type: ignore[valid-type]
+    off: frozenset[int],
+    layout: Layout,
+    donated: tuple[int, ...],
+) -> Program:
+    def build(own: Arguments, shared: Arguments) -> Process[object]:
+        values = [value for _, value in sorted((own | shared | dict.fromkeys(off, 0.0)).items())]
+        count = structure.num_leaves  # type: ignore[attr-defined]
+        return stage.function(jax.tree.unflatten(structure, values[:count]), *values[count:])
 
-    def init(own: dict, shared: dict) -> tuple[Any, jax.Array]:
+    def init(own: Arguments, shared: Arguments) -> tuple[object, jax.Array]:
         process = build(own, shared)
         state = process.init()
         # A weakly typed leaf would come back firm from `advance`, and compile it a second time.
         state = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)
         return state, process.progress(state)
 
-    def advance(own: dict, shared: dict, state: Any, number: jax.Array) -> tuple[Any, jax.Array]:
+    def advance(
+        own: Arguments, shared: Arguments, state: object, number: jax.Array
+    ) -> tuple[object, jax.Array]:
         process = build(own, shared)
         state = process.advance(state, number)
         return state, process.progress(state)
 
-    def finish(own: dict, shared: dict, state: Any) -> Any:
+    def finish(own: Arguments, shared: Arguments, state: object) -> object:
         return build(own, shared).finish(state)
 
-    for part in (init, advance, finish):
+    def history(own: Arguments, shared: Arguments, state: object) -> History:
+        return build(own, shared).history(state)
+
+    for part in (init, advance, finish, history):
         part.__name__ = f"{stage.name}_{part.__name__}"
     return Program(
         compile_program(_spread(init, layout, (True, False))),
-        compile_program(_spread(advance, layout, (True, False, True, False)), donate_argnums=2),
+        compile_program(_spread(advance, layout, (True, False, True, False)), donated),
         compile_program(_spread(finish, layout, (True, False, True))),
+        compile_program(_spread(history, layout, (True, False, True))),
     )

@@ -3,11 +3,13 @@
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import tqdm
 
 from sae_jax.engine.tasks import Task
+from sae_jax.optimize.process import History
 
 _LOG_SECONDS = 30
 
@@ -19,17 +21,20 @@ class Interrupted(Exception):
 class Progress:
     """Counts finished work in estimated operations. Threads may share it."""
 
-    def __init__(self, visible: bool = False) -> None:
-        self.stop = threading.Event()
+    def __init__(self, visible: bool = False, stop: threading.Event | None = None) -> None:
+        self.stop = stop or threading.Event()
+        self.watch: Callable[[Task[object], History], None] | None = None
+        """Gets each task's curves every few seconds, and at its end."""
         self._visible = visible
         self._lock = threading.Lock()
         self._fractions: dict[str, float] = {}
-        self._bar: tqdm.tqdm | None = None
+        self._bar: tqdm.tqdm[NoReturn] | None = None
         self._total = self._done = 0.0
         self._started = self._logged = time.monotonic()
 
-    def begin(self, tasks: Sequence[Task]) -> None:
-        self._total = sum(task.flops for task in tasks) or 1.0
+    def begin(self, tasks: Sequence[Task[object]]) -> None:
+        self._total = sum(task.cost.flops for task in tasks) or 1.0
+        self._done, self._fractions = 0.0, {}
         self._started = self._logged = time.monotonic()
         if self._visible and tasks and sys.stderr.isatty():
             layout = "{desc:<18} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left"
@@ -37,9 +42,9 @@ class Progress:
                 total=1.0, bar_format=layout, smoothing=0, miniters=0, leave=False
             )
 
-    def update(self, task: Task, fraction: float) -> None:
+    def update(self, task: Task[object], fraction: float) -> None:
         with self._lock:
-            self._done += task.flops * (fraction - self._fractions.get(task.key, 0.0))
+            self._done += task.cost.flops * (fraction - self._fractions.get(task.key, 0.0))
             self._fractions[task.key] = fraction
             share, label = min(self._done / self._total, 1.0), task.stage.name.replace("_", " ")
             if self._bar is not None:

@@ -1,29 +1,37 @@
-"""Work as a graph: a task is a stage, the settings it reads, and the tasks it builds on."""
+"""Work as a graph: a task is a stage, its config, and the tasks that it builds on."""
 
 import dataclasses
 import functools
 import hashlib
+import typing
 from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, Generic, NamedTuple, TypeVar
 
-from sae_jax.settings import Picked
+import jax
 
-StageSettings = SimpleNamespace
-"""The picked settings as attributes. A stage cannot read any other, so sharing it is safe."""
+from sae_jax.ops.batches import Report
+from sae_jax.optimize.process import Process
+from sae_jax.settings import Config
+
+C = TypeVar("C", bound=Config)
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 
 
-class Host(NamedTuple):
-    """What a host stage gets beside its settings and inputs."""
+class Cost(NamedTuple):
+    flops: float = 0
+    """A rough count, for the time left."""
+    memory: float = 0
+    """A rough peak in bytes, inputs included, for the chunk width and for refusals."""
 
-    data: Any
-    report: Callable[[float], None]
-    """Takes the fraction done, and raises when the job must stop."""
+
+class Nothing(Config):
+    """The config of a stage that reads no setting."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
-    """One kind of work. Calling it makes a `Task`."""
+class Stage(Generic[C, R]):
+    """One kind of work. It sees only its config and its inputs, so sharing its result is safe."""
 
     function: Callable[..., Any]
     on_host: bool
@@ -33,59 +41,85 @@ class Stage:
     def name(self) -> str:
         return self.function.__name__
 
-    def __call__(self, settings: Picked, *inputs: "Task", flops: float, memory: float) -> "Task":
-        return Task(self, settings, inputs, flops, memory)
+    @property
+    def result_type(self) -> object:
+        """From its annotation, by which a stored result gets its names back."""
+        returned = typing.get_type_hints(self.function)["return"]
+        return returned if self.on_host else typing.get_args(returned)[0]
+
+    def __call__(self, config: C, *inputs: "Task[object]", cost: Cost = Cost()) -> "Task[R]":  # noqa: B008
+        return Task(typing.cast(Stage[Config, R], self), config, inputs, cost)
 
 
-def device_stage(*, keep: bool = False) -> Callable[[Callable[..., Any]], Stage]:
-    """Mark `function(settings, *inputs) -> Process`, written for one trial, to be compiled.
-
-    With `keep`, the result is stored in the run's folder for later commands to build on.
-    """
-    return lambda function: Stage(function, on_host=False, keep=keep)
+def device_stage(function: Callable[Concatenate[C, ...], Process[R]]) -> Stage[C, R]:
+    """Mark `function(config, *inputs) -> Process`, written for one trial, to be compiled."""
+    return Stage(function, on_host=False, keep=False)
 
 
-def host_stage(*, keep: bool = False) -> Callable[[Callable[..., Any]], Stage]:
-    """Mark `function(settings, host, *inputs) -> result`, which runs as plain Python."""
-    return lambda function: Stage(function, on_host=True, keep=keep)
+def host_stage(function: Callable[Concatenate[C, Report, ...], R]) -> Stage[C, R]:
+    """Mark `function(config, report, *inputs) -> result`, which runs as plain Python."""
+    return Stage(function, on_host=True, keep=False)
 
 
-def digest(*parts: Any) -> str:
+def kept(stage: Stage[C, R]) -> Stage[C, R]:
+    """Store a stage's results in the run's folder, for later commands to build on."""
+    return dataclasses.replace(stage, keep=True)
+
+
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Task:
-    stage: Stage
-    settings: Picked
-    inputs: tuple["Task", ...]
-    flops: float
-    """A rough cost, for the time left."""
-    memory: float
-    """A rough peak in bytes, inputs included, for the chunk width and for refusals."""
+class Task(Generic[R_co]):
+    stage: Stage[Config, Any]
+    config: Config
+    inputs: tuple["Task[object]", ...]
+    cost: Cost
 
     @functools.cached_property
     def key(self) -> str:
         """Equal for tasks that compute the same thing."""
-        values = [sorted(part.items()) for part in self.settings]
-        return f"{self.stage.name}-{digest(values, [task.key for task in self.inputs])}"
+        return f"{self.stage.name}-{digest(self.config, [task.key for task in self.inputs])}"
+
+    @functools.cached_property
+    def _static(self) -> str:
+        return repr(jax.tree.map(lambda _: "traced", self.config))
 
     @functools.cached_property
     def group(self) -> str:
         """Equal for tasks that one compiled program serves."""
-        forms = [
-            (name, len(value) if isinstance(value, tuple) else value is None)
-            for name, value in sorted(self.settings.traced.items())
-        ]
-        static = sorted(self.settings.static.items())
-        return f"{self.stage.name}-{digest(static, forms, [task.group for task in self.inputs])}"
+        return f"{self.stage.name}-{digest(self._static, [task.group for task in self.inputs])}"
+
+    @functools.cached_property
+    def family(self) -> str:
+        """Equal for the groups that do the same work on different folds of the data."""
+        static = self._static if self.inputs else ""
+        return digest(self.stage.name, static, [task.family for task in self.inputs])
 
 
-def walk(tasks: Iterable[Task], skip: Callable[[Task], bool] = lambda _: False) -> Iterator[Task]:
+class _Given(Config):
+    name: str
+    value: object = dataclasses.field(repr=False)
+
+
+@host_stage
+def _given(config: _Given, _: Report) -> object:
+    return config.value
+
+
+def given(name: str, value: R) -> Task[R]:
+    """Data for other tasks to read. Within one run, equal names must mean equal values."""
+    return typing.cast(Task[R], _given(_Given(name=name, value=value)))
+
+
+def walk(
+    tasks: Iterable[Task[object]], skip: Callable[[Task[object]], bool] = lambda _: False
+) -> Iterator[Task[object]]:
     """Each distinct task under `tasks`, inputs first, leaving out whatever only `skip` needs."""
     seen: set[str] = set()
 
-    def visit(task: Task) -> Iterator[Task]:
+    def visit(task: Task[object]) -> Iterator[Task[object]]:
         if task.key not in seen:
             seen.add(task.key)
             if not skip(task):

@@ -1,7 +1,7 @@
 """One-layer autoencoders and the KL-sparse cost."""
 
 import functools
-from typing import Any
+from typing import cast
 
 import chex
 import flax.linen as nn
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from sae_jax.models.networks import ACTIVATIONS, Layer, dense, initializer
+from sae_jax.models.networks import ACTIVATIONS, Layer, dense, initializer, output_loss
 from sae_jax.ops.sparsity import sigmoid_kl_sparsity
+from sae_jax.optimize.process import Terms, total
 
-Params = dict[str, Any]
+Params = dict[str, Layer]
 """`encoder` and `decoder`, each a `Layer`; a tied decoder has no kernel of its own."""
 
 
@@ -23,29 +24,30 @@ class Autoencoder(nn.Module):
     hidden: int
     activation: str = "sigmoid"
     tied: bool = False
-    kernel_init: Any = initializer("linear")
+    start_for: str = "linear"
+    """The activation whose initialiser the kernels get."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        encoder = dense(self.hidden, kernel_init=self.kernel_init, name="encoder")
+        encoder = dense(self.hidden, "encoder", initializer(self.start_for))
         codes = ACTIVATIONS[self.activation](encoder(x))
         if not self.tied:
-            return codes, dense(x.shape[-1], kernel_init=self.kernel_init, name="decoder")(codes)
+            return codes, dense(x.shape[-1], "decoder", initializer(self.start_for))(codes)
         bias = self.param("decoder", lambda _: {"bias": jnp.zeros(x.shape[-1], x.dtype)})["bias"]
         return codes, codes @ encoder.variables["params"]["kernel"].T + bias
 
 
-def init_autoencoder(key: jax.Array, inputs: int, hidden: int, **options: Any) -> Params:
-    """Fresh parameters: Glorot uniform kernels and zero biases. `options` go to `Autoencoder`."""
-    return dict(Autoencoder(hidden, **options).init(key, jnp.zeros((1, inputs)))["params"])
+def init_autoencoder(key: jax.Array, inputs: int, hidden: int, *, tied: bool = False, start_for: str = "linear") -> Params:
+    """Fresh parameters: Glorot uniform kernels and zero biases."""
+    module = Autoencoder(hidden, tied=tied, start_for=start_for)
+    return dict(module.init(key, jnp.zeros((1, inputs)))["params"])
 
 
-def autoencode(params: Params, x: jax.Array, activation: str = "sigmoid") -> Any:
+def autoencode(params: Params, x: jax.Array, activation: str = "sigmoid") -> tuple[jax.Array, jax.Array]:
     """The codes of `x`, and the decoder's output before any activation."""
     tied = "kernel" not in params["decoder"]
-    return Autoencoder(len(params["encoder"]["bias"]), activation, tied).apply(
-        {"params": params}, x
-    )
+    module = Autoencoder(len(params["encoder"]["bias"]), activation, tied)
+    return cast(tuple[jax.Array, jax.Array], module.apply({"params": params}, x))
 
 
 def decoder_of(params: Params) -> Layer:
@@ -62,9 +64,27 @@ def squared_error(reconstruction: jax.Array, x: jax.Array) -> jax.Array:
     return 0.5 * jnp.sum((reconstruction - x) ** 2) / len(x)
 
 
+def reconstruction_loss(outputs: jax.Array, x: jax.Array, bounded: bool) -> jax.Array:
+    """Summed over an example: cross-entropy from logits for values in [0, 1], else squared error."""
+    return output_loss("cross_entropy" if bounded else "squared", outputs, x).sum() / len(x)
+
+
 def squared_weights(params: Params) -> jax.Array:
     kernels = [layer["kernel"] for layer in params.values() if "kernel" in layer]
     return 0.5 * optax.tree.norm(kernels, squared=True)
+
+
+def sparse_terms(
+    params: Params, x: jax.Array, rho: ArrayLike, beta: ArrayLike, weight_decay: ArrayLike, decoder: str
+) -> Terms:
+    """The three terms of `sparse_cost`."""
+    chex.assert_shape(x, (None, len(params["encoder"]["kernel"])))
+    codes, outputs = autoencode(params, x)
+    return {
+        "reconstruction": squared_error(ACTIVATIONS[decoder](outputs), x),
+        "weight_decay": weight_decay * squared_weights(params),
+        "sparsity": beta * sparsity(params, x, codes, rho),
+    }
 
 
 @functools.partial(jax.jit, static_argnames="decoder")
@@ -88,13 +108,7 @@ def sparse_cost(
     >>> float(sparse_cost(params, jnp.ones((5, 4)), rho=0.5, beta=3.0, weight_decay=1e-4))
     2.0
     """
-    chex.assert_shape(x, (None, len(params["encoder"]["kernel"])))
-    codes, outputs = autoencode(params, x)
-    return (
-        squared_error(ACTIVATIONS[decoder](outputs), x)
-        + weight_decay * squared_weights(params)
-        + beta * sparsity(params, x, codes, rho)
-    )
+    return total(sparse_terms(params, x, rho, beta, weight_decay, decoder))
 
 
 sparse_cost_and_grad = jax.jit(jax.value_and_grad(sparse_cost), static_argnames="decoder")

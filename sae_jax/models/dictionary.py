@@ -1,11 +1,13 @@
 """Pieces that the learners of patch filters share."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from sae_jax.models.autoencoder import Params, decoder_of
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.learner import drive
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import on_cpu
 
@@ -20,7 +22,7 @@ def with_unit_filters(params: Params) -> Params:
     }
 
 
-def filters_only(kernel: jax.Array, bias: Any = 0.0) -> Params:
+def filters_only(kernel: jax.Array, bias: ArrayLike = 0.0) -> Params:
     return {"encoder": {"kernel": kernel, "bias": jnp.zeros_like(kernel[0]) + bias}}
 
 
@@ -30,21 +32,12 @@ def some_patches(key: jax.Array, patches: jax.Array, count: int) -> jax.Array:
     return chosen + 0.01 * chosen.std() * jax.random.normal(key, chosen.shape, chosen.dtype)
 
 
-def drive(params: Params, patches: jax.Array) -> jax.Array:
-    return patches @ params["encoder"]["kernel"] + params["encoder"]["bias"]
-
-
-def linear_decode(_: Any, params: Params, codes: jax.Array) -> jax.Array:
-    decoder = decoder_of(params)
-    return codes @ decoder["kernel"] + decoder.get("bias", 0)
-
-
 def winner(scores: jax.Array) -> jax.Array:
     """1 for the largest of each row, else 0."""
     return (scores == scores.max(axis=-1, keepdims=True)).astype(scores.dtype)
 
 
-def assignment_sums(choose: Any, params: Params, patches: jax.Array) -> tuple[jax.Array, ...]:
+def assignment_sums(choose: Callable[[jax.Array], tuple[jax.Array, jax.Array]], params: Params, patches: jax.Array) -> tuple[jax.Array, ...]:
     """Over all patches: patches^T codes, each unit's squared codes, and the mean cost.
 
     `choose` turns pre-activations into each patch's one unit, and that unit's code.
@@ -66,8 +59,8 @@ def assignment_sums(choose: Any, params: Params, patches: jax.Array) -> tuple[ja
     return products, squares, 0.5 * (jnp.sum(patches**2) - gain) / len(patches)
 
 
-def tied_unit_init(s: Any, key: jax.Array, patches: jax.Array) -> Params:
+def tied_unit_init(key: jax.Array, patches: jax.Array, hidden: int) -> Params:
     """A tied autoencoder on unit-length patches, with few units active so that none overshoots."""
-    kernel = unit_columns(some_patches(key, patches, s.hidden))
+    kernel = unit_columns(some_patches(key, patches, hidden))
     params = filters_only(kernel, -2 * jnp.std(patches[:1000] @ kernel))
     return params | {"decoder": {"bias": jnp.zeros_like(patches[0])}}

@@ -6,11 +6,11 @@ and it saves the clean pass, a third of the work.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.typing import VariableDict
 from jax.typing import ArrayLike
 
 from sae_jax.models import networks
@@ -64,7 +64,7 @@ class Ladder(nn.Module):
             return value + noise * 6**0.5 * (both / 0xFFFF - 1)
 
         def dense(value: jax.Array, width: int, name: str) -> jax.Array:
-            return _normalise(networks.dense(width, use_bias=False, name=name)(value))
+            return _normalise(networks.dense(width, name, use_bias=False)(value))
 
         laterals = [disturb(x, 0)]
         signal = laterals[0]
@@ -82,7 +82,7 @@ class Ladder(nn.Module):
         return logits, signal
 
 
-def to_layers(params: dict[str, Any], x: jax.Array) -> list[Layer]:
+def to_layers(params: VariableDict, x: jax.Array) -> list[Layer]:
     """The clean encoder as a plain ReLU network, with its normalisation measured on `x`."""
     layers = []
     for level in range(1, 1 + sum(name.startswith("up") for name in params)):

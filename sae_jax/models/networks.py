@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -26,15 +26,22 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def initializer(activation: str) -> Any:
+def initializer(activation: str) -> nn.initializers.Initializer:
     """Glorot uniform; a sigmoid's slope of 1/4 asks for four times that."""
     return nn.initializers.variance_scaling(
         16 if activation == "sigmoid" else 1, "fan_avg", "uniform"
     )
 
 
-def dense(width: int, **options: Any) -> nn.Dense:
-    return nn.Dense(width, param_dtype=jnp.result_type(float), dot_general=product, **options)
+def dense(
+    width: int,
+    name: str,
+    kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init,
+    *,
+    use_bias: bool = True,
+) -> nn.Dense:
+    dtype = jnp.result_type(float)
+    return nn.Dense(width, use_bias, param_dtype=dtype, kernel_init=kernel_init, dot_general=product, name=name)
 
 
 class Noise(NamedTuple):
@@ -45,7 +52,7 @@ class Noise(NamedTuple):
     input_dropout: ArrayLike = 0.0
 
 
-def _drop(key: jax.Array, x: jax.Array, rate: ArrayLike) -> jax.Array:
+def drop(key: jax.Array, x: jax.Array, rate: ArrayLike) -> jax.Array:
     # Linen's Dropout cannot take a traced rate.
     return mask_out(key, x, rate) * (1 / (1 - rate))
 
@@ -63,8 +70,8 @@ class MLP(nn.Module):
                 x = ACTIVATIONS[self.activation](x)
             if noise is not None:
                 rate = noise.dropout if index else noise.input_dropout
-                x = _drop(jax.random.fold_in(noise.key, index), x, rate)
-            x = dense(width, kernel_init=initializer(self.activation), name=f"{index}")(x)
+                x = drop(jax.random.fold_in(noise.key, index), x, rate)
+            x = dense(width, f"{index}", initializer(self.activation))(x)
         return x
 
 
@@ -101,7 +108,7 @@ def penalties(l1: ArrayLike, l2: ArrayLike) -> optax.GradientTransformation:
     """
 
     def penalise(gradient: jax.Array, weight: jax.Array | None) -> jax.Array:
-        if weight is None or weight.ndim != 2:
+        if weight is None or weight.ndim < 2:
             return gradient
         gradient = gradient if is_off(l1) else gradient + l1 * jnp.sign(weight)
         return gradient if is_off(l2) else gradient + 2 * l2 * weight
@@ -112,5 +119,6 @@ def penalties(l1: ArrayLike, l2: ArrayLike) -> optax.GradientTransformation:
 def output_loss(kind: str, outputs: jax.Array, targets: jax.Array) -> jax.Array:
     """Each value's error: `squared`, or from logits `cross_entropy` or `sigmoid_squared`."""
     if kind == "cross_entropy":
-        return optax.sigmoid_binary_cross_entropy(outputs, targets)
+        # A hot pixel past 1 would leave this with no minimum.
+        return optax.sigmoid_binary_cross_entropy(outputs, jnp.clip(targets, 0, 1))
     return ((jax.nn.sigmoid(outputs) if kind == "sigmoid_squared" else outputs) - targets) ** 2

@@ -4,7 +4,8 @@ Each class minimises |w|^2 / 2 + C sum max(0, 1 - y (x w + b))^2, with the bias 
 weights. That is the objective of scikit-learn's `LinearSVC`.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.spectrum import leading_spectrum
 from sae_jax.optimize import lbfgs
-from sae_jax.optimize.process import DIVERGED, OK, UNCONVERGED, Process, select
+from sae_jax.optimize.process import UNRECORDED, Process, Status, select, status_if
 
 PRECONDITIONER_RANK = 1024
 _ACTIVE_SHARE = 0.25
@@ -28,9 +29,9 @@ _GRID_RATIO = 10**0.5
 
 
 class Examples(NamedTuple):
-    x: Any
-    labels: Any
-    fold: Any
+    x: jax.Array
+    labels: jax.Array
+    fold: jax.Array
     """The fold in which each row is held out."""
 
 
@@ -47,6 +48,17 @@ class Search(NamedTuple):
     done: jax.Array
 
 
+class Solution(NamedTuple):
+    weights: jax.Array
+    """Fitted on all rows."""
+    c: jax.Array
+    score: jax.Array
+    """The held-out accuracy at `c`; unrecorded without folds."""
+    status: jax.Array
+    tried: dict[str, jax.Array]
+    """Each `c` of the search, and its `score`."""
+
+
 class State(NamedTuple):
     values: jax.Array
     vectors: jax.Array
@@ -59,7 +71,7 @@ def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
     return exact_dot(x, weights[:-1]) + weights[-1]
 
 
-def _objective(data: Examples, classes: int, folds: int, c: jax.Array) -> Any:
+def _objective(data: Examples, classes: int, folds: int, c: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """The sum of the objectives of one model per fold and a last one on all rows.
 
     Fitting them as one problem reads the features once per step for all of them, and each block
@@ -97,7 +109,8 @@ def _record(search: Search, score: jax.Array, weights: jax.Array, status: jax.Ar
         better, (search.fits, weights, status), (search.best, search.weights, search.status)
     )
     places = search.places.at[search.fits].set(search.place)
-    fits, low, high = search.fits + 1, jnp.nanmin(places), jnp.nanmax(places)
+    fits, low = search.fits + 1, places.min()
+    high = places.max(where=places < UNRECORDED, initial=low)
     upward = (fits < _FEWEST_FITS) | (places[best] == high)
     done = (fits == _MOST_FITS) | ~(upward | (places[best] == low))
     scores = search.scores.at[search.fits].set(score)
@@ -105,12 +118,8 @@ def _record(search: Search, score: jax.Array, weights: jax.Array, status: jax.Ar
     return Search(place, fits, places, scores, best, weights, status, done)
 
 
-def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Process:
-    """Fit at `c`, or search for the C with the best accuracy over the first `folds` folds.
-
-    The result holds the `weights` fitted on all rows, their `c` and held-out `score`, a `status`,
-    and the `tried` values with their scores.
-    """
+def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Process[Solution]:
+    """Fit at `c`, or search for the C with the best accuracy over the first `folds` folds."""
     rows, width = data.x.shape
     shape = (width + 1, (folds + 1) * classes)
     tolerance = _TOLERANCES["searching" if c is None else "given"]
@@ -132,7 +141,7 @@ def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Proces
         return precondition(state, point.reshape(shape), -0.5)
 
     def begin() -> State:
-        none, zero = jnp.full(_MOST_FITS, jnp.nan, float), jnp.int32(0)
+        none, zero = jnp.full(_MOST_FITS, UNRECORDED, float), jnp.int32(0)
         weights = jnp.zeros((width + 1, classes))
         search = Search(jnp.zeros(()), zero, none, none, zero, weights, zero, jnp.array(False))
         spectrum = leading_spectrum(data.x, PRECONDITIONER_RANK)
@@ -140,9 +149,9 @@ def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Proces
 
     def next_fit(state: State) -> State:
         weights = weights_at(state, state.solver.point)
-        score = _held_out_accuracy(data, classes, folds, weights) if folds else jnp.nan
-        status = jnp.where(state.solver.stopped, OK, UNCONVERGED)
-        status = jnp.where(jnp.isfinite(state.solver.value), status, DIVERGED).astype(jnp.int32)
+        score = _held_out_accuracy(data, classes, folds, weights) if folds else UNRECORDED
+        status = jnp.where(state.solver.stopped, int(Status.OK), int(Status.UNCONVERGED))
+        status = status_if(jnp.isfinite(state.solver.value), status)
         search = _record(state.search, jnp.asarray(score, float), weights[:, -classes:], status)
         state = state._replace(search=search._replace(done=search.done | (c is not None)))
         return state._replace(solver=lbfgs.start(precondition(state, weights, 0.5).ravel()))
@@ -165,15 +174,10 @@ def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Proces
         share = fits / jnp.maximum(1 if c is not None else _FEWEST_FITS + 1, state.search.fits + 1)
         return jnp.where(state.search.done, 1, share)
 
-    def finish(state: State) -> dict[str, Any]:
+    def finish(state: State) -> Solution:
         search = state.search
-        tried = c_at(state, search.places) + 0 * search.places
-        return {
-            "weights": search.weights,
-            "c": tried[search.best],
-            "score": search.scores[search.best],
-            "status": search.status,
-            "tried": {"c": tried, "score": search.scores},
-        }
+        tried = jnp.where(search.places < UNRECORDED, c_at(state, search.places), UNRECORDED)
+        best, curve = search.best, {"c": tried, "score": search.scores}
+        return Solution(search.weights, tried[best], search.scores[best], search.status, curve)
 
     return Process(begin, advance, progress, finish)

@@ -1,12 +1,15 @@
-"""Work through many rows in blocks, so that temporaries stay small."""
+"""Inside a program, work through many rows in blocks, so that temporaries stay small."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from sae_jax.ops.compiler import on_cpu
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def block_rows(width: int) -> int:
@@ -19,13 +22,13 @@ def _split(rows: int, most: int) -> tuple[int, int]:
     return count, -(-rows // count)
 
 
-def _take(arrays: Any, start: jax.Array, size: int) -> Any:
+def _take(arrays: T, start: jax.Array, size: int) -> T:
     return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), arrays)
 
 
 def sum_blocks(
-    function: Callable[[Any, jax.Array], Any], arrays: Any, most: int, rows: int | None = None
-) -> Any:
+    function: Callable[[T, jax.Array], R], arrays: T, most: int, rows: int | None = None
+) -> R:
     """Add up `function(block, fresh)` over the first `rows` rows, at most `most` at a time.
 
     The last block overlaps the one before it; `fresh` is False on the rows seen already.
@@ -35,7 +38,7 @@ def sum_blocks(
     if count == 1:
         return function(jax.tree.map(lambda array: array[:rows], arrays), jnp.ones(rows, bool))
 
-    def term(block: jax.Array) -> Any:
+    def term(block: jax.Array) -> R:
         start = jnp.minimum(block * size, rows - size)
         return function(_take(arrays, start, size), start + jnp.arange(size) >= block * size)
 

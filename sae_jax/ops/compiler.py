@@ -1,14 +1,23 @@
 """How this package asks XLA to compile, and what the hardware is good at."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+A = ParamSpec("A")
+R = TypeVar("R")
+
+_CONTEXTS = (
+    jax.enable_x64, jax.default_matmul_precision, jax.default_device, jax.debug_nans,
+    jax.debug_infs, jax.numpy_rank_promotion, jax.numpy_dtype_promotion, jax.log_compiles,
+    jax.check_tracer_leaks,
+)  # fmt: skip
 _OPTIONS = {
     # XLA stops at 256 bits unless asked; it still uses only what the processor has.
     "xla_cpu_prefer_vector_width": 512,
@@ -20,12 +29,26 @@ exact_dot = functools.partial(jnp.matmul, precision="highest")
 """A matrix product that accelerators do not round to fewer bits."""
 
 
-def compile_program(function: Callable[..., Any], **jit_options: Any) -> Any:
+def compile_program(function: Callable[A, R], donated: tuple[int, ...] = ()) -> Callable[A, R]:
     """`jax.jit` for an outermost program; JAX refuses compiler options on a nested one."""
-    return jax.jit(function, compiler_options=_OPTIONS, **jit_options)
+    return jax.jit(function, compiler_options=_OPTIONS, donate_argnums=donated)
 
 
-def is_off(amount: Any) -> bool:
+def in_this_context(function: Callable[A, R]) -> Callable[A, R]:
+    """`function` for another thread, under the settings of the `with jax...` blocks in this one."""
+    values = [(context, context.value) for context in _CONTEXTS]
+    eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+    def inside(*arguments: A.args, **keywords: A.kwargs) -> R:
+        with jax.disable_jit(eager), contextlib.ExitStack() as stack:
+            for context, value in values:
+                stack.enter_context(context(value))
+            return function(*arguments, **keywords)
+
+    return inside
+
+
+def is_off(amount: object) -> bool:
     """Whether a setting is known to be 0 while tracing, so that its work can be left out."""
     return isinstance(amount, int | float) and amount == 0
 
@@ -34,8 +57,15 @@ def in_x64() -> bool:
     return jnp.result_type(float) == jnp.float64
 
 
+def devices() -> list[jax.Device]:  # type: ignore[valid-type]
+    """The devices to work on: all local ones, unless `jax.default_device` names one."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    chosen = jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen) == "cpu"
 
 
 def cores() -> int:

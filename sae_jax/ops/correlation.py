@@ -3,16 +3,27 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.whitening import covariance
+
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
+
+
+class Projection(NamedTuple):
+    """What turns a view into its canonical variates."""
+
+    mean: jax.Array | np.ndarray
+    projection: jax.Array | np.ndarray
 
 
 class Whitened(NamedTuple):
@@ -90,25 +101,24 @@ def excess_leverage(view: jax.Array, ridge: ArrayLike) -> jax.Array:
     return jnp.sum(jax.nn.relu(leverage - usual)) / (1 - usual)
 
 
-def fit_cca(views: Sequence[jax.Array], components: int, ridge: ArrayLike) -> list[dict]:
-    """For each view, the `mean` and `projection` that give its leading canonical variates."""
+def fit_cca(views: Sequence[jax.Array], components: int, ridge: ArrayLike) -> list[Projection]:
+    """For each view, the projection onto its leading canonical variates."""
     a, b = views
     left, right, cross = _whiten(a, b, (ridge, ridge))
     u, _, vt = jnp.linalg.svd(cross, full_matrices=False)
     return [
-        {
-            "mean": view.mean(axis=0),
-            "projection": solve_triangular(factor, axes[:, :components], trans="T", lower=True),
-        }
+        Projection(
+            view.mean(axis=0), solve_triangular(factor, axes[:, :components], trans="T", lower=True)
+        )
         for view, factor, axes in ((a, left, u), (b, right, vt.T))
     ]
 
 
-def project(view: jax.Array, cca: dict) -> jax.Array:
-    return exact_dot(view - cca["mean"], cca["projection"])
+def project(view: jax.Array, cca: Projection) -> jax.Array:
+    return exact_dot(view - cca.mean, cca.projection)
 
 
-def column_correlations(a: Any, b: Any) -> Any:
+def column_correlations(a: Array, b: Array) -> Array:
     """Pearson's correlation of each column of `a` with the same one of `b`; 0 for a constant."""
     a, b = a - a.mean(axis=0), b - b.mean(axis=0)
     norms = (a**2).sum(axis=0) ** 0.5 * (b**2).sum(axis=0) ** 0.5

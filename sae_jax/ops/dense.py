@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 import jax
 
@@ -19,7 +18,7 @@ def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return x @ kernel
 
 
-def _backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> Any:
+def _backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
     if len(x) <= _SMALL_BATCH:
         # A sum of outer products fuses into the update, so the gradient is never stored.
@@ -35,6 +34,6 @@ def _backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> Any:
 _product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
 
 
-def product(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
+def product(x: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
     """`x @ kernel`, in a form that can stand as the `dot_general` of Linen's `Dense`."""
     return _product(x, kernel) if on_cpu() and x.ndim == 2 and len(x) <= _TALL_BATCH else x @ kernel

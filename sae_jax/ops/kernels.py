@@ -1,5 +1,7 @@
 """Nystrom features: rows whose inner products approximate a polynomial or RBF kernel."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
@@ -12,27 +14,39 @@ POLY_DEGREE = 3
 _BLOCK_ROWS = 2048
 
 
-def similarities(x: jax.Array, kind: str, basis: dict) -> jax.Array:
+class Basis(NamedTuple):
+    centre: jax.Array
+    landmarks: jax.Array
+    gamma: jax.Array
+
+
+class Space(NamedTuple):
+    features: jax.Array
+    basis: Basis
+    factor: jax.Array
+    """What `to_landmark_weights` needs."""
+
+
+def similarities(x: jax.Array, kind: str, basis: Basis) -> jax.Array:
     """The kernel between each row of `x` and each landmark of `basis`."""
-    x, landmarks = x - basis["centre"], basis["landmarks"]
+    x, landmarks = x - basis.centre, basis.landmarks
     products = exact_dot(x, landmarks.T)
     if kind == "poly":
         # Dividing by 2 keeps the diagonal near 1, as RBF's is, so that one C suits both.
-        return ((basis["gamma"] * products + 1) / 2) ** POLY_DEGREE
+        return ((basis.gamma * products + 1) / 2) ** POLY_DEGREE
     squares = jnp.sum(x**2, axis=1)[:, None] + jnp.sum(landmarks**2, axis=1)
-    return jnp.exp(-basis["gamma"] * jnp.maximum(squares - 2 * products, 0))
+    return jnp.exp(-basis.gamma * jnp.maximum(squares - 2 * products, 0))
 
 
-def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> dict:
-    """The `features` of `x`, their `basis`, and the `factor` that `to_landmark_weights` needs.
+def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> Space:
+    """The features of `x`, and their basis.
 
     The landmarks are the first rows, so with as many landmarks as rows the kernel is exact.
     `gamma` is relative: 1 stands for the reciprocal of the total variance of the landmarks.
     """
     chosen = x[:landmarks]
     centre, spread = chosen.mean(axis=0), chosen.var(axis=0).sum()
-    basis = {"centre": centre, "landmarks": chosen - centre}
-    basis["gamma"] = jnp.asarray(gamma) / jnp.where(spread > 0, spread, 1)
+    basis = Basis(centre, chosen - centre, jnp.asarray(gamma) / jnp.where(spread > 0, spread, 1))
     gram = similarities(chosen, kind, basis)
     # Enough to factor the matrix when landmarks repeat: rounding grows with its norm.
     jitter = 4 * jnp.finfo(x.dtype).eps * (jnp.abs(gram).sum(axis=1).max() + 8 * gram.max())
@@ -41,7 +55,7 @@ def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> dict:
     def embed(block: jax.Array) -> jax.Array:
         return solve_triangular(factor, similarities(block, kind, basis).T, lower=True).T
 
-    return {"features": map_blocks(embed, x, _BLOCK_ROWS), "basis": basis, "factor": factor}
+    return Space(map_blocks(embed, x, _BLOCK_ROWS), basis, factor)
 
 
 def to_landmark_weights(factor: jax.Array, weights: jax.Array) -> jax.Array:

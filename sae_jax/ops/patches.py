@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from sae_jax.ops.random import host_generator
+
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 _VARIANCE_FLOOR = 10 / 255**2  # Coates, Ng and Lee add 10 on the 0-255 scale
 _GENTLE_FLOOR = 100 / 255**2
@@ -29,7 +31,7 @@ def positions(length: int, size: int, stride: int) -> int:
 def sample_patches(images: np.ndarray, size: int, count: int, seed: int) -> np.ndarray:
     """`count` patches (count, size, size, channels), from every position with equal chance."""
     windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
-    image, row, column = np.random.default_rng(seed).integers(windows.shape[:3], size=(count, 3)).T
+    image, row, column = host_generator(seed).integers(windows.shape[:3], size=(count, 3)).T
     return np.moveaxis(windows, 3, -1)[image, row, column]
 
 

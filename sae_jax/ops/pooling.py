@@ -1,7 +1,6 @@
 """Pool a map of activations over a grid of regions."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +70,6 @@ def pool_smoothly(activations: jax.Array, count: int, overlap: float) -> jax.Arr
     padded = jnp.pad(activations, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
     cells = padded.reshape(images, -1, down, columns.shape[1], across, units)
     # Added slices fuse with the encoder, where a reduction would store every activation.
-    sums: Any = sum(cells[:, :, i, :, j] for i in range(down) for j in range(across))
+    sums = jnp.asarray(sum(cells[:, :, i, :, j] for i in range(down) for j in range(across)))
     weights = np.kron(rows, columns).astype(activations.dtype)
     return exact_dot(weights, sums.reshape(images, -1, units))

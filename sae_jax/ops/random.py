@@ -1,7 +1,6 @@
 """Keys and shuffles that depend on the seed and the step alone."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,7 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
-def _fold_in(words: jax.Array, counter: Any) -> jax.Array:
+def _fold_in(words: jax.Array, counter: jax.Array) -> jax.Array:
     # Both words of the child hash both of the parent's, with salts that `_bits` does not use.
     salts = np.array([0x243F6A88, 0x13198A2E], np.uint32)
     return _hash(jnp.stack([words[0] ^ salts, words[1] + salts]), counter[..., None])
@@ -59,6 +58,11 @@ def keys(seed: jax.typing.ArrayLike, purpose: int = 0) -> tuple[jax.Array, jax.A
     """One key to draw initial weights and one to train with; stages differ by `purpose`."""
     root = jax.random.key(jnp.asarray(seed), impl=_GENERATOR)
     return jax.random.fold_in(root, 2 * purpose), jax.random.fold_in(root, 2 * purpose + 1)
+
+
+def host_generator(seed: int, purpose: str = "") -> np.random.Generator:
+    """For random choices that NumPy makes, outside any compiled program."""
+    return np.random.default_rng([seed, *purpose.encode()])
 
 
 def shuffled(key: jax.Array, epoch: jax.Array, position: jax.Array, size: int) -> jax.Array:

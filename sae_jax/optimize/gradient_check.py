@@ -1,16 +1,20 @@
 """Compare a gradient with finite differences."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from sae_jax.ops.random import host_generator
+
+P = TypeVar("P")
+
 
 def check_gradient(
-    loss: Callable[[Any], jax.Array], params: Any, *, coordinates: int = 200, step: float = 1e-5
+    loss: Callable[[P], jax.Array], params: P, *, coordinates: int = 200, step: float = 1e-5
 ) -> float:
     """|numeric - analytic| / |numeric + analytic| over up to `coordinates` of the parameters.
 
@@ -22,7 +26,7 @@ def check_gradient(
     """
     with jax.enable_x64(True):
         point, unravel = ravel_pytree(jax.tree.map(lambda p: jnp.asarray(p, jnp.float64), params))
-        chosen = np.random.default_rng(0).permutation(point.size)[:coordinates]
+        chosen = host_generator(0).permutation(point.size)[:coordinates]
 
         def slope(index: jax.Array) -> jax.Array:
             above, below = (loss(unravel(point.at[index].add(s))) for s in (step, -step))

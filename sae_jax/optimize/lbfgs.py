@@ -1,24 +1,26 @@
 """Full-batch L-BFGS."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from sae_jax.optimize.process import DIVERGED, OK, ROUND_FLOPS, Process, select
+from sae_jax.optimize.process import ROUND_FLOPS, UNRECORDED, Fit, History, Process, Terms, select, status_if, total
 
 Loss = Callable[[jax.Array], jax.Array]
+P = TypeVar("P")
 _SOLVER = optax.lbfgs()
+_FEWEST_ROUNDS = 20
 
 
 class State(NamedTuple):
     point: jax.Array
     """The best point so far."""
     value: jax.Array
-    solver: Any
+    solver: optax.OptState
     iteration: jax.Array
     stopped: jax.Array
     """The gradient met the tolerance, or no step lowered the loss."""
@@ -50,38 +52,48 @@ def iterations_per_round(flops: float) -> int:
 
 
 def minimise(
-    loss: Callable[[Any], jax.Array], init: Callable[[], Any], iterations: int, flops: float = 1e9
-) -> Process:
-    """Minimise `loss` from `init()`; `flops` is the cost of one gradient.
+    loss: Callable[[P], Terms], init: Callable[[], P], iterations: int, flops: float = 1e9
+) -> Process[Fit[P]]:
+    """Minimise the sum of `loss` from `init()`; `flops` is the cost of one gradient.
 
-    The result holds the best `params`, their `loss`, a `history` of losses (NaN after an early
-    stop) and a `status`.
+    The history has the loss at every iteration, and its terms at the end of each round.
     """
-    _, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, jax.eval_shape(init)))
+    shapes = jax.eval_shape(init)
+    _, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))
+    names = list(jax.eval_shape(loss, shapes))
+    parts = names if len(names) > 1 else []
+    per_round = min(iterations_per_round(flops), -(-iterations // _FEWEST_ROUNDS))
 
-    def begin() -> tuple[State, jax.Array]:
+    def begin() -> tuple[State, History]:
         point, _ = ravel_pytree(init())
-        return start(point), jnp.full(iterations, jnp.nan, point.dtype)
+        empty = jnp.full(iterations, UNRECORDED, point.dtype)
+        return start(point), dict.fromkeys(["loss", *parts], empty)
 
-    def step(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-        state = iterate(lambda point: loss(unravel(point)), carry[0])
-        return state, carry[1].at[carry[0].iteration].set(state.value)
+    def note(curves: History, state: State, values: Terms) -> History:
+        last = state.iteration - 1
+        return curves | {name: curves[name].at[last].set(values[name]) for name in values}
 
-    def advance(carry: tuple[State, jax.Array], number: jax.Array) -> tuple[State, jax.Array]:
-        until = jnp.minimum((number + 1) * iterations_per_round(flops), iterations)
-        return jax.lax.while_loop(lambda c: ~c[0].stopped & (c[0].iteration < until), step, carry)
+    def step(carry: tuple[State, History]) -> tuple[State, History]:
+        state = iterate(lambda point: total(loss(unravel(point))), carry[0])
+        return state, note(carry[1], state, {"loss": state.value})
 
-    def finish(carry: tuple[State, jax.Array]) -> dict[str, Any]:
-        state, losses = carry
-        return {
-            "params": unravel(state.point),
-            "loss": state.value,
-            "history": {"step": jnp.arange(1, iterations + 1), "loss": losses},
-            "status": jnp.where(jnp.isfinite(state.value), OK, DIVERGED),
-        }
+    def advance(carry: tuple[State, History], number: jax.Array) -> tuple[State, History]:
+        until = jnp.minimum((number + 1) * per_round, iterations)
+        state, curves = jax.lax.while_loop(
+            lambda c: ~c[0].stopped & (c[0].iteration < until), step, carry
+        )
+        return state, note(curves, state, loss(unravel(state.point))) if parts else curves
 
-    def progress(carry: tuple[State, jax.Array]) -> jax.Array:
+    def history(carry: tuple[State, History]) -> History:
+        return {"step": jnp.arange(1, iterations + 1), **carry[1]}
+
+    def finish(carry: tuple[State, History]) -> Fit[P]:
+        state = carry[0]
+        status = status_if(jnp.isfinite(state.value))
+        return Fit(unravel(state.point), state.value, history(carry), status)
+
+    def progress(carry: tuple[State, History]) -> jax.Array:
         done = carry[0].stopped | (carry[0].iteration >= iterations)
         return jnp.where(done, 1, carry[0].iteration / iterations)
 
-    return Process(begin, advance, progress, finish)
+    return Process(begin, advance, progress, finish, history)

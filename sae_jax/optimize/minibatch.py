@@ -2,18 +2,25 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from sae_jax.ops.random import shuffled
-from sae_jax.optimize.process import DIVERGED, OK, ROUND_FLOPS, Process, all_finite, select
+from sae_jax.optimize.process import ROUND_FLOPS, UNRECORDED, Fit, History, Process, Terms, all_finite, select, status_if, total
+
+P = TypeVar("P")
+S = TypeVar("S")
+R = TypeVar("R")
 
 _MOST_CHECKS = 100
+_FEWEST_POINTS = 40
+"""Of a loss curve, however few the epochs."""
 _MOST_ROWS = 2**20
 """Row numbers drawn for one round."""
 _BLOW_UP = 100
@@ -61,6 +68,22 @@ class Schedule:
         return -(-self.steps // self.period)
 
     @property
+    def points_per_check(self) -> int:
+        return min(self.period, -(-_FEWEST_POINTS // self.checks))
+
+    def point_of(self, step: jax.Array) -> jax.Array:
+        """The point of the loss curve that a step counts toward."""
+        check, offset = jnp.divmod(step, self.period)
+        return check * self.points_per_check + offset // -(-self.period // self.points_per_check)
+
+    @property
+    def point_ends(self) -> np.ndarray:
+        """The steps done at the end of each point; one that repeats its neighbour is empty."""
+        width = -(-self.period // self.points_per_check)
+        within = np.minimum(width * np.arange(1, self.points_per_check + 1), self.period)
+        return np.minimum((self.period * np.arange(self.checks)[:, None] + within).ravel(), self.steps)
+
+    @property
     def round_steps(self) -> int:
         rows = sum(stream.batch for stream in self.streams)
         most = int(max(1, min(self.period, ROUND_FLOPS // self.flops_per_step, _MOST_ROWS // rows)))
@@ -73,16 +96,48 @@ class Schedule:
         return math.gcd(self.period, self.steps) % self.round_steps == 0
 
 
-class State(NamedTuple):
-    params: Any
-    optimizer: Any
-    step: jax.Array
+class Problem(NamedTuple, Generic[P, S, R]):
+    """Parameters, which the optimiser moves, and a state beside them, which each step updates."""
+
+    init: Callable[[jax.Array], tuple[P, S]]
+    step: Callable[[P, S, jax.Array, Sequence[jax.Array]], tuple[Terms, S]]
+    """(params, state, key, one array of row numbers per stream) to the loss and the next state."""
+    export: Callable[[P, S], R]
+    """The result, if training were to end here."""
+
+
+def stateless(
+    init: Callable[[jax.Array], P], loss: Callable[[P, jax.Array, Sequence[jax.Array]], Terms]
+) -> Problem[P, None, P]:
+    return Problem(
+        lambda key: (init(key), None),
+        lambda params, _, key, rows: (loss(params, key, rows), None),
+        lambda params, _: params,
+    )
+
+
+class Moving(NamedTuple, Generic[P, S]):
+    """What every step changes."""
+
+    params: P
+    state: S
+    optimizer: optax.OptState
     first_loss: jax.Array
-    loss_sum: jax.Array
-    best: Any
-    best_score: jax.Array
-    best_check: jax.Array
-    losses: jax.Array
+    sums: jax.Array
+    """(points, terms)."""
+
+
+class Best(NamedTuple, Generic[R]):
+    result: R
+    score: jax.Array
+    check: jax.Array
+    loss: jax.Array
+
+
+class State(NamedTuple, Generic[P, S, R]):
+    moving: Moving[P, S]
+    step: jax.Array
+    best: Best[R]
     scores: jax.Array
     diverged: jax.Array
 
@@ -95,7 +150,7 @@ def optimizer(
     `decay` warms up over 3% of the steps, holds to half-way and then falls linearly to zero.
     """
 
-    def rate_at(step: Any) -> Any:
+    def rate_at(step: ArrayLike) -> ArrayLike:
         if schedule == "constant":
             return rate
         return rate * jnp.clip(jnp.minimum((step + 1) / (0.03 * steps), 2 - 2 * step / steps), 0, 1)
@@ -106,98 +161,112 @@ def optimizer(
 
 
 def minimise(
-    loss: Callable[..., jax.Array],
-    init: Callable[[], Any],
+    problem: Problem[P, S, R],
     optimizer: optax.GradientTransformation,
     schedule: Schedule,
-    key: jax.Array,
+    keys: tuple[jax.Array, jax.Array],
     *,
-    score: Callable[[Any], jax.Array] | None = None,
-    export: Callable[[Any], Any] = lambda params: params,
-) -> Process:
-    """Minimise `loss(params, key, *rows)`, which gets one array of row numbers per stream.
+    score: Callable[[R], jax.Array] | None = None,
+    until: ArrayLike = 1.0,
+) -> Process[Fit[R]]:
+    """Minimise the sum of the problem's terms, with one key to start and one to train.
 
-    At each check, `export(params)` is the candidate result. The one with the highest `score` is
-    kept, the later on a tie; without `score`, the last. The result holds these `params`, their
-    `score` and `epoch`, the mean `loss` of their period, a `history` and a `status`.
+    At each check, the export is a candidate. The one with the highest `score` is kept, the later
+    on a tie; without `score`, the last. `until` ends training at that share of the schedule.
     """
-    step_key, *stream_keys = jax.random.split(key, 1 + len(schedule.streams))
-    period, per_round = schedule.period, schedule.round_steps
+    step_key, *stream_keys = jax.random.split(keys[1], 1 + len(schedule.streams))
+    period, per_round, per_check = schedule.period, schedule.round_steps, schedule.points_per_check
     rounds_per_check = -(-period // per_round)
     check_steps = jnp.minimum(jnp.arange(1, schedule.checks + 1) * period, schedule.steps)
+    last_check = jnp.maximum(jnp.round(jnp.asarray(until) * schedule.checks), 1).astype(int) - 1
+    shapes = jax.eval_shape(problem.init, keys[0])
+    no_rows = [jnp.zeros(stream.batch, jnp.int32) for stream in schedule.streams]
+    names = list(jax.eval_shape(problem.step, *shapes, step_key, no_rows)[0])
 
-    def begin() -> State:
-        params, zero, none = init(), jnp.zeros(()), jnp.full(schedule.checks, jnp.nan, float)
-        best = jax.tree.map(jnp.zeros_like, jax.eval_shape(export, params))
-        start = jnp.int32(0)
+    def begin() -> State[P, S, R]:
+        (params, state), zero = problem.init(keys[0]), jnp.zeros(())
+        sums = jnp.zeros((schedule.checks * per_check, len(names)))
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(problem.export, params, state))
         return State(
-            params, optimizer.init(params), start, zero, zero, best, zero - jnp.inf, start,
-            none, none, jnp.array(False),
-        )  # fmt: skip
+            Moving(params, state, optimizer.init(params), zero, sums),
+            jnp.int32(0),
+            Best(blank, zero - jnp.inf, jnp.int32(0), zero + UNRECORDED),
+            jnp.full(schedule.checks, UNRECORDED, float),
+            jnp.array(False),
+        )
 
-    def train(state: State, first: jax.Array, stop: jax.Array) -> State:
+    def train(moving: Moving[P, S], first: jax.Array, stop: jax.Array) -> Moving[P, S]:
         steps = first + jnp.arange(per_round)
         rows = [s.rows(k, steps) for s, k in zip(schedule.streams, stream_keys, strict=True)]
+        points = schedule.point_of(steps)
 
-        def step(index: jax.Array, carry: tuple) -> tuple:
-            params, moments, first_loss, loss_sum = carry
-            noise = jax.random.fold_in(step_key, first + index)
-            value, gradient = jax.value_and_grad(loss)(params, noise, *(r[index] for r in rows))
-            updates, moments = optimizer.update(gradient, moments, params)
-            first_loss = jnp.where(first + index == 0, value, first_loss)
-            return optax.apply_updates(params, updates), moments, first_loss, loss_sum + value
+        def step(index: jax.Array, now: Moving[P, S]) -> Moving[P, S]:
+            def loss(params: P) -> tuple[jax.Array, tuple[Terms, S]]:
+                noise = jax.random.fold_in(step_key, first + index)
+                terms, state = problem.step(params, now.state, noise, [r[index] for r in rows])
+                return total(terms), (terms, state)
 
-        carry = state.params, state.optimizer, state.first_loss, state.loss_sum
-        length = per_round if schedule.even else stop - first
-        params, moments, first_loss, loss_sum = jax.lax.fori_loop(0, length, step, carry)
-        return state._replace(
-            params=params, optimizer=moments, step=stop, first_loss=first_loss, loss_sum=loss_sum
-        )
+            (value, (terms, state)), gradient = jax.value_and_grad(loss, has_aux=True)(now.params)
+            updates, moments = optimizer.update(gradient, now.optimizer, now.params)  # type: ignore[arg-type]
+            sums = now.sums[points[index]] + jnp.stack([terms[name] for name in names])
+            return Moving(
+                jax.tree.map(lambda p, u: (p + u).astype(p.dtype), now.params, updates),
+                state,
+                moments,
+                jnp.where(first + index == 0, value, now.first_loss),
+                jax.lax.dynamic_update_index_in_dim(now.sums, sums, points[index], 0),
+            )
 
-    def check(state: State, number: jax.Array) -> State:
-        candidate = export(state.params)
+        return jax.lax.fori_loop(0, per_round if schedule.even else stop - first, step, moving)
+
+    def check(state: State[P, S, R], number: jax.Array) -> State[P, S, R]:
+        candidate = problem.export(state.moving.params, state.moving.state)
         value = jnp.zeros(()) if score is None else score(candidate).astype(float)
-        mean_loss = state.loss_sum / (state.step - number * period)
-        tame = mean_loss <= _BLOW_UP * (jnp.abs(state.first_loss) + 1)
-        diverged = state.diverged | ~(tame & all_finite((candidate, mean_loss, value)))
-        best, best_score, best_check = select(
-            ~diverged & (value >= state.best_score),
-            (candidate, value, number),
-            (state.best, state.best_score, state.best_check),
-        )
+        sums = state.moving.sums.reshape(schedule.checks, -1)[number]
+        mean_loss = sums.sum() / (state.step - number * period)
+        tame = mean_loss <= _BLOW_UP * (jnp.abs(state.moving.first_loss) + 1)
+        wanted = number <= last_check
+        diverged = state.diverged | (wanted & ~(tame & all_finite((candidate, mean_loss, value))))
+        better = wanted & ~diverged & (value >= state.best.score)
         return state._replace(
-            loss_sum=jnp.zeros(()),
-            best=best,
-            best_score=best_score,
-            best_check=best_check,
-            losses=state.losses.at[number].set(jnp.where(diverged, jnp.nan, mean_loss)),
-            scores=state.scores.at[number].set(jnp.where(diverged, jnp.nan, value)),
+            best=select(better, Best(candidate, value, number, mean_loss), state.best),
+            scores=state.scores.at[number].set(jnp.where(diverged, UNRECORDED, value)),
             diverged=diverged,
         )
 
-    def advance(state: State, number: jax.Array) -> State:
+    def advance(state: State[P, S, R], number: jax.Array) -> State[P, S, R]:
         # The steps follow from the round's number, which vmap does not batch, so that the loop
         # and the branch below stay plain ones in a scan.
         check_number, part = jnp.divmod(number, rounds_per_check)
         first, end = check_number * period + part * per_round, check_steps[check_number]
         stop = jnp.minimum(first + per_round, end).astype(jnp.int32)
-        state = train(state, first, stop)
+        state = state._replace(moving=train(state.moving, first, stop), step=stop)
         return jax.lax.cond(stop == end, check, lambda state, _: state, state, check_number)
 
-    def finish(state: State) -> dict[str, Any]:
-        epochs = check_steps / schedule.streams[0].steps_per_epoch
-        history = {"step": check_steps, "epoch": epochs, "loss": state.losses}
+    def history(state: State[P, S, R]) -> History:
+        counts = np.diff(schedule.point_ends, prepend=0)
+        filled = np.flatnonzero(counts)
+        ends, means = schedule.point_ends[filled], state.moving.sums[filled] / counts[filled, None]
+        curves = {"loss": means.sum(axis=1)}
+        curves |= dict(zip(names, means.T, strict=True)) if len(names) > 1 else {}
+        if score is not None:
+            is_check = (ends % period == 0) | (ends == schedule.steps)
+            curves["score"] = jnp.where(is_check, state.scores[filled // per_check], UNRECORDED)
+        done = ends <= jnp.minimum(state.step, check_steps[last_check])
         return {
-            "params": state.best,
-            "score": state.best_score,
-            "epoch": epochs[state.best_check],
-            "loss": state.losses[state.best_check],
-            "history": history if score is None else history | {"score": state.scores},
-            "status": jnp.where(state.diverged, DIVERGED, OK),
+            "step": jnp.asarray(ends),
+            "epoch": jnp.asarray(ends / schedule.streams[0].steps_per_epoch),
+            **{name: jnp.where(done, curve, UNRECORDED) for name, curve in curves.items()},
         }
 
-    def progress(state: State) -> jax.Array:
-        done = state.diverged | (state.step >= schedule.steps)
-        return jnp.where(done, 1, jnp.minimum(state.step / schedule.steps, 0.999))
+    def finish(state: State[P, S, R]) -> Fit[R]:
+        best, status = state.best, status_if(~state.diverged)
+        epoch = check_steps[best.check] / schedule.streams[0].steps_per_epoch
+        held_out = None if score is None else best.score
+        return Fit(best.result, best.loss, history(state), status, held_out, epoch)
 
-    return Process(begin, advance, progress, finish)
+    def progress(state: State[P, S, R]) -> jax.Array:
+        done = state.diverged | (state.step >= check_steps[last_check])
+        return jnp.where(done, 1, jnp.minimum(state.step / check_steps[last_check], 0.999))
+
+    return Process(begin, advance, progress, finish, history)

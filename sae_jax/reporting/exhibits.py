@@ -1,64 +1,134 @@
-"""What a trial leaves to be drawn: plain dicts of arrays, stored beside its model."""
+"""What a trial leaves to be shown: plain dicts of arrays, stored beside its model."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
+import numpy.typing as npt
 
-Exhibit = dict[str, Any]
+
+class Tiles(TypedDict):
+    kind: Literal["tiles"]
+    title: str
+    images: np.ndarray
+    captions: list[str]
+    rows: list[str]
+    compare: bool
+    numbered: NotRequired[bool]
+
+
+class Series(TypedDict):
+    label: str
+    x: np.ndarray
+    y: np.ndarray
+    spread: NotRequired[np.ndarray]
+
+
+class Curves(TypedDict):
+    kind: Literal["curves"]
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    log: str
+    dots: bool
+    ticks: NotRequired[list[str]]
+
+
+class Matrix(TypedDict):
+    kind: Literal["matrix"]
+    title: str
+    values: np.ndarray
+    colours: str
+    rows: list[str]
+    columns: list[str]
+    x_label: str
+    y_label: str
+
+
+class Confusion(TypedDict):
+    kind: Literal["confusion"]
+    title: str
+    pairs: np.ndarray
+    counts: np.ndarray
+    classes: list[str]
+
+
+class Table(TypedDict):
+    """The selected trial's becomes a CSV file of the run, and the page shows its first rows."""
+
+    kind: Literal["table"]
+    title: str
+    header: list[str]
+    rows: list[list[str | float]]
+
+
+Figure = Tiles | Curves | Matrix | Confusion
+Exhibit = Figure | Table
 
 
 def tiles(
     title: str,
-    images: Any,
+    images: npt.ArrayLike,
     *,
     signed: bool = False,
     captions: Sequence[str] = (),
     rows: Sequence[str] = (),
     compare: bool = False,
-) -> Exhibit:
+) -> Tiles:
     """Small images (n, height, width, channels) in a grid, or in as many named `rows`.
 
-    `signed` ones are each scaled about zero; the others are in [0, 1]. With `compare`, the exhibit
-    is also drawn for the other trials of a small run.
+    `signed` ones are filters: each is scaled about zero, and numbered. The others are in [0, 1].
+    With `compare`, the exhibit is also drawn for the other trials of a small run.
     """
-    images = np.nan_to_num(np.asarray(images, np.float32))
+    pixels = np.nan_to_num(np.asarray(images, np.float32))
     if signed:
-        images = 0.5 + 0.5 * images / (np.abs(images).max(axis=(1, 2, 3), keepdims=True) + 1e-30)
-    if images.shape[-1] != 3:
-        images = images.mean(axis=-1, keepdims=True)
-    return {
-        "kind": "tiles",
-        "title": title,
-        "images": np.round(255 * images.clip(0, 1)).astype(np.uint8),
-        "captions": list(captions),
-        "rows": list(rows),
-        "compare": compare,
-    }
+        pixels = 0.5 + 0.5 * pixels / (np.abs(pixels).max(axis=(1, 2, 3), keepdims=True) + 1e-30)
+    if pixels.shape[-1] != 3:
+        pixels = pixels.mean(axis=-1, keepdims=True)
+    return Tiles(
+        kind="tiles",
+        title=title,
+        images=np.round(255 * pixels.clip(0, 1)).astype(np.uint8),
+        captions=list(captions),
+        rows=list(rows),
+        compare=compare,
+        numbered=signed,
+    )
 
 
 def curves(
     title: str,
     x_label: str,
     y_label: str,
-    series: dict[str, tuple[Any, Any]],
+    series: Mapping[str, tuple[npt.ArrayLike, npt.ArrayLike]],
     *,
     log: str = "",
     dots: bool = False,
-) -> Exhibit:
+) -> Curves:
     """Named (x, y) series, as lines or `dots`; `log` holds the axes with a logarithmic scale."""
-    lines = [{"label": k, "x": np.asarray(x), "y": np.asarray(y)} for k, (x, y) in series.items()]
-    labels = {"title": title, "x_label": x_label, "y_label": y_label}
-    return {"kind": "curves", **labels, "series": lines, "log": log, "dots": dots}
+    lines = [Series(label=k, x=np.asarray(x), y=np.asarray(y)) for k, (x, y) in series.items()]
+    return Curves(
+        kind="curves", title=title, x_label=x_label, y_label=y_label, series=lines, log=log, dots=dots
+    )
 
 
-def confusion(truth: np.ndarray, guesses: np.ndarray, classes: Sequence[Any]) -> Exhibit:
-    """The test split's confusion matrix, as the counts of the pairs that occur."""
+def losses(title: str, history: Mapping[str, np.ndarray]) -> Curves:
+    """A loss and each of its terms, from an optimiser's history."""
+    unit = "epoch" if "epoch" in history and history["epoch"][-1] > 3 else "step"
+    names = [name for name in history if name not in ("step", "epoch", "score")]
+    series = {name: (history[unit], history[name]) for name in sorted(names, key="loss".__ne__)}
+    return curves(title, unit, "loss", series, log="y")
+
+
+def confusion(truth: np.ndarray, guesses: np.ndarray, classes: Sequence[object]) -> Confusion:
+    """The test rows' confusion matrix, as the counts of the pairs that occur."""
     pairs, counts = np.unique(np.stack([truth, guesses]), axis=1, return_counts=True)
-    return {
-        "kind": "confusion",
-        "title": "Confusion on the test split",
-        "pairs": pairs,
-        "counts": counts,
-        "classes": [str(name) for name in classes],
-    }
+    names = [str(name) for name in classes]
+    title = "Confusion on the test rows"
+    return Confusion(kind="confusion", title=title, pairs=pairs, counts=counts, classes=names)
+
+
+def table(title: str, columns: Mapping[str, npt.ArrayLike]) -> Table:
+    rows = zip(*(np.asarray(cells).tolist() for cells in columns.values()), strict=True)
+    return Table(kind="table", title=title, header=list(columns), rows=[list(row) for row in rows])

@@ -1,40 +1,47 @@
 """figures/*.png and the self-contained report.html."""
 
 import base64
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import jinja2
 
-from sae_jax.reporting import table
 from sae_jax.reporting.drawing import draw
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.findings import findings
+from sae_jax.reporting.results import Results
 from sae_jax.reporting.scans import scan_exhibits
+from sae_jax.reporting.summary import summary_lines
+from sae_jax.reporting.verdicts import gain_text, interval_text, verdicts
 from sae_jax.settings import show
 from sae_jax.storage import files
-from sae_jax.storage.runs import RunFolder
 
-_MOST_COMPARED, _MOST_LISTED = 12, 200
+_MOST_COMPARED, _MOST_LISTED, _MOST_TABLE_ROWS = 12, 200, 20
+Compare = Callable[[Results], Mapping[str, Exhibit]]
 
 
-def _exhibits(folder: RunFolder, results: table.Results) -> Iterator[tuple[str, Exhibit]]:
+def _exhibits(results: Results, compare: Compare) -> Iterator[tuple[str, Exhibit]]:
+    yield from compare(results).items()
     yield from scan_exhibits(results)
-    if results.selected is None:
+    if results.best is None:
         return
-    yield from folder.tree(results.selected["trial"], "exhibits").items()
-    for group in results.groups if 1 < len(results.groups) <= _MOST_COMPARED else ():
-        for name, exhibit in folder.tree(group["trial"], "exhibits").items():
-            if exhibit.get("compare") and group["seeds"]:
-                title = f"{exhibit['title']}: {results.label(group)}"
-                yield f"{name}_trial{group['trial']}", exhibit | {"title": title}
+    yield from results.folder.tree(results.best.first["trial"], "exhibits").items()
+    for setting in results.settings if 1 < len(results.settings) <= _MOST_COMPARED else ():
+        for name, exhibit in results.folder.tree(setting.first["trial"], "exhibits").items():
+            if exhibit.get("compare") and setting.good:
+                title = f"{exhibit['title']}: {results.label(setting)}"
+                yield f"{name}_trial{setting.first['trial']}", exhibit | {"title": title}
 
 
-def write_report(folder: RunFolder) -> table.Results:
-    """Rebuild the tables, the figures and the page from what the folder holds."""
+def write_report(results: Results, compare: Compare) -> None:
+    """Draw the figures and the page. `compare` gives a study's own figures of the whole run."""
+    folder, figures, tables = results.folder, [], []
     with folder.exclusive():
-        results, figures = table.write_results(folder), []
-        for name, exhibit in _exhibits(folder, results):
+        for name, exhibit in _exhibits(results, compare):
+            if exhibit["kind"] == "table":
+                tables.append((name, exhibit))
+                continue
             png = draw(exhibit)
             with files.atomic(folder.path / "figures" / f"{name}.png") as scratch:
                 scratch.write_bytes(png)
@@ -42,16 +49,18 @@ def write_report(folder: RunFolder) -> table.Results:
         template = jinja2.Template(
             Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True
         )
-        best = results.selected
-        settings = results.stored[best["trial"]]["settings"] if best else results.config["settings"]
+        settings = results.best.first["settings"] if results.best else results.config["settings"]
         page = template.render(
             results=results,
             config=results.config,
-            score=lambda row: table.score_text(results, row, results.scores[1]),
-            lines=table.summary_lines(results, _MOST_LISTED),
+            verdicts=verdicts(results),
+            interval=functools.partial(interval_text, results),
+            gain=functools.partial(gain_text, results),
+            lines=summary_lines(results, _MOST_LISTED),
             findings=findings(results),
             figures=figures,
+            tables=tables,
+            most_rows=_MOST_TABLE_ROWS,
             flags=[f"--{name}={show(value)}" for name, value in settings.items()],
         )
         files.write_text(folder.path / "report.html", page)
-    return results

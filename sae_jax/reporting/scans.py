@@ -1,84 +1,79 @@
 """Exhibits that compare the trials of a run."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from sae_jax.reporting import exhibits
-from sae_jax.reporting.exhibits import Exhibit
-from sae_jax.reporting.table import Results, Row
-from sae_jax.settings import show
+from sae_jax.reporting.exhibits import Exhibit, Matrix
+from sae_jax.reporting.results import Results, Setting
+from sae_jax.settings import Value, show
 
 _MOST_HEAT_MAP_CELLS = 2500
 
 
-def _is_numeric(values: Sequence[Any]) -> bool:
-    return all(type(value) in (int, float) for value in values)
+def _value(setting: Setting, name: str) -> Value:
+    return setting.first["name"] if name == "name" else setting.values[name]
 
 
-def _values(groups: Sequence[Row], name: str) -> list[Any]:
-    values = list({show(group[name]): group[name] for group in groups}.values())
-    return sorted(values) if _is_numeric(values) else values
+def _values(settings: Sequence[Setting], name: str) -> tuple[list[str], list[float] | None]:
+    """The distinct values as text and, if they are all numbers, as those in rising order."""
+    values = {show(_value(setting, name)): _value(setting, name) for setting in settings}
+    numbers = {text: float(v) for text, v in values.items() if isinstance(v, int | float) and not isinstance(v, bool)}
+    if len(numbers) < len(values):
+        return list(values), None
+    return sorted(numbers, key=numbers.__getitem__), sorted(numbers.values())
 
 
-def _best_by(results: Results, groups: Sequence[Row], *names: str) -> dict[tuple[str, ...], Row]:
+def _best_by(results: Results, settings: Sequence[Setting], *names: str) -> dict[tuple[str, ...], Setting]:
     """For each value of these settings, the best on validation over all the others."""
-    return {tuple(show(g[name]) for name in names): g for g in reversed(results.ranked(groups))}
+    ranked = reversed(results.ranked(settings))
+    return {tuple(show(_value(setting, name)) for name in names): setting for setting in ranked}
 
 
-def _curve(results: Results, groups: Sequence[Row], name: str) -> Exhibit:
-    values, best = _values(groups, name), _best_by(results, groups, name)
-    chosen, numeric = [best[show(value),] for value in values], _is_numeric(values)
-    x = np.array(values if numeric else range(len(values)), float)
-
-    def column(key: str) -> np.ndarray:
-        return np.array([group[key] for group in chosen], float)
-
-    rest = " (best of the rest)" if len(best) < len(groups) else ""
-    label, metric = "trial" if name == "name" else name, results.config["metric"]
-    series = {
-        split: (x, column(key))
-        for split, key in zip(("validation", "test"), results.scores, strict=True)
-    }
-    exhibit = exhibits.curves(
-        f"Score against {label}{rest}", label, metric, series, log="x" * numeric, dots=not numeric
-    )
-    for line, key in zip(exhibit["series"], results.scores, strict=True):
-        line["spread"] = np.nan_to_num(column(f"{key}_std"))
-    return exhibit | ({} if numeric else {"ticks": [show(value) for value in values]})
+def _curve(results: Results, settings: Sequence[Setting], name: str) -> Exhibit:
+    if name not in results.config["task"] and results.best:
+        settings = [setting for setting in settings if setting.task == results.best.task]
+    (texts, numbers), best = _values(settings, name), _best_by(results, settings, name)
+    chosen, x = [best[text,] for text in texts], numbers or list(range(len(texts)))
+    splits = {"validation": results.validation, "test": results.test}
+    series = {split: (x, np.array([s.mean(column) for s in chosen], float)) for split, column in splits.items()}
+    if all(setting.baseline for setting in chosen):
+        scores = [s.baseline and s.baseline.mean(results.test) for s in chosen]
+        series["baseline, test"] = x, np.array(scores, float)
+    label = "trial" if name == "name" else name
+    title = f"Score against {label}" + " (best of the rest)" * (len(best) < len(settings))
+    exhibit = exhibits.curves(title, label, results.metric.name, series, log="x" if numbers else "", dots=not numbers)
+    for line, column in zip(exhibit["series"], splits.values(), strict=False):
+        line["spread"] = np.array([setting.spread(column) or 0 for setting in chosen])
+    if not numbers:
+        exhibit["ticks"] = texts
+    return exhibit
 
 
-def _heat_map(results: Results, groups: Sequence[Row], down: str, across: str) -> Exhibit | None:
-    rows, columns = ([show(value) for value in _values(groups, name)] for name in (down, across))
-    best, score = _best_by(results, groups, down, across), results.scores[0]
+def _heat_map(results: Results, settings: Sequence[Setting], down: str, across: str) -> Matrix | None:
+    rows, columns = (_values(settings, name)[0] for name in (down, across))
+    best = _best_by(results, settings, down, across)
     # A random search fills one cell of each row, which shows nothing.
     if len(rows) * len(columns) > min(_MOST_HEAT_MAP_CELLS, 4 * len(best)):
         return None
-    cells = [[best.get((row, column), {}).get(score) for column in columns] for row in rows]
-    return {
-        "kind": "matrix",
-        "title": f"Validation {results.config['metric']}",
-        "values": np.array(cells, float),
-        "colours": "viridis" if results.sign > 0 else "viridis_r",
-        "rows": rows,
-        "columns": columns,
-        "y_label": down,
-        "x_label": across,
-    }
+    scores = {place: setting.mean(results.validation) for place, setting in best.items()}
+    return Matrix(
+        kind="matrix",
+        title=f"Validation {results.metric.name}",
+        values=np.array([[scores.get((r, c)) for c in columns] for r in rows], float),
+        colours="viridis" if results.metric.sign > 0 else "viridis_r",
+        rows=rows,
+        columns=columns,
+        y_label=down,
+        x_label=across,
+    )
 
 
 def scan_exhibits(results: Results) -> Iterator[tuple[str, Exhibit]]:
-    groups = [group for group in results.groups if group["seeds"]]
-    varied = [name for name in ("name", *results.scanned) if len(_values(groups, name)) > 1]
+    settings = [setting for setting in results.settings if setting.good]
+    varied = [name for name in ("name", *results.scanned) if len(_values(settings, name)[0]) > 1]
     for name in varied:
-        yield f"scan_{name}", _curve(results, groups, name)
-    if len(varied) > 1 and (heat_map := _heat_map(results, groups, *varied[-2:])):
+        yield f"scan_{name}", _curve(results, settings, name)
+    if len(varied) > 1 and (heat_map := _heat_map(results, settings, *varied[-2:])):
         yield "scan_heat_map", heat_map
-    traded = [group for group in groups if group["reconstruction"] is not None]
-    if "correlation_weight" in varied and len(traded) > 1:
-        traded.sort(key=lambda group: group["correlation_weight"])
-        errors = [group["reconstruction"] for group in traded]
-        series = {"test": ([group[results.scores[1]] for group in traded], errors)}
-        title = "Reconstruction against correlation"
-        yield "trade_off", exhibits.curves(title, "test correlation", "squared error", series)

@@ -1,24 +1,38 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import csv
+import io
 import json
 import os
+import re
 import shutil
 import uuid
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from sae_jax.errors import UsageError
+from sae_jax.settings import show
+from sae_jax.storage.trees import Tree
 
-PARTIAL = ".partial"
-_TREE, _ARRAY = "__tree__", "__array__"
+_PARTIAL = ".sae-jax.partial"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-def remove(path: Path) -> None:
+def local_path(path: str | os.PathLike[str]) -> Path:
+    # A `Path` has already folded the two slashes into one.
+    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):
+        raise UsageError(
+            f"{path} is an address, and only local paths are supported. Give a local path, such "
+            "as a mounted bucket's."
+        )
+    return Path(path).expanduser()
+
+
+def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -26,19 +40,44 @@ def remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def scratch_for(path: Path) -> Iterator[Path]:
+    """A path beside `path`, which is gone after the block."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
+    try:
+        yield scratch
+    finally:
+        _remove(scratch)
+
+
+@contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A scratch path for a file or a folder, which becomes `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
-    try:
+    with scratch_for(path) as scratch:
         yield scratch
         # A machine that loses power may otherwise keep the new name without the new bytes.
         for file in scratch.iterdir() if scratch.is_dir() else [scratch]:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
         scratch.replace(path)
-    finally:
-        remove(scratch)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The scratch files of killed jobs, and nothing else."""
+    for leftover in list(folder.rglob(f".*{_PARTIAL}")):
+        _remove(leftover)
+
+
+def is_whole(path: Path, *, thorough: bool = False) -> bool:
+    """Whether a file is there and not cut short; `thorough` also verifies an .npz's checksums."""
+    try:
+        if path.suffix != ".npz":
+            content = path.read_bytes()
+            return bool(json.loads(content) if path.suffix == ".json" else content)
+        with zipfile.ZipFile(path) as archive:
+            return not (thorough and archive.testzip())
+    except (FileNotFoundError, ValueError, zipfile.BadZipFile, zlib.error, EOFError):
+        return False
 
 
 def write_text(path: Path, text: str) -> None:
@@ -46,42 +85,30 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     return json.dumps(value, indent=1) + "\n"
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> Tree:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UsageError(f"{path} is damaged: {error}.") from None
 
 
-def write_tree(path: Path, tree: Any) -> None:
-    """Write nested dicts and lists as an .npz, with each array under its path in the tree."""
-    arrays: dict[str, Any] = {}
-
-    def skeleton(node: Any, name: str) -> Any:
-        if isinstance(node, dict):
-            return {key: skeleton(value, f"{name}/{key}") for key, value in node.items()}
-        if isinstance(node, list | tuple):
-            return [skeleton(value, f"{name}/{index}") for index, value in enumerate(node)]
-        if hasattr(node, "shape"):
-            arrays[name[1:]] = np.asarray(node)
-            return {_ARRAY: name[1:]}
-        return node
-
-    arrays[_TREE] = np.array(json.dumps(skeleton(tree, "")).encode())
-    with path.open("wb") as handle:
-        np.savez(handle, **arrays)
+def _cell(value: object) -> object:
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return value if _PLAIN_NUMBER.fullmatch(value) else f"'{value}"
+    return show(value) if isinstance(value, list | tuple) else value
 
 
-def read_tree(path: Path) -> Any:
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            return json.loads(
-                arrays[_TREE].item(),
-                object_hook=lambda node: arrays[node[_ARRAY]] if _ARRAY in node else node,
-            )
-    except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: {error}.") from None
+def csv_lines(rows: Iterable[Iterable[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    return csv_lines([header, *([row.get(column) for column in header] for row in rows)])

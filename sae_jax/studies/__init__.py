@@ -1,8 +1,22 @@
-"""The four studies. Importing this is quick: each one's mathematics loads on first use."""
+"""The studies. Importing this is quick: each one's mathematics loads on first use."""
 
-from sae_jax.studies.classify.presets import STUDY as _CLASSIFY
-from sae_jax.studies.correlate.presets import STUDY as _CORRELATE
-from sae_jax.studies.features.presets import STUDY as _FEATURES
-from sae_jax.studies.map.presets import STUDY as _MAP
+import importlib
+from typing import TYPE_CHECKING
 
-STUDIES = {study.name: study for study in (_FEATURES, _CLASSIFY, _CORRELATE, _MAP)}
+from sae_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from sae_jax.studies.study import AnyStudy
+
+SUMMARIES = {
+    "features": "learn patch filters, convolve and pool, classify",
+    "classify": "pre-train autoencoders, fine-tune a classifier",
+    "correlate": "correlated codes of two views",
+    "map": "predict one view from the other",
+}
+
+
+def study_named(name: str) -> "AnyStudy":
+    if name not in SUMMARIES:
+        raise UsageError(f"There is no study named {name!r}. Choose from {', '.join(SUMMARIES)}.")
+    return importlib.import_module(f"{__name__}.{name}.study").STUDY

@@ -1,28 +1,38 @@
 """A trained model, with everything it needs to run on new examples."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+import warnings
+from collections.abc import Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
+from jax.typing import ArrayLike
 
-from sae_jax.data import Dataset, as_examples
-from sae_jax.data.examples import check_finite
+from sae_jax.data import Data, Dataset, Schema, schema_from_json
 from sae_jax.errors import UsageError
-from sae_jax.ops.compiler import compile_program, in_x64
+from sae_jax.ops.batches import Report
+from sae_jax.ops.compiler import in_x64
+from sae_jax.settings import Registry, Settings
+from sae_jax.settings.components import Plugin, plug_in
+from sae_jax.settings.spec import declared
+from sae_jax.storage import files, trees
 from sae_jax.storage.models import read_model
-from sae_jax.studies import STUDIES
+from sae_jax.storage.records import Card, Code
+from sae_jax.studies import study_named
+from sae_jax.studies.study import AnyStudy, Predictor, Trained
 
-_BLOCK_ROWS = 1024
+_ROWS_AT_ONCE = 4096
 
 
-def describe_view(x: np.ndarray) -> dict[str, Any]:
-    return {"shape": list(x.shape[1:]), "bytes": bool(x.dtype == np.uint8)}
+def plugins_of(settings: Settings) -> Code:
+    """The user's own components that these settings choose, with a digest of each one's code."""
+    found = {}
+    for name, spec in declared(type(settings)).items():
+        if isinstance(spec.among, Registry) and (code := spec.among.code(getattr(settings, name))):
+            found[f"{name} {getattr(settings, name)}"] = code
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,111 +40,109 @@ class Model:
     """Takes examples as they were in the training data, and does its own preprocessing."""
 
     study: str
-    settings: Any
-    weights: dict[str, Any] = dataclasses.field(repr=False)
-    classes: list[Any]
-    views: list[dict[str, Any]]
-    """The shape of one example, and whether it is bytes, for each view."""
-    reading: dict[str, Any]
+    settings: Settings
+    weights: trees.Tree = dataclasses.field(repr=False)
+    classes: list[str | int | bool]
+    schemas: Sequence[Schema] = dataclasses.field(repr=False)
     x64: bool
+    predictor: Predictor = dataclasses.field(repr=False)
 
     @classmethod
-    def trained(cls, study: str, settings: Any, results: dict[str, Any], data: Dataset) -> "Model":
-        weights = STUDIES[study].recipe.assemble(settings, results)
-        views = [describe_view(view) for view in data.train[: 1 if data.classes else 2]]
-        x64 = in_x64()
-        return cls(study, settings, weights, list(data.classes), views, data.reading, x64)
+    def trained(cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset) -> "Model":
+        weights = trees.plain(result.weights)
+        predictor = study.restore(settings, weights, data.schemas)
+        return cls(study.name, settings, weights, [*data.classes], data.schemas, in_x64(), predictor)
 
     @property
-    def card(self) -> dict[str, Any]:
-        """All but the weights, as JSON."""
-        fields = {name: value for name, value in vars(self).items() if name != "weights"}
-        return fields | {"settings": self.settings.to_json()}
+    def card(self) -> Card:
+        return Card(
+            study=self.study,
+            settings=self.settings.values,
+            classes=self.classes,
+            schemas=[schema.to_json() for schema in self.schemas],
+            plugins=plugins_of(self.settings),
+            x64=self.x64,
+        )
 
     @property
     def predicts(self) -> bool:
-        return hasattr(STUDIES[self.study].recipe, "predict")
+        return study_named(self.study).predicts
 
-    def features(self, x: npt.ArrayLike, view: int = 0) -> np.ndarray:
+    def schema(self, view: int = 0) -> Schema:
+        if view not in range(count := study_named(self.study).encoded_views):
+            have = "views 0 and 1" if count > 1 else "one view"
+            raise UsageError(f"A {self.study} model has features of {have} only.")
+        return self.schemas[view]
+
+    def features(self, x: Data, view: int = 0) -> np.ndarray:
         """The learnt representation (n, features). A `correlate` model also takes `view=1`."""
-        if view and self.study != "correlate":
-            raise UsageError(f"A {self.study} model has features of one view only.")
-        return self._call("features", self._checked(x, view), *([view] if view else []))
+        examples = self.schema(view).convert(x)
+        with jax.enable_x64(self.x64):
+            return self.predictor.features(examples, view)
 
-    def scores(self, x: npt.ArrayLike) -> np.ndarray:
+    def encode(self, x: ArrayLike, view: int = 0) -> jax.Array:
+        """`features` as a pure JAX function, for `jit`, `grad` and `vmap`.
+
+        `x` is floats in the training data's units (0 to 255 for images of bytes): one example, or
+        any batch of them. A table's are the numbers that `schema().convert` gives.
+        """
+        x, shape = jnp.asarray(x, float), self.schema(view).shape
+        for form in (shape, shape[:2]) if shape[2:] == (1,) else (shape,):
+            if x.shape[-len(form) :] == form:
+                features = self.predictor.encode(x.reshape(-1, *shape), view)
+                return features.reshape(*x.shape[: -len(form)], features.shape[-1])
+        raise UsageError(f"This model encodes examples of shape {shape}, but x has shape {x.shape}.")
+
+    def scores(self, x: Data) -> np.ndarray:
         """A classifier's score (n, classes) for each of `classes`; the largest wins."""
         if not self.classes:
             raise UsageError(f"A {self.study} model has no classes to score.")
-        return self._call("predict", self._checked(x, 0))
+        return self.outputs(self.schema().convert(x))
 
-    def predict(self, x: npt.ArrayLike) -> np.ndarray:
+    def predict(self, x: Data) -> np.ndarray:
         """The labels, or the second view in its own units (pixels in [0, 1])."""
         if not self.predicts:
             raise UsageError(f"A {self.study} model gives features, not predictions.")
-        return self._decided(self._call("predict", self._checked(x, 0)))
+        return self.decide(self.outputs(self.schema().convert(x)))
 
-    def outputs(self, x: npt.ArrayLike) -> dict[str, np.ndarray]:
-        """The `features` and, where the model has them, the `predictions`."""
-        features = self.features(x)
-        if hasattr(STUDIES[self.study].recipe, "predict_from_features"):
-            scores = self._call("predict_from_features", features)
-            return {"features": features, "predictions": self._decided(scores)}
-        return {"features": features} | ({"predictions": self.predict(x)} if self.predicts else {})
-
-    def _decided(self, outputs: np.ndarray) -> np.ndarray:
-        return self.labels(outputs.argmax(axis=1)) if self.classes else outputs
-
-    def labels(self, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(self.classes)[numbers]
-
-    def _call(self, name: str, *arguments: Any) -> np.ndarray:
+    def outputs(self, examples: np.ndarray) -> np.ndarray:
+        """Of converted examples, with only a block of their features held at once."""
         with jax.enable_x64(self.x64):
-            return getattr(STUDIES[self.study].recipe, name)(self, *arguments)
+            return outputs_of(self.predictor, examples)
 
-    def _checked(self, x: npt.ArrayLike, view: int) -> np.ndarray:
-        examples, expected = as_examples(x), self.views[view]
-        if list(examples.shape[1:]) != expected["shape"]:
-            raise UsageError(
-                f"This model takes an array of shape (n, {', '.join(map(str, expected['shape']))})"
-                f", one example a row, but the input has shape {np.shape(x)}."
-            )
-        if expected["bytes"] and examples.dtype != np.uint8:
-            # Floats could mean 0 to 1 or 0 to 255, and a wrong guess would predict nonsense.
-            raise UsageError(
-                "This model was trained on images of bytes, from 0 to 255, but the input is "
-                f"{np.asarray(x).dtype}. Convert it to uint8 on that scale."
-            )
-        check_finite(examples, "The input")
-        return examples
+    def decide(self, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(self.classes)[outputs.argmax(axis=1)] if self.classes else outputs
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """The model in a folder such as `RUN/models/best`; a run's folder gives its selected model."""
-    card, weights = read_model(Path(path))
-    card["settings"] = STUDIES[card["study"]].settings(**card["settings"])
-    return Model(**card, weights=weights)
-
-
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Any:
-    return compile_program(function, static_argnums=0)
-
-
-def in_blocks(
-    function: Callable[..., jax.Array],
-    static: Any,
-    weights: Any,
-    x: np.ndarray,
-    prepare: Callable[[np.ndarray], np.ndarray],
-) -> np.ndarray:
-    """`function(static, weights, prepare(x))`, in blocks of one size.
-
-    One program then serves any number of rows, and no row's result depends on its company.
-    """
-    weights, parts = jax.device_put(weights), []
-    with jax.default_matmul_precision("highest"):
-        for start in range(0, max(len(x), 1), _BLOCK_ROWS):
-            block = prepare(x[start : start + _BLOCK_ROWS])
-            padded = np.pad(block, ((0, _BLOCK_ROWS - len(block)), (0, 0)))
-            parts.append(np.asarray(_compiled(function)(static, weights, padded))[: len(block)])
+def outputs_of(predictor: Predictor, x: np.ndarray, report: Report = lambda _: None) -> np.ndarray:
+    parts = []
+    for start in range(0, len(x) or 1, _ROWS_AT_ONCE):
+        report(start / (len(x) or 1))
+        block = x[start : start + _ROWS_AT_ONCE]
+        parts.append(predictor.outputs(block, predictor.features(block, 0)))
     return np.concatenate(parts)
+
+
+def load(path: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) -> Model:
+    """The model in a folder such as `RUN/models/best`; a run's folder gives its selected model.
+
+    A model of your own learner or encoder needs that class, or its file, in `plugins`. Nothing
+    that the model's files name is ever imported.
+    """
+    card, weights = read_model(files.local_path(path))
+    study = study_named(card["study"])
+    plug_in(plugins)
+    for part in card["plugins"]:
+        setting, _, name = part.partition(" ")
+        if name not in study.settings.spec(setting).choices:
+            raise UsageError(
+                f"{path} needs the plug-in {setting} {name!r}. Give the file that defines it, as "
+                "--plugin=FILE.py on the command line or plugins=[...] in Python."
+            )
+    settings = study.settings.of(card["settings"])
+    for part, code in plugins_of(settings).items():
+        if card["plugins"][part] != code:
+            warnings.warn(f"The {part} has changed since {path} was trained.", stacklevel=2)
+    schemas = [schema_from_json(schema) for schema in card["schemas"]]
+    predictor = study.restore(settings, weights, schemas)
+    return Model(study.name, settings, weights, card["classes"], schemas, card["x64"], predictor)

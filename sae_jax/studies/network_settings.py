@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from sae_jax.models.encoders import ENCODERS
 from sae_jax.settings import Settings, setting
 
 
@@ -9,6 +10,9 @@ from sae_jax.settings import Settings, setting
 class NetworkSettings(Settings):
     layers: tuple[int, ...] | None = setting(
         None, "Widths of the hidden layers; auto suits the data.", at_least=1
+    )
+    encoder: str = setting(
+        "none", "A Linen module of your own, before the layers.", choices=("none",), among=ENCODERS
     )
     activation: str | None = setting(
         None, "Of the hidden units; auto is relu.", choices=("sigmoid", "relu", "tanh", "silu")
@@ -36,6 +40,12 @@ class NetworkSettings(Settings):
 class PretrainingSettings(NetworkSettings):
     labelled: int | None = setting(
         None, "Labels or pairs that training may see: the first N; auto is all.", at_least=1
+    )
+    linear: float | None = setting(
+        None,
+        "Share of the tuned linear model in a network's prediction; auto chooses on a table.",
+        at_least=0,
+        below=1,
     )
     pretrain_epochs: int | None = setting(
         None, "Passes for each autoencoder; auto suits the data's size.", at_least=1

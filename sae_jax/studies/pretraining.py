@@ -1,114 +1,134 @@
 """Greedy layer-wise pre-training: one task per layer, so that trials share what they can."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from sae_jax.engine.tasks import StageSettings, Task, device_stage
-from sae_jax.errors import UsageError
+from sae_jax.engine.tasks import Cost, Task, device_stage, kept
+from sae_jax.errors import UsageError, flag
 from sae_jax.models import autoencoder, networks
+from sae_jax.models.autoencoder import Params
 from sae_jax.ops.blocks import block_rows, map_blocks
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import mask_out
-from sae_jax.optimize.minibatch import Stream
-from sae_jax.optimize.process import Process, once
-from sae_jax.settings import show
+from sae_jax.optimize.minibatch import Stream, stateless
+from sae_jax.optimize.process import Fit, Process, Terms, once
+from sae_jax.settings import Config, Scalar, known, traced
 from sae_jax.studies import training
-from sae_jax.studies.scaling import floats
+from sae_jax.studies.network_settings import PretrainingSettings
+from sae_jax.studies.training import Optimising, floats
+
+S = TypeVar("S", bound=PretrainingSettings)
 
 
-def resolve_pretraining(s: Any, rows: int, used: bool) -> Any:
+def resolve_pretraining(s: S, rows: int, used: bool) -> S:
     """Fill in the settings of pre-training, once `layers` and `batch_size` are known."""
     s = s.fill(
         activation="sigmoid" if s.beta else "relu",
-        pretrain_epochs=training.epochs_for(rows, s.batch_size, steps=2000, least=5),
+        pretrain_epochs=training.epochs_for(rows, known(s.batch_size), steps=2000, least=5),
     )
-    if len(s.corruption) not in (1, len(s.layers)):
+    if len(s.corruption) not in (1, depth := len(known(s.layers))):
         raise UsageError(
-            f"--corruption={show(s.corruption)} has {len(s.corruption)} values, but "
-            f"--layers={show(s.layers)} has {len(s.layers)}. Give one value, or one per layer."
+            f"{s.named('corruption')} has {len(s.corruption)} values, but {s.named('layers')} has "
+            f"{depth}. Give one value, or one per layer."
         )
     if used and s.beta and s.activation != "sigmoid":
-        raise UsageError("The KL penalty of --beta needs --activation=sigmoid.")
+        raise UsageError(f"The KL penalty of {flag('beta')} needs {flag('activation')}=sigmoid.")
     return s
 
 
-def reconstruction_loss(outputs: jax.Array, x: jax.Array, bounded: bool) -> jax.Array:
-    """Summed over an example: cross-entropy for values in [0, 1], else squared error."""
-    return networks.output_loss("cross_entropy" if bounded else "squared", outputs, x).sum() / len(
-        x
-    )
+class Pretraining(Config):
+    optimising: Optimising
+    width: int
+    activation: str
+    tied: bool
+    bounded: bool
+    purpose: int
+    corruption: Scalar = traced()
+    rho: Scalar = traced()
+    beta: Scalar = traced()
 
 
-@device_stage(keep=True)
-def pretrain(s: StageSettings, x: jax.Array) -> Process:
-    def init(key: jax.Array) -> autoencoder.Params:
-        options = {"tied": s.tied, "kernel_init": networks.initializer(s.activation)}
-        return autoencoder.init_autoencoder(key, x.shape[1], s.width, **options)
+@kept
+@device_stage
+def pretrain(c: Pretraining, x: jax.Array) -> Process[Fit[Params]]:
+    def init(key: jax.Array) -> Params:
+        return autoencoder.init_autoencoder(key, x.shape[1], c.width, tied=c.tied, start_for=c.activation)
 
-    def loss(params: autoencoder.Params, key: jax.Array, rows: jax.Array) -> jax.Array:
-        clean = floats(x[rows])
-        corrupted = mask_out(key, clean, s.corruption)
-        codes, outputs = autoencoder.autoencode(params, corrupted, s.activation)
-        error = reconstruction_loss(outputs, clean, s.bounded)
-        if s.activation != "sigmoid" or is_off(s.beta):
-            return error
-        return error + s.beta * autoencoder.sparsity(params, corrupted, codes, s.rho)
+    def loss(params: Params, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
+        clean = floats(x[rows[0]])
+        corrupted = mask_out(key, clean, c.corruption)
+        codes, outputs = autoencoder.autoencode(params, corrupted, c.activation)
+        terms = {"reconstruction": autoencoder.reconstruction_loss(outputs, clean, c.bounded)}
+        if c.activation != "sigmoid" or is_off(c.beta):
+            return terms
+        return terms | {"sparsity": c.beta * autoencoder.sparsity(params, corrupted, codes, c.rho)}
 
-    return training.train(s, loss, init, [Stream(len(x), s.batch_size)], purpose=s.purpose)
+    stream = Stream(len(x), c.optimising.batch_size)
+    return training.train(c.optimising, stateless(init, loss), [stream], purpose=c.purpose)
 
 
-@device_stage()
-def encode(s: StageSettings, x: jax.Array, below: dict[str, Any]) -> Process:
+class Units(Config):
+    activation: str
+
+
+@device_stage
+def encode(c: Units, x: jax.Array, below: Fit[Params]) -> Process[jax.Array]:
     def codes(block: jax.Array) -> jax.Array:
-        return networks.encode([below["params"]["encoder"]], s.activation, floats(block))
+        return networks.encode([below.params["encoder"]], c.activation, floats(block))
 
     return once(lambda: map_blocks(codes, x, block_rows(x.shape[1])))
 
 
 def stack_tasks(
-    s: Any, examples: Task, shape: tuple[int, int], bounded: bool, *, view: int = 0, penalised: bool
-) -> list[Task]:
+    s: PretrainingSettings,
+    examples: Task[np.ndarray | jax.Array],
+    shape: tuple[int, int],
+    bounded: bool,
+    *,
+    view: int = 0,
+    penalised: bool,
+) -> list[Task[Fit[Params]]]:
     """One autoencoder per layer on `examples`, a matrix of this `shape`, in [0, 1] if `bounded`."""
-    (rows, inputs), tasks = shape, list[Task]()
-    for depth, width in enumerate(s.layers):
+    (rows, inputs), tasks = shape, list[Task[Fit[Params]]]()
+    optimising = Optimising.of(s, epochs=s.pretrain_epochs, learning_rate=s.pretrain_rate)
+    optimising = optimising if penalised else optimising.replace(l1=0.0, l2=0.0)
+    for depth, width in enumerate(known(s.layers)):
         if tasks:
-            size: dict[str, float] = {"flops": 2 * rows * inputs**2, "memory": 8 * rows * inputs}
-            examples = encode(s.pick("activation"), examples, tasks[-1], **size)
-        picked = s.pick(
-            *training.OPTIMISING, "activation", "tied", "rho", "beta",
+            cost = Cost(2 * rows * inputs**2, 8 * rows * inputs)
+            examples = encode(Units.of(s), examples, tasks[-1], cost=cost)
+        config = Pretraining.of(
+            s,
+            optimising=optimising,
             width=width,
             bounded=bounded,
             purpose=1 + 2 * depth + view,
             corruption=s.corruption[depth % len(s.corruption)],
-            epochs=s.pretrain_epochs,
-            learning_rate=s.pretrain_rate,
-            **({} if penalised else {"l1": 0.0, "l2": 0.0}),
-        )  # fmt: skip
-        size = training.cost([inputs, width, inputs], rows, s.batch_size, s.pretrain_epochs)
-        tasks.append(pretrain(picked, examples, **size))
+            rho=s.rho if s.beta else PretrainingSettings.rho,
+        )
+        cost = training.cost([inputs, width, inputs], rows, optimising.batch_size, optimising.epochs)
+        tasks.append(pretrain(config, examples, cost=cost))
         inputs, bounded = width, s.activation == "sigmoid"
     return tasks
 
 
-def encoders(stack: Sequence[autoencoder.Params]) -> list[networks.Layer]:
+def encoders(stack: Sequence[Params]) -> list[networks.Layer]:
     return [params["encoder"] for params in stack]
 
 
-def decoders(stack: Sequence[autoencoder.Params]) -> list[networks.Layer]:
+def decoders(stack: Sequence[Params]) -> list[networks.Layer]:
     return [autoencoder.decoder_of(params) for params in reversed(stack)]
 
 
-def decode(stack: Sequence[autoencoder.Params], activation: str, codes: jax.Array) -> jax.Array:
+def decode(stack: Sequence[Params], activation: str, codes: jax.Array) -> jax.Array:
     """From the top codes down to the first decoder's output, before any activation."""
     return networks.forward(
         decoders(stack), "sigmoid" if activation == "sigmoid" else "linear", codes
     )
 
 
-def reconstruct(static: tuple[str, bool], stack: Sequence[Any], x: jax.Array) -> jax.Array:
-    activation, bounded = static
-    outputs = decode(stack, activation, networks.encode(encoders(stack), activation, x))
-    return jax.nn.sigmoid(outputs) if bounded else jnp.asarray(outputs)
+def reconstruct(model: tuple[Units, Sequence[Params]], x: jax.Array) -> jax.Array:
+    (units, stack) = model
+    return decode(stack, units.activation, networks.encode(encoders(stack), units.activation, x))

@@ -1,92 +1,144 @@
-"""What a study is: its settings, its presets and the module that carries it out."""
+"""What a study is: all that the runner, the report and the command line may know of one."""
 
-import dataclasses
-import importlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from sae_jax.errors import UsageError
+import jax
+import numpy as np
+
+from sae_jax.data import Dataset, Schema, Source
+from sae_jax.engine.tasks import Task
+from sae_jax.optimize.process import Status
+from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.reporting.metrics import Estimate, Metric
+from sae_jax.reporting.results import Results
 from sae_jax.settings import Settings
+from sae_jax.storage.trees import Tree
+from sae_jax.studies.presets import Preset
 
 
-@dataclasses.dataclass(frozen=True)
-class Preset:
-    """Named settings. `trials` holds what each row of a table changes in them."""
+class Trained(Protocol):
+    """The result of a study's plan. The rest of it is the study's own."""
 
-    about: str
-    score: str
-    """What it measured; docs/ gives the data and the hardware."""
-    time: str
-    settings: Mapping[str, Any]
-    trials: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    @property
+    def weights(self) -> object:
+        """What is saved: a named tuple of arrays."""
+
+    @property
+    def status(self) -> Status: ...
 
 
-class Trial(NamedTuple):
-    name: str
-    settings: Any
+class Predictor(Protocol):
+    """A saved model's mathematics, on examples that its schemas have converted."""
+
+    def encode(self, x: jax.Array, view: int) -> jax.Array:
+        """The features, as a pure function."""
+
+    def features(self, x: np.ndarray, view: int) -> np.ndarray:
+        """The same for any number of examples."""
+
+    def outputs(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Class scores, or predictions in the target's units; by default, the features."""
+        return features
+
+
+class Scored(NamedTuple):
+    """One model on the held-out rows of its data."""
+
+    validation: float | None
+    outputs: np.ndarray
+    truth: np.ndarray
+    """What the metric compares the test rows' `outputs` with."""
+
+
+S = TypeVar("S", bound=Settings)
+R = TypeVar("R", bound=Trained)
+
+
+class Tested(NamedTuple, Generic[R]):
+    scored: Scored
+    data: Dataset
+    result: R
+
+
+class HeldOut(NamedTuple, Generic[R]):
+    """Every test row of a trial, from one split or from all folds."""
+
+    parts: Sequence[Tested[R]]
+    estimate: Estimate
+
+    def joined(self, pick: Callable[[Scored, Dataset], np.ndarray]) -> np.ndarray:
+        return np.concatenate([pick(part.scored, part.data) for part in self.parts])
+
+    @property
+    def outputs(self) -> np.ndarray:
+        return self.joined(lambda scored, _: scored.outputs)
+
+    @property
+    def truth(self) -> np.ndarray:
+        return self.joined(lambda scored, _: scored.truth)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.joined(lambda _, data: data.test.ids)
+
+    @property
+    def groups(self) -> np.ndarray:
+        return self.joined(lambda _, data: data.test.groups)
 
 
 class Outcome(NamedTuple):
-    """What one trial showed."""
+    """What one trial showed, beyond its scores."""
 
-    columns: dict[str, Any]
-    """Its scores and other cells of results.csv."""
-    history: dict[str, Any]
-    predictions: dict[str, Any]
-    exhibits: dict[str, Any]
-    findings: list[str]
+    columns: Mapping[str, object]
+    """Cells of results.csv."""
+    history: Mapping[str, object]
+    predictions: Mapping[str, np.ndarray]
+    exhibits: Mapping[str, Exhibit]
+    findings: Sequence[str] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class Study:
+class Study(Protocol[S, R]):
+    """`S` is its settings, and `R` the result of its plan."""
+
     name: str
-    summary: str
-    settings: type[Settings]
+    settings: type[S]
     presets: Mapping[str, Preset]
-    metric: str
-    """Its scores are the columns `val_METRIC` and `test_METRIC`."""
-    baseline: str
+    metric: Metric
+    sizes: tuple[str, ...]
+    """The settings to lower when memory is short."""
+    task: tuple[str, ...] = ("train_size",)
+    """The settings that change the problem itself. Trials that differ in one never compete."""
+    paired: bool = False
+    """Whether it reads a second view."""
+    encoded_views: int = 1
+    predicts: bool = True
+    phases: Mapping[str, tuple[str, ...]] = {}
+    """Columns of seconds, each with the names of its stages."""
+    checks: Mapping[str, Callable[[S, Dataset], str]] = {}
+    """Flags that check something before training. Each function's docstring is its help."""
 
-    @property
-    def recipe(self) -> Any:
-        """The module with this study's functions:
+    def load(self, source: Source, test_folds: int | None) -> Dataset: ...
 
-        - `load(source)`: the data;
-        - `resolve(settings, data)`: settings with `auto` filled in, or a `UsageError`;
-        - `baseline(settings)`: the settings of the plain method to compare with;
-        - `plan(settings, data)`: the tasks to compute, by name;
-        - `assemble(settings, results)`: the model's weights, from the results of those tasks;
-        - `features(model, x)` and `predict(model, x)`: what a saved model computes;
-        - `evaluate(model, results, data)`: the `Outcome`. Only this sees the test targets.
-        """
-        return importlib.import_module(f"sae_jax.studies.{self.name}.recipe")
+    def resolve(self, s: S, data: Dataset) -> S:
+        """The settings with `auto` filled in for all folds, or a `UsageError`."""
 
-    def trials(
-        self,
-        preset: str | None,
-        only: Sequence[str],
-        flags: Mapping[str, Any],
-        points: Sequence[Mapping[str, Any]] = ({},),
-    ) -> list[Trial]:
-        """Every named trial at every point. A scan overrides a flag, and a flag the preset."""
-        rows = self.rows(preset, only)
-        return [
-            Trial(name, self.settings(**{**row, **flags, **point}))
-            for name, row in rows.items()
-            for point in points
-        ]
+    def baselines(self, given: S, resolved: S) -> Mapping[str, S]:
+        """Plain methods on the same task, by name. The strongest on validation data counts."""
 
-    def rows(self, preset: str | None, only: Sequence[str]) -> dict[str, dict[str, Any]]:
-        """The settings of each named trial of a preset."""
-        if preset is None:
-            rows: dict[str, dict[str, Any]] = {"default": {}}
-        elif preset in self.presets:
-            chosen = self.presets[preset]
-            named = chosen.trials or {preset: {}}
-            rows = {name: {**chosen.settings, **changes} for name, changes in named.items()}
-        else:
-            known = ", ".join(self.presets)
-            raise UsageError(f"{self.name} has no preset {preset!r}. Choose from {known}.")
-        if unknown := [name for name in only if name not in rows]:
-            raise UsageError(f"--only names {unknown[0]!r}, but the trials are {', '.join(rows)}.")
-        return {name: row for name, row in rows.items() if name in only or not only}
+    def plan(self, s: S, data: Dataset) -> Task[R]:
+        """The work of one trial on one fold. No task may read the test targets."""
+
+    def restore(self, s: S, weights: Tree, schemas: Sequence[Schema]) -> Predictor: ...
+
+    def score(self, predictor: Predictor, result: R, data: Dataset) -> Scored: ...
+
+    def describe(self, s: S, result: R, data: Dataset, held_out: HeldOut[R]) -> Outcome:
+        """Under cross-validation, `result` is the model of all rows."""
+
+    def compare(self, results: Results) -> Mapping[str, Exhibit]:
+        """Its own figures of a whole run."""
+        return {}
+
+
+AnyStudy = Study[Any, Any]

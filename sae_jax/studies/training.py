@@ -2,64 +2,102 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from sae_jax.engine.tasks import StageSettings
+from sae_jax.engine.tasks import Cost
+from sae_jax.errors import UsageError, flag
 from sae_jax.models import networks
+from sae_jax.models.encoders import ENCODERS, Network
 from sae_jax.ops.random import keys
 from sae_jax.optimize import minibatch
-from sae_jax.optimize.process import Process
+from sae_jax.optimize.process import Fit, History, Process, recorded
 from sae_jax.reporting import exhibits
+from sae_jax.settings import Config, Scalar, known, traced
+from sae_jax.studies.network_settings import NetworkSettings
 
-OPTIMISING = ("seed", "epochs", "batch_size", "optimizer", "schedule", "learning_rate", "l1", "l2")
-NETWORK = (*OPTIMISING, "layers", "activation", "dropout", "input_dropout")
+P = TypeVar("P")
+S = TypeVar("S")
+R = TypeVar("R")
 _STEP_OVERHEAD_ROWS = 40
 """A step reads and writes every weight, which takes as long as this many more examples would."""
 
 
+class Optimising(Config):
+    seed: int = traced()
+    epochs: int
+    batch_size: int
+    optimizer: str
+    schedule: str
+    learning_rate: Scalar = traced()
+    l1: Scalar = traced()
+    l2: Scalar = traced()
+
+
+class Dropout(Config):
+    dropout: Scalar = traced()
+    input_dropout: Scalar = traced()
+
+    def noise(self, key: jax.Array) -> networks.Noise:
+        return networks.Noise(key, self.dropout, self.input_dropout)
+
+
+def network_of(
+    s: NetworkSettings, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None = None
+) -> Network:
+    encoder = None if s.encoder == "none" else ENCODERS.choose(s.encoder, s.values)
+    widths = (*known(hidden or s.layers), outputs)
+    return Network(encoder=encoder, shape=shape, widths=widths, activation=known(s.activation))
+
+
+def refuse_encoder(s: NetworkSettings, methods: str) -> None:
+    if s.encoder != "none":
+        raise UsageError(f"{s.named('encoder')} needs {flag('method')}={methods}.")
+
+
+def floats(rows: jax.Array) -> jax.Array:
+    return rows.astype(float) / 255 if rows.dtype == jnp.uint8 else rows
+
+
 def train(
-    s: StageSettings,
-    loss: Callable[..., jax.Array],
-    init: Callable[[jax.Array], Any],
+    config: Optimising,
+    problem: minibatch.Problem[P, S, R],
     streams: Sequence[minibatch.Stream],
     *,
     purpose: int = 0,
-    **choosing: Any,
-) -> Process:
-    """Minibatch training under the `OPTIMISING` settings; `choosing` is `score` and `export`."""
-    init_key, key = keys(s.seed, purpose)
-    weights = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(init, init_key)))
-    steps = s.epochs * streams[0].steps_per_epoch
+    score: Callable[[R], jax.Array] | None = None,
+    guide: Fit[R] | None = None,
+) -> Process[Fit[R]]:
+    """Minibatch training, which stops at the epoch that `guide` chose on fewer rows."""
+    both = keys(config.seed, purpose)
+    params, _ = jax.eval_shape(problem.init, both[0])
+    weights = sum(leaf.size for leaf in jax.tree.leaves(params))
+    steps = config.epochs * streams[0].steps_per_epoch
     flops = step_flops(weights, sum(stream.batch for stream in streams))
     optimizer = optax.chain(
-        networks.penalties(s.l1, s.l2),
-        minibatch.optimizer(s.optimizer, s.learning_rate, s.schedule, steps),
+        networks.penalties(config.l1, config.l2),
+        minibatch.optimizer(config.optimizer, config.learning_rate, config.schedule, steps),
     )
     schedule = minibatch.Schedule(tuple(streams), steps, flops)
-    return minibatch.minimise(loss, lambda: init(init_key), optimizer, schedule, key, **choosing)
-
-
-def noise_of(s: StageSettings, key: jax.Array) -> networks.Noise:
-    return networks.Noise(key, s.dropout, s.input_dropout)
+    until = 1.0 if guide is None else known(guide.epoch) / config.epochs
+    return minibatch.minimise(problem, optimizer, schedule, both, score=score, until=until)
 
 
 def step_flops(weights: int, batch: int) -> float:
     return 6.0 * weights * (batch + _STEP_OVERHEAD_ROWS) + 2e6
 
 
-def cost(
-    widths: Sequence[int], rows: int, batch: int, epochs: int, copies: int = 1
-) -> dict[str, float]:
-    """The `flops` and `memory` of a task that trains `copies` networks of these widths."""
+def cost(widths: Sequence[int], rows: int, batch: int, epochs: int, copies: int = 1) -> Cost:
+    """Of a task that trains `copies` networks of these widths."""
     weights, batch = copies * networks.weight_count(widths), min(batch, rows)
     live_rows = max(4 * batch, 2048)
-    return {
-        "flops": epochs * (rows // batch) * step_flops(weights, batch),
-        "memory": 4 * (7 * weights + copies * (rows * widths[0] + live_rows * sum(widths))),
-    }
+    return Cost(
+        flops=epochs * (rows // batch) * step_flops(weights, batch),
+        memory=4 * (7 * weights + copies * (rows * widths[0] + live_rows * sum(widths))),
+    )
 
 
 def epochs_for(rows: int, batch: int, steps: int, least: int) -> int:
@@ -72,14 +110,12 @@ def default_width(inputs: int) -> int:
     return min(512, max(128, 2 ** round(math.log2(4 * inputs))))
 
 
-def learning_curves(history: dict[str, Any], score: str, sign: float = 1) -> dict[str, Any]:
+def learning_curves(history: History, score: str, factor: float = 1) -> dict[str, exhibits.Exhibit]:
     """Exhibits of the training loss and, where there is one, of the validation score."""
-    unit = "epoch" if "epoch" in history else "step"
-    loss = {"training": (history[unit], history["loss"])}
-    shown = {"loss": exhibits.curves("Training loss", unit, "loss", loss, log="y")}
-    if "score" in history:
-        series = {"validation": (history[unit], sign * history["score"])}
-        shown["learning_curve"] = exhibits.curves(
-            "Learning curve", unit, f"validation {score}", series
-        )
+    curves, shown = recorded(history), dict[str, exhibits.Exhibit]()
+    if curves:
+        shown["loss"] = exhibits.losses("Training loss", curves)
+    if "score" in curves:
+        series = {"validation": (curves["epoch"], factor * curves["score"])}
+        shown["learning_curve"] = exhibits.curves("Learning curve", "epoch", f"validation {score}", series)
     return shown

@@ -1,60 +1,62 @@
 """What the two studies of paired views share: their data, and the size of a correlation batch."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data import Dataset
-from sae_jax.engine.tasks import Host, StageSettings, Task, host_stage
-from sae_jax.errors import UsageError
+from sae_jax.data import ImageSchema, Schema
+from sae_jax.engine.tasks import Cost, Task, host_stage
+from sae_jax.errors import UsageError, flag
+from sae_jax.ops.batches import Report
+from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.warps import warp
-from sae_jax.settings import Settings
-from sae_jax.studies.scaling import Scaling, scaling_task, to_compact_rows, to_rows, width_of
-
-_STAND_IN_ROWS = 1024
-"""Training pairs that are scored where there is no validation split."""
+from sae_jax.settings import Config, Scalar, traced
+from sae_jax.studies.holdout import Part, View, compact_rows
 
 
-@host_stage()
-def pairs(s: StageSettings, host: Host, *scalings: Scaling) -> dict[str, Any]:
-    """The only pairings that reach training: the first `count`, and the validation split's."""
-    train = [to_rows(v[: s.count], f) for v, f in zip(host.data.train, scalings, strict=True)]
-    held_out = [to_rows(v, f) for v, f in zip(host.data.validation, scalings, strict=True)]
-    units = scalings[1]["scale"] / scalings[1]["scale"].max()
-    return {
-        "train": train,
-        "validation": held_out if len(held_out[0]) > 1 else [v[:_STAND_IN_ROWS] for v in train],
-        "units": units,
-    }
+class Pairs(NamedTuple):
+    """The only pairings that reach training, scaled."""
+
+    train: list[jax.Array]
+    validation: list[jax.Array]
+    units: jax.Array
+    """Each target column's scale, as a share of the largest."""
 
 
-@host_stage()
-def unpaired(s: StageSettings, host: Host, scaling: Scaling) -> np.ndarray:
+class FirstPairs(Config):
+    count: int | None
+
+
+@host_stage
+def pairs(c: FirstPairs, _: Report, part: Part, *scalings: Scaling) -> Pairs:
+    def scaled(views: Sequence[np.ndarray], count: int | None) -> list[jax.Array]:
+        return [jax.device_put(f.rows(v[:count])) for v, f in zip(views, scalings, strict=True)]
+
+    units = jax.device_put(scalings[1].scale / scalings[1].scale.max())
+    return Pairs(scaled(part.train.views, c.count), scaled(part.validation.views, None), units)
+
+
+@host_stage
+def unpaired(c: View, _: Report, part: Part, scaling: Scaling) -> np.ndarray:
     """One view's examples, sorted by their bytes, so that nothing of their pairing is left."""
-    view = host.data.train[s.view][: s.train_size]
-    flat = np.ascontiguousarray(view).reshape(len(view), -1)
-    return to_compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
+    flat = np.ascontiguousarray(part.train.views[c.view]).reshape(len(part.train), -1)
+    return compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
 
 
-def widths_of(data: Dataset) -> tuple[int, int]:
-    return width_of(data.train.x), width_of(data.train.y)
+def widths_of(schemas: Sequence[Schema]) -> list[int]:
+    return [math.prod(schema.shape) for schema in schemas]
 
 
-def pairs_task(s: Settings, data: Dataset, count: int) -> Task:
-    size = (count + len(data.validation.x)) * sum(widths_of(data))
-    scalings = scaling_task(s, 0), scaling_task(s, 1)
-    return pairs(s.pick(count=count), *scalings, flops=400 * size, memory=8 * size)
+def pairs_task(part: Part, count: int | None, scalings: Sequence[Task[Scaling]]) -> Task[Pairs]:
+    size = ((count or len(part.train)) + len(part.validation)) * sum(widths_of(part.schemas))
+    return pairs(FirstPairs(count=count), part.task, *scalings, cost=Cost(400 * size, 8 * size))
 
 
-def unpaired_task(s: Settings, data: Dataset, view: int) -> Task:
-    size = data.train[view][: s.train_size].size
-    picked = s.pick("train_size", view=view)
-    return unpaired(picked, scaling_task(s, view), flops=400 * size, memory=8 * size)
-
-
-def check_correlation_batch(flag: str, batch: int, rows: int, width: int) -> None:
+def check_correlation_batch(name: str, batch: int, rows: int, width: int) -> None:
     """Two codes that fill a batch between them correlate perfectly, whatever the data."""
     if rows <= 2 * width:
         raise UsageError(
@@ -63,25 +65,31 @@ def check_correlation_batch(flag: str, batch: int, rows: int, width: int) -> Non
         )
     if batch <= 2 * width:
         raise UsageError(
-            f"--{flag}={batch} cannot estimate the correlation of codes {width} wide. Raise it "
-            f"above {2 * width}, or narrow the code."
+            f"{flag(name)}={batch} cannot estimate the correlation of codes {width} wide. Raise "
+            f"it above {2 * width}, or narrow the code."
         )
 
 
-def halves_shape(s: Any, data: Dataset) -> tuple[int, ...] | None:
-    """The height and channels of the images that `warp` distorts; None if it is off."""
-    if not s.warp:
+def are_halves(schemas: Sequence[Schema]) -> bool:
+    return isinstance(schemas[0], ImageSchema) and schemas[0].half is not None
+
+
+class Warping(Config):
+    """Distorts each whole image, and cuts both views from it."""
+
+    height: int
+    channels: int
+    strength: Scalar = traced()
+
+    def __call__(self, key: jax.Array, batch: Sequence[jax.Array]) -> list[jax.Array]:
+        left, right = (half.reshape(len(half), self.height, -1, self.channels) for half in batch)
+        whole = warp(key, jnp.concatenate([left, right], axis=2), self.strength)
+        return [half.reshape(len(half), -1) for half in jnp.split(whole, [left.shape[2]], axis=2)]
+
+
+def warping(strength: float | None, schemas: Sequence[Schema]) -> Warping | None:
+    if not strength:
         return None
-    if not data.reading.get("halves"):
-        raise UsageError("--warp needs views that are the two halves of images. Use --warp=0.")
-    return data.train.x.shape[1], data.train.x.shape[3]
-
-
-def warped_batch(s: StageSettings, key: jax.Array, views: Any, rows: jax.Array) -> list[jax.Array]:
-    """These rows of both views; with `s.halves`, cut from one distorted image each."""
-    batch = [view[rows] for view in views]
-    if s.halves is None:
-        return batch
-    left, right = (half.reshape(len(rows), s.halves[0], -1, s.halves[1]) for half in batch)
-    whole = warp(key, jnp.concatenate([left, right], axis=2), s.warp)
-    return [half.reshape(len(rows), -1) for half in jnp.split(whole, [left.shape[2]], axis=2)]
+    if not are_halves(schemas):
+        raise UsageError(f"{flag('warp')} needs views that are the two halves of images. Set it to 0.")
+    return Warping(height=schemas[0].shape[0], channels=schemas[0].shape[2], strength=strength)

@@ -1,6 +1,6 @@
-"""A tied autoencoder that restores patches from masked copies (Vincent et al., 2008)."""
+"""The denoising autoencoder."""
 
-from typing import Any
+import dataclasses
 
 import jax
 
@@ -11,22 +11,34 @@ from sae_jax.models.autoencoder import (
     squared_error,
     squared_weights,
 )
-from sae_jax.models.dictionary import linear_decode
-from sae_jax.models.learners import Learner
+from sae_jax.models.learner import Learner
 from sae_jax.ops.random import mask_out
+from sae_jax.optimize.process import Terms
+from sae_jax.settings import Scalar, setting
 
 
-def loss(s: Any, params: Params, key: jax.Array, patches: jax.Array) -> jax.Array:
-    _, outputs = autoencode(
-        params, mask_out(key, patches, s.corruption) / (1 - s.corruption), "relu"
-    )
-    return squared_error(outputs, patches) + s.weight_decay * squared_weights(params)
+@dataclasses.dataclass(frozen=True)
+class DenoisingAutoencoder(Learner):
+    """A tied ReLU autoencoder that restores rows from masked copies:
+
+        mean(|decode(encode(mask(x))) - x|^2) / 2 + weight_decay |W|^2 / 2
+
+    See Vincent et al., "Extracting and composing robust features with denoising autoencoders"
+    (2008).
+    """
+
+    corruption: Scalar = setting(0.5, "Share of inputs that are masked.", traced=True, at_least=0, below=1)
+    weight_decay: Scalar = setting(0.003, "Weight of the squared kernels.", traced=True, at_least=0)
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        return init_autoencoder(key, x.shape[1], self.hidden, tied=True)
+
+    def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
+        masked = mask_out(key, x, self.corruption) / (1 - self.corruption)
+        return {
+            "reconstruction": squared_error(autoencode(params, masked, "relu")[1], x),
+            "weight_decay": self.weight_decay * squared_weights(params),
+        }
 
 
-LEARNER = Learner(
-    lambda s, key, patches: init_autoencoder(key, patches.shape[1], s.hidden, tied=True),
-    lambda _, drive: jax.nn.relu(drive),
-    settings=("corruption", "weight_decay"),
-    loss=loss,
-    decode=linear_decode,
-)
+LEARNER = DenoisingAutoencoder

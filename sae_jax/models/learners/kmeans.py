@@ -1,19 +1,22 @@
-"""k-means by Lloyd's algorithm. Its own encoder is the hard assignment."""
+"""k-means."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from sae_jax.models.autoencoder import Params
+from sae_jax.models.autoencoder import (
+    Params,
+)
 from sae_jax.models.dictionary import (
     assignment_sums,
     filters_only,
-    linear_decode,
     some_patches,
     winner,
 )
-from sae_jax.models.learners import Learner
+from sae_jax.models.learner import Learner
+from sae_jax.models.networks import Layer
+from sae_jax.optimize.process import Terms
 
 
 def _from_centroids(centroids: jax.Array) -> Params:
@@ -21,23 +24,30 @@ def _from_centroids(centroids: jax.Array) -> Params:
     return filters_only(centroids, -0.5 * jnp.sum(centroids**2, axis=0))
 
 
-def init(s: Any, key: jax.Array, patches: jax.Array) -> Params:
-    # Short centroids all compete; full-length ones leave many clusters with a single patch.
-    return _from_centroids(0.1 * some_patches(key, patches, s.hidden))
-
-
-def activate(_: Any, drive: jax.Array) -> jax.Array:
-    return winner(drive)
-
-
 def _nearest(drive: jax.Array) -> tuple[jax.Array, jax.Array]:
     return drive.argmax(axis=1), jnp.ones_like(drive[:, 0])
 
 
-def refit(_: Any, params: Params, patches: jax.Array) -> tuple[Params, jax.Array]:
-    sums, counts, cost = assignment_sums(_nearest, params, patches)
-    centroids = jnp.where(counts > 0, sums / jnp.maximum(counts, 1), params["encoder"]["kernel"])
-    return _from_centroids(centroids), cost
+@dataclasses.dataclass(frozen=True)
+class KMeans(Learner):
+    """Minimises mean(min_j |x - c_j|^2) / 2. Its code is the hard assignment.
+
+    See Lloyd, "Least squares quantization in PCM" (1982).
+    """
+
+    solvers = ("lloyd",)
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        # Short centroids all compete; full-length ones leave many clusters with a single patch.
+        return _from_centroids(0.1 * some_patches(key, x, self.hidden))
+
+    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
+        return winner(drive)
+
+    def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
+        sums, counts, cost = assignment_sums(_nearest, params, x)
+        means = jnp.where(counts > 0, sums / jnp.maximum(counts, 1), params["encoder"]["kernel"])
+        return _from_centroids(means), {"reconstruction": cost}
 
 
-LEARNER = Learner(init, activate, refit=refit, decode=linear_decode, competitive=True)
+LEARNER = KMeans

@@ -1,28 +1,22 @@
-"""OMP-1: unit-norm filters, of which each patch uses the one that matches it best."""
+"""Orthogonal matching pursuit with one atom a row."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from sae_jax.models.autoencoder import Params
+from sae_jax.models.autoencoder import (
+    Params,
+)
 from sae_jax.models.dictionary import (
     assignment_sums,
     filters_only,
-    linear_decode,
     unit_columns,
     winner,
 )
-from sae_jax.models.learners import Learner
-
-
-def init(s: Any, key: jax.Array, patches: jax.Array) -> Params:
-    kernel = jax.random.normal(key, (patches.shape[1], s.hidden), patches.dtype)
-    return filters_only(unit_columns(kernel))
-
-
-def activate(_: Any, drive: jax.Array) -> jax.Array:
-    return drive * winner(jnp.abs(drive))
+from sae_jax.models.learner import Learner
+from sae_jax.models.networks import Layer
+from sae_jax.optimize.process import Terms
 
 
 def _best_match(drive: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -30,11 +24,26 @@ def _best_match(drive: jax.Array) -> tuple[jax.Array, jax.Array]:
     return units, drive[jnp.arange(len(drive)), units]
 
 
-def refit(_: Any, params: Params, patches: jax.Array) -> tuple[Params, jax.Array]:
-    sums, weights, cost = assignment_sums(_best_match, params, patches)
-    return filters_only(
-        unit_columns(jnp.where(weights > 0, sums, params["encoder"]["kernel"]))
-    ), cost
+@dataclasses.dataclass(frozen=True)
+class MatchingPursuit(Learner):
+    """Minimises mean(min_j |x - (x . w_j) w_j|^2) / 2 over unit-length filters.
+
+    This is OMP-1 of Coates and Ng, "The importance of encoding versus training with sparse coding
+    and vector quantization" (2011).
+    """
+
+    solvers = ("lloyd",)
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        return filters_only(unit_columns(jax.random.normal(key, (x.shape[1], self.hidden), x.dtype)))
+
+    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
+        return drive * winner(jnp.abs(drive))
+
+    def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
+        sums, weights, cost = assignment_sums(_best_match, params, x)
+        kernel = unit_columns(jnp.where(weights > 0, sums, params["encoder"]["kernel"]))
+        return filters_only(kernel), {"reconstruction": cost}
 
 
-LEARNER = Learner(init, activate, refit=refit, decode=linear_decode, competitive=True)
+LEARNER = MatchingPursuit

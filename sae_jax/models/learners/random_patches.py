@@ -1,11 +1,29 @@
-"""No learning: the filters are patches, scaled to unit length."""
+"""A control with no learning."""
+
+import dataclasses
 
 import jax
 
-from sae_jax.models.dictionary import filters_only, some_patches, unit_columns
-from sae_jax.models.learners import Learner
-
-LEARNER = Learner(
-    lambda s, key, patches: filters_only(unit_columns(some_patches(key, patches, s.hidden))),
-    lambda _, drive: jax.nn.relu(drive),
+from sae_jax.models.autoencoder import (
+    Params,
 )
+from sae_jax.models.dictionary import (
+    filters_only,
+    some_patches,
+    unit_columns,
+)
+from sae_jax.models.learner import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomPatches(Learner):
+    """h = relu(x W), where the filters are rows of the data at unit length (Coates and Ng, 2011)."""
+
+    solvers = ()
+    decodes = False
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        return filters_only(unit_columns(some_patches(key, x, self.hidden)))
+
+
+LEARNER = RandomPatches

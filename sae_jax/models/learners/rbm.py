@@ -1,6 +1,6 @@
-"""A sparse Gaussian-binary restricted Boltzmann machine, by one step of contrastive divergence."""
+"""The sparse restricted Boltzmann machine."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -13,48 +13,65 @@ from sae_jax.models.autoencoder import (
     squared_error,
     squared_weights,
 )
-from sae_jax.models.dictionary import drive, linear_decode
-from sae_jax.models.learners import Learner
+from sae_jax.models.learner import Learner, drive, unitwise
+from sae_jax.models.networks import Layer
+from sae_jax.optimize.process import Terms
+from sae_jax.settings import Scalar, setting
 
 _NOISE_SHARE = 0.5
-"""The variance of the visible units, as a share of the patches' own."""
+"""The variance of the visible units, as a share of the data's own."""
 
 
-def init(s: Any, key: jax.Array, patches: jax.Array) -> Params:
-    params = init_autoencoder(key, patches.shape[1], s.hidden, tied=True)
-    params["encoder"]["bias"] += logit(s.rho)
-    return params | {"variance": _NOISE_SHARE * jnp.mean(patches**2) + 1e-12}
+@dataclasses.dataclass(frozen=True)
+class BoltzmannMachine(Learner):
+    """Gaussian visible and binary hidden units, by one step of contrastive divergence.
+
+    With the free energy F(x) = -sum_j softplus(x W + b)_j - x . c, and x' one Gibbs step from x,
+    it descends
+
+        mean(F(x) - F(x')) + weight_decay |W|^2 / 2 + beta sum_j KL(rho || rho_hat_j)
+
+    See Lee, Ekanadham and Ng, "Sparse deep belief net model for visual area V2" (2008).
+    """
+
+    rho: Scalar = setting(0.02, "Target mean activation.", traced=True, above=0, below=1)
+    beta: Scalar = setting(3.0, "Weight of the KL penalty.", traced=True, at_least=0)
+    weight_decay: Scalar = setting(0.003, "Weight of the squared kernels.", traced=True, at_least=0)
+    solvers = ("adam",)
+    rate = 0.01
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        params = init_autoencoder(key, x.shape[1], self.hidden, tied=True)
+        params["encoder"]["bias"] += logit(self.rho)
+        return params | {"noise": {"variance": _NOISE_SHARE * jnp.mean(x**2) + 1e-12}}
+
+    @unitwise
+    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(drive)
+
+    def decode(self, params: Params, codes: jax.Array) -> jax.Array:
+        return jax.lax.stop_gradient(params["noise"]["variance"]) * super().decode(params, codes)
+
+    def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
+        """Its value is the one-step reconstruction error, since the divergence has no useful one."""
+
+        def energy(visible: jax.Array) -> jax.Array:
+            hidden = jax.nn.softplus(drive(params, visible)).sum(axis=1)
+            return -jnp.mean(hidden + visible @ params["decoder"]["bias"])
+
+        hidden_key, visible_key = jax.random.split(key)
+        chances = self.encode(params, x)
+        mean = self.decode(params, jax.random.bernoulli(hidden_key, chances).astype(x.dtype))
+        deviation = jnp.sqrt(params["noise"]["variance"])
+        noise = deviation * jax.random.normal(visible_key, mean.shape, mean.dtype)
+        surrogate = (
+            energy(x)
+            - energy(jax.lax.stop_gradient(mean + noise))
+            + self.beta * sparsity(params, x, chances, self.rho)
+            + self.weight_decay * squared_weights({"encoder": params["encoder"]})
+        )
+        error = squared_error(mean, x)
+        return {"reconstruction": surrogate + jax.lax.stop_gradient(error - surrogate)}
 
 
-def decode(s: Any, params: Params, codes: jax.Array) -> jax.Array:
-    return jax.lax.stop_gradient(params["variance"]) * linear_decode(s, params, codes)
-
-
-def loss(s: Any, params: Params, key: jax.Array, patches: jax.Array) -> jax.Array:
-    """Its value is the one-step reconstruction error; its gradient is contrastive divergence's."""
-
-    def energy(visible: jax.Array) -> jax.Array:
-        hidden = jax.nn.softplus(drive(params, visible)).sum(axis=1)
-        return -jnp.mean(hidden + visible @ params["decoder"]["bias"])
-
-    hidden_key, visible_key = jax.random.split(key)
-    chances = jax.nn.sigmoid(drive(params, patches))
-    mean = decode(s, params, jax.random.bernoulli(hidden_key, chances).astype(patches.dtype))
-    noise = jnp.sqrt(params["variance"]) * jax.random.normal(visible_key, mean.shape, mean.dtype)
-    surrogate = (
-        energy(patches)
-        - energy(jax.lax.stop_gradient(mean + noise))
-        + s.beta * sparsity(params, patches, chances, s.rho)
-        + s.weight_decay * squared_weights({"encoder": params["encoder"]})
-    )
-    return surrogate + jax.lax.stop_gradient(squared_error(mean, patches) - surrogate)
-
-
-LEARNER = Learner(
-    init,
-    lambda _, drive: jax.nn.sigmoid(drive),
-    settings=("rho", "beta", "weight_decay"),
-    loss=loss,
-    decode=decode,
-    rate=0.01,
-)
+LEARNER = BoltzmannMachine

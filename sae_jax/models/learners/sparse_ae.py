@@ -1,44 +1,59 @@
 """The KL-sparse autoencoder."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import logit
 
-from sae_jax.models.autoencoder import Params, init_autoencoder, sparse_cost
-from sae_jax.models.dictionary import linear_decode
-from sae_jax.models.learners import Learner
-
-
-def init(s: Any, key: jax.Array, patches: jax.Array) -> Params:
-    params = init_autoencoder(key, patches.shape[1], s.hidden)
-    # Units that start at their target rate skip the long first descent of the KL term.
-    params["encoder"]["bias"] += logit(s.rho)
-    return params
-
-
-def loss(s: Any, params: Params, _: jax.Array, patches: jax.Array) -> jax.Array:
-    if s.decoder == "sigmoid":
-        # A sigmoid reaches [0.1, 0.9], so shift the patches there and the biases to match.
-        kernel, bias = params["encoder"]["kernel"], params["encoder"]["bias"]
-        params = params | {"encoder": {"kernel": kernel, "bias": bias - 0.5 * kernel.sum(axis=0)}}
-        patches = patches + 0.5
-    return sparse_cost(
-        params, patches, rho=s.rho, beta=s.beta, weight_decay=s.weight_decay, decoder=s.decoder
-    )
-
-
-def decode(s: Any, params: Params, codes: jax.Array) -> jax.Array:
-    outputs = linear_decode(s, params, codes)
-    return jnp.tanh(outputs / 2) / 2 if s.decoder == "sigmoid" else outputs
-
-
-LEARNER = Learner(
-    init,
-    lambda _, drive: jax.nn.sigmoid(drive),
-    settings=("rho", "beta", "weight_decay", "decoder"),
-    loss=loss,
-    decode=decode,
-    rate=0.02,
+from sae_jax.models.autoencoder import (
+    Params,
+    init_autoencoder,
+    sparse_terms,
 )
+from sae_jax.models.learner import Learner, unitwise
+from sae_jax.models.networks import Layer
+from sae_jax.optimize.process import Terms
+from sae_jax.settings import Scalar, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseAutoencoder(Learner):
+    """Sigmoid codes and an untied decoder, on `sparse_cost`:
+
+        mean(|x_hat - x|^2) / 2 + weight_decay (|W1|^2 + |W2|^2) / 2 + beta sum KL(rho || rho_hat)
+
+    See Ng, "Sparse autoencoder", CS294A lecture notes (2011).
+    """
+
+    rho: Scalar = setting(0.02, "Target mean activation.", traced=True, above=0, below=1)
+    beta: Scalar = setting(3.0, "Weight of the KL penalty.", traced=True, at_least=0)
+    weight_decay: Scalar = setting(0.003, "Weight of the squared kernels.", traced=True, at_least=0)
+    decoder: str = setting("linear", "The decoder's output.", choices=("linear", "sigmoid"))
+    solvers = ("lbfgs", "adam")
+    rate = 0.02
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        params = init_autoencoder(key, x.shape[1], self.hidden)
+        # Units that start at their target rate skip the long first descent of the KL term.
+        params["encoder"]["bias"] += logit(self.rho)
+        return params
+
+    @unitwise
+    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(drive)
+
+    def decode(self, params: Params, codes: jax.Array) -> jax.Array:
+        outputs = super().decode(params, codes)
+        return jnp.tanh(outputs / 2) / 2 if self.decoder == "sigmoid" else outputs
+
+    def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
+        if self.decoder == "sigmoid":
+            # A sigmoid reaches [0.1, 0.9], so shift the patches there and the biases to match.
+            kernel, bias = params["encoder"]["kernel"], params["encoder"]["bias"]
+            params = params | {"encoder": {"kernel": kernel, "bias": bias - kernel.sum(axis=0) / 2}}
+            x = x + 0.5
+        return sparse_terms(params, x, self.rho, self.beta, self.weight_decay, self.decoder)
+
+
+LEARNER = SparseAutoencoder

@@ -1,31 +1,42 @@
-"""The k-sparse autoencoder (Makhzani and Frey, 2014), tied and with unit-norm filters."""
+"""The k-sparse autoencoder."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from sae_jax.models.autoencoder import Params, squared_error
-from sae_jax.models.dictionary import drive, linear_decode, tied_unit_init, with_unit_filters
-from sae_jax.models.learners import Learner
-
-
-def activate(s: Any, scores: jax.Array) -> jax.Array:
-    cut = jax.lax.top_k(jax.lax.stop_gradient(scores), s.active)[0].min(axis=-1, keepdims=True)
-    return jnp.where(scores >= cut, jax.nn.relu(scores), 0)
-
-
-def loss(s: Any, params: Params, _: jax.Array, patches: jax.Array) -> jax.Array:
-    return squared_error(linear_decode(s, params, activate(s, drive(params, patches))), patches)
-
-
-LEARNER = Learner(
-    tied_unit_init,
-    activate,
-    settings=("active",),
-    loss=loss,
-    decode=linear_decode,
-    constrain=with_unit_filters,
-    competitive=True,
-    rate=0.01,
+from sae_jax.models.autoencoder import (
+    Params,
 )
+from sae_jax.models.dictionary import (
+    tied_unit_init,
+    with_unit_filters,
+)
+from sae_jax.models.learner import Learner
+from sae_jax.models.networks import Layer
+from sae_jax.settings import setting
+
+
+@dataclasses.dataclass(frozen=True)
+class TopKAutoencoder(Learner):
+    """Tied, with unit-length filters. It minimises mean(|h W^T + c - x|^2) / 2, where h keeps the
+    `active` largest of relu(x W + b).
+
+    See Makhzani and Frey, "k-Sparse autoencoders" (2014).
+    """
+
+    active: int = setting(5, "Units kept for each row.", at_least=1)
+    rate = 0.01
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        return tied_unit_init(key, x, self.hidden)
+
+    def constrain(self, params: Params) -> Params:
+        return with_unit_filters(params)
+
+    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
+        largest = jax.lax.top_k(jax.lax.stop_gradient(drive), self.active)[0]
+        return jnp.where(drive >= largest.min(axis=-1, keepdims=True), jax.nn.relu(drive), 0)
+
+
+LEARNER = TopKAutoencoder

@@ -1,14 +1,13 @@
 """Presets of the `classify` study."""
 
-from typing import Any
 
-from sae_jax.studies.classify.settings import ClassifySettings
-from sae_jax.studies.study import Preset, Study
+from sae_jax.studies.presets import Preset
 
 _SLIDES = {
     "activation": "sigmoid",
     "optimizer": "sgd",
     "schedule": "constant",
+    "linear": 0.0,
     "batch_size": 10,
     "epochs": 100,
     "learning_rate": 0.1,
@@ -18,7 +17,7 @@ _SLIDES = {
     "layers": 1000,
     "corruption": 0.0,
 }
-_ROWS: dict[str, dict[str, Any]] = {
+_ROWS: dict[str, dict[str, object]] = {
     "ann100": {"method": "mlp", "layers": 100},
     "ann": {"method": "mlp"},
     "ae": {},
@@ -61,12 +60,3 @@ PRESETS = {
         },
     ),
 }
-
-STUDY = Study(
-    "classify",
-    "pre-train autoencoders, fine-tune a classifier",
-    ClassifySettings,
-    PRESETS,
-    metric="accuracy",
-    baseline="no pre-training",
-)

@@ -8,10 +8,18 @@ from sae_jax.studies.network_settings import PretrainingSettings
 
 @dataclasses.dataclass(frozen=True)
 class ClassifySettings(PretrainingSettings):
+    steps = {
+        'Task': "seed train_size labelled",
+        'Model': "method layers encoder activation linear",
+        'Pre-training': "pretrain_epochs pretrain_rate corruption tied rho beta penalise",
+        'Training': "epochs batch_size optimizer learning_rate schedule dropout input_dropout l1 l2 loss",
+        'Ladder': "noise denoising",
+    }
+
     method: str = setting(
         "stacked",
-        "No pre-training, greedy pre-training, or denoising while classifying.",
-        choices=("mlp", "stacked", "ladder"),
+        "Logistic regression, no pre-training, greedy pre-training, or a ladder network.",
+        choices=("linear", "mlp", "stacked", "ladder"),
     )
     loss: str = setting("cross_entropy", "Of the classifier.", choices=("cross_entropy", "squared"))
     penalise: str = setting(

@@ -1,98 +1,188 @@
 """The stages that train a classifier."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.typing import VariableDict
+from scipy.special import log_softmax
 
-from sae_jax.data import UNLABELLED
-from sae_jax.engine.tasks import Host, StageSettings, device_stage, host_stage
-from sae_jax.models import ladder, networks
-from sae_jax.ops.blocks import block_rows, map_blocks
-from sae_jax.optimize.minibatch import Stream
-from sae_jax.optimize.process import Process
+from sae_jax.data import UNLABELLED, Split
+from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
+from sae_jax.models import ladder
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.encoders import Network, Weights
+from sae_jax.models.linear import Affine, logistic_path
+from sae_jax.ops.batches import Report
+from sae_jax.ops.blocks import map_blocks
+from sae_jax.ops.scaling import Scaling
+from sae_jax.optimize.minibatch import Problem, Stream, stateless
+from sae_jax.optimize.process import Fit, Process, Terms
+from sae_jax.settings import Config, Scalar, traced
 from sae_jax.studies import pretraining, training
-from sae_jax.studies.scaling import Scaling, floats, to_compact_rows, to_rows
+from sae_jax.studies.holdout import Part, choose_penalty, compact_rows, held_out_splits
+from sae_jax.studies.training import Dropout, Optimising, floats
 
 _NORMALISING_ROWS = 4096
+_RIDGES = tuple(np.logspace(1, -6, 15))
 
 
-@host_stage()
-def examples(s: StageSettings, host: Host, scaling: Scaling) -> np.ndarray:
-    return to_compact_rows(host.data.train.x[: s.train_size], scaling)
-
-
-@host_stage()
-def labels(s: StageSettings, host: Host, scaling: Scaling) -> dict[str, Any]:
+class Labels(NamedTuple):
     """The only labels that reach training: the first `labelled`, and the validation split's."""
-    train, validation = host.data.train, host.data.validation
-    rows = np.flatnonzero(train.y[: s.train_size] != UNLABELLED)[: s.labelled].astype(np.int32)
-    held_out = {"x": to_rows(validation.x, scaling), "y": validation.y}
-    return {"rows": rows, "y": train.y[rows], "validation": held_out}
+
+    rows: np.ndarray | jax.Array
+    y: np.ndarray | jax.Array
+    validation_x: np.ndarray | jax.Array
+    validation_y: np.ndarray | jax.Array
 
 
-def _class_loss(kind: str, logits: jax.Array, y: jax.Array) -> jax.Array:
-    targets = jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype)
-    if kind == "squared":
-        return jnp.sum((jax.nn.softmax(logits) - targets) ** 2) / len(y)
-    return optax.softmax_cross_entropy(logits, targets).mean()
+class FirstLabels(Config):
+    labelled: int | None
+    classes: int
+
+    def rows(self, train: Split) -> np.ndarray:
+        return np.flatnonzero(train.y != UNLABELLED)[: self.labelled].astype(np.int32)
 
 
-def _scorer(s: StageSettings, validation: dict[str, Any]) -> Any:
-    def accuracy(layers: list[networks.Layer]) -> jax.Array:
-        forward = functools.partial(networks.forward, layers, s.activation)
-        logits = map_blocks(forward, validation["x"], block_rows(max(s.layers)))
-        return jnp.mean(logits.argmax(axis=1) == validation["y"], dtype=float)
-
-    return accuracy if len(validation["y"]) else None
+@host_stage
+def examples(_: Nothing, __: Report, part: Part, scaling: Scaling) -> np.ndarray:
+    return compact_rows(part.train.x, scaling)
 
 
-@device_stage()
-def fine_tune(s: StageSettings, x: jax.Array, known: dict[str, Any], *stack: Any) -> Process:
-    def init(key: jax.Array) -> list[networks.Layer]:
-        *hidden, output = networks.init_layers(
-            key, [x.shape[1], *s.layers, s.classes], s.activation
-        )
-        pretrained = pretraining.encoders([fit["params"] for fit in stack])
-        return [*(pretrained or hidden), jax.tree.map(jnp.zeros_like, output)]
-
-    def loss(layers: list[networks.Layer], key: jax.Array, rows: jax.Array) -> jax.Array:
-        logits = networks.forward(
-            layers, s.activation, floats(x[known["rows"][rows]]), training.noise_of(s, key)
-        )
-        return _class_loss(s.loss, logits, known["y"][rows])
-
-    stream = Stream(len(known["y"]), s.batch_size)
-    return training.train(s, loss, init, [stream], score=_scorer(s, known["validation"]))
+@host_stage
+def labels(c: FirstLabels, _: Report, part: Part, scaling: Scaling) -> Labels:
+    rows, validation = c.rows(part.train), part.validation
+    return Labels(rows, part.train.y[rows], scaling.rows(validation.x), validation.y)
 
 
-@device_stage()
-def train_ladder(s: StageSettings, x: jax.Array, known: dict[str, Any]) -> Process:
-    network = ladder.Ladder((x.shape[1], *s.layers, s.classes))
-    streams = [Stream(len(x), s.batch_size)]
-    if len(known["y"]) < len(x):
-        streams.append(Stream(len(known["y"]), max(2, s.batch_size // 2)))
+def cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of each row."""
+    return -log_softmax(logits, axis=1)[np.arange(len(y)), y]
 
-    def loss(params: Any, key: jax.Array, rows: jax.Array, *labelled: jax.Array) -> jax.Array:
-        def noisy_pass(batch: jax.Array, key: jax.Array) -> Any:
-            return network.apply({"params": params}, batch, key, s.noise)
 
-        clean, (first, second) = floats(x[rows]), jax.random.split(key)
-        logits, denoised = noisy_pass(clean, first)
-        error = jnp.mean((denoised - clean) ** 2)
-        if labelled:
-            (rows,) = labelled
-            logits, _ = noisy_pass(floats(x[known["rows"][rows]]), second)
-        return _class_loss(s.loss, logits, known["y"][rows]) + s.denoising * error
+class Logistic(NamedTuple):
+    affine: Affine
+    ridge: float
+
+
+@kept
+@host_stage
+def fit_logistic(c: FirstLabels, report: Report, part: Part, scaling: Scaling) -> Logistic:
+    """Logistic regression, with the ridge that gives the least held-out cross-entropy."""
+
+    def scaled(split: Split, rows: np.ndarray | slice) -> Split:
+        return Split(scaling.rows(split.x[rows]), split.y[rows], split.ids[rows], split.groups[rows])
+
+    train = scaled(part.train, c.rows(part.train))
+    splits = held_out_splits(train, scaled(part.validation, slice(None)))
+    paths = [functools.cache(logistic_path(fit.x, fit.y, c.classes)) for fit, _ in splits]
+
+    def loss(models: list[Affine]) -> float:
+        pairs = zip(models, splits, strict=True)
+        return sum(cross_entropy(model(held.x), held.y).sum() for model, (_, held) in pairs)
+
+    ridge, _ = choose_penalty(_RIDGES, paths, loss, report, patience=2)
+    whole = paths[0] if splits[0][0] is train else logistic_path(train.x, train.y, c.classes)
+    return Logistic(whole(ridge), float(ridge))
+
+
+class Classifying(Config):
+    network: Network
+    optimising: Optimising
+    loss: str
+    chosen_by: str | None
+    """`accuracy`, or `loss` where too few rows validate for that; None keeps the last epoch."""
+
+    def class_loss(self, logits: jax.Array, y: jax.Array) -> jax.Array:
+        targets = jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype)
+        if self.loss == "squared":
+            return jnp.sum((jax.nn.softmax(logits) - targets) ** 2) / len(y)
+        return optax.softmax_cross_entropy(logits, targets).mean()
+
+    def scorer(self, known: Labels) -> Callable[[Weights], jax.Array] | None:
+        def score(weights: Weights) -> jax.Array:
+            forward, y = functools.partial(self.network.outputs, weights), jnp.asarray(known.validation_y)
+            logits = map_blocks(forward, jnp.asarray(known.validation_x), self.network.block_rows)
+            if self.chosen_by == "loss":
+                return -self.class_loss(logits, y)
+            return jnp.mean(logits.argmax(axis=1) == y, dtype=float)
+
+        return score if self.chosen_by else None
+
+
+class FineTuning(Config):
+    classifying: Classifying
+    dropout: Dropout
+
+
+@device_stage
+def fine_tune(
+    c: FineTuning, x: jax.Array, known: Labels, guide: Fit[Weights] | None, *stack: Fit[Params]
+) -> Process[Fit[Weights]]:
+    network = c.classifying.network
+
+    def init(key: jax.Array) -> tuple[Weights, VariableDict | None]:
+        weights, statistics = network.init(key)
+        *hidden, output = weights.layers
+        hidden = pretraining.encoders([fit.params for fit in stack]) or hidden
+        return weights._replace(layers=[*hidden, jax.tree.map(jnp.zeros_like, output)]), statistics
+
+    def step(
+        weights: Weights, statistics: VariableDict | None, key: jax.Array, rows: Sequence[jax.Array]
+    ) -> tuple[Terms, VariableDict | None]:
+        batch, y = floats(x[known.rows[rows[0]]]), jnp.asarray(known.y)[rows[0]]
+        logits, statistics = network.train(weights, statistics, batch, c.dropout.noise(key))
+        return {"classification": c.classifying.class_loss(logits, y)}, statistics
 
     return training.train(
-        s,
-        loss,
-        lambda key: network.init(key, floats(x[:2]), key, 0.0)["params"],
+        c.classifying.optimising,
+        Problem(init, step, Weights.with_statistics),
+        [Stream(len(known.y), c.classifying.optimising.batch_size)],
+        score=c.classifying.scorer(known),
+        guide=guide,
+    )
+
+
+class Denoising(Config):
+    classifying: Classifying
+    noise: Scalar = traced()
+    denoising: Scalar = traced()
+
+
+@device_stage
+def train_ladder(
+    c: Denoising, x: jax.Array, known: Labels, guide: Fit[Weights] | None
+) -> Process[Fit[Weights]]:
+    network = ladder.Ladder((x.shape[1], *c.classifying.network.widths))
+    streams = [Stream(len(x), batch := c.classifying.optimising.batch_size)]
+    if len(known.y) < len(x):
+        streams.append(Stream(len(known.y), max(2, batch // 2)))
+
+    def loss(params: VariableDict, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
+        def noisy_pass(batch: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return network.bind({"params": params})(batch, key, c.noise)
+
+        clean, (first, second) = floats(x[rows[0]]), jax.random.split(key)
+        logits, denoised = noisy_pass(clean, first)
+        if len(rows) > 1:
+            logits, _ = noisy_pass(floats(x[known.rows[rows[1]]]), second)
+        return {
+            "classification": c.classifying.class_loss(logits, jnp.asarray(known.y)[rows[-1]]),
+            "denoising": c.denoising * jnp.mean((denoised - clean) ** 2),
+        }
+
+    def export(params: VariableDict, _: None) -> Weights:
+        return Weights(ladder.to_layers(params, floats(x[:_NORMALISING_ROWS])))
+
+    problem = stateless(lambda key: network.init(key, floats(x[:2]), key, 0.0)["params"], loss)
+    return training.train(
+        c.classifying.optimising,
+        Problem(problem.init, problem.step, export),
         streams,
-        score=_scorer(s, known["validation"]),
-        export=lambda params: ladder.to_layers(params, floats(x[:_NORMALISING_ROWS])),
+        score=c.classifying.scorer(known),
+        guide=guide,
     )

@@ -1,14 +1,13 @@
 """Presets of the `correlate` study."""
 
-from sae_jax.studies.correlate.settings import CorrelateSettings
-from sae_jax.studies.study import Preset, Study
+from sae_jax.studies.presets import Preset
 
 PRESETS = {
     "andrew": Preset(
         "Andrew et al. (2013)",
         "28.5, 43.8 and 45.1 on MNIST halves",
         "3 min",
-        {"components": 50},
+        {"components": 50, "ridge": 1e-4},
         {
             "cca": {"method": "cca"},
             "kcca": {"method": "kcca", "ridge": 1e-6},
@@ -42,12 +41,3 @@ PRESETS = {
         },
     ),
 }
-
-STUDY = Study(
-    "correlate",
-    "correlated codes of two views",
-    CorrelateSettings,
-    PRESETS,
-    metric="correlation",
-    baseline="linear CCA",
-)

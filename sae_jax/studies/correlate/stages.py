@@ -1,133 +1,228 @@
 """The stages that learn correlated codes. Each ends with a linear CCA on the training codes."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax.typing import VariableDict
 
-from sae_jax.engine.tasks import StageSettings, device_stage
+from sae_jax.data import Split
+from sae_jax.engine.tasks import device_stage, host_stage, kept
 from sae_jax.models import networks
+from sae_jax.models.encoders import Network, Weights
+from sae_jax.models.linear import cca_path
+from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.ops import kernels
-from sae_jax.ops.blocks import block_rows, map_blocks
-from sae_jax.ops.correlation import (
-    column_correlations,
-    excess_leverage,
-    fit_cca,
-    project,
-    total_correlation,
-)
+from sae_jax.ops.batches import Report
+from sae_jax.ops.blocks import map_blocks
+from sae_jax.ops.compiler import exact_dot, is_off
+from sae_jax.ops.correlation import Projection, column_correlations, excess_leverage, fit_cca, project
 from sae_jax.ops.random import keys
+from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize import lbfgs
-from sae_jax.optimize.minibatch import Stream
-from sae_jax.optimize.process import DIVERGED, OK, Process, all_finite, once
-from sae_jax.studies import training, views
+from sae_jax.optimize.minibatch import Problem, Stream
+from sae_jax.optimize.process import Fit, Process, Terms, all_finite, once, status_if
+from sae_jax.settings import Chosen, Config, Scalar, known, traced
+from sae_jax.studies import training
+from sae_jax.studies.holdout import Part, choose_penalty, held_out_splits
+from sae_jax.studies.training import Dropout, Optimising
+from sae_jax.studies.views import Pairs, Warping
 
 _CHECKED_ROWS = 4096
+_RIDGES = (*np.logspace(3, -4, 15), 1e-6, 1e-8, 1e-10, 1e-12)
+Statistics = list[VariableDict | None]
 
 
-def _with_status(encoders: list[dict[str, Any]], status: Any = OK) -> dict[str, Any]:
-    return {"views": encoders, "status": jnp.where(all_finite(encoders), status, DIVERGED)}
+class Encoder(NamedTuple):
+    """Of one view: a network or a kernel, if any, and then the projection."""
+
+    cca: Projection | None = None
+    network: Weights | None = None
+    decoder: list[networks.Layer] | None = None
+    basis: kernels.Basis | None = None
 
 
-@device_stage()
-def linear_cca(s: StageSettings, pairs: dict[str, Any]) -> Process:
-    return once(lambda: _with_status(fit_cca(pairs["train"], s.components, s.ridge)))
+Codes = Fit[list[Encoder]]
 
 
-@device_stage()
-def kernel_cca(s: StageSettings, pairs: dict[str, Any]) -> Process:
-    def on_landmarks(space: dict[str, Any], cca: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "basis": space["basis"],
-            "mean": jnp.matmul(space["factor"], cca["mean"], precision="highest"),
-            "projection": kernels.to_landmark_weights(space["factor"], cca["projection"]),
-        }
+def _closed_form(encoders: list[Encoder]) -> Codes:
+    return Fit(encoders, jnp.zeros(()), {}, status_if(all_finite(encoders)))
 
-    def fit() -> dict[str, Any]:
-        a, b = (kernels.nystrom(view, "rbf", s.gamma, s.landmarks) for view in pairs["train"])
-        ccas = fit_cca([a["features"], b["features"]], s.components, s.ridge)
-        return _with_status([on_landmarks(a, ccas[0]), on_landmarks(b, ccas[1])])
+
+class Linear(Config):
+    components: int
+    ridge: Scalar | None = traced()
+
+
+class LinearCodes(NamedTuple):
+    projections: list[Projection]
+    ridge: float
+
+
+@kept
+@host_stage
+def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> LinearCodes:
+    def scaled(split: Split) -> Split:
+        return Split(scalings[0].rows(split.x), scalings[1].rows(split.y), split.ids, split.groups)
+
+    train = scaled(part.train)
+    whole = cca_path(train.x, train.y, c.components)
+    if c.ridge is not None:
+        return LinearCodes(whole(float(c.ridge)), float(c.ridge))
+    splits = held_out_splits(train, scaled(part.validation))
+
+    def shortfall(models: list[list[Projection]]) -> float:
+        codes = [
+            [(v - cca.mean) @ cca.projection for cca, v in zip(ccas, held.views, strict=True)]
+            for ccas, (_, held) in zip(models, splits, strict=True)
+        ]
+        return -column_correlations(*(np.concatenate(view) for view in zip(*codes, strict=True))).sum()
+
+    paths = [whole if fit is train else cca_path(fit.x, fit.y, c.components) for fit, _ in splits]
+    ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
+    return LinearCodes(whole(ridge), float(ridge))
+
+
+class Kernel(Config):
+    linear: Linear
+    landmarks: int
+    gamma: Scalar = traced()
+
+
+@device_stage
+def kernel_cca(c: Kernel, pairs: Pairs) -> Process[Codes]:
+    def on_landmarks(space: kernels.Space, cca: Projection) -> Encoder:
+        weights = kernels.to_landmark_weights(space.factor, cca.projection)
+        return Encoder(Projection(exact_dot(space.factor, cca.mean), weights), basis=space.basis)
+
+    def fit() -> Codes:
+        spaces = [kernels.nystrom(view, "rbf", c.gamma, c.landmarks) for view in pairs.train]
+        ccas = fit_cca([space.features for space in spaces], c.linear.components, known(c.linear.ridge))
+        return _closed_form(list(map(on_landmarks, spaces, ccas)))
 
     return once(fit)
 
 
-def _codes(s: StageSettings, params: list[dict[str, Any]], both: Any) -> list[jax.Array]:
-    def encode(layers: list[networks.Layer], x: jax.Array) -> jax.Array:
-        # Under a gradient, recomputing each block is quicker than holding all of them.
-        forward = jax.checkpoint(functools.partial(networks.forward, layers, s.activation))
-        return map_blocks(forward, x, block_rows(max(s.layers)))
+class Deep(Config):
+    """What both solvers train."""
 
-    return [encode(view["layers"], x) for view, x in zip(params, both, strict=True)]
+    first: Network
+    second: Network
+    objective: Chosen[Objective]
+    linear: Linear
+    leverage: Scalar = traced()
+    correlation_weight: Scalar | None = traced()
+    """Against reconstruction; None for no decoders."""
 
+    @property
+    def networks(self) -> tuple[Network, Network]:
+        return self.first, self.second
 
-def _loss(s: StageSettings, params: Any, batch: Any, codes: list[jax.Array]) -> jax.Array:
-    top = s.components if s.components < s.outputs else None
-    correlation = total_correlation(
-        *codes, ridge=s.ridge, squared=s.objective == "squares", top=top
-    )
-    # The shortfall from perfect correlation: the same gradient, and a curve for a log scale.
-    shortfall = s.components - correlation
-    if s.solver == "minibatch":
-        shortfall += excess_leverage(codes[0], s.ridge) + excess_leverage(codes[1], s.ridge)
-    if s.method == "dcca":
-        return shortfall
-    errors = [
-        jnp.sum((networks.forward(view["decoder"], s.activation, code) - x) ** 2) / len(x)
-        for view, code, x in zip(params, codes, batch, strict=True)
-    ]
-    return errors[0] + errors[1] + s.correlation_weight * shortfall
+    def init(self, key: jax.Array) -> tuple[list[Encoder], Statistics]:
+        encoders, statistics = [], []
+        for network, (up, down) in zip(self.networks, jax.random.split(key, (2, 2)), strict=True):
+            weights, own = network.init(up)
+            widths = [*reversed(network.widths), int(np.prod(network.shape))]
+            has_decoder = self.correlation_weight is not None
+            decoder = networks.init_layers(down, widths, network.activation) if has_decoder else None
+            encoders.append(Encoder(network=weights, decoder=decoder))
+            statistics.append(own)
+        return encoders, statistics
 
+    def codes(self, encoders: list[Encoder], views: Sequence[jax.Array]) -> list[jax.Array]:
+        def encode(network: Network, encoder: Encoder, x: jax.Array) -> jax.Array:
+            # Under a gradient, recomputing each block is quicker than holding all of them.
+            forward = jax.checkpoint(functools.partial(network.outputs, known(encoder.network)))
+            return map_blocks(forward, x, network.block_rows)
 
-@device_stage()
-def deep_cca(s: StageSettings, pairs: dict[str, Any]) -> Process:
-    train = pairs["train"]
+        return list(map(encode, self.networks, encoders, views))
 
-    def init(key: jax.Array) -> list[dict[str, Any]]:
-        params = []
-        for x, hidden, (up, down) in zip(
-            train, (s.layers, s.layers2), jax.random.split(key, (2, 2)), strict=True
-        ):
-            widths = [x.shape[1], *hidden, s.outputs]
-            params.append({"layers": networks.init_layers(up, widths, s.activation)})
-            if s.method == "correlated_ae":
-                params[-1]["decoder"] = networks.init_layers(down, widths[::-1], s.activation)
-        return params
-
-    def batch_loss(params: Any, key: jax.Array, rows: jax.Array) -> jax.Array:
-        warp_key, *noise_keys = jax.random.split(key, 3)
-        batch = views.warped_batch(s, warp_key, train, rows)
-        codes = [
-            networks.forward(view["layers"], s.activation, x, training.noise_of(s, noise_key))
-            for view, x, noise_key in zip(params, batch, noise_keys, strict=True)
+    def loss(self, encoders: list[Encoder], batch: Sequence[jax.Array], codes: Sequence[jax.Array]) -> Terms:
+        terms = self.objective.build().loss(codes[0], codes[1])
+        if not is_off(self.leverage):
+            excess = [excess_leverage(code, known(self.linear.ridge)) for code in codes]
+            terms = terms | {"leverage": self.leverage * (excess[0] + excess[1])}
+        if self.correlation_weight is None:
+            return terms
+        rebuilt = [
+            Rebuilt(networks.forward(known(encoder.decoder), self.first.activation, code), x, bounded=False)
+            for encoder, code, x in zip(encoders, codes, batch, strict=True)
         ]
-        return _loss(s, params, batch, codes)
+        return correlated_autoencoder_loss(rebuilt, terms, self.correlation_weight)
 
-    def full_loss(params: Any) -> jax.Array:
-        kernels = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim == 2]
-        penalty = sum(s.l1 * jnp.abs(kernel).sum() + s.l2 * (kernel**2).sum() for kernel in kernels)
-        return _loss(s, params, train, _codes(s, params, train)) + penalty
+    def ccas(self, encoders: list[Encoder], views: Sequence[jax.Array]) -> list[Projection]:
+        return fit_cca(self.codes(encoders, views), self.linear.components, known(self.linear.ridge))
 
-    def score(params: Any) -> jax.Array:
+    def finish(self, pairs: Pairs, fit: Codes) -> Codes:
+        ccas = self.ccas(fit.params, pairs.train)
+        encoders = [view._replace(cca=cca) for view, cca in zip(fit.params, ccas, strict=True)]
+        return fit._replace(params=encoders, status=status_if(all_finite(encoders), fit.status))
+
+
+class Minibatches(Config):
+    deep: Deep
+    optimising: Optimising
+    dropout: Dropout
+    warping: Warping | None
+
+
+@device_stage
+def deep_cca(c: Minibatches, pairs: Pairs, guide: Codes | None) -> Process[Codes]:
+    def step(
+        encoders: list[Encoder], statistics: Statistics, key: jax.Array, rows: Sequence[jax.Array]
+    ) -> tuple[Terms, Statistics]:
+        warp_key, *noise_keys = jax.random.split(key, 3)
+        batch = [view[rows[0]] for view in pairs.train]
+        batch = c.warping(warp_key, batch) if c.warping else batch
+        passes = [
+            network.train(known(encoders[i].network), statistics[i], batch[i], c.dropout.noise(noise_keys[i]))
+            for i, network in enumerate(c.deep.networks)
+        ]
+        return c.deep.loss(encoders, batch, [code for code, _ in passes]), [own for _, own in passes]
+
+    def export(encoders: list[Encoder], statistics: Statistics) -> list[Encoder]:
+        pairs = zip(encoders, statistics, strict=True)
+        return [view._replace(network=known(view.network).with_statistics(own)) for view, own in pairs]
+
+    def score(encoders: list[Encoder]) -> jax.Array:
         """Held-out correlation, from samples of both splits."""
-        held_out = [x[:_CHECKED_ROWS] for x in pairs["validation"]]
-        codes = _codes(s, params, held_out)
-        ccas = fit_cca(_codes(s, params, [x[:_CHECKED_ROWS] for x in train]), s.components, s.ridge)
+        codes = c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in pairs.validation])
+        ccas = c.deep.ccas(encoders, [x[:_CHECKED_ROWS] for x in pairs.train])
         return column_correlations(*map(project, codes, ccas)).sum()
 
-    def finish(fit: dict[str, Any]) -> dict[str, Any]:
-        ccas = fit_cca(_codes(s, fit["params"], train), s.components, s.ridge)
-        encoders = [view | cca for view, cca in zip(fit["params"], ccas, strict=True)]
-        return _with_status(encoders, fit["status"]) | {"history": fit["history"]}
+    # Choosing the autoencoder's epoch by correlation alone would undo its trade-off.
+    chooses = len(pairs.validation[0]) > 1 and c.deep.correlation_weight is None
+    return training.train(
+        c.optimising,
+        Problem(c.deep.init, step, export),
+        [Stream(len(pairs.train[0]), c.optimising.batch_size)],
+        score=score if chooses else None,
+        guide=guide,
+    ).then(functools.partial(c.deep.finish, pairs))
 
-    if s.solver == "lbfgs":
-        flops = (
-            16 * len(train[0]) * networks.weight_count([train[0].shape[1], *s.layers, s.outputs])
-        )
-        process = lbfgs.minimise(full_loss, lambda: init(keys(s.seed)[0]), s.epochs, flops)
-    else:
-        # Choosing the autoencoder's epoch by correlation alone would undo its trade-off.
-        chosen_by = score if s.method == "dcca" else None
-        stream = Stream(len(train[0]), s.batch_size)
-        process = training.train(s, batch_loss, init, [stream], score=chosen_by)
-    return process.then(finish)
+
+class FullBatch(Config):
+    deep: Deep
+    epochs: int
+    seed: int = traced()
+    l1: Scalar = traced()
+    l2: Scalar = traced()
+
+
+@device_stage
+def deep_cca_by_lbfgs(c: FullBatch, pairs: Pairs) -> Process[Codes]:
+    def loss(encoders: list[Encoder]) -> Terms:
+        terms = c.deep.loss(encoders, pairs.train, c.deep.codes(encoders, pairs.train))
+        if is_off(c.l1) and is_off(c.l2):
+            return terms
+        weights = [leaf for leaf in jax.tree.leaves(encoders) if leaf.ndim > 1]
+        penalty = sum(c.l1 * jnp.abs(w).sum() + c.l2 * (w**2).sum() for w in weights)
+        return terms | {"penalty": jnp.asarray(penalty)}
+
+    rows, inputs = pairs.train[0].shape
+    flops = 16 * rows * networks.weight_count([inputs, *c.deep.first.widths])
+    process = lbfgs.minimise(loss, lambda: c.deep.init(keys(c.seed)[0])[0], c.epochs, flops)
+    return process.then(functools.partial(c.deep.finish, pairs))

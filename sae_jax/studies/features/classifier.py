@@ -1,118 +1,139 @@
 """The stages from a feature matrix to a cross-validated SVM."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from sae_jax.engine.tasks import StageSettings, Task, device_stage
+from sae_jax.engine.tasks import Cost, Task, device_stage, host_stage, kept
 from sae_jax.models import svm
 from sae_jax.ops import kernels
+from sae_jax.ops.batches import Report, in_batches
+from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Process, once
+from sae_jax.settings import Config, Scalar, traced
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.model import in_blocks
 
 GAMMAS = (0.25, 1.0, 4.0)
 _HOLD_OUT_PARTS = 5
-_VARIANCE_FLOOR = 1e-4
-"""Of the mean variance: a constant column stays zero, and a nearly constant one stays small."""
-_BLOCK_VALUES = 2**18
 
 
-def standardise(x: np.ndarray) -> dict[str, np.ndarray]:
-    """Give the columns of `x` zero mean and unit variance in place; returns what it took."""
-    blocks = np.array_split(x, min(len(x), max(1, x.size // _BLOCK_VALUES)))
-    total = sum((block.sum(axis=0) for block in blocks), np.zeros(x.shape[1]))
-    mean = (total / len(x)).astype(x.dtype)
-    squares = np.zeros(x.shape[1])
-    for block in blocks:
-        block -= mean
-        squares += np.einsum("ij,ij->j", block, block)
-    spread = np.sqrt((squares + _VARIANCE_FLOOR * squares.mean()) / len(x))
-    scale = np.where(spread > 0, spread, 1).astype(x.dtype)
-    x /= scale
-    return {"mean": mean, "scale": scale}
+class Labelled(NamedTuple):
+    """The input of `classifier_task`."""
+
+    examples: svm.Examples
+    scaling: Scaling
+    basis: kernels.Basis | None = None
+    factor: jax.Array | None = None
 
 
-def labelled_features(x: np.ndarray, labels: np.ndarray, moments: dict[str, Any]) -> dict[str, Any]:
-    """The input of `classifier_tasks`."""
-    # Dealing the examples of each class out in turn stratifies the folds.
-    turn = np.argsort(np.argsort(labels, kind="stable")).astype(np.int32)
-    return {"examples": svm.Examples(x, labels, turn), "moments": moments}
+class Head(NamedTuple):
+    """From features to class scores."""
+
+    scaling: Scaling
+    weights: jax.Array
+    basis: kernels.Basis | None = None
 
 
-@device_stage()
-def kernel_features(s: StageSettings, given: dict[str, Any]) -> Process:
-    def embed() -> dict[str, Any]:
-        space = kernels.nystrom(given["examples"].x, s.classifier, s.gamma, s.landmarks)
-        return given | {"examples": given["examples"]._replace(x=space.pop("features"))} | space
+class Classifier(NamedTuple):
+    head: Head
+    solution: svm.Solution
+    gamma: float | None = None
+
+
+def labelled(x: np.ndarray, labels: np.ndarray, groups: np.ndarray, scaling: Scaling) -> Labelled:
+    """`x` is scaled already."""
+    groups = groups if len(np.unique(groups)) > 1 else np.arange(len(x))
+    _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
+    # Dealing the groups of each class out in turn stratifies the folds.
+    turn = np.lexsort((first, labels[first])).argsort()[unit].astype(np.int32)
+    return Labelled(svm.Examples(*jax.device_put((x, labels, turn))), scaling)
+
+
+class Kernel(Config):
+    classifier: str
+    landmarks: int
+    gamma: Scalar = traced()
+
+
+@device_stage
+def kernel_features(c: Kernel, given: Labelled) -> Process[Labelled]:
+    def embed() -> Labelled:
+        space = kernels.nystrom(given.examples.x, c.classifier, c.gamma, c.landmarks)
+        examples = given.examples._replace(x=space.features)
+        return Labelled(examples, given.scaling, space.basis, space.factor)
 
     return once(embed)
 
 
-@device_stage(keep=True)
-def fit_svm(s: StageSettings, given: dict[str, Any]) -> Process:
-    examples = given["examples"]
-    examples = examples._replace(fold=examples.fold % (s.folds if s.folds > 1 else _HOLD_OUT_PARTS))
-
-    def to_head(fit: dict[str, Any]) -> dict[str, Any]:
-        head = given["moments"] | {"weights": fit.pop("weights")}
-        if "basis" in given:
-            on_landmarks = kernels.to_landmark_weights(given["factor"], head["weights"][:-1])
-            head |= {"weights": head["weights"].at[:-1].set(on_landmarks), "basis": given["basis"]}
-        return fit | {"head": head}
-
-    return svm.fit(examples, s.classes, s.folds, s.svm_c).then(to_head)
+class Margin(Config):
+    classes: int
+    folds: int
+    svm_c: Scalar | None = traced()
 
 
-def gammas(s: Any) -> tuple[float, ...]:
-    return GAMMAS if s.gamma is None else (s.gamma,)
+@kept
+@device_stage
+def fit_svm(c: Margin, given: Labelled) -> Process[Classifier]:
+    fold = given.examples.fold % (c.folds if c.folds > 1 else _HOLD_OUT_PARTS)
+
+    def with_head(solution: svm.Solution) -> Classifier:
+        weights = solution.weights
+        if given.factor is not None:
+            weights = weights.at[:-1].set(kernels.to_landmark_weights(given.factor, weights[:-1]))
+        return Classifier(Head(given.scaling, weights, given.basis), solution)
+
+    return svm.fit(given.examples._replace(fold=fold), c.classes, c.folds, c.svm_c).then(with_head)
 
 
-def classifier_tasks(
-    s: FeaturesSettings, features: Task, rows: int, width: int, classes: int
-) -> dict[str, Task]:
-    """One SVM, or one for each gamma, on the (rows, width) matrix of `features`."""
+class Gammas(Config):
+    values: Sequence[float]
 
-    def svm_on(source: Task, width: int) -> Task:
+
+@host_stage
+def choose_gamma(c: Gammas, _: Report, *fits: Classifier) -> Classifier:
+    best = int(np.argmax([fit.solution.score for fit in fits]))
+    return fits[best]._replace(gamma=c.values[best])
+
+
+def classifier_task(
+    s: FeaturesSettings, features: Task[Labelled], rows: int, width: int, classes: int
+) -> Task[Classifier]:
+    """An SVM on the (rows, width) matrix of `features`; for a kernel, the best of its gammas."""
+
+    def svm_on(source: Task[Labelled], width: int) -> Task[Classifier]:
         columns, rank = (s.folds + 1) * classes, min(width, svm.PRECONDITIONER_RANK)
         passes = 40 if s.svm_c else 120
-        return fit_svm(
-            s.pick("svm_c", "folds", classes=classes),
-            source,
+        cost = Cost(
             flops=rows * width * (4 * passes * (columns + 40) + rank),
             memory=4 * (rows * (width + columns) + width * (4 * rank + 64 * columns)),
         )
+        return fit_svm(Margin.of(s, classes=classes), source, cost=cost)
 
     if s.classifier == "linear":
-        return {"svm": svm_on(features, width)}
-    marks = min(s.landmarks, rows)
-    spaces = [
-        kernel_features(
-            s.pick("classifier", "landmarks", gamma=gamma),
-            features,
-            flops=rows * marks * (2 * width + 2 * marks),
-            memory=4 * (rows * (width + marks) + marks * (width + 3 * marks)),
-        )
-        for gamma in gammas(s)
-    ]
-    return {f"svm{index}": svm_on(space, marks) for index, space in enumerate(spaces)}
+        return svm_on(features, width)
+    marks, gammas = min(s.landmarks, rows), GAMMAS if s.gamma is None else (s.gamma,)
+    cost = Cost(
+        flops=rows * marks * (2 * width + 2 * marks),
+        memory=4 * (rows * (width + marks) + marks * (width + 3 * marks)),
+    )
+    spaces = [kernel_features(Kernel.of(s, gamma=gamma), features, cost=cost) for gamma in gammas]
+    return choose_gamma(Gammas(values=gammas), *(svm_on(space, marks) for space in spaces))
 
 
-def chosen_svm(s: FeaturesSettings, results: dict[str, Any]) -> dict[str, Any]:
-    """The fit with the best held-out score, with the `gamma` of a kernel."""
-    if s.classifier == "linear":
-        return results["svm"]
-    fits = [results[f"svm{index}"] | {"gamma": gamma} for index, gamma in enumerate(gammas(s))]
-    return max(fits, key=lambda fit: np.nan_to_num(fit["score"]))
+class _Decision(Config):
+    classifier: str
+    weights: jax.Array = traced()
+    basis: kernels.Basis | None = traced()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.basis is not None:
+            x = kernels.similarities(x, self.classifier, self.basis)
+        return svm.decision(self.weights, x)
 
 
-def _decide(classifier: str, head: dict[str, Any], x: jax.Array) -> jax.Array:
-    x = (x - head["mean"]) / head["scale"]
-    if classifier != "linear":
-        x = kernels.similarities(x, classifier, head["basis"])
-    return svm.decision(head["weights"], x)
-
-
-def svm_scores(classifier: str, head: dict[str, Any], features: np.ndarray) -> np.ndarray:
-    return in_blocks(_decide, classifier, head, features, lambda block: block)
+def svm_scores(classifier: str, head: Head, features: np.ndarray) -> np.ndarray:
+    decision = _Decision(classifier=classifier, weights=head.weights, basis=head.basis)
+    size = min(1024, 2 ** (24 - min(features.shape[1].bit_length(), 20)))
+    return in_batches(_Decision.__call__, decision, features, prepare=head.scaling.rows, size=size)

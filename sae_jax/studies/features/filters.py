@@ -1,117 +1,144 @@
-"""The stages from images to pooled features."""
+"""The stages from images to filters."""
 
-import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data import Dataset
-from sae_jax.engine.tasks import Host, StageSettings, Task, device_stage, host_stage
-from sae_jax.models import filter_learning, learners
-from sae_jax.models.extraction import Extractor, to_pixels
+from sae_jax.engine.tasks import Cost, Task, device_stage, host_stage, kept
+from sae_jax.models import learning
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.extraction import Convolution, Extractor, Filters, to_pixels
+from sae_jax.models.learner import Learner
+from sae_jax.models.learners import LEARNERS
+from sae_jax.models.learning import Adam, Learning, Measures
+from sae_jax.models.patch_codes import PatchCode, Whitening
 from sae_jax.ops import patches as patch_ops
-from sae_jax.ops.compiler import compile_program, exact_dot
+from sae_jax.ops.batches import Report
+from sae_jax.ops.compiler import compile_program
+from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.whitening import whitening_matrix
-from sae_jax.optimize.process import Process
-from sae_jax.settings import Picked
+from sae_jax.optimize.process import Fit, History, Process
+from sae_jax.settings import Chosen, Config, known
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.scaling import Scaling, scaling_task
+from sae_jax.studies.holdout import Part, View, scale
 
 _SHOWN_PATCHES = 100
-_SAMPLING = (
-    "seed", "train_size", "patch_images", "patches", "patch_size", "grayscale", "normalise",
-    "whiten", "whiten_epsilon",
-)  # fmt: skip
 
 
-@functools.partial(compile_program, static_argnums=(0, 1, 2))
-def _prepare(
-    grayscale: bool, normalise: str, whiten: str, epsilon: float, scaling: Scaling, raw: jax.Array
-) -> dict[str, Any]:
-    pixels = to_pixels(raw, scaling, grayscale)
+class Preparing(Config):
+    grayscale: bool
+    normalise: str
+    whiten: str
+    whiten_epsilon: float | None
+
+
+class Sampling(Config):
+    seed: int
+    patch_images: int | None
+    patches: int
+    patch_size: int
+    preparing: Preparing
+
+
+class Sample(NamedTuple):
+    patches: jax.Array
+    """Normalised and whitened."""
+    deviation: jax.Array
+    whitening: Whitening
+    shown: jax.Array
+
+
+class Learnt(NamedTuple):
+    filters: Filters
+    measures: Measures
+    shown: jax.Array
+    history: History
+    status: jax.Array
+
+
+@compile_program
+def _prepare(c: Preparing, scaling: Scaling, raw: jax.Array) -> Sample:
+    pixels = to_pixels(raw, scaling, c.grayscale)
     patches = pixels.reshape(len(raw), -1)
     deviation = jnp.sqrt(jnp.mean(patch_ops.centre(patches) ** 2))
-    patches = patch_ops.normalise(patches, normalise, deviation)
-    mean, matrix = jnp.zeros_like(patches[0]), jnp.eye(patches.shape[1])
-    if whiten != "none":
-        mean, matrix = patches.mean(axis=0), whitening_matrix(patches, whiten, epsilon)
-        patches = exact_dot(patches - mean, matrix)
-    front = scaling | {"deviation": deviation, "mean": mean, "whitening": matrix}
-    return {"patches": patches, "front": front, "shown": pixels[:_SHOWN_PATCHES]}
+    patches = patch_ops.normalise(patches, c.normalise, deviation)
+    whitening = Whitening(jnp.zeros_like(patches[0]), jnp.eye(patches.shape[1]))
+    if c.whiten_epsilon is not None:
+        matrix = whitening_matrix(patches, c.whiten, c.whiten_epsilon)
+        whitening = Whitening(patches.mean(axis=0), matrix)
+        patches = whitening(patches)
+    return Sample(patches, deviation, whitening, pixels[:_SHOWN_PATCHES])
 
 
-@host_stage()
-def sample_patches(s: StageSettings, host: Host, scaling: Scaling) -> Any:
-    images = host.data.train.x[: s.train_size][: s.patch_images]
-    raw = patch_ops.sample_patches(images, s.patch_size, s.patches, s.seed)
-    return _prepare(s.grayscale, s.normalise, s.whiten, s.whiten_epsilon, scaling, raw)
+@host_stage
+def sample_patches(c: Sampling, _: Report, part: Part, scaling: Scaling) -> Sample:
+    raw = patch_ops.sample_patches(part.train.x[: c.patch_images], c.patch_size, c.patches, c.seed)
+    return _prepare(c.preparing, scaling, jnp.asarray(raw))
 
 
-@device_stage(keep=True)
-def learn_filters(s: StageSettings, sample: dict[str, Any]) -> Process:
-    def describe(fit: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "weights": sample["front"] | fit["params"]["encoder"],
-            "measures": filter_learning.measure(s, fit["params"], sample["patches"]),
-            "shown": sample["shown"],
-            "history": fit["history"],
-            "status": fit["status"],
-        }
+@kept
+@device_stage
+def learn_filters(c: Learning, sample: Sample) -> Process[Learnt]:
+    def describe(fit: Fit[Params]) -> Learnt:
+        filters = Filters(sample.deviation, sample.whitening, fit.params)
+        measures = learning.measure(c, fit.params, sample.patches)
+        return Learnt(filters, measures, sample.shown, fit.history, fit.status)
 
-    return filter_learning.learn(s, sample["patches"]).then(describe)
+    return learning.learn(c, sample.patches).then(describe)
 
 
-@host_stage()
-def no_filters(_: StageSettings, __: Host, scaling: Scaling) -> Any:
-    return {"weights": scaling}
+def learner_of(s: FeaturesSettings) -> Chosen[Learner]:
+    return LEARNERS.choose(s.learner, s.values, hidden=s.hidden)
 
 
-def learner_settings(s: FeaturesSettings) -> Picked:
-    learner = learners.get(s.learner)
-    names = ["seed", "learner", "hidden", *learner.settings]
-    if learner.loss or learner.refit:
-        names.append("iterations")
-    if learner.loss:
-        names += ["solver", *(["batch_size", "learning_rate"] if s.solver == "adam" else [])]
-    return s.pick(*names)
+def learning_of(s: FeaturesSettings) -> Learning:
+    solvers = LEARNERS[s.learner].solvers
+    adam = Adam.of(s) if s.solver == "adam" and "adam" in solvers else None
+    iterations = s.iterations if solvers else None
+    return Learning(learner=learner_of(s), seed=s.seed, iterations=iterations, adam=adam)
 
 
-def patch_width(s: Any, data: Dataset) -> int:
-    return s.patch_size**2 * (1 if s.grayscale else data.train.x.shape[3])
+def patch_width(s: FeaturesSettings, part: Part) -> int:
+    return known(s.patch_size) ** 2 * (1 if s.grayscale else part.train.x.shape[3])
 
 
-def filters_task(s: Any, data: Dataset) -> Task:
-    if s.learner == "pixels":
-        return no_filters(s.pick(), scaling_task(s), flops=0, memory=0)
-    width, learner = patch_width(s, data), learners.get(s.learner)
-    size = 4 * s.patches * width
-    sample = sample_patches(
-        s.pick(*_SAMPLING), scaling_task(s), flops=100 * size, memory=4 * size + 16 * width**2
+def sample_task(s: FeaturesSettings, part: Part) -> Task[Sample]:
+    epsilon, width = None if s.whiten == "none" else s.whiten_epsilon, patch_width(s, part)
+    config = Sampling.of(s, preparing=Preparing.of(s, whiten_epsilon=epsilon))
+    cost = Cost(flops=400 * s.patches * width, memory=16 * width * (s.patches + width))
+    return sample_patches(config, part.task, scale(View(), part.task), cost=cost)
+
+
+def filters_task(s: FeaturesSettings, part: Part) -> Task[Learnt]:
+    config, width = learning_of(s), patch_width(s, part)
+    is_lloyd = "lloyd" in config.learner.kind.solvers
+    rows = s.batch_size if config.adam else s.patches
+    live_rows = min(s.patches, 50_000) if config.adam or is_lloyd else s.patches
+    cost = Cost(
+        flops=(6 if is_lloyd else 16) * (config.iterations or 0) * rows * width * s.hidden,
+        memory=4 * s.patches * width + 12 * live_rows * s.hidden + 240 * width * s.hidden,
     )
-    full_batch = learner.loss is not None and s.solver == "lbfgs"
-    rows = s.patches if full_batch or learner.refit else s.batch_size if learner.loss else 0
-    live_rows = s.patches if full_batch else min(s.patches, 50_000)
-    return learn_filters(
-        learner_settings(s),
-        sample,
-        flops=(6 if learner.refit else 16) * s.iterations * rows * width * s.hidden,
-        memory=size + 12 * live_rows * s.hidden + 240 * width * s.hidden,
-    )
+    return learn_filters(config, sample_task(s, part), cost=cost)
 
 
 def extractor_of(s: FeaturesSettings) -> Extractor:
     if s.learner == "pixels":
-        return Extractor.of(FeaturesSettings(learner="pixels", grayscale=s.grayscale, flip=s.flip))
-    own = s.extract_normalise == "same"
-    return Extractor.of(s, normalise=s.normalise if own else s.extract_normalise)
+        return Extractor.of(s, convolution=None)
+    code = PatchCode(
+        encoder=s.encoder,
+        learner=learner_of(s) if s.encoder == "own" else None,
+        threshold=s.threshold if s.encoder == "soft_threshold" else None,
+    )
+    normalise = s.normalise if s.extract_normalise == "same" else s.extract_normalise
+    return Extractor.of(s, convolution=Convolution.of(s, code=code, normalise=normalise))
 
 
-def filter_images(s: FeaturesSettings, learnt: dict[str, Any], most: int = 400) -> np.ndarray:
+def filter_images(s: FeaturesSettings, learnt: Learnt, most: int = 400) -> np.ndarray:
     """The first filters as images. PCA's coordinates are not pixels, so it is undone for them."""
-    kernel = learnt["weights"]["kernel"][:, :most]
+    kernel = np.asarray(learnt.filters.params["encoder"]["kernel"])[:, :most]
     if s.whiten == "pca":
-        axes = learnt["weights"]["whitening"]
+        axes = np.asarray(learnt.filters.whitening.matrix)
         kernel = axes / np.linalg.norm(axes, axis=0) @ kernel
-    return kernel.T.reshape(-1, *learnt["shown"].shape[1:])
+    return kernel.T.reshape(-1, *learnt.shown.shape[1:])

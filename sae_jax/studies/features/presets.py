@@ -1,7 +1,6 @@
 """Presets of the `features` study."""
 
-from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.study import Preset, Study
+from sae_jax.studies.presets import Preset
 
 _RAMESH = {
     "train_size": 20_000,
@@ -66,12 +65,3 @@ PRESETS = {
         _IMPROVED | {"hidden": 3520, "iterations": 5000, "flip": True, "svm_c": 9e-4},
     ),
 }
-
-STUDY = Study(
-    "features",
-    "learn patch filters, convolve and pool, classify",
-    FeaturesSettings,
-    PRESETS,
-    metric="accuracy",
-    baseline="pixels",
-)

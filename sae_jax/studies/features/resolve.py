@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from sae_jax.data import UNLABELLED, Dataset
-from sae_jax.errors import UsageError
-from sae_jax.models import learners
-from sae_jax.models.extraction import Extractor
+from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema
+from sae_jax.errors import UsageError, flag
+from sae_jax.models.learner import Learner
+from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.compiler import bfloat16_is_faster, in_x64
+from sae_jax.ops.patches import positions
 from sae_jax.ops.pooling import regions
+from sae_jax.settings import known
+from sae_jax.studies import holdout
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.scaling import is_images, training_rows
 
 _FULL_BATCH_ACTIVATIONS = 2e7
 _SAFE_EPSILON = 0.01
@@ -17,64 +19,66 @@ _SAFE_EPSILON = 0.01
 
 
 def resolve(s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
-    s = resolve_filters(s, data)
-    labels = data.train.y[: training_rows(s, data)]
+    s = resolve_filters(s, data.schemas[0])
+    labels = holdout.whole_part(s, holdout.smallest(data)).train.y
     check_classifier(s, labels[labels != UNLABELLED])
     return s
 
 
 def check_classifier(s: FeaturesSettings, labels: np.ndarray) -> None:
     if len(np.unique(labels)) < 2:
-        raise UsageError("The training examples hold fewer than two classes. Raise --train_size.")
+        raise UsageError(f"The training examples hold fewer than two classes. Raise {flag('train_size')}.")
     if not s.folds and (s.svm_c is None or (s.classifier != "linear" and s.gamma is None)):
         raise UsageError(
-            "--folds=0 leaves nothing to choose by. Give --svm_c (and --gamma for a kernel), or "
-            "raise --folds."
+            f"{s.named('folds')} leaves nothing to choose by. Give {flag('svm_c')} (and "
+            f"{flag('gamma')} for a kernel), or raise {flag('folds')}."
         )
-    if s.folds > len(labels):
-        raise UsageError(f"--folds={s.folds} is more than the {len(labels)} labelled examples.")
+    holdout.check_limit("folds", s.folds, len(labels), "labelled examples")
 
 
 def resolve_learner(s: FeaturesSettings) -> FeaturesSettings:
-    learner = learners.get(s.learner)
-    small = s.learner == "sparse_ae" and s.patches * s.hidden <= _FULL_BATCH_ACTIVATIONS
-    s = s.fill(solver="lbfgs" if small else "adam", learning_rate=learner.rate)
-    if s.learner == "rbm" and s.solver == "lbfgs":
-        raise UsageError("An RBM has no cost for L-BFGS to search. Use --solver=adam.")
-    if s.learner == "topk_ae" and s.active > s.hidden:
-        raise UsageError(f"--active={s.active} is more than --hidden={s.hidden}.")
-    return s.fill(iterations=10 if learner.refit else 400 if s.solver == "lbfgs" else 2000)
+    kind = LEARNERS[s.learner]
+    # L-BFGS needs a cost that stays the same from step to step, and a state would change it.
+    solvers = [one for one in kind.solvers if one != "lbfgs" or kind.step is Learner.step]
+    if "lloyd" in solvers or not solvers:
+        return s.fill(iterations=10 if solvers else None)
+    is_small = s.patches * s.hidden <= _FULL_BATCH_ACTIVATIONS
+    s = s.fill(solver=solvers[0] if is_small or "adam" not in solvers else "adam", learning_rate=kind.rate)
+    if s.solver not in solvers:
+        raise UsageError(f"{s.named('learner')} cannot be trained by {s.solver}. Use {flag('solver')}={solvers[0]}.")
+    if "active" in LEARNERS.specs(s.learner) and float(str(s.options["active"])) > s.hidden:
+        raise UsageError(f"{s.named('active')} is more than {s.named('hidden')}.")
+    return s.fill(iterations=400 if s.solver == "lbfgs" else 2000)
 
 
-def resolve_filters(s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
+def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
     """All but the classifier."""
-    if not is_images(data.train.x):
+    if not isinstance(schema, ImageSchema):
         raise UsageError(
-            f"features needs images, but the data is a table of {data.train.x.shape[1]} columns. "
+            f"features needs images, but the data is a table of {schema.shape[0]} columns. "
             "Use classify, or save the array with the shape (n, height, width)."
         )
     if s.learner == "pixels":
         return s
-    height, width = data.train.x.shape[1:3]
+    height, width = schema.shape[:2]
     side = min(height, width)
     zoom = max(1, round(side / 32))
     s = s.fill(patch_size=min(side, max(2, side // 2), 6 * zoom), stride=zoom)
-    if s.patch_size is not None and s.patch_size > side:
+    if known(s.patch_size) > side:
+        raise UsageError(f"{s.named('patch_size')} is larger than the {height}x{width} images. Lower it.")
+    rows, columns = (positions(n, known(s.patch_size), known(s.stride)) for n in (height, width))
+    s = s.fill(pool=min(2, rows, columns))
+    if any(a == b for n in (rows, columns) for a, b in regions(n, known(s.pool), s.pool_overlap)):
         raise UsageError(
-            f"--patch_size={s.patch_size} is larger than the {height}x{width} images. Lower it."
+            f"{s.named('pool')} is finer than the {rows}x{columns} patch positions in an image. "
+            f"Lower {flag('pool')}, {flag('stride')} or {flag('patch_size')}."
         )
-    rows, columns = Extractor.of(s).grid((height, width))
-    pool = s.pool or min(2, rows, columns)
-    if any(a == b for n in (rows, columns) for a, b in regions(n, pool, s.pool_overlap)):
+    is_bounded = s.whiten == "none" and s.normalise.startswith("clip")
+    if s.options.get("decoder") == "sigmoid" and not is_bounded:
         raise UsageError(
-            f"--pool={pool} is finer than the {rows}x{columns} patch positions in an image. Lower "
-            "--pool, --stride or --patch_size."
+            f"{s.named('decoder')} needs bounded patches: {flag('normalise')}=clip {flag('whiten')}=none."
         )
-    if s.decoder == "sigmoid" and (s.whiten != "none" or not s.normalise.startswith("clip")):
-        raise UsageError("--decoder=sigmoid needs bounded patches: --normalise=clip --whiten=none.")
-    s = s.fill(
-        pool=pool, whiten_epsilon=0.1 if s.normalise in ("standardise", "keep_mean") else 1e-5
-    )
-    gentle = s.whiten == "none" or (s.whiten_epsilon or 0) >= _SAFE_EPSILON
+    s = s.fill(whiten_epsilon=0.1 if s.normalise in ("standardise", "keep_mean") else 1e-5)
+    gentle = s.whiten == "none" or known(s.whiten_epsilon) >= _SAFE_EPSILON
     reduced = gentle and bfloat16_is_faster() and not in_x64()
     return resolve_learner(s.fill(precision="bfloat16" if reduced else "full"))

@@ -2,14 +2,23 @@
 
 import dataclasses
 
-from sae_jax.models import learners
+from sae_jax.models.learners import LEARNERS
 from sae_jax.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True)
 class FeaturesSettings(Settings):
+    steps = {
+        'Task': "seed train_size",
+        'Patches': "patches patch_images patch_size grayscale normalise whiten whiten_epsilon",
+        'Learning': "learner hidden solver iterations batch_size learning_rate",
+        'Encoding': "stride extract_normalise encoder threshold precision",
+        'Pooling': "pool pool_overlap pool_by pool_power flip",
+        'Classifier': "classifier svm_c gamma landmarks folds",
+    }
+
     learner: str = setting(
-        "sparse_ae", "What learns the filters.", choices=(*learners.NAMES, "pixels")
+        "sparse_ae", "What learns the filters.", choices=("pixels",), among=LEARNERS
     )
     hidden: int = setting(200, "Number of filters, K.", at_least=1)
     patch_size: int | None = setting(None, "Side of a patch; auto suits the image.", at_least=1)
@@ -32,17 +41,6 @@ class FeaturesSettings(Settings):
         None, "Added to each variance; auto is 0.1 for standardised patches, else 1e-5.", above=0
     )
 
-    rho: float = setting(0.02, "Target mean activation.", traced=True, above=0, below=1)
-    beta: float = setting(3.0, "Weight of the KL penalty.", traced=True, at_least=0)
-    weight_decay: float = setting(0.003, "Weight of the squared kernels.", traced=True, at_least=0)
-    decoder: str = setting("linear", "Output of sparse_ae.", choices=("linear", "sigmoid"))
-    l1: float = setting(
-        1.0, "Weight of the penalty on the codes of l1_ae.", traced=True, at_least=0
-    )
-    corruption: float = setting(
-        0.5, "Share of inputs that denoising_ae masks.", traced=True, at_least=0, below=1
-    )
-    active: int = setting(5, "Units that topk_ae keeps for each patch.", at_least=1)
     solver: str | None = setting(
         None, "Auto is lbfgs for a small sparse_ae, else adam.", choices=("lbfgs", "adam")
     )

@@ -1,7 +1,6 @@
 """Presets of the `map` study."""
 
-from sae_jax.studies.map.settings import MapSettings
-from sae_jax.studies.study import Preset, Study
+from sae_jax.studies.presets import Preset
 
 _SLIDES = {
     "labelled": 1000,
@@ -10,6 +9,7 @@ _SLIDES = {
     "corruption": 0.1,
     "optimizer": "sgd",
     "schedule": "constant",
+    "linear": 0.0,
     "batch_size": 20,
     "learning_rate": 0.1,
     "pretrain_rate": 0.1,
@@ -66,7 +66,3 @@ PRESETS = {
         },
     ),
 }
-
-STUDY = Study(
-    "map", "predict one view from the other", MapSettings, PRESETS, metric="mse", baseline="ridge"
-)

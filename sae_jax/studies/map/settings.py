@@ -2,16 +2,31 @@
 
 import dataclasses
 
+from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.settings import setting
 from sae_jax.studies.network_settings import PretrainingSettings
+
+CLOSED_FORM = ("mean", "ridge", "kernel_ridge")
+CORRELATED = ("ae_dcca", "correlated_ae")
 
 
 @dataclasses.dataclass(frozen=True)
 class MapSettings(PretrainingSettings):
+    steps = {
+        'Task': "seed train_size labelled",
+        'Model': "method layers encoder activation linear blend",
+        'Ridge methods': "ridge gamma landmarks",
+        'Pre-training': "pretrain_epochs pretrain_rate corruption tied rho beta",
+        'Correlation stage': "objective correlation_weight correlation_ridge correlation_batch "
+ "correlation_steps correlation_rate correlate_all_pairs",
+        'Training': "epochs batch_size optimizer learning_rate schedule dropout input_dropout l1 l2",
+        'Loss and augmentation': "loss warp mixup",
+    }
+
     method: str = setting(
         "mlp",
         "How the second view is predicted.",
-        choices=("mean", "ridge", "kernel_ridge", "mlp", "ae", "ae_dcca", "correlated_ae"),
+        choices=(*CLOSED_FORM, "mlp", "ae", *CORRELATED),
     )
     loss: str = setting(
         "squared", "cross_entropy applies to images only.", choices=("squared", "cross_entropy")
@@ -32,6 +47,7 @@ class MapSettings(PretrainingSettings):
         None, "RBF gamma, times the total variance; auto chooses.", traced=True, above=0
     )
     landmarks: int = setting(2048, "Pairs that span the features of kernel_ridge.", at_least=1)
+    objective: str = setting("sum", "What the correlation stage trains on.", among=OBJECTIVES)
     correlation_weight: float = setting(
         1.0, "Weight of correlation against reconstruction.", traced=True, at_least=0
     )

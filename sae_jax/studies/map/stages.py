@@ -1,174 +1,149 @@
-"""The stages that learn to predict the second view. Each result's `score` is minus its error."""
+"""The stages that train a network to predict the second view."""
 
-import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
+from flax.typing import VariableDict
 
-from sae_jax.engine.tasks import StageSettings, device_stage
+from sae_jax.engine.tasks import device_stage, kept
 from sae_jax.models import networks
-from sae_jax.models.ridge import ridge_layer, ridge_path
-from sae_jax.ops import kernels
-from sae_jax.ops.blocks import block_rows, map_blocks
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.encoders import Weights
+from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
+from sae_jax.models.ridge import ridge_solver
 from sae_jax.ops.compiler import is_off
-from sae_jax.ops.correlation import total_correlation
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.optimize import minibatch
-from sae_jax.optimize.minibatch import Stream
-from sae_jax.optimize.process import DIVERGED, OK, Process, once
-from sae_jax.studies import pretraining, training, views
-from sae_jax.studies.scaling import floats
+from sae_jax.optimize.minibatch import Problem, Stream
+from sae_jax.optimize.process import Fit, Process, Terms, once
+from sae_jax.settings import Chosen, Config, Scalar, known, traced
+from sae_jax.studies import pretraining, training
+from sae_jax.studies.map.mapping import Form, Mapping
+from sae_jax.studies.map.regression import validation_score
+from sae_jax.studies.training import Dropout, Optimising, floats
+from sae_jax.studies.views import Pairs, Warping
 
-_RIDGE_DECADES = 7
 _BRIDGE_PAIRS = 10_000
 _ALIGNING = 1000
 """The purpose of its keys, far from those of the pre-trained layers."""
+Stacks = list[list[Params]]
+"""Each view's autoencoders, from the input up."""
 
 
-def inputs_of(mapping: dict[str, Any], x: jax.Array) -> jax.Array:
-    return kernels.similarities(x, "rbf", mapping["basis"]) if "basis" in mapping else x
+class Depth(Config):
+    layers: int
 
 
-def outputs_of(static: tuple[str, bool], mapping: dict[str, Any], x: jax.Array) -> jax.Array:
-    """The scaled second view. Pixels stay in [0, 1]: by a network's sigmoid, or by clipping."""
-    activation, bounded = static
-    outputs = networks.forward(mapping["layers"], activation, inputs_of(mapping, x))
-    if not bounded:
-        return outputs
-    return jax.nn.sigmoid(outputs) if len(mapping["layers"]) > 1 else jnp.clip(outputs, 0, 1)
+@device_stage
+def gather_stacks(c: Depth, *fits: Fit[Params]) -> Process[Fit[Stacks]]:
+    params = [fit.params for fit in fits]
+    status = jax.numpy.stack([fit.status for fit in fits]).max()
+    return once(lambda: Fit([params[: c.layers], params[c.layers :]], fits[-1].loss, {}, status))
 
 
-def _score(static: tuple[str, bool], mapping: dict[str, Any], x: Any, pairs: Any) -> jax.Array:
-    outputs = map_blocks(functools.partial(outputs_of, static, mapping), x, block_rows(1024))
-    return -jnp.mean(((outputs - pairs["validation"][1]) * pairs["units"]) ** 2)
+class Decoding(Config):
+    """What keeps the aligned codes decodable."""
+
+    bounded: tuple[bool, ...]
+    corruption: Scalar = traced()
+    correlation_weight: Scalar = traced()
 
 
-@device_stage()
-def fit_mean(_: StageSettings, pairs: dict[str, Any]) -> Process:
-    x, y = pairs["train"]
-    layer = {"kernel": jnp.zeros((x.shape[1], y.shape[1])), "bias": y.mean(axis=0)}
-    return once(lambda: {"params": {"layers": [layer]}, "score": jnp.zeros(())})
+class Aligning(Config):
+    activation: str
+    objective: Chosen[Objective]
+    decoding: Decoding | None
+    correlation_batch: int
+    correlation_steps: int
+    correlation_rate: Scalar = traced()
+    seed: int = traced()
 
 
-@device_stage()
-def fit_ridge(s: StageSettings, pairs: dict[str, Any]) -> Process:
-    def fit() -> dict[str, Any]:
-        (x, y), held_out, mapping = pairs["train"], pairs["validation"][0], {}
-        if s.gamma is not None:
-            space = kernels.nystrom(x, "rbf", s.gamma, s.landmarks)
-            x, mapping = space["features"], {"basis": space["basis"]}
-            held_out = inputs_of(mapping, held_out)
-        if s.ridge is None:
-            solve, scale = ridge_path(x, y)
-            ridges = scale * jnp.logspace(2, -_RIDGE_DECADES, 2 * _RIDGE_DECADES + 5)
-        else:
-            # A kernel's features are too wide to decompose for the sake of one ridge.
-            solve = ridge_path(x, y)[0] if s.gamma is None else functools.partial(ridge_layer, x, y)
-            ridges = jnp.array([s.ridge])
+@kept
+@device_stage
+def align_codes(c: Aligning, stacks: Fit[Stacks], pairs: Pairs, *unpaired: jax.Array) -> Process[Fit[Stacks]]:
+    """Raise the correlation of the autoencoders' codes."""
 
-        def layers_at(ridge: jax.Array) -> list[networks.Layer]:
-            layer = solve(ridge)
-            if s.gamma is not None:
-                layer["kernel"] = kernels.to_landmark_weights(space["factor"], layer["kernel"])
-            return [layer]
+    def encode(stack: list[Params], x: jax.Array) -> jax.Array:
+        return networks.encode(pretraining.encoders(stack), c.activation, x)
 
-        def score(ridge: jax.Array) -> jax.Array:
-            return _score(("linear", s.bounded), {"layers": layers_at(ridge)}, held_out, pairs)
+    def loss(params: Stacks, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
+        terms = c.objective.build().loss(*map(encode, params, (view[rows[0]] for view in pairs.train)))
+        if c.decoding is None:
+            return terms
+        rebuilt = []
+        for view, stack in enumerate(params):
+            clean = floats(unpaired[view][rows[1 + view]])
+            corrupted = mask_out(jax.random.fold_in(key, view), clean, c.decoding.corruption)
+            outputs = pretraining.decode(stack, c.activation, encode(stack, corrupted))
+            rebuilt.append(Rebuilt(outputs, clean, c.decoding.bounded[view]))
+        return correlated_autoencoder_loss(rebuilt, terms, c.decoding.correlation_weight)
 
-        scores = jnp.nan_to_num(jax.lax.map(score, ridges), nan=-jnp.inf, neginf=-jnp.inf)
-        ridge = ridges[scores.argmax()]
-        return {
-            "params": mapping | {"layers": layers_at(ridge)},
-            "score": scores.max(),
-            "ridge": ridge,
-            "status": jnp.where(jnp.isfinite(scores.max()), OK, DIVERGED),
-        }
+    def finish(fit: Fit[Stacks]) -> Fit[Stacks]:
+        # DCCA alone leaves the target's decoder behind its encoder, so that pair stays as it was.
+        params = fit.params if c.decoding else [fit.params[0], stacks.params[1]]
+        return fit._replace(params=params, status=jax.numpy.maximum(fit.status, stacks.status))
 
-    return once(jax.default_matmul_precision("highest")(fit))
-
-
-@device_stage()
-def gather_stacks(s: StageSettings, *fits: dict[str, Any]) -> Process:
-    params = [fit["params"] for fit in fits]
-    return once(lambda: {"params": [params[: len(s.layers)], params[len(s.layers) :]]})
-
-
-@device_stage(keep=True)
-def align_codes(s: StageSettings, stacks: Any, pairs: dict[str, Any], *unpaired: Any) -> Process:
-    """Raise the correlation of the autoencoders' codes; given `unpaired`, keep them decodable."""
-
-    def loss(params: Any, key: jax.Array, rows: jax.Array, *own_rows: jax.Array) -> jax.Array:
-        codes = [
-            networks.encode(pretraining.encoders(stack), s.activation, view[rows])
-            for stack, view in zip(params, pairs["train"], strict=True)
-        ]
-        shortfall = s.layers[-1] - total_correlation(*codes, ridge=s.correlation_ridge)
-        total = s.correlation_weight * shortfall if unpaired else shortfall
-        for view, chosen in enumerate(own_rows):
-            clean, stack = floats(unpaired[view][chosen]), params[view]
-            corrupted = mask_out(jax.random.fold_in(key, view), clean, s.corruption[0])
-            code = networks.encode(pretraining.encoders(stack), s.activation, corrupted)
-            outputs = pretraining.decode(stack, s.activation, code)
-            total += pretraining.reconstruction_loss(outputs, clean, s.bounded[view])
-        return total
-
-    streams = tuple(Stream(len(x), s.correlation_batch) for x in (pairs["train"][0], *unpaired))
-    weights = sum(leaf.size for leaf in jax.tree.leaves(stacks["params"]))
+    streams = tuple(Stream(len(x), c.correlation_batch) for x in (pairs.train[0], *unpaired))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(stacks.params))
     flops = training.step_flops(weights, sum(stream.batch for stream in streams))
-    process = minibatch.minimise(
-        loss,
-        lambda: stacks["params"],
-        minibatch.optimizer("adam", s.correlation_rate, "decay", s.correlation_steps),
-        minibatch.Schedule(streams, s.correlation_steps, flops),
-        keys(s.seed, _ALIGNING)[1],
-    )
-    if unpaired:
-        return process
-    # DCCA alone leaves the target's decoder behind its encoder, so that pair stays as it was.
-    return process.then(lambda fit: fit | {"params": [fit["params"][0], stacks["params"][1]]})
+    return minibatch.minimise(
+        minibatch.stateless(lambda _: stacks.params, loss),
+        minibatch.optimizer("adam", c.correlation_rate, "decay", c.correlation_steps),
+        minibatch.Schedule(streams, c.correlation_steps, flops),
+        keys(c.seed, _ALIGNING),
+    ).then(finish)
 
 
-def _bridge(
-    activation: str, source: Any, target: Any, x: jax.Array, y: jax.Array
-) -> networks.Layer:
-    """The layer from one view's codes to the other's, by ridge regression on the pairs."""
-    codes = networks.encode(pretraining.encoders(source), activation, x[:_BRIDGE_PAIRS])
-    solve, _ = ridge_path(
-        codes, networks.forward(pretraining.encoders(target), activation, y[:_BRIDGE_PAIRS])
-    )
-    return solve(codes.var(axis=0).sum() / len(codes))
+def _bridged(activation: str, stacks: Stacks, x: jax.Array, y: jax.Array) -> list[networks.Layer]:
+    """One view's encoders and the other's decoders, joined by ridge regression on the pairs."""
+    source, target = map(pretraining.encoders, stacks)
+    codes = networks.encode(source, activation, x[:_BRIDGE_PAIRS])
+    solve = ridge_solver(codes, networks.forward(target, activation, y[:_BRIDGE_PAIRS]))
+    return [*source, solve(codes.var(axis=0).sum() / len(codes)), *pretraining.decoders(stacks[1])]
 
 
-@device_stage()
-def fit_network(s: StageSettings, pairs: dict[str, Any], *stacks: Any) -> Process:
+class Regressing(Config):
+    form: Form
+    optimising: Optimising
+    dropout: Dropout
+    warping: Warping | None
+    loss: str
+    mixup: Scalar = traced()
+
+
+@device_stage
+def fit_network(
+    c: Regressing, pairs: Pairs, guide: Fit[Mapping] | None, stacks: Fit[Stacks] | None
+) -> Process[Fit[Mapping]]:
     """A plain network or, from `stacks`, one view's encoder, a bridge and the other's decoder."""
-    x, y = pairs["train"]
+    network = known(c.form.network)
 
-    def init(key: jax.Array) -> dict[str, Any]:
-        if not stacks:
-            return {
-                "layers": networks.init_layers(
-                    key, [x.shape[1], *s.layers, y.shape[1]], s.activation
-                )
-            }
-        source, target = stacks[0]["params"]
-        bridge = _bridge(s.activation, source, target, x, y)
-        return {"layers": [*pretraining.encoders(source), bridge, *pretraining.decoders(target)]}
+    def init(key: jax.Array) -> tuple[Weights, VariableDict | None]:
+        if stacks is None:
+            return network.init(key)
+        return Weights(_bridged(network.activation, stacks.params, *pairs.train)), None
 
-    def loss(mapping: dict[str, Any], key: jax.Array, rows: jax.Array) -> jax.Array:
+    def step(
+        weights: Weights, statistics: VariableDict | None, key: jax.Array, rows: Sequence[jax.Array]
+    ) -> tuple[Terms, VariableDict | None]:
         warp_key, mix_key, noise_key = jax.random.split(key, 3)
-        batch = views.warped_batch(s, warp_key, (x, y), rows)
-        if not is_off(s.mixup):
-            share = s.mixup * jax.random.uniform(mix_key, (len(rows), 1))
+        batch = [view[rows[0]] for view in pairs.train]
+        batch = c.warping(warp_key, batch) if c.warping else batch
+        if not is_off(c.mixup):
+            share = c.mixup * jax.random.uniform(mix_key, (len(rows[0]), 1))
             batch = [view + share * (view[::-1] - view) for view in batch]
-        inputs, targets = batch
-        noise = training.noise_of(s, noise_key)
-        outputs = networks.forward(mapping["layers"], s.activation, inputs, noise)
-        kind = "sigmoid_squared" if s.bounded and s.loss == "squared" else s.loss
-        return networks.output_loss(kind, outputs, targets).mean()
+        outputs, statistics = network.train(weights, statistics, batch[0], c.dropout.noise(noise_key))
+        kind = "sigmoid_squared" if c.form.bounded and c.loss == "squared" else c.loss
+        return {"prediction": networks.output_loss(kind, outputs, batch[1]).mean()}, statistics
 
-    def score(mapping: dict[str, Any]) -> jax.Array:
-        return _score((s.activation, s.bounded), mapping, pairs["validation"][0], pairs)
+    def score(mapping: Mapping) -> jax.Array:
+        return validation_score(c.form, mapping, pairs.validation[0], pairs)
 
-    return training.train(s, loss, init, [Stream(len(x), s.batch_size)], score=score)
+    return training.train(
+        c.optimising,
+        Problem(init, step, lambda weights, statistics: Mapping(weights.with_statistics(statistics))),
+        [Stream(len(pairs.train[0]), c.optimising.batch_size)],
+        score=score if len(pairs.validation[0]) else None,
+        guide=guide,
+    )

@@ -1,0 +1,92 @@
+"""A network: dense layers, after a user's own Linen encoder if there is one."""
+
+import inspect
+import math
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.typing import VariableDict
+
+from sae_jax.models import networks
+from sae_jax.models.networks import Layer, Noise
+from sae_jax.ops.blocks import block_rows
+from sae_jax.settings import Chosen, Config, Registry
+
+ENCODERS = Registry[nn.Module]("encoder", nn.Module)
+
+
+class Weights(NamedTuple):
+    layers: list[Layer]
+    encoder: VariableDict | None = None
+    """The encoder's `params`, under that name."""
+    statistics: VariableDict | None = None
+    """Its other collections, such as `batch_stats`. No gradient moves them."""
+
+    def with_statistics(self, statistics: VariableDict | None) -> "Weights":
+        return self._replace(statistics=statistics)
+
+
+class Network(Config):
+    """The encoder gets examples in their own `shape`, and `training` if it takes that argument."""
+
+    encoder: Chosen[nn.Module] | None
+    shape: tuple[int, ...]
+    widths: tuple[int, ...]
+    """Of the hidden layers and then the output."""
+    activation: str
+
+    @property
+    def block_rows(self) -> int:
+        """Rows to evaluate at once. An encoder's maps are taken to be 16 times its input."""
+        return block_rows(max(*self.widths, 16 * math.prod(self.shape) if self.encoder else 0))
+
+    def _call(self, x: jax.Array, training: bool) -> tuple[nn.Module, jax.Array, dict[str, bool]]:
+        assert self.encoder is not None
+        module = self.encoder.build()
+        takes_mode = "training" in inspect.signature(module.__call__).parameters
+        return module, x.reshape(len(x), *self.shape), {"training": training} if takes_mode else {}
+
+    def init(self, key: jax.Array) -> tuple[Weights, VariableDict | None]:
+        """The weights to train, and the statistics beside them."""
+        inputs, encoder, statistics = math.prod(self.shape), None, None
+        if self.encoder is not None:
+            module, x, mode = self._call(jnp.zeros((2, inputs)), training=False)
+            outputs, variables = module.init_with_output(jax.random.fold_in(key, 1), x, **mode)
+            inputs, statistics = outputs[0].size, dict(variables)
+            encoder = {"params": statistics.pop("params", {})}
+        layers = networks.init_layers(key, [inputs, *self.widths], self.activation)
+        return Weights(layers, encoder), statistics
+
+    def train(
+        self, weights: Weights, statistics: VariableDict | None, x: jax.Array, noise: Noise
+    ) -> tuple[jax.Array, VariableDict | None]:
+        """The outputs of a training pass, and the statistics after it."""
+        if self.encoder is not None:
+            key = jax.random.fold_in(noise.key, len(self.widths))
+            dropped = networks.drop(jax.random.fold_in(noise.key, 0), x, noise.input_dropout)
+            module, x, mode = self._call(dropped, training=True)
+            variables = {**(weights.encoder or {}), **(statistics or {})}
+            x, changed = module.apply(
+                variables, x, **mode, rngs={"dropout": key}, mutable=list(statistics or ())
+            )
+            x, statistics = x.reshape(len(x), -1), dict(changed)
+            noise = noise._replace(input_dropout=0.0)
+        return networks.forward(weights.layers, self.activation, x, noise), statistics
+
+    def encoded(self, weights: Weights, x: jax.Array) -> jax.Array:
+        """What the first dense layer reads."""
+        if self.encoder is None:
+            return x
+        module, x, mode = self._call(x, training=False)
+        variables = {**(weights.encoder or {}), **(weights.statistics or {})}
+        return jnp.asarray(module.apply(variables, x, **mode)).reshape(len(x), -1)
+
+    def last_hidden(self, weights: Weights, x: jax.Array) -> jax.Array:
+        x, hidden = self.encoded(weights, x), weights.layers[:-1]
+        return networks.encode(hidden, self.activation, x) if hidden else x
+
+    def outputs(self, weights: Weights, x: jax.Array) -> jax.Array:
+        """The last layer's, before any activation."""
+        return networks.forward(weights.layers, self.activation, self.encoded(weights, x))

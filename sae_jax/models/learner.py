@@ -1,0 +1,104 @@
+"""What a learner is: its settings, its parameters, its code and its loss."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, Literal, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from sae_jax.models.autoencoder import Params, decoder_of, init_autoencoder, squared_error
+from sae_jax.models.networks import Layer
+from sae_jax.optimize.process import Terms
+
+State = dict[str, jax.Array]
+"""What a learner tracks while it trains, such as how long each unit has been silent."""
+Solver = Literal["adam", "lbfgs", "lloyd"]
+F = TypeVar("F", bound=Callable[..., jax.Array])
+
+_UNITWISE = set[object]()
+
+
+def unitwise(activate: F) -> F:
+    """Promise that a unit's code depends only on its own drive and its own entries of `encoder`.
+
+    Extraction can then work on as many filters as fit the cache. An override makes no such promise.
+    """
+    _UNITWISE.add(activate)
+    return activate
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner(Protocol):
+    """Subclass this, declare settings as fields, and override what differs from a ReLU autoencoder.
+
+    Methods are pure functions of rows `x` (n, inputs). Parameters are a dict of layers, each a dict
+    of arrays. `params["encoder"]` has a `kernel` (inputs, hidden), whose columns are the filters,
+    and a `bias`; other arrays with one value a unit, such as thresholds, go beside them.
+    """
+
+    hidden: int
+
+    solvers: ClassVar[tuple[Solver, ...]] = ("adam", "lbfgs")
+    """Those that can train it. `auto` is the first, or Adam once L-BFGS would be slow. With none,
+    the initial parameters are kept."""
+    rate: ClassVar[float] = 0.003
+    """Adam's default learning rate."""
+    decodes: ClassVar[bool] = True
+    """Whether `decode` is fitted to the data. If not, it is measured at its best gain."""
+
+    def init(self, key: jax.Array, x: jax.Array) -> Params:
+        return init_autoencoder(key, x.shape[1], self.hidden)
+
+    @unitwise
+    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
+        """The codes, from the pre-activations x W + b."""
+        return jax.nn.relu(drive)
+
+    def encode(self, params: Params, x: jax.Array) -> jax.Array:
+        """The codes (n, hidden). Override `activate` where you can: extraction is faster then."""
+        return self.activate(params["encoder"], drive(params, x))
+
+    def decode(self, params: Params, codes: jax.Array) -> jax.Array:
+        """Linear; with no kernel of its own, the decoder uses the encoder's."""
+        decoder = decoder_of(params)
+        return codes @ decoder["kernel"] + decoder.get("bias", 0)
+
+    def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
+        """Named terms, whose sum is minimised. It need not call `encode` or form dense codes."""
+        return {"reconstruction": squared_error(self.decode(params, self.encode(params, x)), x)}
+
+    def constrain(self, params: Params) -> Params:
+        """From the parameters that the optimiser moves to the ones in effect."""
+        return params
+
+    def start(self, params: Params) -> State:
+        """The state before the first step. A learner with a state trains by Adam."""
+        return {}
+
+    def step(
+        self, params: Params, state: State, key: jax.Array, x: jax.Array
+    ) -> tuple[Terms, State]:
+        """The loss on a batch, and the next state."""
+        return self.loss(params, key, x), state
+
+    def finish(self, params: Params, state: State) -> Params:
+        """The parameters to save, with whatever `encode` needs from the state."""
+        return params
+
+    def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
+        """For the solver `lloyd`: better parameters from one pass, and the cost before it."""
+        return params, self.loss(params, jax.random.key(0), x)
+
+
+def drive(params: Params, x: jax.Array) -> jax.Array:
+    return jnp.matmul(x, params["encoder"]["kernel"]) + params["encoder"]["bias"]
+
+
+def is_affine(learner: Learner) -> bool:
+    """Whether its code is `activate` of x W + b, so that a linear map of x can fold into W."""
+    return type(learner).encode is Learner.encode
+
+
+def is_unitwise(learner: Learner) -> bool:
+    return is_affine(learner) and type(learner).activate in _UNITWISE

@@ -1,0 +1,142 @@
+"""Train any learner on rows, and measure the code that it has learnt."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.learner import Learner, State
+from sae_jax.ops.blocks import block_rows, sum_blocks
+from sae_jax.ops.random import keys
+from sae_jax.optimize import lbfgs, minibatch
+from sae_jax.optimize.process import (
+    UNRECORDED,
+    Fit,
+    History,
+    Process,
+    Terms,
+    all_finite,
+    once,
+    status_if,
+    total,
+)
+from sae_jax.settings import Chosen, Config, Scalar, known, traced
+
+_MEASURED_ROWS = 50_000
+
+
+class Adam(Config):
+    batch_size: int
+    learning_rate: Scalar = traced()
+
+
+class Learning(Config):
+    learner: Chosen[Learner]
+    seed: int = traced()
+    iterations: int | None
+    """None for a learner that keeps its initial parameters."""
+    adam: Adam | None
+    """Without it, the learner's full-batch solver."""
+
+
+class Measures(NamedTuple):
+    cost: jax.Array
+    mean_activation: jax.Array
+    active_units: jax.Array
+    dead_units: jax.Array
+    explained_variance: jax.Array
+
+
+def _lloyd(learner: Learner, key: jax.Array, x: jax.Array, passes: int) -> Process[Fit[Params]]:
+    Carry = tuple[Params, jax.Array, jax.Array]
+
+    def advance(state: Carry, number: jax.Array) -> Carry:
+        params, terms = learner.refit(state[0], x)
+        return params, state[1].at[number].set(total(terms)), number + 1
+
+    def history(state: Carry) -> History:
+        return {"step": jnp.arange(passes), "loss": state[1]}
+
+    return Process(
+        lambda: (learner.init(key, x), jnp.full(passes, UNRECORDED, float), jnp.int32(0)),
+        advance,
+        lambda state: jnp.where(state[2] < passes, state[2] / passes, 1),
+        lambda state: Fit(state[0], state[1][-1], history(state), status_if(all_finite(state))),
+        history,
+    )
+
+
+def learn(config: Learning, x: jax.Array) -> Process[Fit[Params]]:
+    learner, (init_key, key) = config.learner.build(), keys(config.seed)
+
+    def export(params: Params, state: State) -> Params:
+        return learner.finish(learner.constrain(params), state)
+
+    def init(key: jax.Array) -> tuple[Params, State]:
+        params = learner.init(key, x)
+        return params, learner.start(params)
+
+    def step(
+        params: Params, state: State, key: jax.Array, rows: Sequence[jax.Array]
+    ) -> tuple[Terms, State]:
+        return learner.step(learner.constrain(params), state, key, x[rows[0]])
+
+    if not learner.solvers:
+        return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
+    steps, flops = known(config.iterations), 10 * x.shape[1] * learner.hidden
+    if config.adam is not None:
+        stream = minibatch.Stream(len(x), config.adam.batch_size)
+        return minibatch.minimise(
+            minibatch.Problem(init, step, export),
+            minibatch.optimizer("adam", config.adam.learning_rate, "decay", steps),
+            minibatch.Schedule((stream,), steps, flops * stream.batch),
+            (init_key, key),
+        )
+    if "lloyd" in learner.solvers:
+        return _lloyd(learner, init_key, x, steps)
+    return lbfgs.minimise(
+        lambda params: learner.loss(learner.constrain(params), key, x),
+        lambda: learner.init(init_key, x),
+        steps,
+        flops * len(x),
+    ).then(lambda fit: fit._replace(params=export(fit.params, {})))
+
+
+def measure(config: Learning, params: Params, x: jax.Array) -> Measures:
+    """The final cost, and how the learner's own code behaves on the first rows.
+
+    A unit is active on a row above a tenth of the code's typical peak, and dead if its largest
+    value stays under a hundredth of that peak.
+    """
+    learner, x = config.learner.build(), x[:_MEASURED_ROWS]
+    peak = jnp.abs(learner.encode(params, x[:1000])).max(axis=1).mean()
+
+    def part(block: jax.Array, fresh: jax.Array) -> dict[str, jax.Array]:
+        codes = learner.encode(params, block)
+        rebuilt = learner.decode(params, codes) * fresh[:, None]
+        size = jnp.abs(codes) * fresh[:, None]
+        return {
+            "activation": size.sum(),
+            "active": jnp.sum(size > peak / 10, dtype=float),
+            "alive": jnp.sum(size > peak / 100, axis=0, dtype=float),
+            "error": jnp.sum((rebuilt - block * fresh[:, None]) ** 2),
+            "overlap": jnp.sum(rebuilt * block),
+            "power": jnp.sum(rebuilt**2),
+        }
+
+    sums, count = sum_blocks(part, x, block_rows(learner.hidden)), len(x)
+    error = sums["error"]
+    if not learner.decodes:
+        error = jnp.sum(x**2) - sums["overlap"] ** 2 / (sums["power"] + 1e-30)
+    cost = 0.5 * error / count
+    if {"adam", "lbfgs"}.intersection(learner.solvers):
+        cost = total(learner.step(params, learner.start(params), keys(config.seed)[1], x)[0])
+    return Measures(
+        cost,
+        mean_activation=sums["activation"] / (count * learner.hidden),
+        active_units=sums["active"] / count,
+        dead_units=jnp.sum(sums["alive"] == 0),
+        explained_variance=1 - error / (count * x.var(axis=0).sum() + 1e-30),
+    )

@@ -1,0 +1,82 @@
+"""From normalised patches to the activations that are pooled."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.dictionary import unit_columns
+from sae_jax.models.learner import Learner, is_affine, is_unitwise
+from sae_jax.models.networks import Layer
+from sae_jax.ops.compiler import exact_dot
+from sae_jax.settings import Chosen, Config, Scalar
+
+
+def soft_threshold(responses: jax.Array, threshold: Scalar) -> list[jax.Array]:
+    """max(0, z - threshold) and max(0, -z - threshold), of the responses of unit-length filters.
+
+    See Coates and Ng, "The importance of encoding versus training with sparse coding and vector
+    quantization" (2011).
+    """
+    return [jax.nn.relu(responses - threshold), jax.nn.relu(-responses - threshold)]
+
+
+def triangle(distances: jax.Array) -> jax.Array:
+    """max(0, mean_k d_k - d_j), of a patch's distances to the filters.
+
+    See Coates, Ng and Lee, "An analysis of single-layer networks in unsupervised feature learning"
+    (2011).
+    """
+    return jax.nn.relu(distances.mean(axis=-1, keepdims=True) - distances)
+
+
+class Whitening(NamedTuple):
+    mean: jax.Array
+    matrix: jax.Array
+
+    def __call__(self, patches: jax.Array) -> jax.Array:
+        return exact_dot(patches - self.mean, self.matrix)
+
+
+class PatchCode(Config):
+    """The learner's `own` code, a `soft_threshold` or the `triangle`."""
+
+    encoder: str
+    learner: Chosen[Learner] | None
+    threshold: float | None
+
+    @property
+    def signs(self) -> int:
+        return 2 if self.encoder == "soft_threshold" else 1
+
+    @property
+    def unitwise(self) -> bool:
+        return is_unitwise(self.learner.build()) if self.learner else self.encoder != "triangle"
+
+    def folded(self, params: Params, whitening: Whitening) -> Layer:
+        """The layer that takes patches, before whitening, straight to the drive of `maps`."""
+        layer = params["encoder"]
+        kernel, bias = layer["kernel"], layer["bias"]
+        if self.encoder == "soft_threshold":
+            layer, kernel, bias = {}, unit_columns(kernel), jnp.zeros_like(bias)
+        elif self.encoder == "triangle":
+            layer, kernel, bias = {}, -2 * kernel, jnp.sum(kernel**2, axis=0)
+        kernel = exact_dot(whitening.matrix, kernel)
+        return layer | {"kernel": kernel, "bias": bias - exact_dot(whitening.mean, kernel)}
+
+    def maps(
+        self, params: Params, whitening: Whitening, patches: jax.Array, units: Layer, drive: jax.Array
+    ) -> list[jax.Array]:
+        """The activations, one array for each sign. `units` is the `encoder` of those driven."""
+        if self.threshold is not None:
+            return soft_threshold(drive, self.threshold)
+        if self.learner is None:
+            squares = drive + jnp.sum(whitening(patches) ** 2, axis=-1, keepdims=True)
+            return [triangle(jnp.sqrt(jnp.maximum(squares, 0)))]
+        learner = self.learner.build()
+        if is_affine(learner):
+            codes = learner.activate(units, drive.reshape(-1, drive.shape[-1]))
+        else:
+            codes = learner.encode(params, whitening(patches).reshape(-1, patches.shape[-1]))
+        return [codes.reshape(drive.shape)]

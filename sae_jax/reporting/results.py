@@ -1,0 +1,168 @@
+"""All that a run has stored so far, and the choice among its trials."""
+
+import dataclasses
+import functools
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+
+from sae_jax.reporting.metrics import Metric
+from sae_jax.settings import show
+from sae_jax.storage.records import Listed, Result, RunConfig, Values
+from sae_jax.storage.runs import RunFolder
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Seeds:
+    """Finished trials that differ only in their seed."""
+
+    results: list[Result]
+
+    @functools.cached_property
+    def good(self) -> list[Result]:
+        return [result for result in self.results if result["status"] == "ok"]
+
+    @property
+    def first(self) -> Result:
+        return (self.good or self.results)[0]
+
+    @property
+    def failed(self) -> int:
+        return len(self.results) - len(self.good)
+
+    def numbers(self, column: str) -> list[float]:
+        cells = (result["columns"].get(column) for result in self.good)
+        return [cell for cell in cells if isinstance(cell, int | float)]
+
+    def mean(self, column: str) -> float | None:
+        return statistics.fmean(values) if (values := self.numbers(column)) else None
+
+    def spread(self, column: str) -> float | None:
+        return statistics.stdev(values) if len(values := self.numbers(column)) > 1 else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setting(Seeds):
+    """One point of the scan."""
+
+    values: Values
+    """Those that tell it from the others."""
+    task: str
+    """The values that decide which problem it solves; empty where all settings solve one."""
+    baseline: Seeds | None
+    """The stronger plain method, with one result for each of `results`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    folder: RunFolder
+    config: RunConfig
+    metric: Metric
+    settings: list[Setting]
+    drifting: list[str]
+    """The settings for which `auto` chose differently as the scan went."""
+    missing: int
+    missing_baselines: int
+
+    @property
+    def scanned(self) -> list[str]:
+        """The scanned settings, other than the seed."""
+        return [name for name in self.config["scanned"] if name != "seed"]
+
+    @property
+    def validation(self) -> str:
+        return f"val_{self.metric.name}"
+
+    @property
+    def test(self) -> str:
+        return f"test_{self.metric.name}"
+
+    @functools.cached_property
+    def named(self) -> bool:
+        """Whether the trials have more than one name."""
+        return len({setting.first["name"] for setting in self.settings}) > 1
+
+    @functools.cached_property
+    def mixed_code(self) -> bool:
+        parts = {item for s in self.settings for r in s.results for item in r["code"].items()}
+        return len(parts) > len(dict(parts))
+
+    @functools.cached_property
+    def selected(self) -> list[Setting]:
+        """The best setting of each task, the task with the smallest values first."""
+        best = {s.task: s for s in reversed(self.ranked(s for s in self.settings if s.good))}
+
+        def size(setting: Setting) -> list[float]:
+            values = (setting.first["settings"].get(name) for name in self.config["task"])
+            return [v if isinstance(v, int | float) else float("inf") for v in values]
+
+        return sorted(best.values(), key=size)
+
+    @property
+    def best(self) -> Setting | None:
+        """What `models/best` is a copy of."""
+        return self.selected[-1] if self.selected else None
+
+    def label(self, setting: Setting) -> str:
+        """What tells this setting from the others."""
+        parts = [setting.first["name"]] * self.named
+        parts += [f"{name}={show(value)}" for name, value in setting.values.items()]
+        return ", ".join(parts) or setting.first["name"]
+
+    def ranked(self, settings: Iterable[Setting]) -> list[Setting]:
+        return sorted(settings, key=functools.partial(_rank, self.metric))
+
+
+def _rank(metric: Metric, seeds: Seeds) -> tuple[bool, bool, float]:
+    """Best first by mean validation score. Settings with a failed seed come after the rest."""
+    score = seeds.mean(f"val_{metric.name}")
+    return seeds.failed > 0, score is None, -metric.sign * (score or 0)
+
+
+def _differing(names: Iterable[str], results: Sequence[Result]) -> list[str]:
+    return [n for n in names if len({show(r["settings"].get(n)) for r in results}) > 1]
+
+
+def _drifting(config: RunConfig, finished: Sequence[tuple[Listed, Result]]) -> list[str]:
+    chosen: dict[tuple[str, str], set[str]] = {}
+    for listed, result in finished:
+        for name, value in result["settings"].items():
+            if value is not None and listed["settings"].get(name, value) is None:
+                chosen.setdefault((name, listed["name"]), set()).add(show(value))
+    names = (name for (name, _), values in chosen.items() if len(values) > 1)
+    return [name for name in dict.fromkeys(names) if name not in config["scanned"]]
+
+
+def read_results(folder: RunFolder, metric: Metric) -> Results:
+    config = folder.config()
+    finished = [
+        (listed, folder.result(number))
+        for number, listed in enumerate(config["trials"])
+        if folder.has_result(number)
+    ]
+    places = {place for listed in config["trials"] for place in listed["baselines"].values()}
+    plain = {place: folder.result(place) for place in places if folder.has_result(place)}
+    drifting, points = _drifting(config, finished), dict[str, list[tuple[Listed, Result]]]()
+    tasks = _differing(config["task"], [result for _, result in finished])
+    for listed, result in finished:
+        identity = [result["name"], result["settings"] | {"seed": 0}]
+        points.setdefault(json.dumps(identity, sort_keys=True), []).append((listed, result))
+
+    def setting(members: list[tuple[Listed, Result]]) -> Setting:
+        listed, resolved = members[0][0], members[0][1]["settings"]
+        values = {name: listed["settings"].get(name) for name in config["scanned"] if name != "seed"}
+        candidates = [
+            Seeds([plain[trial["baselines"][name]] for trial, _ in members])
+            for name in listed["baselines"]
+            if all(trial["baselines"].get(name) in plain for trial, _ in members)
+        ]
+        return Setting(
+            [result for _, result in members],
+            values | {name: resolved.get(name) for name in drifting},
+            ", ".join(f"{name}={show(resolved.get(name))}" for name in tasks),
+            min(candidates, key=functools.partial(_rank, metric), default=None),
+        )
+
+    missing = len(config["trials"]) - len(finished)
+    settings = [setting(members) for members in points.values()]
+    return Results(folder, config, metric, settings, drifting, missing, len(places) - len(plain))

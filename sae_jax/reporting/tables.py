@@ -1,0 +1,69 @@
+"""results.csv, summary.csv and the copies of the selected models."""
+
+from sae_jax.reporting.metrics import Metric
+from sae_jax.reporting.results import Results, Setting, read_results
+from sae_jax.settings import show
+from sae_jax.storage import files
+from sae_jax.storage.records import Cell, Result
+from sae_jax.storage.runs import RunFolder
+
+Row = dict[str, Cell]
+
+
+def _typed(value: object) -> Cell:
+    return tuple(value) if isinstance(value, list) else value  # type: ignore[return-value]
+
+
+def _row(results: Results, setting: Setting, index: int, result: Result) -> Row:
+    row: Row = {"trial": result["trial"], "name": result["name"], "seed": result["settings"]["seed"]}
+    row |= {name: _typed(value) for name, value in setting.values.items()}
+    selected = setting in results.selected and result is setting.first
+    row |= {"status": result["status"], "selected": int(selected)} | result["columns"]
+    if setting.baseline:
+        plain = setting.baseline.results[index]
+        row |= {"baseline": plain["name"], f"baseline_{results.test}": plain["columns"][results.test]}
+    return row | ({"code": "code " + " ".join(result["code"].values())} if results.mixed_code else {})
+
+
+def trial_rows(results: Results) -> list[Row]:
+    rows = [_row(results, s, *numbered) for s in results.settings for numbered in enumerate(s.results)]
+    return sorted(rows, key=lambda row: int(str(row["trial"])))
+
+
+def _summary_row(results: Results, setting: Setting) -> Row:
+    row: Row = {"trial": setting.first["trial"], "name": setting.first["name"], **setting.values}
+    row |= {"status": setting.first["status"], "seeds": len(setting.good), "failed": setting.failed}
+    for column in dict.fromkeys([results.validation, results.test, *setting.first["columns"]]):
+        if not column.endswith("seconds"):
+            row |= {column: setting.mean(column), f"{column}_std": setting.spread(column)}
+    if setting.baseline:
+        row[f"baseline_{results.test}"] = setting.baseline.mean(results.test)
+    return row | {"seconds": seconds_of(setting.results)}
+
+
+def seconds_of(results: list[Result]) -> float:
+    return round(sum(float(str(result["columns"]["seconds"])) for result in results), 3)
+
+
+def _write(results: Results, name: str, rows: list[Row]) -> None:
+    shown = [row | {n: show(row[n]) for n in results.scanned if not isinstance(row[n], float)} for row in rows]
+    files.write_text(results.folder.path / name, files.to_csv(shown))
+
+
+def write_results(folder: RunFolder, metric: Metric) -> Results:
+    """Bring the tables, models/best and models/baseline up to date with the stored trials."""
+    with folder.exclusive():
+        results = read_results(folder, metric)
+        if rows := trial_rows(results):
+            _write(results, "results.csv", rows)
+        if len(results.settings) < len(rows):
+            _write(results, "summary.csv", [_summary_row(results, s) for s in results.settings])
+        if (best := results.best) is not None:
+            folder.copy_trial(best.first["trial"], "best")
+            if best.baseline:
+                folder.copy_trial(best.baseline.first["trial"], "baseline")
+            for name, exhibit in folder.tree(best.first["trial"], "exhibits").items():
+                if exhibit["kind"] == "table":
+                    lines = files.csv_lines([exhibit["header"], *exhibit["rows"]])
+                    files.write_text(folder.path / f"{name}.csv", lines)
+    return results

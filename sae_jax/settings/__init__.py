@@ -1,0 +1,20 @@
+"""Declare a setting once; flags, scans, checks and the reference page derive from it."""
+
+from sae_jax.settings.base import Settings, known
+from sae_jax.settings.components import Chosen, Registry
+from sae_jax.settings.configs import Config, Scalar, traced
+from sae_jax.settings.spec import Spec, Value, setting, show
+
+__all__ = [
+    "Chosen",
+    "Config",
+    "Registry",
+    "Scalar",
+    "Settings",
+    "Spec",
+    "Value",
+    "known",
+    "setting",
+    "show",
+    "traced",
+]

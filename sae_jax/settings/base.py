@@ -1,0 +1,108 @@
+"""The base of every study's settings."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
+
+from sae_jax.errors import UsageError, flag
+from sae_jax.settings.spec import Spec, Value, declared, setting, show
+
+T = TypeVar("T")
+
+
+def known(value: T | None) -> T:
+    """A setting whose `auto` has been filled in."""
+    assert value is not None, "the settings are not resolved"
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """An instance always holds allowed values."""
+
+    steps: ClassVar[Mapping[str, str]] = {}
+    """The names of each step's settings, for `--help` and the reference."""
+
+    options: Mapping[str, Value] = dataclasses.field(default_factory=dict)
+    """The settings that learners, objectives and encoders declare. They read as attributes too."""
+    seed: int = setting(0, "Seed of every random choice.", traced=True, at_least=0, below=2**31)
+    train_size: int | None = setting(None, "Use only the first N training examples.", at_least=2)
+
+    def __post_init__(self) -> None:
+        for name, spec in declared(type(self)).items():
+            object.__setattr__(self, name, spec.check(getattr(self, name)))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if not name.startswith("_") and name != "options" and name in self.specs():
+                return self.options.get(name, self.spec(name).default)
+            raise AttributeError(f"There is no setting named {name!r}.")
+
+    @classmethod
+    def specs(cls) -> dict[str, Spec]:
+        """The study's own settings, and then those of every component that it can use."""
+        found = dict(declared(cls))
+        for chooser in declared(cls).values():
+            for name in chooser.among.names if chooser.among else ():
+                for key, spec in known(chooser.among).specs(name).items():
+                    found.setdefault(key, spec)
+        return found
+
+    @classmethod
+    def by_step(cls) -> dict[str, list[Spec]]:
+        """Each setting once. Those that components declare come last, with who reads them."""
+        own = declared(cls)
+        steps = {step: [own[name] for name in names.split()] for step, names in cls.steps.items()}
+        for chooser in own.values():
+            catalogue = chooser.among
+            readers = {name: catalogue.specs(name) for name in catalogue.names} if catalogue else {}
+            for name, spec in cls.specs().items():
+                users = [user for user, specs in readers.items() if name in specs]
+                if users and all(name != other.name for step in steps.values() for other in step):
+                    about = f"{spec.help} For {', '.join(users)}.".strip()
+                    theirs = steps.setdefault(f"Of one {chooser.name} or another", [])
+                    theirs.append(dataclasses.replace(spec, help=about))
+        return steps
+
+    @classmethod
+    def spec(cls, name: str) -> Spec:
+        specs = declared(cls) if name in declared(cls) else cls.specs()
+        if name not in specs:
+            close = difflib.get_close_matches(name, specs, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "The reference lists them."
+            raise UsageError(f"There is no setting named {name!r}. {hint}")
+        return specs[name]
+
+    @classmethod
+    def of(cls, values: Mapping[str, object]) -> Self:
+        """From values by name. A component that declares one of the study's names shares it."""
+        own, theirs = declared(cls), dict[str, Spec]()
+        for name, chooser in own.items():
+            if chooser.among:
+                choice = chooser.check(values.get(name, chooser.default))
+                theirs |= chooser.among.specs(str(choice))
+                values = {**values, name: choice}
+        checked = {name: spec.default for name, spec in theirs.items()} | {
+            name: (theirs.get(name) or cls.spec(name)).check(value)
+            for name, value in values.items()
+        }
+        options = {name: value for name, value in checked.items() if name not in own}
+        return cls(options, **{name: checked[name] for name in checked if name in own})  # type: ignore[arg-type]
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return {name: getattr(self, name) for name in declared(type(self))} | dict(self.options)
+
+    def replace(self, **changes: object) -> Self:
+        return self.of({**self.values, **changes})
+
+    def fill(self, **defaults: object) -> Self:
+        """Give values to the settings that were left on `auto`."""
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.replace(**unset) if unset else self
+
+    def named(self, name: str) -> str:
+        """A setting with its value, for a message."""
+        return f"{flag(name)}={show(getattr(self, name))}"

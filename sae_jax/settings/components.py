@@ -1,0 +1,133 @@
+"""Learners, objectives and encoders by name, whether they are built in or a user's own."""
+
+import dataclasses
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+from sae_jax.errors import UsageError
+from sae_jax.settings.configs import Config, traced
+from sae_jax.settings.provenance import code_of
+from sae_jax.settings.spec import Spec, Value, declared
+
+T = TypeVar("T")
+Plugin = str | os.PathLike[str] | type
+"""A Python file, or one class."""
+
+
+class Chosen(Config, Generic[T]):
+    """A component with the values of its settings, as part of a stage's config."""
+
+    name: str
+    code: str
+    """Of a plug-in, so that an edit gives new tasks and new programs."""
+    kind: type[T] = dataclasses.field(repr=False)
+    fixed: tuple[tuple[str, Value], ...]
+    varied: dict[str, Value] = traced()
+
+    def build(self) -> T:
+        return self.kind(**dict(self.fixed), **self.varied)
+
+
+class Registry(Generic[T]):
+    """The subclasses of `base` that a setting can name. Each is a dataclass of its settings."""
+
+    every: ClassVar[list["Registry[object]"]] = []
+
+    def __init__(
+        self, noun: str, base: type, built_in: Callable[[], Mapping[str, type[T]]] = dict
+    ) -> None:
+        self.noun, self.base, self._built_in = noun, base, built_in
+        self.plugged: dict[str, tuple[type[T], str]] = {}
+        self.every.append(self)  # type: ignore[arg-type]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self._built_in(), *self.plugged)
+
+    def __getitem__(self, name: str) -> type[T]:
+        return self.plugged[name][0] if name in self.plugged else self._built_in()[name]
+
+    def code(self, name: str) -> str:
+        """A digest of a plug-in's code; empty for a built-in component."""
+        return self.plugged[name][1] if name in self.plugged else ""
+
+    def add(self, kind: type) -> str:
+        """Offer a class under its name in snake case, which is returned."""
+        if known := [name for name, other in self._built_in().items() if other is kind]:
+            return known[0]
+        if self.base not in kind.__mro__:
+            raise UsageError(
+                f"{kind.__name__} cannot be the {self.noun}: make it a subclass of "
+                f"{self.base.__name__}."
+            )
+        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower()
+        if name in self._built_in():
+            raise UsageError(f"There is a built-in {self.noun} named {name}. Rename your class.")
+        if "__dataclass_fields__" not in vars(kind):
+            dataclasses.dataclass(frozen=True)(kind)
+        self.plugged[name] = kind, code_of(kind)
+        return name
+
+    def specs(self, name: str) -> dict[str, Spec]:
+        """A component's own settings."""
+        if name not in self.names:
+            return {}
+        inherited = declared(self.base) if dataclasses.is_dataclass(self.base) else {}
+        specs = declared(self[name]).items()
+        return {key: spec for key, spec in specs if key not in (*inherited, "name", "parent")}
+
+    def choose(self, name: str, values: Mapping[str, Value], **supplied: Value) -> Chosen[T]:
+        """The component with its settings from `values`, and the fields that a study supplies."""
+        specs = self.specs(name)
+        own = {key: spec.check(values.get(key, spec.default)) for key, spec in specs.items()}
+        fields = {field.name: field for field in dataclasses.fields(self[name])}  # type: ignore[arg-type]
+        varied, fixed = {}, {}
+        for key, value in (own | supplied).items():
+            (varied if fields[key].metadata.get("traced") else fixed)[key] = value
+        return Chosen(
+            name=name,
+            code=self.code(name),
+            kind=self[name],
+            fixed=tuple(fixed.items()),
+            varied=varied,
+        )
+
+
+def plug_in(plugins: Plugin | Iterable[Plugin]) -> None:
+    """Offer these classes, and the public ones that these files define."""
+    for registry in Registry.every:
+        # A notebook may have redefined a function that an earlier plug-in calls.
+        for kind, _ in list(registry.plugged.values()):
+            registry.add(kind)
+    for plugin in [plugins] if isinstance(plugins, str | os.PathLike | type) else plugins:
+        kinds = [plugin] if isinstance(plugin, type) else _classes_in(Path(plugin).expanduser())
+        found = [r.add(kind) for kind in kinds for r in Registry.every if r.base in kind.__mro__]
+        if not found:
+            raise UsageError(
+                f"{plugin} gives no subclass of sae_jax.Learner, sae_jax.Objective or "
+                "flax.linen.Module."
+            )
+
+
+def _classes_in(path: Path) -> list[type]:
+    name = f"sae_jax_plugin_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or not path.is_file():
+        raise UsageError(f"The plug-in {path} is not a Python file.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # As for a script: its neighbours can be imported, and cached bytecode cannot hide an edit.
+    sys.path.insert(0, folder := str(path.parent.resolve()))
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        sys.path.remove(folder)
+    return [
+        value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and value.__module__ == name and not key.startswith("_")
+    ]

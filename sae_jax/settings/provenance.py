@@ -1,0 +1,124 @@
+"""Digests of code, so that results from different code are never taken for the same."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_PRESENTATION = ("cli", "estimators", "reporting")
+"""Parts that no stored array depends on."""
+_LIBRARIES = (_PACKAGE, *(Path(sysconfig.get_path(n)).resolve() for n in ("stdlib", "purelib")))
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype)
+
+
+def _short(parts: Iterator[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(hashlib.sha256(part).digest())
+    return digest.hexdigest()[:12]
+
+
+@functools.cache
+def package_code() -> str:
+    """A digest of this package's source."""
+    files = sorted(_PACKAGE.rglob("*.py"))
+    kept = (file for file in files if file.relative_to(_PACKAGE).parts[0] not in _PRESENTATION)
+    return _short(file.read_text(encoding="utf-8").encode() for file in kept)
+
+
+def code_of(*things: object) -> str:
+    """A digest of classes and functions, with the user's own functions and values that they use.
+
+    It follows bytecode, not files: that works in a notebook, and a comment or a longer scan in
+    the same script changes nothing.
+    """
+    return _short(_parts(things, {}, followed=True))
+
+
+def _is_library(module: str | None) -> bool:
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    if file is None:
+        return module in sys.builtin_module_names
+    path = Path(file).resolve()
+    return "site-packages" in path.parts or any(map(path.is_relative_to, _LIBRARIES))
+
+
+def _names(code: types.CodeType) -> list[str]:
+    nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for inner in nested for name in _names(inner))]
+
+
+def _used_by(function: types.FunctionType) -> list[object]:
+    names = _names(function.__code__)
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    values += [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    modules = [v for v in values if isinstance(v, types.ModuleType) and not _is_library(v.__name__)]
+    values += [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, values]
+
+
+def _members(kind: type) -> list[object]:
+    defaults = [
+        (field.name, field.default)
+        for field in (dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ())
+    ]
+    own = {
+        name: value
+        for name, value in vars(kind).items()
+        if name in ("__call__", "__post_init__") or not name.startswith(("__", "_abc", "_is_"))
+    }
+    return [kind.__bases__, defaults, own]
+
+
+def _parts(thing: object, seen: dict[int, object], followed: bool = False) -> Iterator[bytes]:
+    """With `followed`, a class or function counts as the user's wherever it is installed."""
+    inner: list[object] = []
+    if isinstance(thing, _PLAIN):
+        yield repr(thing).encode()
+    elif isinstance(thing, np.ndarray | np.generic | jax.Array):
+        is_key = jax.dtypes.issubdtype(thing.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(thing) if is_key else thing)  # type: ignore[arg-type]
+        yield repr((array.shape, array.dtype)).encode()
+        yield repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    elif id(thing) not in seen:
+        seen[id(thing)] = thing
+        if isinstance(thing, list | tuple):
+            for item in thing:
+                yield from _parts(item, seen, followed)
+        elif isinstance(thing, set | frozenset):
+            inner = sorted(thing, key=repr)
+        elif isinstance(thing, Mapping):
+            inner = list(thing.items())
+        elif isinstance(thing, types.CodeType):
+            inner = [thing.co_code, thing.co_names, thing.co_consts]
+        elif isinstance(thing, functools.partial):
+            inner = [thing.func, thing.args, thing.keywords]
+        elif isinstance(thing, types.MethodType):
+            inner = [thing.__func__, thing.__self__]
+        elif isinstance(thing, property | functools.cached_property):
+            inner = [thing.fget if isinstance(thing, property) else thing.func]
+        elif isinstance(thing, types.ModuleType):
+            inner = [thing.__name__]
+        elif isinstance(thing, type):
+            is_own = followed or not _is_library(thing.__module__)
+            inner = _members(thing) if is_own else [thing.__qualname__]
+        elif callable(thing) and inspect.unwrap(thing) is not thing:
+            inner = [inspect.unwrap(thing)]
+        elif isinstance(thing, types.FunctionType):
+            # A library's closure, such as an optax schedule, holds the user's numbers.
+            is_own = followed or not _is_library(thing.__module__) or bool(thing.__closure__)
+            inner = _used_by(thing) if is_own else [thing.__module__, thing.__qualname__]
+        else:
+            is_own = not _is_library(type(thing).__module__) or dataclasses.is_dataclass(thing)
+            inner = [type(thing), getattr(thing, "__dict__", None) if is_own else None]
+    for item in inner:
+        yield from _parts(item, seen)

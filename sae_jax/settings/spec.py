@@ -1,0 +1,159 @@
+"""One setting: its declaration, and the checks on its values."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import operator
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from sae_jax.errors import UsageError, flag
+
+Value = bool | int | float | str | tuple[int, ...] | tuple[float, ...] | None
+"""What a setting holds. None is `auto`."""
+
+AUTO = "auto"
+_BOUNDS: dict[str, Callable[[float, float], bool]] = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "a word"}
+_ACCEPTED: dict[type, type] = {int: numbers.Integral, float: numbers.Real, bool: bool, str: str}
+
+
+class Catalogue(Protocol):
+    """The components that a setting chooses among."""
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+    def add(self, kind: type) -> str: ...
+    def specs(self, name: str) -> Mapping[str, "Spec"]: ...
+
+
+def setting(
+    default: Value,
+    help: str = "",
+    *,
+    traced: bool = False,
+    choices: tuple[str, ...] = (),
+    among: Catalogue | None = None,
+    **bounds: float,
+) -> Any:
+    """A dataclass field with its help, bounds (`at_least`, `above`, `at_most`, `below`) or choices.
+
+    Trials that differ only in traced settings share one compilation, so a traced value reaches
+    the mathematics as a JAX scalar and cannot set a shape or choose a branch.
+    """
+    metadata = {"help": help, "traced": traced, "words": choices, "among": among, "bounds": bounds}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """All that is known of one setting."""
+
+    name: str
+    default: Value
+    kind: type
+    per_layer: bool = False
+    optional: bool = False
+    help: str = ""
+    traced: bool = False
+    words: tuple[str, ...] = ()
+    among: Catalogue | None = None
+    bounds: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return (*(self.among.names if self.among else ()), *self.words)
+
+    @property
+    def allowed(self) -> str:
+        """The values it takes, in words."""
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        limits = (f"{name.replace('_', ' ')} {limit:,}" for name, limit in self.bounds.items())
+        words = f"{_KIND_NAMES[self.kind]} {' and '.join(limits)}".strip()
+        return f"{words}, or one per layer joined by colons" if self.per_layer else words
+
+    def parse(self, text: str) -> Value:
+        """The checked value that command-line text stands for."""
+        if self.optional and text.strip().lower() == AUTO:
+            return None
+        try:
+            return self.check([self._parse_one(part.strip().lower()) for part in text.split(":")])
+        except (ValueError, KeyError):
+            raise self._refusal(text) from None
+
+    def check(self, value: object) -> Value:
+        """`value` in its canonical Python type. A component's class becomes its name."""
+        if self.optional and (value is None or (isinstance(value, str) and value == AUTO)):
+            return None
+        if self.among and isinstance(value, type):
+            return self.among.add(value)
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        items = [np.asarray(i).item() if getattr(i, "shape", None) == () else i for i in items]
+        if not items or (len(items) > 1 and not self.per_layer) or not all(map(self._fits, items)):
+            raise self._refusal(show(value))
+        return tuple(map(self.kind, items)) if self.per_layer else self.kind(items[0])
+
+    def _parse_one(self, text: str) -> Value:
+        if self.kind is bool:
+            return _BOOLEANS[text]
+        if self.kind is int and float(text).is_integer():
+            return int(float(text))
+        return self.kind(text)
+
+    def _fits(self, item: object) -> bool:
+        if not isinstance(item, _ACCEPTED[self.kind]):
+            return False
+        if isinstance(item, str):
+            return item in self.choices or not self.choices
+        number = typing.cast(float, item)
+        within = all(_BOUNDS[name](number, limit) for name, limit in self.bounds.items())
+        return within and math.isfinite(number)
+
+    def _refusal(self, text: str) -> UsageError:
+        own = f", or a class of your own (see {flag('plugin')})" if self.among else ""
+        return UsageError(f"{flag(self.name)}={text} is not possible: give {self.allowed}{own}.")
+
+
+def _spec_of(field: "dataclasses.Field[Value]") -> Spec | None:
+    default = None if field.default is dataclasses.MISSING else field.default
+    kind: object = field.type
+    if isinstance(kind, str):  # Postponed annotations are text, so the default tells the kind.
+        kind = types.GenericAlias(tuple, type(default[0])) if type(default) is tuple else type(default)
+    optional = type(None) in typing.get_args(kind)
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        kind = typing.get_args(kind)[0]
+    per_layer = typing.get_origin(kind) is tuple
+    kind = typing.get_args(kind)[0] if per_layer else kind
+    if field.default is dataclasses.MISSING or not isinstance(kind, type) or kind not in _ACCEPTED:
+        return None
+    return Spec(field.name, default, kind, per_layer, optional, **field.metadata)
+
+
+def _declared(kind: type) -> dict[str, Spec]:
+    """The settings of a dataclass: its fields that have a default and a plain type."""
+    found = filter(None, map(_spec_of, dataclasses.fields(kind)))
+    return {spec.name: spec for spec in found}
+
+
+declared: Callable[[type], dict[str, Spec]] = functools.cache(_declared)
+
+
+def show(value: object) -> str:
+    """A value as it is written on the command line."""
+    if value is None:
+        return AUTO
+    if isinstance(value, list | tuple):
+        return ":".join(map(show, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,73 @@
+"""Files of earlier formats, as this release would have written them. Nothing on disk changes."""
+
+from pathlib import Path
+
+from sae_jax.errors import UsageError
+from sae_jax.storage import files
+from sae_jax.storage.format_1_views import schemas_of
+from sae_jax.storage.records import FORMAT_VERSION, Card, Result, RunConfig
+from sae_jax.storage.trees import Tree
+
+_FORMAT_1_CODE = {"sae-jax": "0.1.0"}
+_FORMAT_1_TASK = ("train_size", "labelled", "components")
+
+
+def read_versioned(path: Path) -> tuple[int, Tree]:
+    """The format and content of a JSON file of this package, unless a later release wrote it."""
+    content = files.read_json(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise UsageError(f"{path} was not written by sae-jax. Name another folder.")
+    if (version := content.pop("format_version")) > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade sae-jax."
+        )
+    return version, content
+
+
+def config_of_format_1(config: Tree) -> RunConfig:
+    """Its one baseline solved the first trial's task, and all its trials competed."""
+    first = config["trials"][0]["settings"]
+    for trial in config["trials"]:
+        is_alike = all(trial["settings"].get(name) == first.get(name) for name in _FORMAT_1_TASK)
+        trial |= {"resolved": trial["settings"], "baselines": {"": "baseline"} if is_alike else {}}
+    config["data"]["columns"] = []
+    return config | {"task": [], "test_folds": 1, "code": _FORMAT_1_CODE}
+
+
+def result_of_any_format(result: Tree) -> Result:
+    return {"fold_scores": [], "code": _FORMAT_1_CODE} | result
+
+
+def model_of_format_1(card: Tree, weights: Tree) -> tuple[Card, Tree]:
+    settings = card["settings"]
+    if card["study"] == "features":
+        front, head = weights["filters"], weights["svm"]
+        head["scaling"] = {"offset": head.pop("mean"), "scale": head.pop("scale")}
+        weights = {"scaling": {"offset": front["offset"], "scale": front["scale"]}, "svm": head}
+        if "kernel" in front:
+            weights["filters"] = {
+                "deviation": front["deviation"],
+                "whitening": {"mean": front["mean"], "matrix": front["whitening"]},
+                "params": {"encoder": {"kernel": front["kernel"], "bias": front["bias"]}},
+            }
+    elif card["study"] == "classify":
+        weights["network"] = {"layers": weights.pop("layers")}
+    elif card["study"] == "correlate":
+        for view in weights["views"]:
+            view["cca"] = {"mean": view.pop("mean"), "projection": view.pop("projection")}
+            if "layers" in view:
+                view["network"] = {"layers": view.pop("layers")}
+    else:
+        for part in filter(None, map(weights.get, ("mapping", "blended"))):
+            part["network"] = {"layers": part.pop("layers")}
+        weights["blend"] = settings["blend"] if "blended" in weights else 0.0
+    upgraded = Card(
+        study=card["study"],
+        settings=settings,
+        classes=card["classes"],
+        schemas=schemas_of(card),
+        plugins={},
+        x64=card["x64"],
+    )
+    return upgraded, weights

@@ -1,0 +1,84 @@
+"""The JSON files of a run, as this release writes them."""
+
+from typing import Literal, TypedDict
+
+from sae_jax.settings import Value
+
+FORMAT_VERSION = 2
+Cell = Value
+"""One cell of a table."""
+Values = dict[str, Value]
+Code = dict[str, str]
+"""A digest of this package's source, and of each plug-in in use."""
+TrialId = int | str
+"""A trial's number, or a baseline's path below `models/`."""
+
+
+class DataRecord(TypedDict):
+    source: str
+    fingerprint: str
+    order: str
+    sizes: dict[str, int]
+    notes: list[str]
+    columns: list[str]
+
+
+class Listed(TypedDict):
+    """A trial as config.json lists it, finished or not."""
+
+    name: str
+    settings: Values
+    """As they were asked for."""
+    resolved: Values
+    """With `auto` filled in. These and the name are the trial's identity."""
+    baselines: dict[str, str]
+    """Where each plain method on this trial's task is stored."""
+
+
+class Command(TypedDict):
+    preset: str | None
+    flags: Values
+    scanned: list[str]
+
+
+class RunConfig(Command):
+    """config.json."""
+
+    study: str
+    x64: bool
+    metric: str
+    task: list[str]
+    """The settings that decide which problem a trial solves."""
+    test_folds: int
+    settings: Values
+    data: DataRecord
+    classes: list[str | int | bool]
+    code: Code
+    versions: dict[str, str]
+    devices: list[str]
+    trials: list[Listed]
+
+
+class Result(TypedDict):
+    """result.json."""
+
+    trial: TrialId
+    name: str
+    status: Literal["ok", "diverged", "unconverged"] | str
+    columns: dict[str, Cell]
+    fold_scores: list[float | None]
+    """The validation score inside each test fold."""
+    findings: list[str]
+    settings: Values
+    code: Code
+
+
+class Card(TypedDict):
+    """model.json."""
+
+    study: str
+    settings: Values
+    classes: list[str | int | bool]
+    schemas: list[dict[str, object]]
+    plugins: Code
+    x64: bool

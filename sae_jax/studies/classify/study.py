@@ -1,0 +1,128 @@
+"""The `classify` study: pre-train without labels, then fine-tune a classifier."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy.special import expit
+
+from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema, Source, load_labelled
+from sae_jax.engine.tasks import Task
+from sae_jax.errors import UsageError, flag
+from sae_jax.models.networks import Layer
+from sae_jax.ops.batches import in_batches
+from sae_jax.optimize.process import recorded
+from sae_jax.reporting import exhibits
+from sae_jax.reporting.metrics import Accuracy
+from sae_jax.settings import known
+from sae_jax.storage.trees import Tree, named
+from sae_jax.studies import holdout, pretraining, training
+from sae_jax.studies.classification import with_classes
+from sae_jax.studies.classify import plan
+from sae_jax.studies.classify.plan import Classifier, Trained, Weights
+from sae_jax.studies.classify.presets import PRESETS
+from sae_jax.studies.classify.settings import ClassifySettings
+from sae_jax.studies.model import outputs_of
+from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
+
+_SHOWN_WEIGHTS, _SHOWN_EXAMPLES = 100, 12
+
+
+def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
+    train, schema = holdout.whole_part(s, holdout.smallest(data)).train, data.schemas[0]
+    rows, labels = len(train), train.y[train.y != UNLABELLED]
+    holdout.check_limit("labelled", s.labelled, len(labels), "labelled training examples")
+    if len(np.unique(labels[: s.labelled])) < 2:
+        raise UsageError(f"Training would see only one class. Raise {flag('labelled')} or {flag('train_size')}.")
+    s = s if holdout.is_small(data) else s.fill(labelled=len(labels))
+    if s.method != "mlp":
+        training.refuse_encoder(s, "mlp")
+    if s.method == "linear":
+        return s
+    s = s.fill(
+        layers=(training.default_width(math.prod(schema.shape)),) * 2,
+        batch_size=128 if rows > 5000 else 32,
+        linear=0.0 if isinstance(schema, ImageSchema) else None,
+    )
+    passed, batch = rows if s.method == "ladder" else len(labels[: s.labelled]), known(s.batch_size)
+    s = s.fill(epochs=training.epochs_for(passed, batch, steps=2000, least=20))
+    s = pretraining.resolve_pretraining(s, rows, used=s.method == "stacked")
+    if s.method == "ladder" and (s.activation != "relu" or s.dropout or s.input_dropout):
+        raise UsageError(f"A ladder has relu units, and {flag('noise')} in place of dropout.")
+    if s.method == "ladder" and batch < 2:
+        raise UsageError(f"A ladder normalises each batch, so {flag('batch_size')} must be at least 2.")
+    return s
+
+
+def _first_layer(title: str, layer: Layer, shape: tuple[int, ...]) -> exhibits.Exhibit:
+    tiles = layer["kernel"].T[:_SHOWN_WEIGHTS].reshape(-1, *shape)
+    return exhibits.tiles(title, tiles, signed=True, compare=True)
+
+
+def _rebuilt(s: ClassifySettings, result: Trained, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The scaled test rows, and what the pre-trained stack makes of them."""
+    x = result.weights.scaling.rows(data.test.x)
+    model = pretraining.Units.of(s), [fit.params for fit in result.stack]
+    outputs = in_batches(pretraining.reconstruct, model, x)
+    return x, expit(outputs) if isinstance(data.schemas[0], ImageSchema) else outputs
+
+
+class Classify(Study[ClassifySettings, Trained]):
+    name = "classify"
+    settings = ClassifySettings
+    presets = PRESETS
+    metric = Accuracy()
+    sizes = ("layers", "batch_size", "train_size")
+    task = ("train_size", "labelled")
+
+    def load(self, source: Source, test_folds: int | None) -> Dataset:
+        return load_labelled(source, validation=True, test_folds=test_folds)
+
+    def resolve(self, s: ClassifySettings, data: Dataset) -> ClassifySettings:
+        return _resolve(s, data)
+
+    def baselines(self, given: ClassifySettings, resolved: ClassifySettings) -> Mapping[str, ClassifySettings]:
+        linear = ClassifySettings(method="linear", train_size=given.train_size, labelled=given.labelled)
+        plain = {} if resolved.method in ("mlp", "linear") else {"no pre-training": given.replace(method="mlp")}
+        return plain | {"logistic regression": linear}
+
+    def plan(self, s: ClassifySettings, data: Dataset) -> Task[Trained]:
+        return plan.plan(s, data)
+
+    def restore(self, s: ClassifySettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
+        own = named(Weights, weights)
+        classes = len(own.network.layers[-1]["bias"]) if own.network else 0
+        return Classifier(plan.network_of(s, schemas[0].shape, classes), own)
+
+    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
+        return Scored(result.validation, outputs_of(predictor, data.test.x), data.test.y)
+
+    def describe(self, s: ClassifySettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]) -> Outcome:
+        shape, images = data.schemas[0].shape, isinstance(data.schemas[0], ImageSchema)
+        shown, errors = dict[str, exhibits.Exhibit](), []
+        for _, fold, trained in held_out.parts if result.stack else ():
+            x, rebuilt = _rebuilt(s, trained, fold)
+            errors.append(np.mean((rebuilt - x) ** 2))
+        if images and result.stack:
+            pairs = np.concatenate([x[:_SHOWN_EXAMPLES], rebuilt[:_SHOWN_EXAMPLES]]).reshape(-1, *shape)
+            shown["reconstructions"] = exhibits.tiles("Reconstructions", pairs, rows=("input", "rebuilt"))
+            shown["weights_before"] = _first_layer("First layer, pre-trained", result.stack[0].params["encoder"], shape)
+        if images and result.weights.network and s.encoder == "none":
+            layer = result.weights.network.layers[0]
+            shown["weights_after"] = _first_layer("First layer, trained with labels", layer, shape)
+        history = result.fit.history if result.fit else {}
+        by_loss = result.fit and result.fit.score is not None and result.fit.score < 0
+        shown |= training.learning_curves(history, *(("loss", -1) if by_loss else ("accuracy", 1)))
+        columns = {
+            "reconstruction": np.mean(errors) if errors else None,
+            "best_epoch": result.fit.epoch if result.fit else None,
+            "linear_share": result.weights.linear_share,
+            "chosen_ridge": result.ridge,
+            "training_labels": result.training_labels,
+            "validation_labels": result.validation_labels,
+        }
+        curves = {"classifier": recorded(history), "autoencoders": [recorded(fit.history) for fit in result.stack]}
+        return with_classes(Outcome(columns, curves, {}, shown), data, held_out)
+
+
+STUDY = Classify()

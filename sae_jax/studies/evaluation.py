@@ -1,0 +1,77 @@
+"""From a finished trial to what is stored of it. Only here do the test targets come in."""
+
+import math
+import statistics
+import time
+
+import numpy as np
+
+from sae_jax.engine.scheduler import Finished
+from sae_jax.ops.inference import Units, jackknife
+from sae_jax.optimize.process import Status
+from sae_jax.reporting.metrics import Metric
+from sae_jax.settings import Settings
+from sae_jax.settings.provenance import package_code
+from sae_jax.storage.records import Cell, Code, Result, TrialId
+from sae_jax.storage.runs import RunFolder
+from sae_jax.studies.jobs import Job, Trial
+from sae_jax.studies.model import Model, plugins_of
+from sae_jax.studies.study import HeldOut, Outcome, Tested, Trained
+
+
+def code_of_trial(settings: Settings) -> Code:
+    return {"sae-jax": package_code(), **plugins_of(settings)}
+
+
+def _cell(value: object) -> Cell:
+    cell = np.asarray(value).item()
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell
+
+
+def _units(metric: Metric, parts: list[Tested[Trained]]) -> Units:
+    tallies = [metric.tally(scored.outputs, scored.truth) for scored, _, _ in parts]
+    groups = np.concatenate([part.data.test.groups for part in parts])
+    folds = np.arange(len(parts)).repeat(list(map(len, tallies)))
+    return jackknife(metric.value, np.concatenate(tallies), groups, folds)
+
+
+def store_trial(job: Job, folder: RunFolder, number: TrialId, trial: Trial, finished: Finished[Trained]) -> None:
+    started, study, metric = time.monotonic(), job.study, job.study.metric
+    final, *others = finished.results
+    status = Status.first_fault(*(result.status for result in finished.results))
+    val, test = f"val_{metric.name}", f"test_{metric.name}"
+    scores: dict[str, object] = dict.fromkeys([val, test, f"{test}_low", f"{test}_high"])
+    outcome, trees, fold_scores = Outcome({}, {}, {}, {}), dict[str, object](), []
+    parts = []
+    for result, fold in zip(others or [final], job.data.folds or [job.data], strict=True):
+        predictor = Model.trained(study, trial.settings, result, fold).predictor
+        parts.append(Tested(study.score(predictor, result, fold), fold, result))
+    if not all(np.isfinite(part.scored.outputs).all() for part in parts):
+        status = Status.DIVERGED
+    else:
+        units, fold_scores = _units(metric, parts), [part.scored.validation for part in parts]
+        held_out = HeldOut(parts, metric.estimate(units))
+        outcome = study.describe(trial.settings, final, job.data, held_out)
+        trees = {"units": units, "predictions": {**outcome.predictions, "ids": held_out.ids}}
+        known = [score for score in fold_scores if score is not None]
+        if status != Status.DIVERGED:
+            values = statistics.fmean(known) if known else None, *held_out.estimate
+            scores = dict(zip(scores, values, strict=True))
+
+    seconds = {"seconds": sum(finished.seconds.values()) + time.monotonic() - started}
+    for column, stages in study.phases.items():
+        seconds[column] = sum(finished.seconds.get(stage, 0.0) for stage in stages)
+    columns = scores | dict(outcome.columns) | {name: round(t, 3) for name, t in seconds.items()}
+    stored = Result(
+        trial=number,
+        name=trial.name,
+        status=status.name.lower(),
+        columns={name: _cell(value) for name, value in columns.items()},
+        fold_scores=fold_scores,
+        findings=[*outcome.findings, *trial.notes],
+        settings=trial.settings.values,
+        code=code_of_trial(trial.settings),
+    )
+    model = Model.trained(study, trial.settings, final, job.data)
+    trees |= {"history": outcome.history, "exhibits": outcome.exhibits}
+    folder.save_trial(model.card, model.weights, stored, trees)

@@ -1,0 +1,151 @@
+"""The rows that training may see, and how small data makes the most of them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema, Split
+from sae_jax.engine.tasks import Task, given, host_stage
+from sae_jax.errors import UsageError, flag
+from sae_jax.ops.batches import Report
+from sae_jax.ops.scaling import Scaling, between, fit_scaling
+from sae_jax.settings import Config, Settings
+
+M = TypeVar("M")
+_FEW_VALIDATION_ROWS = 200
+_INNER_FOLDS = 5
+_PATIENCE = 3
+
+
+class Part(NamedTuple):
+    """Training and validation rows. No test row is ever in one."""
+
+    train: Split
+    validation: Split
+    schemas: tuple[Schema, ...]
+    name: str
+
+    @property
+    def task(self) -> Task["Part"]:
+        return given(self.name, self)
+
+
+def _take(split: Split, rows: np.ndarray | slice) -> Split:
+    return Split(split.x[rows], split.y[rows], split.ids[rows], split.groups[rows])
+
+
+def whole_part(s: Settings, data: Dataset) -> Part:
+    if s.train_size is not None and s.train_size > len(data.train):
+        raise UsageError(f"{s.named('train_size')} is more than the {len(data.train):,} training examples.")
+    name = f"{data.description['fingerprint']}, {s.train_size} and {len(data.validation)} rows"
+    return Part(_take(data.train, slice(s.train_size)), data.validation, data.schemas, name)
+
+
+def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, Part | None]:
+    """The rows to choose by and, on small data, all of them together for the final model.
+
+    Trials that are `limited` to some labels, or to `train_size` rows, never train on the others.
+    """
+    if data.folds:  # Every row is in `train`, so the first fold's test rows validate.
+        held = np.isin(data.train.groups, data.folds[0].test.groups)
+        known = held & (data.train.y != UNLABELLED) if data.classes else held
+        splits = {"train": _take(data.train, ~held), "validation": _take(data.train, known)}
+        first = whole_part(s, dataclasses.replace(data, **splits))  # type: ignore[arg-type]
+        is_limited = limited or s.train_size is not None
+        return first, None if is_limited else whole_part(s, data)
+    first = whole_part(s, data)
+    if limited or s.train_size is not None or not is_small(data):
+        return first, None
+    pairs = zip(*(vars(split).values() for split in (data.train, data.validation)), strict=True)
+    both = Split(*map(np.concatenate, pairs))
+    return first, Part(both, _take(both, slice(0)), data.schemas, f"{first.name}, together")
+
+
+def is_small(data: Dataset) -> bool:
+    """Whether the validation rows are too few to spare, and were not set aside by the user."""
+    return bool(data.folds) or 0 < len(data.validation) < _FEW_VALIDATION_ROWS
+
+
+def smallest(data: Dataset) -> Dataset:
+    """The fold whose size every setting must suit."""
+    return min(data.folds, key=lambda fold: len(fold.train), default=data)
+
+
+def check_limit(name: str, limit: int | None, available: int, what: str) -> None:
+    if limit is not None and limit > available:
+        raise UsageError(f"{flag(name)}={limit} is more than the {available:,} {what}.")
+
+
+def inner_folds(groups: np.ndarray) -> np.ndarray:
+    """Each row's fold, for cross-validation inside the training rows. Groups stay whole."""
+    _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
+    return first.argsort().argsort()[unit] % _INNER_FOLDS
+
+
+def choose_penalty(
+    penalties: Sequence[float],
+    paths: Sequence[Callable[[float], M]],
+    loss: Callable[[list[M]], float],
+    report: Report,
+    patience: int = _PATIENCE,
+) -> tuple[float, float]:
+    """The penalty with the least held-out loss, and that loss. `paths` has one model a fold.
+
+    It goes from the strongest down, and stops once `patience` in a row have done no better.
+    """
+    losses: list[float] = []
+    for penalty in penalties:
+        report(len(losses) / len(penalties))
+        losses.append(float(np.nan_to_num(loss([path(penalty) for path in paths]), nan=np.inf)))
+        if len(losses) - 1 - np.argmin(losses) >= patience:
+            break
+    return penalties[int(np.argmin(losses))], min(losses)
+
+
+def choose_share(own: np.ndarray, linear: np.ndarray, loss: Callable[[np.ndarray], np.ndarray]) -> float:
+    """The share of `linear` in a mix of two models' outputs on the validation rows.
+
+    It is the mean of all shares, weighted by their likelihood, so that a few rows move it only
+    a little from a half.
+    """
+    if len(own) < 2 or not np.isfinite(own).all():
+        return 0.5
+    shares = np.linspace(0, 1, 21)
+    losses = np.array([loss(own + share * (linear - own)) for share in shares], float)
+    best = losses[losses.mean(axis=1).argmin()]
+    errors = (losses - best).std(axis=1) / len(best) ** 0.5
+    excess = (losses - best).mean(axis=1) / np.maximum(errors, 1e-300)
+    weights = np.exp(-0.5 * np.minimum(excess, 30) ** 2)
+    return round(float(shares @ weights / weights.sum()), 2)
+
+
+def held_out_splits(train: Split, validation: Split) -> list[tuple[Split, Split]]:
+    """What to fit on and what to score: the validation rows, or else folds of the training rows."""
+    if len(validation) > 1:
+        return [(train, validation)]
+    folds = inner_folds(train.groups if len(np.unique(train.groups)) > 1 else np.arange(len(train)))
+    return [(_take(train, folds != k), _take(train, folds == k)) for k in np.unique(folds)]
+
+
+def scaling_of(x: np.ndarray, schema: Schema, *, bend: bool = True) -> Scaling:
+    """Images go to [0, 1] as a whole, and a table column by column."""
+    if isinstance(schema, ImageSchema):
+        return between(schema.low, schema.high)
+    return fit_scaling(x, bend=bend)
+
+
+class View(Config):
+    view: int = 0
+    bend: bool = True
+
+
+@host_stage
+def scale(config: View, _: Report, part: Part) -> Scaling:
+    return scaling_of(part.train.views[config.view], part.schemas[config.view], bend=config.bend)
+
+
+def compact_rows(x: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """Scaled rows, except that bytes stay bytes until `floats` meets them, a batch at a time."""
+    return x.reshape(len(x), -1) if x.dtype == np.uint8 else scaling.rows(x)

@@ -1,0 +1,123 @@
+"""From a command to its trials and baselines, checked before anything is written."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from sae_jax.data import Dataset
+from sae_jax.engine import placement
+from sae_jax.engine.scheduler import Plan
+from sae_jax.engine.tasks import digest, walk
+from sae_jax.errors import UsageError, flag
+from sae_jax.settings import Settings, Value
+from sae_jax.studies.study import AnyStudy, Trained
+
+_BASELINE_FACTOR, _CHEAP_FLOPS = 5, 2e12
+"""A baseline is left out if it would cost this many times its trial, and more than this."""
+
+
+class Asked(NamedTuple):
+    name: str
+    settings: Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    name: str
+    given: Settings
+    settings: Settings
+    """With `auto` filled in."""
+    plan: Plan[Trained]
+    """The model that the user gets, and then one for each test fold."""
+    baselines: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Where each of its baselines is stored."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        return digest([task.key for task in self.plan])
+
+    @property
+    def flops(self) -> float:
+        return sum(task.cost.flops for task in walk(self.plan))
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One command: the trials of a study on some data."""
+
+    study: AnyStudy
+    data: Dataset
+    trials: Sequence[Trial]
+    baselines: Mapping[str, Trial]
+    """By where they are stored. Trials with the same task and seed share theirs."""
+
+
+def planned(study: AnyStudy, asked: Asked, data: Dataset, memory: float) -> Trial:
+    """A trial with its tasks, unless they cannot fit in `memory`."""
+    settings = study.resolve(asked.settings, data)
+    plan = [study.plan(settings, fold) for fold in (data, *data.folds)]
+    largest = max(walk(plan), key=lambda task: task.cost.memory)
+    if largest.cost.memory > memory:
+        *others, last = map(flag, study.sizes)
+        raise UsageError(
+            f"One trial needs about {largest.cost.memory / 1e9:,.1f} GB in the stage "
+            f"{largest.stage.name}, and there is {memory / 1e9:,.1f} GB. "
+            f"Lower {', '.join(others)} or {last}."
+        )
+    return Trial(asked.name, asked.settings, settings, plan)
+
+
+def _effects(job: Job, name: str, values: Sequence[Value]) -> Iterator[bool]:
+    """For each trial and each other value of a setting: whether the work would differ."""
+    for trial, value in itertools.product(job.trials, values):
+        try:
+            changed = Asked(trial.name, trial.given.replace(**{name: value}))
+            other = planned(job.study, changed, job.data, float("inf"))
+        except UsageError:
+            yield True
+            continue
+        if getattr(other.settings, name) != getattr(trial.settings, name):
+            yield other.key != trial.key
+
+
+def _refuse_unread(job: Job, name: str) -> None:
+    values = list(dict.fromkeys(getattr(trial.given, name) for trial in job.trials))
+    others = list(dict.fromkeys([*values[:2], values[-1], job.study.settings.spec(name).default]))
+    effects = _effects(job, name, others if len(values) == 1 else [*values[:2], values[-1]])
+    if next(effects, True) or any(effects):
+        return
+    raise UsageError(
+        f"No trial reads {name} with these settings, so a scan of it would repeat one result. "
+        "Remove that scan, or choose a method that uses it."
+    )
+
+
+def _add_baselines(job: Job, baselines: dict[str, Trial], memory: float) -> None:
+    for trial in job.trials:
+        for name, settings in job.study.baselines(trial.given, trial.settings).items():
+            try:
+                plain = planned(job.study, Asked(name, settings), job.data, memory)
+            except UsageError as error:
+                trial.notes.append(f"The baseline ({name}) cannot run. {error}")
+                continue
+            if plain.flops > max(_BASELINE_FACTOR * trial.flops, _CHEAP_FLOPS):
+                trial.notes.append(f"The baseline ({name}) is left out: it would cost far more than this trial.")
+                continue
+            trial.baselines[name] = f"baselines/{plain.key[:12]}"
+            baselines.setdefault(trial.baselines[name], plain)
+
+
+def prepare(
+    study: AnyStudy, data: Dataset, asked: Sequence[Asked], scanned: Sequence[str], *, baseline: bool
+) -> Job:
+    memory, baselines = placement.total_memory(), dict[str, Trial]()
+    job = Job(study, data, [planned(study, one, data, memory) for one in asked], baselines)
+    for name in scanned:
+        # Every study takes a seed, so that one scan of seeds can cover all of a preset's trials.
+        if name != "seed":
+            _refuse_unread(job, name)
+    if baseline:
+        _add_baselines(job, baselines, memory)
+    return job

@@ -1,0 +1,179 @@
+"""The tasks of one trial of `map`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sae_jax.data import Dataset, ImageSchema, Schema
+from sae_jax.engine.tasks import Cost, Nothing, Task, given, host_stage
+from sae_jax.models import encoders
+from sae_jax.models.objectives import OBJECTIVES
+from sae_jax.ops.batches import Report
+from sae_jax.ops.scaling import Scaling
+from sae_jax.optimize.process import Fit, History, Status
+from sae_jax.reporting.metrics import SquaredError
+from sae_jax.settings import Config, known
+from sae_jax.studies import pretraining, training, views
+from sae_jax.studies.holdout import Part, View, choose_share, parts, scale
+from sae_jax.studies.map import regression, stages
+from sae_jax.studies.map.mapping import Form, Mapper, Mapping, Weights, truth_of
+from sae_jax.studies.map.regression import Kernel, KernelFit, LinearFit, Ridge
+from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, MapSettings
+from sae_jax.studies.map.stages import Aligning, Decoding, Depth, Regressing, Stacks
+from sae_jax.studies.model import outputs_of
+from sae_jax.studies.training import Dropout, Optimising
+from sae_jax.studies.views import Pairs
+
+GAMMAS = (0.0625, 0.25, 0.5, 1.0, 4.0)
+_NOTHING = given("nothing", None)
+
+
+class Trained(NamedTuple):
+    weights: Weights
+    status: Status
+    validation: float | None
+    history: History
+    chosen: dict[str, object]
+    """Cells of results.csv."""
+
+
+class Concluding(Config):
+    form: Form
+    labelled: int | None
+    linear: float | None
+    blend: float
+
+
+@host_stage
+def conclude(
+    c: Concluding,
+    _: Report,
+    part: Part,
+    fit: Fit[Mapping] | None,
+    kernel: KernelFit | None,
+    ridge: LinearFit | None,
+    stacks: Fit[Stacks] | None,
+    earlier: Trained | None,
+    *scalings: Scaling,
+) -> Trained:
+    """Join the parts of a mapping, in the shares that validation rows or `earlier` chose."""
+    if fit is not None:
+        weights = Weights([*scalings], fit.params, ridge.linear if ridge else None, c.linear or 0.0)
+        weights = weights._replace(blended=kernel.mapping, blend=c.blend) if kernel else weights
+    elif kernel is not None:
+        weights = Weights([*scalings], kernel.mapping)
+    else:
+        linear = known(ridge).linear
+        weights = Weights(linear.scalings, Mapping(encoders.Weights([linear.affine._asdict()])))
+    status = Status.first_fault(*(one.status for one in (earlier, stacks, fit, kernel) if one))
+    chosen: dict[str, object] = {
+        "best_epoch": fit.epoch if fit else None,
+        "chosen_ridge": kernel.ridge if kernel else ridge.ridge if ridge else None,
+        "chosen_gamma": kernel.gamma if kernel else None,
+        "training_pairs": len(part.train.x[: c.labelled]),
+        "validation_pairs": len(part.validation),
+    }
+    if earlier is not None:
+        weights = weights._replace(linear_share=earlier.weights.linear_share)
+        chosen["validation_pairs"] = earlier.chosen["validation_pairs"]
+        return earlier._replace(weights=weights, status=status, chosen=chosen)
+
+    def predictions(weights: Weights) -> np.ndarray:
+        return outputs_of(Mapper(c.form, weights, part.schemas[1]), part.validation.x)
+
+    metric, truth = SquaredError(), truth_of(part.validation.y)
+    if weights.linear is not None and c.linear is None:
+        ends = (predictions(weights._replace(linear_share=end, blended=None)) for end in (0.0, 1.0))
+        share = choose_share(*ends, loss=lambda mixed: metric.tally(mixed, truth)[:, 0])
+        weights = weights._replace(linear_share=share)
+    return Trained(weights, status, metric.score(predictions(weights), truth), fit.history if fit else {}, chosen)
+
+
+def form_of(s: MapSettings, schemas: Sequence[Schema]) -> Form:
+    outputs = views.widths_of(schemas)[1]
+    network = None if s.method in CLOSED_FORM else training.network_of(s, schemas[0].shape, outputs)
+    return Form(network=network, bounded=isinstance(schemas[1], ImageSchema))
+
+
+def _kernel_task(s: MapSettings, part: Part, pairs: Task[Pairs], guide: Task[object]) -> Task[KernelFit]:
+    rows, outputs = s.labelled or len(part.train), views.widths_of(part.schemas)[1]
+    width, bounded = min(s.landmarks, rows), isinstance(part.schemas[1], ImageSchema)
+    cost = Cost(40 * rows * width * outputs + 100 * width**3, 4 * (rows * (width + outputs) + 6 * width**2))
+    gammas = (s.gamma,) if s.gamma is not None else GAMMAS if len(part.validation) else (1.0,)
+    fits = [
+        regression.fit_kernel_ridge(Kernel.of(s, gamma=gamma, bounded=bounded), pairs, guide, cost=cost)
+        for gamma in gammas
+    ]
+    return regression.choose_gamma(Nothing(), *fits)
+
+
+def _ridge_task(s: MapSettings, part: Part) -> Task[LinearFit]:
+    (inputs, outputs), rows = views.widths_of(part.schemas), s.labelled or len(part.train)
+    rank = min(rows, inputs)
+    flops = (8 * rows + 100 * outputs + 60 * rank) * inputs * rank
+    cost = Cost(flops, 8 * (rows * (inputs + outputs) + inputs * (3 * rank + 2 * outputs)))
+    config = Ridge(labelled=s.labelled, ridge=s.ridge if s.method == "ridge" else None)
+    return regression.fit_ridge(config, part.task, cost=cost)
+
+
+def _pretrained(s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]]) -> Task[Fit[Stacks]]:
+    """Both views' autoencoders, with their codes aligned if the method does that."""
+    rows, widths, hidden = len(part.train), views.widths_of(part.schemas), known(s.layers)
+    bounded = tuple(isinstance(schema, ImageSchema) for schema in part.schemas)
+    unpaired, layers = [], []
+    for view, width in enumerate(widths):
+        cost = Cost(400 * rows * width, 8 * rows * width)
+        unpaired.append(views.unpaired(View(view=view), part.task, scalings[view], cost=cost))
+        layers += pretraining.stack_tasks(s, unpaired[view], (rows, width), bounded[view], view=view, penalised=False)
+    stacks = stages.gather_stacks(Depth(layers=len(hidden)), *layers)
+    if s.method not in CORRELATED:
+        return stacks
+    pairs = views.pairs_task(part, None if s.correlate_all_pairs else s.labelled, scalings)
+    objective = OBJECTIVES.choose(s.objective, s.values, components=hidden[-1], ridge=s.correlation_ridge)
+    is_joint, batch = s.method == "correlated_ae", s.correlation_batch
+    decoding = Decoding.of(s, bounded=bounded, corruption=s.corruption[0]) if is_joint else None
+    config = Aligning.of(s, objective=objective, decoding=decoding)
+    cost = training.cost([max(widths), *hidden], batch, batch, s.correlation_steps, copies=6)
+    return stages.align_codes(config, stacks, pairs, *(unpaired if is_joint else ()), cost=cost)
+
+
+def _network_task(
+    s: MapSettings, part: Part, pairs: Task[Pairs], guide: Task[object], stacks: Task[object]
+) -> Task[Fit[Mapping]]:
+    (inputs, outputs), optimising = views.widths_of(part.schemas), Optimising.of(s)
+    config = Regressing.of(
+        s,
+        form=form_of(s, part.schemas),
+        optimising=optimising,
+        dropout=Dropout.of(s),
+        warping=views.warping(s.warp, part.schemas),
+    )
+    rows, widths = s.labelled or len(part.train), [inputs, *known(s.layers), outputs]
+    cost = training.cost(widths, rows, optimising.batch_size, optimising.epochs)
+    return stages.fit_network(config, pairs, guide, stacks, cost=cost)
+
+
+def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
+    first, together = parts(s, data, limited=s.labelled is not None)
+    # Squared error is in the target's own units, so its scale must stay straight.
+    scalings = [scale(View(view=view, bend=not view), first.task) for view in (0, 1)]
+    is_network = s.method not in CLOSED_FORM
+    stacks = _pretrained(s, first, scalings) if is_network and s.method != "mlp" else _NOTHING
+    shares = {} if is_network else {"linear": 0.0, "blend": 0.0}
+    config = Concluding.of(s, form=form_of(s, data.schemas), **shares)
+    fit: Task[object] = _NOTHING
+    kernel: Task[object] = _NOTHING
+    trained = None
+    for part in filter(None, (first, together)):
+        pairs = views.pairs_task(part, s.labelled, scalings)
+        if is_network:
+            fit = _network_task(s, part, pairs, fit, stacks)
+        elif s.method == "mean":
+            fit = regression.fit_mean(Nothing(), pairs)
+        if s.method == "kernel_ridge" or config.blend:
+            kernel = _kernel_task(s, part, pairs, kernel)
+        ridge = _ridge_task(s, part) if s.method == "ridge" or config.linear != 0 else _NOTHING
+        inputs = fit, kernel, ridge, stacks, trained or _NOTHING
+        trained = conclude(config, part.task, *inputs, *scalings)
+    return known(trained)

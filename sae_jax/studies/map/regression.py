@@ -1,0 +1,132 @@
+"""The stages that predict the second view in closed form."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sae_jax.data import Split
+from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
+from sae_jax.models import encoders, networks
+from sae_jax.models.linear import Affine, ridge_path
+from sae_jax.models.ridge import ridge_solver
+from sae_jax.ops import kernels
+from sae_jax.ops.batches import Report
+from sae_jax.ops.blocks import block_rows, map_blocks
+from sae_jax.ops.scaling import Scaling
+from sae_jax.optimize.process import Fit, Process, all_finite, once, status_if
+from sae_jax.settings import Config, Scalar, traced
+from sae_jax.studies.holdout import Part, choose_penalty, held_out_splits, scaling_of
+from sae_jax.studies.map.mapping import Form, Linear, Mapping, in_units, truth_of
+from sae_jax.studies.views import Pairs
+
+_RIDGES = (*np.logspace(4, -5, 19), 1e-6, 1e-7, 1e-8, 1e-10, 1e-12)
+_KERNEL_RIDGES = np.logspace(1, -7, 17)
+_SCORED_ROWS = 4096
+
+
+def validation_score(form: Form, mapping: Mapping, x: jax.Array, pairs: Pairs) -> jax.Array:
+    """Minus the squared error, in the target's own units up to one factor."""
+    rows = form.network.block_rows if form.network else block_rows(1024)
+    outputs = map_blocks(functools.partial(form.outputs, mapping), x, rows)
+    return -jnp.mean(((outputs - pairs.validation[1][: len(x)]) * pairs.units) ** 2)
+
+
+@device_stage
+def fit_mean(_: Nothing, pairs: Pairs) -> Process[Fit[Mapping]]:
+    x, y = pairs.train
+    layer = {"kernel": jnp.zeros((x.shape[1], y.shape[1])), "bias": y.mean(axis=0)}
+    return once(lambda: Fit(Mapping(encoders.Weights([layer])), jnp.zeros(()), {}, jnp.int32(0)))
+
+
+class Ridge(Config):
+    labelled: int | None
+    ridge: Scalar | None = traced()
+
+
+class LinearFit(NamedTuple):
+    linear: Linear
+    ridge: float
+
+
+@kept
+@host_stage
+def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
+    """Where a view has strays or heavy tails, held-out rows say whether to compress them."""
+    train = Split(*(array[: c.labelled] for array in vars(part.train).values()))
+    splits = held_out_splits(train, part.validation)
+    options = []
+    for x, schema in zip(part.train.views, part.schemas, strict=True):
+        bent = scaling_of(x, schema)
+        options.append([scaling_of(x, schema, bend=False), bent] if bent.bends else [bent])
+
+    def tuned(first: Scaling, second: Scaling) -> tuple[float, LinearFit]:
+        whole = ridge_path(first.rows(train.x), second.rows(train.y))
+        if c.ridge is not None and sum(map(len, options)) == 2:
+            return 0.0, LinearFit(Linear([first, second], whole(float(c.ridge))), float(c.ridge))
+        paths = [whole if fit is train else ridge_path(first.rows(fit.x), second.rows(fit.y)) for fit, _ in splits]
+        held = [(first.rows(split.x[:_SCORED_ROWS]), truth_of(split.y[:_SCORED_ROWS])) for _, split in splits]
+
+        def error(models: list[Affine]) -> float:
+            misses = (in_units(f(x), second, part.schemas[1]) - y for f, (x, y) in zip(models, held, strict=True))
+            return sum(float(np.sum(miss**2, dtype=float)) for miss in misses)
+
+        ridges = _RIDGES if c.ridge is None else [float(c.ridge)]
+        ridge, loss = choose_penalty(ridges, paths, error, report, patience=len(ridges))
+        return loss, LinearFit(Linear([first, second], whole(ridge)), float(ridge))
+
+    return min(itertools.starmap(tuned, itertools.product(*options)), key=lambda found: found[0])[1]
+
+
+class Kernel(Config):
+    landmarks: int
+    bounded: bool
+    gamma: Scalar = traced()
+    ridge: Scalar | None = traced()
+
+
+class KernelFit(NamedTuple):
+    mapping: Mapping
+    score: jax.Array
+    gamma: jax.Array
+    ridge: jax.Array
+    status: jax.Array
+
+
+@device_stage
+def fit_kernel_ridge(c: Kernel, pairs: Pairs, guide: KernelFit | None) -> Process[KernelFit]:
+    """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
+
+    def fit() -> KernelFit:
+        gamma, form = guide.gamma if guide else jnp.asarray(c.gamma), Form(network=None, bounded=c.bounded)
+        space = kernels.nystrom(pairs.train[0], "rbf", gamma, c.landmarks)
+        solve = ridge_solver(space.features, pairs.train[1])
+        held_out = kernels.similarities(pairs.validation[0][:_SCORED_ROWS], "rbf", space.basis)
+
+        def weights_at(ridge: jax.Array) -> encoders.Weights:
+            layer: networks.Layer = solve(ridge)
+            kernel = kernels.to_landmark_weights(space.factor, layer["kernel"])
+            return encoders.Weights([layer | {"kernel": kernel}])
+
+        def score(ridge: jax.Array) -> jax.Array:
+            return validation_score(form, Mapping(weights_at(ridge)), held_out, pairs)
+
+        ridges = jnp.asarray(_KERNEL_RIDGES * space.features.var(axis=0).sum())
+        if guide or c.ridge is not None:
+            ridges = jnp.array([guide.ridge if guide else c.ridge])
+        # With nothing to choose by, the middle of the grid.
+        scores = -jnp.abs(jnp.arange(len(ridges)) - len(ridges) / 2)
+        if len(held_out):
+            scores = jnp.nan_to_num(jax.lax.map(score, ridges), nan=-jnp.inf, neginf=-jnp.inf)
+        mapping = Mapping(weights_at(ridge := ridges[scores.argmax()]), space.basis)
+        return KernelFit(mapping, scores.max(), gamma, ridge, status_if(all_finite(mapping)))
+
+    return once(jax.default_matmul_precision("highest")(fit))
+
+
+@host_stage
+def choose_gamma(_: Nothing, __: Report, *fits: KernelFit) -> KernelFit:
+    return max(fits, key=lambda fit: float(fit.score))

@@ -1,0 +1,191 @@
+"""`sae_jax.run` and `sae_jax.open_run`: a study from Python, of which the command is a thin layer."""
+
+import dataclasses
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import jax
+
+from sae_jax.data import Data, Source
+from sae_jax.engine import grid
+from sae_jax.engine.cluster import slice_of
+from sae_jax.engine.progress import Interrupted, Progress
+from sae_jax.engine.scheduler import Options
+from sae_jax.engine.tasks import digest
+from sae_jax.errors import UsageError, flag
+from sae_jax.ops.compiler import devices, in_x64
+from sae_jax.reporting import findings, summary, tables
+from sae_jax.reporting.results import Results, read_results
+from sae_jax.settings.components import Plugin, plug_in
+from sae_jax.storage.records import Command
+from sae_jax.storage.runs import RunFolder
+from sae_jax.studies import jobs, runner, study_named
+from sae_jax.studies.evaluation import code_of_trial
+from sae_jax.studies.model import Model, load
+from sae_jax.studies.presets import named_trials
+from sae_jax.studies.study import AnyStudy
+
+Scan = Mapping[str, str | Iterable[object]]
+_SOURCE_NAMES = [field.name for field in dataclasses.fields(Source)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What a run's folder held when it was opened."""
+
+    stored: Results = dataclasses.field(repr=False)
+
+    @property
+    def folder(self) -> Path:
+        return self.stored.folder.path
+
+    @functools.cached_property
+    def results(self) -> list[tables.Row]:
+        """The rows of results.csv, as numbers, text and tuples. An empty cell or `auto` is None."""
+        rows = tables.trial_rows(self.stored)
+        columns = dict.fromkeys(column for row in rows for column in row)
+        return [columns | row for row in rows]
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The selected model."""
+        if self.stored.best is None:
+            raise UsageError(f"No trial in {self.folder} has succeeded, so it has no model.")
+        return load(self.stored.folder.trial_path(self.stored.best.first["trial"]))
+
+    @property
+    def findings(self) -> list[str]:
+        return findings.findings(self.stored)
+
+    def __repr__(self) -> str:
+        return "\n".join([summary.closing_table(self.stored), "", *self.findings])
+
+
+def _study_of(folder: RunFolder) -> AnyStudy:
+    return study_named(folder.config()["study"])
+
+
+def open_run(folder: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) -> Run:
+    """A stored run. Its `model` needs the `plugins` that it was made with; its results do not."""
+    plug_in(plugins)
+    stored = RunFolder(folder)
+    return Run(read_results(stored, _study_of(stored).metric))
+
+
+def conclude(folder: RunFolder, *, report: bool) -> Run:
+    """Bring a run's tables, and with `report` its figures and page, up to date."""
+    study = _study_of(folder)
+    results = tables.write_results(folder, study.metric)
+    if report:
+        from sae_jax.reporting.page import write_report  # matplotlib takes half a second
+
+        write_report(results, study.compare)
+    return Run(results)
+
+
+def trials_of(
+    study: AnyStudy,
+    given: Mapping[str, object],
+    preset: str | None = None,
+    only: Sequence[str] = (),
+    scan: Scan | None = None,
+    random: int | None = None,
+) -> list[jobs.Asked]:
+    """Every named trial at every point. A scan overrides a given setting, and that the preset."""
+    rows, axes = named_trials(study.presets, preset, only), grid.axes_of(study.settings, scan or {})
+    seed = study.settings.spec("seed").check(given.get("seed", 0))
+    points = grid.points(axes, random, times=len(rows), seed=int(str(seed)))
+    return [
+        jobs.Asked(name, study.settings.of({**row, **given, **point}))
+        for name, row in rows.items()
+        for point in points
+    ]
+
+
+def _source(data: Data, keywords: dict[str, object]) -> Source:
+    """Takes the keywords that say how to read the data out of `keywords`."""
+    own = {name: keywords.pop(name) for name in _SOURCE_NAMES if name in keywords}
+    if isinstance(side := own.get("image_size"), int):
+        own["image_size"] = (side,)
+    return Source(data, **own)  # type: ignore[arg-type]
+
+
+def _announce(job: jobs.Job, folder: RunFolder) -> None:
+    about, count, folds = job.data.description, len(job.trials), len(job.data.folds)
+    sizes = ", ".join(f"{size:,} {name}" for name, size in about["sizes"].items() if size)
+    sizes = f"{len(job.data.train):,} examples in {folds} test folds" if folds else f"{sizes} examples"
+    lines = [f"{about['source']}: {sizes}.", *about["columns"], *about["notes"]]
+    lines.append(f"{count:,} trial{'s' * (count > 1)} on {devices()[0].platform}, in {folder.path}")
+    print("\n".join(lines), file=sys.stderr, flush=True)
+
+
+def run(
+    study: str,
+    data: Data = "digits",
+    *,
+    preset: str | None = None,
+    only: Sequence[str] = (),
+    scan: Scan | None = None,
+    random: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    plugins: Plugin | Iterable[Plugin] = (),
+    test_folds: int | None = None,
+    baseline: bool = True,
+    report: bool = True,
+    tensorboard: bool = False,
+    mix_code: bool = False,
+    x64: bool = False,
+    chunk: int | None = None,
+    checkpoint_seconds: float = 60.0,
+    task_index: int | None = None,
+    task_count: int | None = None,
+    distributed: bool = False,
+    coordinator: str | None = None,
+    verbose: bool = False,
+    stop: threading.Event | None = None,
+    **keywords: object,
+) -> Run:
+    """Run a study into `out`, or finish or extend the run that is there.
+
+    Arguments are the command's flags, and `keywords` its settings and its data flags, such as
+    `hidden=64` or `label="kind"`. `data` may also be arrays or a data frame. A setting that names
+    a learner, an objective or an encoder also takes a class of your own. Setting `stop` saves the
+    work and raises `Interrupted`.
+    """
+    chosen, source = study_named(study), _source(data, keywords)
+    checks = [check for name, check in chosen.checks.items() if keywords.pop(name, False)]
+    folder = RunFolder(out) if out else None
+    scan = {name: v if isinstance(v, str) or not isinstance(v, Iterable) else [*v] for name, v in (scan or {}).items()}
+    classes = [v for values in scan.values() if isinstance(values, list) for v in values]
+    plug_in(plugins)
+    plug_in([value for value in [*keywords.values(), *classes] if isinstance(value, type)])
+    asked = trials_of(chosen, keywords, preset, [only] if isinstance(only, str) else only, scan, random)
+    if chunk is not None and chunk < 1:
+        raise UsageError(f"{flag('chunk')} must be at least 1.")
+    flags = {name: chosen.settings.spec(name).check(value) for name, value in keywords.items() if name not in scan}
+    command = Command(preset=preset, flags=flags, scanned=list(scan))
+    part = slice_of(task_index, task_count, distributed or bool(coordinator), coordinator)
+
+    with jax.enable_x64(x64 or in_x64()):
+        loaded = chosen.load(source, test_folds)
+        job = jobs.prepare(chosen, loaded, asked, list(scan), baseline=baseline)
+        code = code_of_trial(job.trials[0].settings)
+        name = digest(preset, sorted(flags.items()), [*scan], in_x64(), loaded.description["fingerprint"], code)
+        folder = folder or RunFolder(f"runs/{study}-{name[:8]}")
+        if verbose:
+            _announce(job, folder)
+        for check in checks:
+            print(check(job.trials[0].settings, loaded))
+        options, progress = Options(chunk, checkpoint_seconds), Progress(verbose, stop)
+        try:
+            runner.carry_out(job, command, folder, runner.Conditions(part, options, progress, tensorboard, mix_code))
+        except (Interrupted, KeyboardInterrupt):
+            conclude(folder, report=False)
+            raise
+    # Of several jobs, only one that finds the run complete needs to draw it.
+    so_far = read_results(folder, chosen.metric) if part.count > 1 else None
+    return conclude(folder, report=report and not (so_far and (so_far.missing or so_far.missing_baselines)))
