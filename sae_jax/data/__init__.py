@@ -1,20 +1,33 @@
-"""Named sets, files and arrays into NumPy splits. See docs/data.md for the forms."""
+"""Named sets, files, arrays and data frames into NumPy splits. See docs/data.md."""
 
-from sae_jax.data.dataset import UNLABELLED, Dataset, Split
+from sae_jax.data.dataset import UNLABELLED, Dataset, Description, Inputs, Split
 from sae_jax.data.examples import as_examples
-from sae_jax.data.inputs import Inputs, read_inputs
-from sae_jax.data.loading import from_arrays, load_labelled, load_paired
-from sae_jax.data.source import Source
+from sae_jax.data.loading import (
+    from_arrays,
+    load_labelled,
+    load_paired,
+    load_unlabelled,
+    read_inputs,
+)
+from sae_jax.data.schemas import ImageSchema, Schema, TableSchema, schema_from_json
+from sae_jax.data.source import Data, Source
 
 __all__ = [
     "UNLABELLED",
+    "Data",
     "Dataset",
+    "Description",
+    "ImageSchema",
     "Inputs",
+    "Schema",
     "Source",
     "Split",
+    "TableSchema",
     "as_examples",
     "from_arrays",
     "load_labelled",
     "load_paired",
+    "load_unlabelled",
     "read_inputs",
+    "schema_from_json",
 ]

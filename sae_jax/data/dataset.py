@@ -1,35 +1,63 @@
 """What the readers hand to the studies."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from sae_jax.data.schemas import Schema
+
 UNLABELLED = -1
+Classes = tuple[str | int | bool, ...]
 
 
-class Split(NamedTuple):
-    """Examples and their targets.
-
-    `x` is (n, height, width, channels) for images and (n, columns) for a table. Bytes in an
-    image are pixels from 0 to 255; every other array is floating point, in the data's own units.
-    `y` holds int32 class numbers (`UNLABELLED` where there is none), or the second view.
-    """
+@dataclass(frozen=True)
+class Split:
+    """Rows that keep their identity."""
 
     x: np.ndarray
+    """Finite numbers in the data's own units: (n, height, width, channels) or (n, features)."""
     y: np.ndarray
+    """int32 class numbers (`UNLABELLED` where there is none), or the second view."""
+    ids: np.ndarray
+    """Each row's id, its file, or its number in the input, from 1."""
+    groups: np.ndarray
+    """int32. Rows that share a number are not independent of each other."""
+
+    @property
+    def views(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.x, self.y
+
+    def __len__(self) -> int:
+        return len(self.x)
 
 
-@dataclasses.dataclass(frozen=True)
+class Description(TypedDict):
+    source: str
+    fingerprint: str
+    order: str
+    sizes: dict[str, int]
+    notes: list[str]
+    columns: list[str]
+
+
+@dataclass(frozen=True)
 class Dataset:
     """The splits of one data set. A split that was not asked for has no rows."""
 
     train: Split
     validation: Split
     test: Split
-    classes: tuple[Any, ...] = ()
-    """The label of each class number, as Python strings or numbers; empty for two views."""
-    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """JSON: what `read_inputs` needs to read new examples the way these were read."""
-    description: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """JSON: source, fingerprint, order, split sizes, and `notes` on what was carved out."""
+    schemas: tuple[Schema, ...]
+    classes: Classes
+    description: Description
+    folds: tuple["Dataset", ...] = ()
+    """If there are any, they hold the validation and test rows, and `train` has every row."""
+
+
+class Inputs(NamedTuple):
+    """Examples in the input's own order, and their files if they came from image files."""
+
+    x: np.ndarray
+    ids: np.ndarray
+    files: list[str] | None

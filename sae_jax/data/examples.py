@@ -1,68 +1,59 @@
 """The one convention for arrays of examples."""
 
 import numpy as np
-import numpy.typing as npt
 
-from sae_jax.data.limits import row_blocks
+from sae_jax.data.limits import check_size, row_blocks
 from sae_jax.errors import UsageError
 
 
-def as_examples(array: npt.ArrayLike) -> np.ndarray:
+def as_examples(array: object) -> np.ndarray:
     """Returns `array` as (n, height, width, channels) images or an (n, columns) table.
 
-    Only the dtype and shape decide, never the values, so that training data and later inputs
-    scale alike. Images of bytes stay bytes, and other images become float32 in their own units.
-    Tables become float64 unless they are float32. An array that already conforms is not copied.
+    Images of bytes stay bytes, and other images become float32 in their own units. Tables become
+    float64 unless they are float32. An array that already conforms is not copied.
     """
     try:
-        examples = np.asarray(array)
-        if examples.dtype == object:
-            examples = examples.astype(np.float64)
+        x = np.asarray(array)
+        x = x.astype(np.float64) if x.dtype == object else x
     except ValueError as error:
         raise UsageError(f"The examples must be numbers, all in one shape: {error}") from error
-    shape, dtype = example_layout(examples.shape, examples.dtype)
-    if _is_channels_first(examples.shape):
-        examples = np.moveaxis(examples, 1, -1)
-    with np.errstate(over="ignore"):  # `check_finite` reports what float32 cannot hold.
-        return np.ascontiguousarray(examples.reshape(shape), dtype)
-
-
-def example_layout(shape: tuple[int, ...], dtype: np.dtype) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and dtype that `as_examples` gives to an array of this shape and dtype."""
-    if dtype.kind not in "biuf":
-        raise UsageError(f"The examples must be real numbers, but their type is {dtype}.")
-    if len(shape) not in (2, 3, 4) or 0 in shape[1:]:
+    if x.dtype.kind not in "biuf":
+        raise UsageError(f"The examples must be real numbers, but their type is {x.dtype}.")
+    if x.ndim not in (2, 3, 4) or 0 in x.shape[1:]:
         raise UsageError(
-            f"The examples have shape {shape}. Reshape them to (n, columns), "
+            f"The examples have shape {x.shape}. Reshape them to (n, columns), "
             "(n, height, width) or (n, height, width, channels)."
         )
-    if len(shape) == 2:
-        is_single = dtype.kind == "f" and dtype.itemsize == 4
-        return shape, np.dtype(np.float32 if is_single else np.float64)
-    if len(shape) == 3:
-        shape = (*shape, 1)
-    elif _is_channels_first(shape):
-        shape = (shape[0], shape[2], shape[3], shape[1])
-    return shape, np.dtype(np.uint8 if dtype == np.uint8 else np.float32)
+    if x.ndim == 2:
+        dtype = np.dtype("f4" if x.dtype.str[1:] == "f4" else "f8")
+    else:
+        dtype = np.dtype("u1" if x.dtype == np.uint8 else "f4")
+    if x.ndim == 3:
+        x = x[..., None]
+    elif x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
+        x = np.moveaxis(x, 1, -1)
+    if x.dtype != dtype:
+        check_size(x.size * dtype.itemsize, "The examples")
+    with np.errstate(over="ignore"):  # `check_finite` reports what float32 cannot hold.
+        return np.ascontiguousarray(x, dtype)
 
 
-def _is_channels_first(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4
+def is_tabular(raw: object) -> bool:
+    """Whether this is a data frame, a series, or a matrix that holds text."""
+    if isinstance(raw, np.ndarray):
+        return raw.dtype.kind in "OSU" and raw.ndim in (1, 2)
+    return hasattr(raw, "columns") or hasattr(raw, "to_frame")
 
 
-def check_finite(examples: np.ndarray, what: str) -> None:
-    if examples.dtype.kind != "f":
-        return
-    start = 0
-    for block in row_blocks(examples):
-        finite = np.isfinite(block)
-        if not finite.all():
-            row = start + np.argwhere(~finite)[0, 0]
-            raise UsageError(
-                f"{what} has a NaN or an infinity in example {row} (counting from 0). "
-                "Remove such examples or fill in their values."
-            )
-        start += len(block)
+def check_finite(x: np.ndarray, what: str) -> None:
+    """In a table, NaN is a missing value and passes."""
+    is_good = np.isfinite if x.ndim == 4 else lambda block: ~np.isinf(block)
+    if x.dtype.kind == "f" and not all(is_good(block).all() for block in row_blocks(x)):
+        row = is_good(x).reshape(len(x), -1).all(axis=1).argmin()
+        raise UsageError(
+            f"{what} has {'a NaN or ' * (x.ndim == 4)}an infinity in example {row} (counting from "
+            "0). Remove such examples or fill in their values."
+        )
 
 
 def halves(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,13 +1,15 @@
 """Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Sequence
 
 MARKS = ("point", "comma")
-MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null", "?")
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+NO_NUMBER = (*MISSING, "none", "missing", ".", "-", "--", "\u2013", "\u2014")
+"""These mark a gap among numbers, though some could be a class or a category."""
 _CURRENCY = str.maketrans("", "", "$€£¥")
-_TRUTH = {"true": 1.0, "false": 0.0}
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(NO_NUMBER, math.nan)
 
 
 def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
@@ -20,31 +22,23 @@ def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
 _PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
 
 
-def parse(cell: str, decimal: str) -> float | None:
-    """The cell's value, or None if it is not a number with this decimal mark."""
+def parse(cell: str, decimal: str) -> float:
+    """The cell's value with this decimal mark: NaN for a gap, and infinity for anything else."""
     cell = unicodedata.normalize("NFKC", cell).translate(_CURRENCY).strip()
     if cell.startswith("(") and cell.endswith(")"):  # Accountants' negatives.
         cell = f"-{cell[1:-1]}"
     if (match := _PATTERNS[decimal].fullmatch(cell)) is None:
-        return _TRUTH.get(cell.lower())
+        return _WORDS.get(cell.lower(), math.inf)
     sign, digits, exponent, percent = match.groups()
     digits = re.sub(r"[^\d.]" if decimal == "point" else r"[^\d,]", "", digits).replace(",", ".")
     value = float(digits + (exponent or "")) / (100 if percent else 1)
     return value if sign in ("", "+") else -value
 
 
-def is_number(cell: str) -> bool:
-    return any(parse(cell, decimal) is not None for decimal in MARKS)
+def marks_of(cell: str) -> list[str]:
+    """The decimal marks with which the cell is a number."""
+    return [mark for mark in MARKS if math.isfinite(parse(cell, mark))]
 
 
-def parse_plain(cells: Sequence[str], decimal: str) -> list[float] | None:
-    """A fast route for a row with nothing but digits and marks; None sends it to `parse`."""
-    joined = "".join(cells)
-    if "_" in joined or (decimal == "comma" and "." in joined):
-        return None
-    try:
-        if decimal == "comma":
-            return [float(cell.replace(",", ".")) for cell in cells]
-        return list(map(float, cells))
-    except ValueError:
-        return None
+def is_word(cell: str) -> bool:
+    return all(math.isinf(parse(cell, mark)) for mark in MARKS)

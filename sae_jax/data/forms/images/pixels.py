@@ -1,0 +1,177 @@
+"""Encoded images into one array, at their own depth."""
+
+import contextlib
+import itertools
+import struct
+import warnings
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps
+from tqdm import tqdm
+
+from sae_jax.data.forms.contents import Request
+from sae_jax.data.limits import MAX_IMAGE_PIXELS, allocate
+from sae_jax.data.schemas import ImageSchema
+from sae_jax.errors import UsageError
+
+# Naming the formats keeps a mislabelled file away from Pillow's other decoders.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_SMALLER = "Pass a smaller --image_size, or use fewer images."
+_THREADED_PIXELS = 128**2
+"""A smaller image is mostly Python's work, which threads only slow down."""
+
+File = Path | IO[bytes]
+Encoded = tuple[str, File]
+"""What to call an image in a message, and where its bytes are."""
+
+
+def decode_all(images: Iterable[Encoded], count: int, what: object, request: Request) -> np.ndarray:
+    """Bytes or float32, (count, height, width, channels): as in the files, or as a model takes."""
+    schema = request.schema if isinstance(request.schema, ImageSchema) else None
+    size, remaining = request.image_size, iter(images)
+
+    def read(encoded: Encoded) -> tuple[str, np.ndarray]:
+        with _reporting(encoded[0]):
+            return encoded[0], _decode(encoded[1], size, schema)
+
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(4) as threads:
+        first = next(remaining)
+        with _reporting(first[0]):
+            pixels = _decode(first[1], None, schema)
+        if schema and pixels.shape[:2] == schema.shape[:2]:
+            size = pixels.shape[:2]  # These may be halves already.
+        x = allocate(
+            (count, *(size or pixels.shape[:2]), pixels.shape[2]), pixels.dtype, what, _SMALLER
+        )
+        apply = threads.map if pixels[..., 0].size >= _THREADED_PIXELS else map
+        remaining = itertools.chain([first], remaining)
+        batches = iter(lambda: list(itertools.islice(remaining, 32)), [])
+        decoded = itertools.chain.from_iterable(apply(read, batch) for batch in batches)
+        progress = tqdm(decoded, "Reading images", count, leave=False, delay=2, disable=None)
+        for row, (name, pixels) in enumerate(progress):
+            if (x.shape[3], pixels.shape[2]) == (1, 3):
+                gray, x = x[:row], allocate((*x.shape[:3], 3), x.dtype, what, _SMALLER)
+                x[:row] = gray
+                del gray
+            if pixels.shape[:2] != x.shape[1:3]:
+                raise UsageError(
+                    f"The images differ in size: {first[0]} is {x.shape[1]} high and {x.shape[2]} "
+                    f"wide, but {name} is {pixels.shape[0]} by {pixels.shape[1]}. "
+                    "Pass --image_size, such as --image_size=32, to resize them all."
+                )
+            if pixels.dtype != x.dtype or (pixels.shape[2], x.shape[3]) not in (
+                (1, 3),
+                x.shape[3:] * 2,
+            ):
+                raise UsageError(
+                    f"{name} differs from {first[0]} in its bits a pixel, or in its number of bands "
+                    f"or pages ({pixels.shape[2]} against {x.shape[3]}). Save every image alike."
+                )
+            x[row] = pixels
+    return x
+
+
+def resize_all(x: np.ndarray, size: tuple[int, int], what: object) -> np.ndarray:
+    """Images of bytes or float32, with any number of channels, at another height and width."""
+    resized = allocate((len(x), *size, x.shape[3]), x.dtype, what, _SMALLER)
+    for row, channel in np.ndindex(len(x), x.shape[3]):
+        plane = Image.fromarray(x[row, :, :, channel])
+        resized[row, :, :, channel] = plane.resize(size[::-1], Image.Resampling.BICUBIC)
+    return resized
+
+
+@contextlib.contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise UsageError(f"{name} has more than {MAX_IMAGE_PIXELS:,} pixels. Shrink it.") from error
+    except (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error) as error:
+        raise UsageError(f"{name} cannot be read as an image ({error}). Replace it.") from error
+
+
+def _decode(file: File, size: tuple[int, int] | None, schema: ImageSchema | None) -> np.ndarray:
+    channels, is_old = schema and schema.image[2], bool(schema and schema.format_1 and schema.bytes)
+    is_tiff = isinstance(file, Path) and file.suffix.lower() in (".tif", ".tiff")
+    pixels = _scientific_tiff(file, channels) if is_tiff and not is_old else None
+    if pixels is None:
+        with Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
+                raise ValueError("it is animated; save its frames as the pages of a TIFF file")
+            if is_old or (pixels := _deep_pixels(image, file)) is None:
+                return _bytes(image, size, channels)
+    pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
+    return (
+        resize_all(pixels[None], size, file)[0] if size not in (None, pixels.shape[:2]) else pixels
+    )
+
+
+def _scientific_tiff(file: File, channels: int | None) -> np.ndarray | None:
+    """Every page and band as a channel; None for a picture that Pillow reads in full."""
+    import tifffile
+
+    with contextlib.suppress(tifffile.TiffFileError), tifffile.TiffFile(file) as tiff:
+        pages = [page.aspage() for page in tiff.pages if not page.keyframe.is_reduced]
+        if sum(page.size // page.samplesperpixel for page in pages) > MAX_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        page = pages[0]
+        is_picture = len(pages) == 1 and page.dtype in (np.uint8, bool)
+        if is_picture and not page.extrasamples:
+            return None
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor > 2:
+            if len(pages) == 1 and (is_picture or page.samplesperpixel == 1):
+                return None
+            raise ValueError("its compression needs `pip install imagecodecs`")
+        planes = [
+            np.moveaxis(p.asarray(), 0, -1) if p.axes[0] == "S" else p.asarray() for p in pages
+        ]
+        pixels = np.dstack(planes)
+        # Writers call any fourth band transparency, but real transparency is mostly all or none.
+        alpha = pixels[..., -1]
+        is_alpha = (
+            is_picture
+            and page.extrasamples[0]
+            and alpha.max() == 255
+            and np.isin(alpha, (0, 255)).mean() > 0.5
+        )
+        return None if is_alpha and channels != pixels.shape[2] else pixels
+    return None
+
+
+def _deep_pixels(image: ImageFile.ImageFile, file: File) -> np.ndarray | None:
+    """The values of an image of more than 8 bits; None for any other."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        return np.asarray(ImageOps.exif_transpose(image))
+    if image.format != "PNG" or not str(layout := image.tile[0].args).endswith(";16B"):
+        return None
+    if not str(layout).startswith("RGB"):
+        raise ValueError("it is 16-bit gray with transparency; save it without")
+    # Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low one.
+    high = np.asarray(image)
+    with Image.open(file, formats=["PNG"]) as again:
+        again.tile = [again.tile[0]._replace(args=f"{image.mode};16L")]
+        return 256.0 * high + np.asarray(again)
+
+
+def _bytes(image: Image.Image, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
+    is_gray = Image.getmodebase(image.mode) == "L"
+    if image.mode in ("P", "PA") and (colours := image.getpalette()):
+        is_gray = colours[0::3] == colours[1::3] == colours[2::3]
+    if size is not None:  # JPEG decodes a large photograph faster at a fraction of its size.
+        image.draft(None, (2 * max(size), 2 * max(size)))
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # `convert` would clip 16-bit values rather than scale them.
+        image = Image.fromarray(np.round(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != (mode := "L" if (channels == 1 if channels else is_gray) else "RGB"):
+        image = image.convert(mode)
+    if size is not None:
+        image = image.resize(size[::-1], Image.Resampling.BICUBIC)
+    return np.atleast_3d(np.asarray(image))

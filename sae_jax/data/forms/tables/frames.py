@@ -1,0 +1,63 @@
+"""Data frames of pandas, polars and Arrow, and arrays that hold text."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sae_jax.data.forms.tables.table import Table
+from sae_jax.errors import UsageError
+
+
+def to_table(parts: Sequence[object], name: str = "The data") -> Table:
+    """The parts end to end, with their columns matched by name."""
+    first, *rest = tables = [_one_table(part, name) for part in parts]
+    if any(sorted(table.names) != sorted(first.names) for table in rest):
+        raise UsageError(f"{name} has other columns in one split than in another. Make them alike.")
+    for j, column_name in enumerate(first.names if rest else ()):
+        pieces = [table.columns[table.names.index(column_name)] for table in tables]
+        if len({piece.type for piece in pieces}) > 1:
+            pieces = [piece.cast(pa.string()) for piece in pieces]
+        first.columns[j] = pa.chunked_array([c for p in pieces for c in p.chunks], pieces[0].type)
+    return first
+
+
+def _one_table(raw: Any, name: str) -> Table:
+    if isinstance(raw, Table):
+        return raw
+    raw = raw.to_frame() if hasattr(raw, "to_frame") and not hasattr(raw, "columns") else raw
+    if hasattr(raw, "iloc"):
+        named = [*raw.items()]
+        if raw.index.names != [None] or not np.array_equal(raw.index, np.arange(len(raw))):
+            levels = enumerate(raw.index.names)
+            index = [(key or "", raw.index.get_level_values(i)) for i, key in levels]
+            named = [(key, values) for key, values in index if key not in raw.columns] + named
+        return Table(name, [str(key) for key, _ in named], [_column(v) for _, v in named])
+    if hasattr(raw, "columns"):
+        table = pa.table(raw)
+        header = ["" if key.startswith("__index_level_") else key for key in table.column_names]
+        return Table(name, header, [*map(_column, table.columns)])
+    array = np.asarray(raw)
+    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
+        raise UsageError(f"{name} has shape {array.shape}, but a table's is (n, columns).")
+    return Table(name, None, [*map(_column, np.atleast_2d(array.T))], is_array=True)
+
+
+def _column(values: Any) -> pa.ChunkedArray:
+    """Numbers, truth values and declared categories keep their type; the rest becomes text."""
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        is_arrow = isinstance(values, pa.ChunkedArray)
+        column = values if is_arrow else pa.array(values, from_pandas=True)
+        column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+        kind = column.type
+        if pa.types.is_dictionary(kind):
+            return (
+                pa.chunked_array([pa.array(column.to_pylist())])
+                .cast(pa.string())
+                .dictionary_encode()
+            )
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
+        return column if is_number else column.cast(pa.string())
+    return pa.chunked_array([[None if v is None else str(v) for v in values]], pa.string())

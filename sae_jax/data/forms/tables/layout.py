@@ -1,0 +1,173 @@
+"""Which parsed rows are the header and the examples, and which are titles, units and totals."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sae_jax.data.forms.contents import Request
+from sae_jax.data.forms.tables.numerals import is_word, marks_of, parse
+from sae_jax.data.forms.tables.roles import ID_NAME, USUAL_LABELS
+from sae_jax.data.forms.tables.table import Table
+from sae_jax.data.schemas import TableSchema
+from sae_jax.data.spelling import name_key
+from sae_jax.errors import UsageError
+
+Rows = list[list[str]]
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 40, 60
+
+
+def usual(counts: list[int]) -> int:
+    return max(Counter(counts).items(), key=lambda item: item[::-1])[0]
+
+
+def arrange(cells: Table, widths: list[int] | None, separator: str, request: Request) -> Table:
+    """The examples under their header. `widths` are the rows' lengths, if those differ."""
+    head = _rows(cells, 0, _SAMPLE_ROWS)
+    top, first = _find_start(head, cells, request)
+    header = None if top is None else [column[top].as_py() or "" for column in cells.columns]
+    width = len(cells.columns)
+    if widths and first < len(widths):
+        width = usual(widths[first:]) if top is None else widths[top]
+        if header and _has_row_names(header, head[first:], set(widths[first:]), width):
+            header, width = ["", *header], width + 1
+    kept = np.arange(first, len(cells))
+    columns = [column[first:] for column in cells.columns[:width]]
+    table = replace(cells, header=header and header[:width], columns=columns)
+    table.locate = lambda row: cells.locate(kept[row])
+    if any(any(row) for i, row in enumerate(head[:first]) if i != top):
+        table.notes.append(f"Text above the examples in {table.name} is left out.")
+
+    is_example = ~_repeats_header(table)
+    is_example[_find_end(table) :] = False
+    for column in cells.columns[width:]:
+        extra = pc.match_substring_regex(column[first:], r"\S").fill_null(False).to_numpy()
+        if (extra := extra & is_example).any():
+            raise UsageError(
+                f"{table.name}, {table.locate(row := int(extra.argmax()))}: "
+                f"{(widths or [])[kept[row]]} values, but the table has {width} columns. "
+                f"Quote any value that contains {separator!r}."
+            )
+    if widths and (short := (np.array(widths[first:]) < width) & is_example).any():
+        place = f"{table.name}, {table.locate(int(short.argmax()))}"
+        if separator == " ":
+            raise UsageError(f"{place}: a value is missing. Write NA in its place.")
+        table.notes.append(f"{place}: the row ends early, so its last values count as missing.")
+    if not is_example.all():
+        table.columns, kept = [c.filter(pa.array(is_example)) for c in columns], kept[is_example]
+    if not len(table) and request.purpose != "inputs":
+        raise UsageError(f"{table.name} has a header but no examples below it.")
+    return table
+
+
+def _rows(table: Table, start: int, count: int) -> Rows:
+    columns = table.columns[:_SAMPLE_COLUMNS] + table.columns[_SAMPLE_COLUMNS:][-1:]
+    cells = (column[start : start + count].to_pylist() for column in columns)
+    return [[(cell or "").strip() for cell in row] for row in zip(*cells, strict=True)]
+
+
+def _find_start(rows: Rows, table: Table, request: Request) -> tuple[int | None, int]:
+    """The index of the header, if there is one, and of the first example."""
+    is_number = np.array([[bool(marks_of(cell)) for cell in row] for row in rows])
+    is_text = np.array([[is_word(cell) for cell in row] for row in rows])
+    numeric = is_number.sum(axis=0) > is_text[is_number.any(axis=1)].sum(axis=0)
+    numbers, words = is_number[:, numeric].sum(axis=1), is_text[:, numeric].sum(axis=1)
+    filled = np.array([sum(map(bool, row)) for row in rows])
+    is_full = 2 * filled > usual([count for count in filled if count] or [0])
+    start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
+
+    def is_unique(i: int) -> bool:
+        below = [row for row in rows[i + 1 :] if row != rows[i]]
+        return not any(cell and cell == row[j] for j, cell in enumerate(rows[i]) for row in below)
+
+    known = _known_names(request)
+    named = [len(known & {name_key(c) for c in row if is_word(c)}) for row in rows[: start + 1]]
+    above = max(range(start), key=lambda i: -abs(filled[i] - filled[start:].max()), default=None)
+    last = max((j for row in rows[start:] for j, cell in enumerate(row) if cell), default=0)
+    if request.source.header is False:
+        return None, int(is_full.argmax())
+    if any(named):
+        top = max(range(start + 1), key=lambda i: (named[i], filled[i]))
+    elif above is not None and (rows[above][last] or filled[above] >= max(2, numeric.sum() - 1)):
+        top = above
+    elif request.source.header or (is_unique(start) and (words[start] or not numeric.any())):
+        top = start
+    elif _is_header_of_numbers(rows[start:], known, f"{table.name}, {table.locate(start)}"):
+        top = start
+    else:
+        return None, start
+    below = top + 1  # Units have words where the numbers belong.
+    while below < len(rows) - 1 and words[below] > 2 * numbers[below] and is_unique(below):
+        below += 1
+    return top, below
+
+
+def _known_names(request: Request) -> set[str]:
+    names = [name for _, name in request.source.named_columns if is_word(name)] + ["id"]
+    if isinstance(request.schema, TableSchema) and request.schema.named:
+        names += [column.name for column in request.schema.columns]
+    elif request.source.label is None:
+        names += USUAL_LABELS
+    return set(map(name_key, names))
+
+
+def _is_header_of_numbers(rows: Rows, known: set[str], place: str) -> bool:
+    """True for a model's names or pandas's 0, 1, 2; raises for what may be wavelengths or years."""
+    cells, numbered = [cell for cell in rows[0] if cell], {n for n in known if marks_of(n)}
+    if len(numbered) > 1 and len(numbered & set(cells)) >= min(len(numbered), _SAMPLE_COLUMNS - 5):
+        return True
+    values = np.array([[parse(c, (marks_of(c) or ["point"])[0]) for c in row] for row in rows])
+    values = values[:, :_SAMPLE_COLUMNS][:, np.isfinite(values[0, :_SAMPLE_COLUMNS])]
+    first, rest = values[0], values[1:][np.isfinite(values[1:]).all(axis=1)]
+    if len(first) < 2 or not len(rest):
+        return False
+    if np.array_equal(first, np.arange(len(first))) and (len(first) > 4 or (rest % 1).any(1).all()):
+        return True
+    steps, low, high = np.diff(first), rest.min(axis=0), rest.max(axis=0)
+    is_apart = np.mean((first > 2 * high - low) | (first < 2 * low - high)) > 0.5 and len(rest) > 8
+    is_even = len(first) > 3 and np.ptp(steps) == 0 and np.ptp(np.diff(rest), axis=1).all()
+    if ((steps > 0).all() or (steps < 0).all()) and (is_apart or is_even):
+        raise UsageError(f"{place} could be a header of numbers. Pass --header or --noheader.")
+    return False
+
+
+def _has_row_names(header: list[str], rows: Rows, widths: set[int], width: int) -> bool:
+    """R names no column of row names, so its header is one cell short."""
+    names = [row[0] for row in rows]
+    are_names = len(set(names)) == len(names) and not any(re.match(r"-?\d*\.\d", n) for n in names)
+    is_short = widths == {width + 1} and any(row[-1] for row in rows)
+    return is_short and are_names and not ID_NAME.fullmatch(header[0])
+
+
+def _repeats_header(table: Table) -> np.ndarray:
+    named = [(j, name) for j, name in enumerate(table.header or ()) if is_word(name)][:8]
+    repeats = np.full(len(table), bool(named) and len(table.columns) > 1)
+    for j, name in named:
+        if repeats.any():
+            repeats &= pc.equal(table.columns[j], name).fill_null(False).to_numpy()
+    return repeats
+
+
+def _find_end(table: Table) -> int:
+    """The number of rows above any footnotes and totals."""
+    end, start = len(table), max(0, len(table) - _SAMPLE_ROWS)
+    is_numbered = bool(end and marks_of(_rows(table, 0, 1)[0][0]))
+    for i, row in reversed([*enumerate(_rows(table, start, _SAMPLE_ROWS), start)]):
+        is_remark = is_word(row[0]) and (is_numbered or len(row[0].split()) > 2)
+        is_total = any(re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell) for cell in row)
+        if i > 1 and (
+            (is_remark and row[1:] and not any(row[1:])) or (is_total and _sums(table, i))
+        ):
+            table.notes.append(f"{table.name}, {table.locate(end := i)} is no example: left out.")
+        elif any(row):
+            break
+    return end
+
+
+def _sums(table: Table, row: int) -> bool:
+    columns = [table.parsed(j) for j in range(min(len(table.columns), _SAMPLE_COLUMNS))]
+    sums = [np.isclose(np.nansum(c[:row]), c[row], 1e-2) for c in columns if np.isfinite(c[row])]
+    return 2 * sum(sums) > len(sums)

@@ -1,0 +1,74 @@
+"""Which row of one view goes with which row of the other."""
+
+import numpy as np
+
+from sae_jax.data.forms.contents import Contents
+from sae_jax.errors import UsageError
+
+
+def pair(first: Contents, second: Contents) -> None:
+    """Keeps the rows that have a partner and a whole target, in the first view's order."""
+    by_id = {first.id_kind, second.id_kind} <= {"name", "row name"}
+    left, right = _by_id(first, second) if by_id else _by_position(first, second)
+    is_whole = ~first.blank[left]
+    if second.x.ndim == 2:
+        is_whole &= ~np.isnan(second.x).any(axis=1)[right]
+    if gaps := np.count_nonzero(~is_whole & ~(first.blank[left] & second.blank[right])):
+        first.notes.append(f"{gaps:,} pairs with an empty view or a missing target are left out.")
+    if not is_whole.any():
+        raise UsageError("Every pair lacks a value in the second view. --ignore its empty columns.")
+    first.keep(left[is_whole])
+    second.keep(right[is_whole])
+    if first.id_kind is None and second.id_kind is not None:
+        first.ids = second.ids
+    if first.groups is None:
+        first.groups = second.groups
+    elif second.groups is not None:
+        groups = first.groups.astype(str), second.groups.astype(str)
+        if len(np.unique(np.column_stack(groups), axis=0)) > max(len(np.unique(g)) for g in groups):
+            raise UsageError(
+                "The two views disagree about the rows' groups, so they are not in one order. "
+                "Sort them alike, or give both a column of ids."
+            )
+
+
+def _by_id(first: Contents, second: Contents) -> tuple[np.ndarray, np.ndarray]:
+    ids = [view.row_ids.astype(str) for view in (first, second)]
+    if np.array_equal(*ids):
+        return np.arange(len(first.x)), np.arange(len(first.x))
+    rows = [np.flatnonzero(names != "") for names in ids]
+    ids = [names[named] for names, named in zip(ids, rows, strict=True)]
+    shared, left, right = np.intersect1d(ids[0], ids[1], return_indices=True)
+    lengths = sorted(map(len, ids))
+    # Row names that were counted afresh, or ids counted from 0 and from 1, overlap by accident.
+    is_recounted = "row name" in (first.id_kind, second.id_kind) or lengths[0] == lengths[1]
+    counts = any(np.char.isdigit(i).all() and (np.diff(i.astype(float)) == 1).all() for i in ids)
+    is_doubtful = 2 * len(shared) < lengths[0] or (
+        counts and is_recounted and len(shared) < lengths[0]
+    )
+    if is_doubtful or any(len(np.unique(names)) < len(names) for names in ids):
+        raise UsageError(
+            f"The views' ids repeat or differ: they share {len(shared):,} of {lengths[1]:,}. Make "
+            "them agree, or --ignore the column of ids to pair the rows in order."
+        )
+    lone = sum(lengths) - 2 * len(shared)
+    first.notes.append(
+        "The views are paired by id." + f" {lone:,} rows have no partner." * (lone > 0)
+    )
+    order = np.argsort(left)
+    return rows[0][left[order]], rows[1][right[order]]
+
+
+def _by_position(first: Contents, second: Contents) -> tuple[np.ndarray, np.ndarray]:
+    """An empty row keeps its place, unless the views agree only without their empty rows."""
+    left, right = (np.flatnonzero(~view.blank) for view in (first, second))
+    shorter = min(len(first.x), len(second.x))
+    if max(left.max(initial=0), right.max(initial=0)) < shorter:
+        return np.arange(shorter), np.arange(shorter)
+    if len(left) != len(right):
+        raise UsageError(
+            f"There are {len(left):,} examples but {len(right):,} rows in the second view. The row "
+            "counts must match, with row i of each describing the same example, or both need ids."
+        )
+    first.notes.append("The views have as many rows only without their empty ones, so those go.")
+    return left, right

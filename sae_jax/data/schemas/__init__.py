@@ -1,0 +1,17 @@
+"""A view's schema: fitted on training rows, saved with a model, the one way to its numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sae_jax.data.schemas.image import ImageSchema
+from sae_jax.data.schemas.table import Column, TableSchema
+
+Schema = TableSchema | ImageSchema
+
+
+def schema_from_json(content: Mapping[str, Any]) -> Schema:
+    fields = {name: value for name, value in content.items() if name != "kind"}
+    if content["kind"] == "image":
+        return ImageSchema(**fields | {"image": tuple(fields["image"])})
+    columns = (Column(**c | {"levels": tuple(c.get("levels", ()))}) for c in fields["columns"])
+    return TableSchema(**fields | {"columns": tuple(columns)})

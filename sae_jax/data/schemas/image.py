@@ -1,0 +1,90 @@
+"""The shape of a view's images, and the range of their pixels."""
+
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from sae_jax.data.examples import as_examples, check_finite, halves
+from sae_jax.errors import UsageError
+
+_SAMPLE_PIXELS = 2**20
+_DIMMEST_BYTES = 32
+"""Bytes that all lie below this are masks or counts, which 0 to 255 would leave black."""
+
+
+@dataclass(frozen=True)
+class ImageSchema:
+    image: tuple[int, ...]
+    """The height, width and channels of a whole image."""
+    low: float = 0.0
+    high: float = 255.0
+    bytes: bool = True
+    half: int | None = None
+    """0 or 1 if the view is the left or the right half of each image."""
+    resized: bool = False
+    format_1: bool = False
+    """Such a model has no range, and takes a 16-bit file as bytes if it was trained on bytes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        height, width, channels = self.image
+        return height, width if self.half is None else (width + self.half) // 2, channels
+
+    def fitted(self, x: np.ndarray) -> "ImageSchema":
+        sample = x[:: max(1, x.size // _SAMPLE_PIXELS)]
+        if x.dtype == np.uint8 and not (sample.max() < _DIMMEST_BYTES and x.max() < _DIMMEST_BYTES):
+            return self
+        low, high = _pixel_range(sample)
+        return replace(self, low=low, high=high if high > low else low + 1, bytes=False)
+
+    def encode(self, x: np.ndarray) -> np.ndarray:
+        if x.shape[1:] != self.shape and self.half is not None:
+            x = halves(x)[self.half]
+        return x if self.bytes else x.astype(np.float32, copy=False)
+
+    def convert(self, raw: object) -> np.ndarray:
+        """Images of the training data's shape and units; whole ones are cut to this half."""
+        x = as_examples(raw)
+        if np.shape(raw)[1:] in (self.shape, self.image):  # type: ignore[arg-type]
+            x = np.asarray(raw, x.dtype)  # Three rows of pixels only look like three channels.
+        if x.shape[1:] not in (self.shape, self.image):
+            raise UsageError(
+                f"This model takes an array of shape (n, {', '.join(map(str, self.shape))}), one "
+                f"example a row, but the input has shape {x.shape}."
+            )
+        check_finite(x, "The input")
+        if self.bytes and x.dtype != np.uint8:
+            # Floats could mean 0 to 1 or 0 to 255, and a wrong guess would predict nonsense.
+            raise UsageError(
+                "This model was trained on images of bytes, from 0 to 255, but the input is of "
+                "another type. Convert it to uint8 on that scale."
+            )
+        if len(x) and not (self.bytes or self.format_1):
+            self._check_units(x[:: max(1, x.size // _SAMPLE_PIXELS)])
+        return self.encode(x)
+
+    def to_json(self) -> dict[str, object]:
+        return {"kind": "image", **asdict(self), "image": list(self.image)}
+
+    def _check_units(self, x: np.ndarray) -> None:
+        (low, high), span = _pixel_range(x), self.high - self.low
+        is_far = low < self.low - 10 * span or high > self.high + 10 * span
+        is_rescaled = 0 <= low < high <= 1 and span > 10 and (x % 1).any()
+        if is_far or is_rescaled or (x.dtype == np.uint8 and self.high > 1000):
+            raise UsageError(
+                f"This model was trained on pixels from {self.low:g} to {self.high:g}, but the "
+                f"input's run from {low:g} to {high:g}. Give it in the training images' units."
+            )
+
+
+def _pixel_range(x: np.ndarray) -> tuple[float, float]:
+    """The least and greatest pixel, apart from any that lie far from all the rest."""
+    values, counts = np.unique(x, return_counts=True)
+    values, share = values.astype(float), np.cumsum(counts) / x.size
+    # Hot pixels are rare, and a no-data value is a single value however common it is.
+    core = values[np.searchsorted(share, 0.001) : np.searchsorted(share, 0.999) + 1]
+    core = core if len(core) > 1 else values
+    trim = min(max(2, len(core) // 100), (len(core) - 1) // 4)
+    low, high = core[trim], core[-1 - trim]
+    near = values[(values >= low - 3 * (high - low)) & (values <= high + 3 * (high - low))]
+    return float(near[0]), float(near[-1])

@@ -1,0 +1,122 @@
+"""The columns of a view, and how each becomes features."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sae_jax.data.examples import as_examples, check_finite, is_tabular
+from sae_jax.data.limits import allocate
+from sae_jax.data.spelling import listed
+from sae_jax.errors import UsageError
+
+_MOST_LEVELS = 100
+_SAMPLE_ROWS = 1001
+
+
+class Column(NamedTuple):
+    name: str
+    position: int
+    """Where it stood in the training file, from 0."""
+    levels: tuple[str, ...] = ()
+    """The values of a category, each of which is a feature. A column of numbers has none."""
+    fill: float | None = None
+    """What a missing cell becomes; None refuses one."""
+    marks_gaps: bool = False
+
+    @property
+    def features(self) -> list[str]:
+        values = [f"{self.name}={level}" for level in self.levels] or [self.name]
+        return values + [f"{self.name} missing"] * self.marks_gaps
+
+
+@dataclass(frozen=True)
+class TableSchema:
+    """Works on coded rows, in which a cell is a number, the index of its level, or NaN."""
+
+    columns: tuple[Column, ...]
+    named: bool = False
+    file_width: int | None = None
+    label_position: int | None = None
+    id: str | None = None
+    decimal: str | None = None
+
+    @classmethod
+    def numbered(cls, width: int) -> "TableSchema":
+        return cls(tuple(Column(str(j + 1), j) for j in range(width)))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for column in self.columns for name in column.features]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.names),)
+
+    def fitted(self, coded: np.ndarray, *, fills: bool) -> "TableSchema":
+        """With only the commonest levels in these rows, and their medians for the gaps."""
+        sample = np.sort(coded[:: max(1, len(coded) // _SAMPLE_ROWS)].T)
+        medians, columns = sample[:, sample.shape[1] // 2].tolist(), []
+        has_gaps = np.isnan(np.ones(len(coded), coded.dtype) @ coded).tolist()
+        for j, column in enumerate(self.columns):
+            levels, fill = column.levels, medians[j]
+            if levels or has_gaps[j]:
+                known = coded[~np.isnan(coded[:, j]), j]
+                fill = float(np.median(known)) if len(known) and not levels else 0.0
+            if levels:
+                counts = np.bincount(known.astype(int), minlength=len(levels))
+                commonest = np.argsort(-counts, kind="stable")[: max(1, np.count_nonzero(counts))]
+                levels = tuple(levels[i] for i in sorted(commonest[:_MOST_LEVELS]))
+            columns.append(Column(*column[:2], levels, fill if fills else None, has_gaps[j]))
+        return replace(self, columns=tuple(columns))
+
+    def encode(self, coded: np.ndarray, coded_by: "TableSchema") -> np.ndarray:
+        """The features of rows whose codes index the levels of `coded_by`."""
+        has_gaps = np.isnan(np.ones(len(coded), coded.dtype) @ coded)
+        if not (has_gaps.any() or any(c.levels or c.marks_gaps for c in self.columns)):
+            return coded
+        x, start = allocate((len(coded), *self.shape), coded.dtype, "The table's features"), 0
+        for column, coder, cells in zip(self.columns, coded_by.columns, coded.T, strict=True):
+            gaps, end = np.isnan(cells), start + (len(column.levels) or 1)
+            if column.fill is None and gaps.any():
+                raise UsageError(
+                    f"Row {gaps.argmax() + 1} has no value in column {column.name!r}, and this "
+                    "model cannot fill it in. Give one, or remove the row."
+                )
+            if column.levels:
+                x[:, start:end] = cells[:, None] == [*map(coder.levels.index, column.levels)]
+            else:
+                x[:, start] = np.where(gaps, column.fill or 0, cells)
+            start = end + column.marks_gaps
+            x[:, end:start] = gaps[:, None]
+        return x
+
+    def convert(self, raw: object) -> np.ndarray:
+        """The features of an array, or of a data frame whose columns are matched by name."""
+        if isinstance(raw, list) and np.asarray(raw[:1]).dtype.kind in "OU":
+            raw = np.array(raw, object)
+        if is_tabular(raw) or any(column.levels for column in self.columns):
+            from sae_jax.data.forms.tables import frames, matching
+
+            return self.encode(matching.code(frames.to_table([raw]), self), self)
+        is_column = len(self.columns) == 1 and np.asarray(raw).ndim == 1
+        x = as_examples(np.asarray(raw)[:, None] if is_column else raw)
+        if x.shape[1:] != (len(self.columns),):
+            raise UsageError(
+                f"This model takes an array of shape (n, {len(self.columns)}), one example a row, "
+                f"but the input has shape {x.shape}."
+            )
+        check_finite(x, "The input")
+        return self.encode(x, self)
+
+    def describe(self) -> list[str]:
+        uses = {
+            "Numbers": [c.name for c in self.columns if not c.levels],
+            "Categories": [f"{c.name} ({len(c.levels)})" for c in self.columns if c.levels],
+            "Gaps filled and marked": [c.name for c in self.columns if c.marks_gaps],
+        }
+        return [f"{use}: {listed(names)}" for use, names in uses.items() if names]
+
+    def to_json(self) -> dict[str, object]:
+        columns = [column._asdict() | {"levels": list(column.levels)} for column in self.columns]
+        return {"kind": "table", **vars(self), "columns": columns}
