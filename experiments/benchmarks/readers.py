@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from pyarrow import csv
 
 from experiments.benchmarks.harness import Data, Row, timed
 from sae_jax.data import Source, load_labelled
@@ -22,12 +23,10 @@ def _row(work: str, source: Source, peer: str, read: Callable[[], np.ndarray]) -
     return Row(work, ours, peer, theirs, f"sums {abs(sums / x.sum(dtype=float) - 1):.0e} apart")
 
 
-def _pandas(path: Path) -> np.ndarray:
-    import pandas
-
-    table = pandas.read_csv(path)
-    table.pop("kind").factorize()
-    return table.to_numpy()
+def _pyarrow(path: Path) -> np.ndarray:
+    table = csv.read_csv(path)
+    table["kind"].dictionary_encode()
+    return np.column_stack(table.drop_columns("kind").columns)
 
 
 def _pillow(folder: Path) -> np.ndarray:
@@ -43,13 +42,13 @@ def _pillow(folder: Path) -> np.ndarray:
 def _own_files(data: Data, folder: Path) -> Iterator[Row]:
     import pandas
 
-    rng, (images, labels) = np.random.default_rng(0), data.cifar.train
+    rng, (images, labels) = np.random.default_rng(0), data.cifar.train.views
     for rows, columns in ((211, 5), (500_009, 13), (3001, 2003)):
         table, path = pandas.DataFrame(rng.random((rows, columns))), folder / "table.csv"
         table = table.add_prefix("c").assign(kind=rng.choice(["ash", "elm", "oak"], rows))
         table.to_csv(path, index=False, float_format="%.6g")
-        source, read = Source(str(path), label="kind"), functools.partial(_pandas, path)
-        yield _row(f"Read CSV, {rows:,} x {columns:,}", source, "pandas", read)
+        source, read = Source(str(path), label="kind"), functools.partial(_pyarrow, path)
+        yield _row(f"Read CSV, {rows:,} x {columns:,}", source, "pyarrow", read)
     for kind, count, size in (("png", 9001, (37, 29)), ("jpg", 1201, (401, 303))):
         for number, (image, label) in enumerate(zip(images[:count], labels, strict=False)):
             (target := folder / kind / str(label)).mkdir(parents=True, exist_ok=True)

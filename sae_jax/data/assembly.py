@@ -77,7 +77,7 @@ class Examples:
         self, rows: Rows, units: np.ndarray, wanted: Wanted, *, in_place: bool
     ) -> tuple[list[Split], tuple[Schema, ...], list[str]]:
         order, count = np.concatenate(rows), len(rows.train)
-        schemas, arrays, lines = list[Schema](), [], []
+        schemas, arrays, lines = list[Schema](), list[np.ndarray](), []
         for i, view in enumerate(self.views):
             x = _reordered(view.x, order) if in_place else view.x[order]
             if x.ndim == 4:

@@ -5,6 +5,7 @@ import numpy as np
 from sae_jax.data import forms
 from sae_jax.data.assembly import Examples
 from sae_jax.data.dataset import UNLABELLED, Dataset, Inputs
+from sae_jax.data.forms.arrays import without_index
 from sae_jax.data.forms.contents import TRAIN, Contents, Request
 from sae_jax.data.labels import are_classes, number_classes
 from sae_jax.data.pairing import pair
@@ -66,13 +67,12 @@ def from_arrays(
     `y` is the second view, or class numbers from 0 with `UNLABELLED` allowed, or None. The
     validation split is left empty if there are too few rows to spare any.
     """
-    x, y = (v.reset_index(drop=True) if hasattr(v, "reset_index") else v for v in (x, y))  # type: ignore[union-attr,assignment]
     numbers = None if paired or y is None else np.asarray(y)
     if numbers is not None and (
         numbers.ndim != 1 or numbers.dtype.kind not in "iu" or (numbers < UNLABELLED).any()
     ):
         raise UsageError(f"y must be class numbers from 0, or {UNLABELLED} for no label.")
-    source = Source({"x": x, "y": y, "groups": groups})
+    source = Source({"x": without_index(x), "y": y, "groups": groups})
     if paired and y is not None:
         examples = _read_two_views(source, halves=False)
     else:
@@ -137,7 +137,6 @@ def _read_two_views(source: Source, *, halves: bool) -> Examples:
                 "or --label=COLUMN, or save both in an .npz file as x and y."
             )
         second = forms.read({"x": first.y}, Request(Source(decimal=source.decimal), "second view"))
-        second.id_kind = second.id_kind if second.id_kind == "name" else None
     pair(first, second)
     return Examples(source, [first, second])
 

@@ -19,22 +19,29 @@ def pair(first: Contents, second: Contents) -> None:
         raise UsageError("Every pair lacks a value in the second view. --ignore its empty columns.")
     first.keep(left[is_whole])
     second.keep(right[is_whole])
-    if first.id_kind is None and second.id_kind is not None:
-        first.ids = second.ids
-    if first.groups is None:
-        first.groups = second.groups
-    elif second.groups is not None:
-        groups = first.groups.astype(str), second.groups.astype(str)
-        if len(np.unique(np.column_stack(groups), axis=0)) > max(len(np.unique(g)) for g in groups):
-            raise UsageError(
-                "The two views disagree about the rows' groups, so they are not in one order. "
-                "Sort them alike, or give both a column of ids."
-            )
+    _check_order(first, second)
+    first.ids = second.ids if first.id_kind is None and second.id_kind else first.ids
+    first.groups = second.groups if first.groups is None else first.groups
+
+
+def _check_order(first: Contents, second: Contents) -> None:
+    """Views that name the same groups, or ids that repeat, must name them in the same order."""
+    left, right = (view.ids if view.groups is None else view.groups for view in (first, second))
+    if left is None or right is None or (first.groups is None and second.groups is None):
+        return
+    left, right = left.astype(str), right.astype(str)
+    if (left != right).any() and min(
+        np.isin(left, right).mean(), np.isin(right, left).mean()
+    ) > 0.9:
+        raise UsageError(
+            f"The views are not in one order: row {(left != right).argmax() + 1} is in another "
+            "group in each. Sort them alike, or give both a column of ids that never repeat."
+        )
 
 
 def _by_id(first: Contents, second: Contents) -> tuple[np.ndarray, np.ndarray]:
     ids = [view.row_ids.astype(str) for view in (first, second)]
-    if np.array_equal(*ids):
+    if np.array_equal(ids[0], ids[1]):
         return np.arange(len(first.x)), np.arange(len(first.x))
     rows = [np.flatnonzero(names != "") for names in ids]
     ids = [names[named] for names, named in zip(ids, rows, strict=True)]

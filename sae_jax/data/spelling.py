@@ -15,6 +15,10 @@ def name_key(name: str) -> str:
     return tidy(unicodedata.normalize("NFKC", name)).casefold()
 
 
+def loose_key(value: str) -> str:
+    return name_key(value).replace(" ", "").removesuffix(".")
+
+
 def usual_spellings(texts: Sequence[str], counts: Sequence[int], notes: list[str]) -> list[str]:
     """Each text as most rows spell it, whatever its letter case and spacing.
 
@@ -25,7 +29,7 @@ def usual_spellings(texts: Sequence[str], counts: Sequence[int], notes: list[str
         rows[tidy(text)] += count
     commonest, chosen = dict[str, str](), {}
     for text, count in rows.most_common():
-        usual = commonest.setdefault(key := text.casefold().replace(" ", ""), text)
+        usual = commonest.setdefault(key := loose_key(text), text)
         chosen[text] = text if len(key) <= 2 and 10 * count > rows[usual] else usual
         if text != usual and len(notes) < 20:
             verb = "is read as" if chosen[text] == usual else "is kept apart from"

@@ -72,3 +72,17 @@ def npz(tmp_path):
         return str(tmp_path / name)
 
     return save
+
+
+@pytest.fixture
+def csv(tmp_path):
+    """Saves text, or columns by their names, and returns the file's path."""
+
+    def save(text=None, name="table.csv", encoding="utf-8", **columns):
+        if text is None:
+            rows = [columns, *zip(*columns.values(), strict=True)]
+            text = "".join(",".join(map(str, row)) + "\n" for row in rows)
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return str(tmp_path / name)
+
+    return save

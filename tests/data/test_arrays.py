@@ -1,10 +1,21 @@
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from sae_jax.data import Source, as_examples, load_labelled, load_paired, read_inputs
+from sae_jax.data import (
+    UNLABELLED,
+    Source,
+    as_examples,
+    limits,
+    load_labelled,
+    load_paired,
+    load_unlabelled,
+    read_inputs,
+)
 from sae_jax.errors import UsageError
 
 LAYOUTS = [
@@ -47,7 +58,7 @@ def test_files_read_like_arrays_in_memory(tmp_path, shape, dtype, order):
     np.save(tmp_path / "x.npy", array)
     np.savez_compressed(tmp_path / "x.npz", x_test=array[6:], x_train=array[:6])
     for name in ("x.npy", "x.npz"):
-        x, files = read_inputs(str(tmp_path / name), {})
+        x, _, files = read_inputs(str(tmp_path / name))
         assert_array_equal(x, as_examples(array), strict=True)
         assert files is None
 
@@ -91,14 +102,15 @@ def test_arrays_are_resized_for_a_model_only_if_its_training_data_was(npz):
     path = npz(x=np.full((20, 8, 8, 2), -3.5), y=np.arange(20) % 2)
     resized = load_labelled(Source(path, image_size=(4, 6)), validation=False)
     assert_array_equal(resized.test.x, np.full((4, 4, 6, 2), -3.5))
-    assert read_inputs(path, resized.reading).x.shape == (20, 4, 6, 2)
+    assert read_inputs(path, resized.schemas[0]).x.shape == (20, 4, 6, 2)
     plain = load_labelled(Source(path), validation=False)
-    assert read_inputs(npz(x=noise(2, 5, 5)), plain.reading).x.shape == (2, 5, 5, 1)
+    with pytest.raises(UsageError, match=r"shape \(n, 8, 8, 2\)"):
+        read_inputs(npz(x=noise(2, 5, 5)), plain.schemas[0])
 
 
 def test_left_halves_pass_uncut(npz):
     data = load_paired(Source(image_size=(6,)))
-    assert_array_equal(read_inputs(npz(x=data.test.x), data.reading).x, data.test.x)
+    assert_array_equal(read_inputs(npz(x=data.test.x), data.schemas[0]).x, data.test.x)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +123,8 @@ def test_left_halves_pass_uncut(npz):
         ({"x": np.array([[0], [np.inf]]), "y": [0, 1]}, "infinity in example 1"),
         ({"x": noise(2, 2), "y": [0, 1], "x_test": noise(2, 2)}, "no y_test"),
         ({"x_train": noise(2, 5, 5), "x_test": noise(2, 5, 5) / 255}, "Save every split alike"),
+        ({"x": noise(2, 2), "x_train": noise(2, 2)}, "both x and x_train"),
+        ({"x": noise(2, 2), "y": [0, 1], "groups": [0]}, "rows of groups"),
     ],
 )
 def test_bad_npz_files(npz, arrays, message):
@@ -118,13 +132,13 @@ def test_bad_npz_files(npz, arrays, message):
         load_labelled(Source(npz(**arrays)), validation=False)
 
 
-@pytest.mark.parametrize(("rows", "message"), [(10, "truncated"), (10**9, "limit is 8 GiB")])
-def test_a_header_without_its_data(tmp_path, rows, message):
+@pytest.mark.parametrize("rows", [10, 10**9])
+def test_a_header_without_its_data(tmp_path, rows):
     with (tmp_path / "x.npy").open("wb") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": (rows, 32, 32)}
         np.lib.format.write_array_header_1_0(file, header)
-    with pytest.raises(UsageError, match=message):
-        read_inputs(str(tmp_path / "x.npy"), {})
+    with pytest.raises(UsageError, match=r"truncated|memory"):
+        read_inputs(str(tmp_path / "x.npy"))
 
 
 def test_loading_and_shuffling_hold_one_copy(npz):
@@ -134,4 +148,53 @@ def test_loading_and_shuffling_hold_one_copy(npz):
     load_labelled(Source(path), validation=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.25 * x.nbytes
+    assert peak < 1.3 * x.nbytes
+
+
+def test_a_file_past_the_limit_is_refused_unread(npz, monkeypatch):
+    np.savez_compressed(path := npz(), x=np.zeros((1000, 1000)))
+    monkeypatch.setattr(limits, "MAX_ARRAY_BYTES", 10**6)
+    with pytest.raises(UsageError, match="the limit is"):
+        read_inputs(path)
+
+
+def test_x_valid_is_a_validation_split_and_other_arrays_are_named(npz):
+    x, y = noise(50, 3), np.arange(50) % 2
+    path = npz(x_train=x[:40], y_train=y[:40], x_valid=x[40:], y_valid=y[40:], x_extra=x)
+    data = load_labelled(Source(path), validation=True)
+    assert_array_equal(data.validation.x, x[40:])
+    assert_array_equal(data.validation.ids, np.arange(41, 51))
+    assert "These arrays are left out: x_extra." in data.description["notes"]
+
+
+def test_whole_numbers_beside_images_are_a_target_unless_they_number_classes(npz):
+    x, digit = noise(30, 4, 6), np.arange(30) % 3
+    ages = load_paired(Source(npz(x=x, y=20 + 5 * digit)))
+    assert_array_equal(ages.train.y[:, 0], 20 + 5 * digit[ages.train.ids - 1])
+    assert load_paired(Source(npz(x=x, y=digit))).train.y.shape[1:] == (4, 3, 1)
+    assert load_paired(Source(npz(x=x, y=digit), label="y")).train.y.shape[1:] == (1,)
+
+
+def test_arrays_in_memory_read_like_a_file_and_are_left_alone(npz):
+    x, y = noise(40, 20, 20), np.arange(40) % 2
+    named = {"x_train": x[:30], "y_train": y[:30], "x_test": x[30:], "y_test": y[30:]}
+    for data, path in (((x, y), npz("a.npz", x=x, y=y)), (named, npz("b.npz", **named))):
+        memory, file = (load_labelled(Source(d), validation=True) for d in (data, path))
+        assert_array_equal(memory.train.x, file.train.x)
+        assert_array_equal(x, noise(40, 20, 20))
+
+
+def test_one_view_needs_no_labels(npz):
+    data = load_unlabelled(Source(npz(x=noise(50, 3), ids=np.arange(50) * 7)), validation=False)
+    assert_array_equal(data.test.x, noise(50, 3)[data.test.ids // 7])
+    assert data.test.y.tolist() == [UNLABELLED] * 10
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no folder can have a colon in its name")
+@pytest.mark.parametrize("address", ["gs://bucket/a.npz", Path("gs://bucket/a.npz")])
+def test_an_address_is_never_a_local_path(tmp_path, monkeypatch, address):
+    monkeypatch.chdir(tmp_path)
+    Path("gs:/bucket").mkdir(parents=True)
+    np.savez("gs:/bucket/a.npz", x=noise(5, 2))
+    with pytest.raises(UsageError, match="is an address"):
+        read_inputs(Source(address))

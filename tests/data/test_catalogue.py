@@ -19,7 +19,8 @@ import tensorflow_datasets as tfds
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from sae_jax.data import UNLABELLED, Source, downloads, load_labelled
+from sae_jax.data import UNLABELLED, Source, load_labelled
+from sae_jax.data.forms.tfds import downloads
 from sae_jax.errors import UsageError
 
 SIZES = {"train": 30, "test": 6, "extra": 2}
@@ -209,6 +210,36 @@ def test_another_set_is_prepared_once(monkeypatch):
     check_shaded_squares(load("tfds:shaded_squares"))
     monkeypatch.setattr(ShadedSquares, "_split_generators", lambda *_: pytest.fail("again"))
     check_shaded_squares(load("tfds:shaded_squares"))
+
+
+class Masks(tfds.core.GeneratorBasedBuilder):
+    """Images of 0 and 1, with two labels and nothing to choose between them."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        labels = {name: tfds.features.ClassLabel(num_classes=n) for name, n in (("a", 2), ("b", 3))}
+        features = {"image": tfds.features.Image(shape=(1, 8, 1)), **labels}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, dl_manager):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        for i in range(30):
+            image = io.BytesIO()
+            Image.fromarray(np.unpackbits(np.uint8([i]))[None]).save(image, "png")
+            image.seek(0)
+            yield i, {"image": image, "a": i % 2, "b": i % 3}
+
+
+@needs_array_record
+def test_several_labels_need_a_choice_and_masks_keep_their_range():
+    with pytest.raises(UsageError, match="--label: a, b"):
+        load("tfds:masks")
+    data = load_labelled(Source("tfds:masks", label="b"), validation=False)
+    assert_array_equal(data.train.y, np.packbits(data.train.x.astype(bool)) % 3)
+    assert (data.schemas[0].low, data.schemas[0].high) == (0, 1)
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed")

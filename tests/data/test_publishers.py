@@ -71,7 +71,7 @@ def test_halves_of_an_odd_width_and_their_inputs(mnist):
     data = load_paired(Source(str(mnist.folder)))
     assert_array_equal(data.test.x, mnist.x[50:, :, :3])
     assert_array_equal(data.test.y, mnist.x[50:, :, 3:])
-    assert_array_equal(read_inputs(str(mnist.folder), data.reading).x, mnist.x[:, :, :3])
+    assert_array_equal(read_inputs(str(mnist.folder), data.schemas[0]).x, mnist.x[:, :, :3])
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from sae_jax.errors import UsageError
 
 
 def numbered(count, width=20):
-    """Rows that can be recognised after a shuffle."""
-    return np.repeat(np.arange(count, dtype=float)[:, None], width, axis=1)
+    """Rows that can be recognised after a shuffle, and are unlike their neighbours."""
+    return np.repeat(np.random.default_rng(0).permutation(count)[:, None] * 1.0, width, axis=1)
 
 
 def splits(data):
@@ -23,7 +23,7 @@ def test_digits_are_scikit_learns_stretched_to_bytes():
     from sklearn.datasets import load_digits
 
     data, original = load_labelled(Source(), validation=False), load_digits()
-    x, y = (np.concatenate(arrays) for arrays in zip(*splits(data), strict=True))
+    x, y = map(np.concatenate, zip(data.train.views, data.test.views, strict=True))
     assert (x.dtype, x.shape, x.max(), y.dtype) == (np.uint8, (1797, 8, 8, 1), 255, np.int32)
     rows = np.column_stack([np.round(x.reshape(-1, 64) / 255 * 16), y])
     assert sorted(rows.tolist()) == sorted(np.c_[original.data, original.target].tolist())
@@ -34,10 +34,10 @@ def test_digits_are_scikit_learns_stretched_to_bytes():
     }
 
 
-def test_the_default_data_imports_no_heavy_library():
+def test_arrays_import_no_heavy_library():
     code = (
-        "import sys; from sae_jax.data import *; load_labelled(Source(), validation=True);"
-        "print({'jax', 'sklearn', 'PIL', 'tensorflow_datasets'} & set(sys.modules))"
+        "import sys; from sae_jax.data import *; from_arrays([[0], [1]], None, paired=False, validation=True);"
+        "print({'jax', 'sklearn', 'PIL', 'tensorflow_datasets', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
@@ -54,10 +54,11 @@ def test_every_prefix_of_a_sorted_file_is_balanced(npz):
     assert np.bincount(data.validation.y).tolist() == [24, 48, 8]
 
     rows = np.concatenate([split.x for split in splits(data)]).astype(int)
-    assert_array_equal(np.sort(rows, axis=0), numbered(500))
-    assert (rows == rows[:, :1]).all()
+    ids = np.concatenate([split.ids for split in splits(data)])
+    assert sorted(ids) == list(range(1, 501))
+    assert_array_equal(rows, numbered(500)[ids - 1])
     labels = np.concatenate([split.y for split in splits(data)])
-    assert_array_equal(np.array(data.classes)[labels], y[rows[:, 0]])
+    assert_array_equal(np.array(data.classes)[labels], y[ids - 1])
 
 
 def test_options_leave_the_held_out_rows_and_the_fingerprint_alone(npz):
@@ -79,7 +80,7 @@ def test_options_leave_the_held_out_rows_and_the_fingerprint_alone(npz):
 
 def test_the_shuffle_never_changes(npz):
     data = load_paired(Source(npz(x=numbered(10), y=numbered(10))))
-    assert [split.x[:, 0].tolist() for split in splits(data)] == [
+    assert [(split.ids - 1).tolist() for split in splits(data)] == [
         [2, 8, 4, 9, 1, 6, 7],
         [3],
         [0, 5],
@@ -119,8 +120,8 @@ def test_unusable_labels_and_sizes(npz, y, train_size, message):
 
 
 def test_a_class_only_in_the_test_split(npz):
-    path = npz(x_train=numbered(20), y_train=["a", "b"] * 10, x_test=numbered(1), y_test=["B"])
-    with pytest.raises(UsageError, match="'B' is held out"):
+    path = npz(x_train=numbered(20), y_train=["a", "b"] * 10, x_test=numbered(1), y_test=["c"])
+    with pytest.raises(UsageError, match="'c' is held out"):
         load_labelled(Source(path), validation=True)
 
 
@@ -130,7 +131,7 @@ def test_from_arrays_copes_with_few_rows_and_leaves_its_arguments(count, held_ou
     x, y = numbered(count), np.arange(count, dtype=np.int32) % 2
     data = from_arrays(x, y, paired=paired, validation=True)
     assert [len(split.x) for split in splits(data)] == [count - held_out, held_out, 0]
-    assert_array_equal(data.train.x[:, 0] % 2, data.train.y.ravel())
+    assert_array_equal((data.train.ids - 1) % 2, data.train.y.ravel())
     assert_array_equal(x, numbered(count))
     assert_array_equal(y, np.arange(count) % 2)
 
@@ -138,8 +139,8 @@ def test_from_arrays_copes_with_few_rows_and_leaves_its_arguments(count, held_ou
 def test_from_arrays_checks_like_a_file():
     with pytest.raises(UsageError, match="row counts"):
         from_arrays(numbered(5), numbered(4), paired=True, validation=False)
-    with pytest.raises(UsageError, match=r"second view has a NaN .* example 1"):
-        from_arrays(numbered(3), [0, np.nan, 1], paired=True, validation=False)
+    with pytest.raises(UsageError, match=r"second view.* infinity in example 1"):
+        from_arrays(numbered(3), [0, np.inf, 1], paired=True, validation=False)
     with pytest.raises(UsageError, match="no labels"):
         from_arrays(numbered(3), [UNLABELLED] * 3, paired=False, validation=False)
 
@@ -150,7 +151,7 @@ def test_from_arrays_checks_like_a_file():
         ({"data": "cifar"}, "no file, folder or set named cifar"),
         ({"image_size": (0,)}, "--image_size"),
         ({"decimal": "dot"}, "point or comma"),
-        ({"label": "y"}, "column of a CSV"),
+        ({"label": "y"}, "not a table"),
         ({"data2": "digits"}, "only correlate and map"),
     ],
 )

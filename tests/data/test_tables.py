@@ -1,3 +1,4 @@
+import gzip
 import re
 
 import numpy as np
@@ -31,7 +32,15 @@ SAME_CONTENT = {
     "title": "Trees, by kind, 2024\n\n" + GERMAN,
     "padded title": "Kind,,\nYear,2024,\n" + CLEAN,
     "units": CLEAN.replace("Kind\n", "Kind\nm,kg,\n"),
-    "empty rows": CLEAN.replace("oak\n", "oak\n,,\n\n"),
+    "empty rows": CLEAN.replace("oak\n", "oak\n\n") + ",,\n,,\n",
+    "aligned with spaces": CLEAN.replace(",\n", ",NA\n").replace(",", "   ").replace("\n", " \n "),
+    "NumPy's header": "# Trees\n# " + CLEAN,
+    "R's header": each_line(lambda i, line: f'"{i}",{line}' if i else line),
+    "quotes after spaces": CLEAN.replace(",oak", ', "oak"'),
+    "trimmed rows": CLEAN.replace(",\n", "\n"),
+    "footnote": CLEAN + "\nSource: a survey\n",
+    "trailing minus": re.sub(r"-([\d.]+)", r"\1-", CLEAN),
+    "labels in another case": CLEAN.replace("oak", "Oak ", 1),
     "empty columns": each_line(lambda _, line: f",{line},,"),
     "header in capitals": CLEAN.replace("Size,Mass,Kind", "SIZE,MASS,KIND"),
     "numbers as names": CLEAN.replace("Size,Mass", "400,410"),
@@ -45,17 +54,16 @@ SAME_CONTENT = {
 }
 
 
-@pytest.fixture
-def csv(tmp_path):
-    def save(text, name="table.csv", encoding="utf-8"):
-        (tmp_path / name).write_bytes(text.encode(encoding))
-        return str(tmp_path / name)
-
-    return save
-
-
 def load(path, label="kind", **options):
     return load_labelled(Source(path, label=label, **options), validation=True)
+
+
+def assert_same_examples(data, other):
+    assert data.classes == other.classes
+    for mine, theirs in zip(
+        data.train.views + data.test.views, other.train.views + other.test.views, strict=True
+    ):
+        assert_array_equal(mine, theirs, strict=True)
 
 
 def test_a_clean_file(csv):
@@ -63,22 +71,22 @@ def test_a_clean_file(csv):
     assert data.classes == ("café", "oak")
     assert data.train.x[data.train.y == UNLABELLED].tolist() == [X[9].tolist()]
     assert_array_equal(data.test.y, data.test.x[:, 0] > 4)
-    assert_array_equal(read_inputs(csv(CLEAN), data.reading).x, X, strict=True)
+    assert_array_equal(read_inputs(csv(CLEAN), data.schemas[0]).x, X, strict=True)
 
 
 @pytest.mark.parametrize("text", SAME_CONTENT.values(), ids=SAME_CONTENT)
 def test_a_spreadsheets_habits_change_nothing(csv, text):
     clean, data = load(csv(CLEAN)), load(csv(text))
-    assert data.description["fingerprint"] == clean.description["fingerprint"]
-    assert_array_equal(read_inputs(csv(text), data.reading).x, X)
+    assert_same_examples(data, clean)
+    assert_array_equal(read_inputs(csv(text), data.schemas[0]).x, X)
 
 
 def test_no_header(csv):
     data = load(csv(HEADERLESS), label="3")
-    assert data.description["fingerprint"] == load(csv(CLEAN)).description["fingerprint"]
-    assert_array_equal(read_inputs(csv(HEADERLESS), data.reading).x, X)
+    assert_same_examples(data, load(csv(CLEAN)))
+    assert_array_equal(read_inputs(csv(HEADERLESS), data.schemas[0]).x, X)
     with pytest.raises(UsageError, match="--label=1 to --label=3"):
-        load(csv(HEADERLESS))
+        load(csv(HEADERLESS), label=None)
 
 
 def test_a_column_called_label_is_the_default_and_integers_stay_integers(csv):
@@ -87,7 +95,7 @@ def test_a_column_called_label_is_the_default_and_integers_stay_integers(csv):
 
 
 def test_inputs_match_by_name(csv):
-    reading = load(csv(CLEAN)).reading
+    reading = load(csv(CLEAN)).schemas[0]
     assert read_inputs(csv("New trees\nnote;MASS;size\nx;2,5;1\n"), reading).x.tolist() == [
         [1, 2.5]
     ]
@@ -102,7 +110,7 @@ def test_an_ambiguous_number_needs_the_flag(csv, decimal, value):
     with pytest.raises(UsageError, match=r"line 2: '1.234' could be 1.234 or 1234.*--decimal"):
         load(path)
     data = load(path, decimal=decimal)
-    assert data.train.x[0, 0] == read_inputs(path, data.reading).x[0, 0] == value
+    assert data.train.x[0, 0] == read_inputs(path, data.schemas[0]).x[0, 0] == value
 
 
 def test_one_column_with_decimal_commas_is_not_taken_for_two(csv):
@@ -116,31 +124,31 @@ def test_one_column_with_decimal_commas_is_not_taken_for_two(csv):
 @pytest.mark.parametrize("header", ["", "u,v\n", "0,1\n", "A title\n", "A title\nu,v\n"])
 def test_two_files_are_two_views(csv, header):
     second = csv(header + "".join(f"{2 * a},{2 * b}\n" for a, b in X), "second.csv")
-    data = load_paired(Source(csv(CLEAN), second))
+    data = load_paired(Source(csv(CLEAN), second, ignore=("kind",)))
     assert_array_equal(data.train.y, 2 * data.train.x)
     assert sum(data.description["sizes"].values()) == 20
 
 
 def test_the_label_column_can_be_the_second_view(csv):
-    data = load_paired(Source(csv(CLEAN), label="mass"))
+    data = load_paired(Source(csv(CLEAN), label="mass", columns=("size",)))
     assert_array_equal(data.train.y, data.train.x + 1005.75)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no rows of numbers"),
-        ("Size,Mass,Kind\n", "no rows of numbers"),
+        ("", "is empty"),
+        ("Size,Mass,Kind\n", "no examples below it"),
+        (CLEAN.replace(",", " "), "line 11: a value is missing"),
+        (CLEAN.replace("1001.5", "1OO1.5"), "line 3, column Mass: '1OO1.5' is not a finite"),
+        (CLEAN.replace("1001.5", "\x1b[2J"), r"line 3, column Mass: '\\x1b"),
         (CLEAN.replace("Kind", "Sort"), "no column 'kind'.*Size, Mass, Sort"),
-        (CLEAN.replace("Mass", "size"), "two columns named 'size'"),
-        (CLEAN.replace("1000.5", ""), "line 2, column Mass: the value is missing"),
-        (CLEAN.replace("1001.5", "NaN"), "line 3, column Mass: the value is missing"),
+        (CLEAN.replace("Mass", "Size"), "two columns named 'Size'"),
         (CLEAN.replace("1001.5", "inf"), "line 3, column Mass: 'inf' is not a finite number"),
-        (CLEAN.replace("-5.25,1000.5", "n/a,n/a"), "line 2, column Size: the value is missing"),
         (CLEAN.replace("1001.5", "1001,5"), "line 3: 4 values"),
         (GERMAN.replace("1001,5", "1001.5"), "line 3, column Mass: .* decimal comma"),
         (CLEAN.replace("1002.5,café", '1002.5,"café'), "line 4: .* unclosed quotation mark"),
-        (CLEAN.replace("café", "0.5").replace("oak", "1"), "continuous"),
+        (CLEAN.replace("Size,Mass,Kind", "Size,Kind,Tree"), "continuous"),
     ],
     ids=lambda value: "text" if "\n" in value else value,
 )
@@ -153,6 +161,7 @@ def test_faults_are_located(csv, text, message):
 def test_other_encodings_are_refused_with_the_fix(csv, encoding):
     with pytest.raises(UsageError, match="CSV UTF-8"):
         load(csv(CLEAN, encoding=encoding))
+    assert_same_examples(load(csv(CLEAN, encoding=encoding), encoding=encoding), load(csv(CLEAN)))
 
 
 def test_the_size_limit(csv, monkeypatch):
@@ -163,7 +172,7 @@ def test_the_size_limit(csv, monkeypatch):
 
 def test_a_row_longer_than_the_csv_modules_field_limit(csv):
     row = ",".join(["0.123456789012345"] * 8000)
-    assert read_inputs(csv(f"{row}\n{row}\n"), {}).x.shape == (2, 8000)
+    assert read_inputs(csv(f"{row}\n{row}\n")).x.shape == (2, 8000)
 
 
 @pytest.mark.parametrize("label_at", [0, 2, 4])
@@ -181,4 +190,30 @@ def test_tidy_and_quoted_files_give_the_same_examples(csv, rng, label_at, ending
     )
     assert tidy.classes == ("# 1", "a b")
     assert tidy.description["fingerprint"] == quoted.description["fingerprint"]
-    assert_array_equal(read_inputs(tidy.description["source"], tidy.reading).x, x)
+    assert_array_equal(read_inputs(tidy.description["source"], tidy.schemas[0]).x, x)
+
+
+def test_any_suffix_and_compression(csv, tmp_path):
+    (tmp_path / "trees.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    for path in (csv(CLEAN, "trees.data"), csv(CLEAN, "trees"), tmp_path / "trees.csv.gz"):
+        assert_same_examples(load(path), load(csv(CLEAN)))
+
+
+def test_a_header_of_numbers_is_asked_about_unless_it_is_an_even_series(csv, rng):
+    def path(header):
+        rows = rng.normal(size=(30, header.count(",") + 1))
+        return csv("".join(",".join(map(str, row)) + "\n" for row in [[header], *rows]))
+
+    with pytest.raises(UsageError, match="--header or --noheader"):
+        read_inputs(path("400,450,520"))
+    assert len(read_inputs(Source(path("400,450,520"), header=True)).x) == 30
+    assert len(read_inputs(Source(path("400,450,520"), header=False)).x) == 31
+    assert len(read_inputs(path("1990,1991,1992,1993,1994,1995")).x) == 30
+    assert len(read_inputs(path("0,1,2,3,4,5,0")).x) == 30
+
+
+@pytest.mark.parametrize(("header", "label"), [("cap,smell,eat\n", "eat"), ("", "3")])
+def test_a_table_of_nothing_but_words(csv, header, label):
+    data = load(csv(header + "flat,none,yes\nround,foul,no\n" * 10), label=label)
+    assert sum(data.description["sizes"].values()) == 20
+    assert data.classes == ("no", "yes")

@@ -43,7 +43,7 @@ def _copy(raw: object) -> object:
     if is_tabular(raw):
         return raw
     try:
-        array = np.array(raw)
+        array = np.array(raw, order="C")
     except ValueError as error:
         raise UsageError(f"The examples must all have one shape: {error}") from error
     return np.array(raw, object) if array.dtype.kind == "U" else array  # None stays missing.
@@ -55,9 +55,9 @@ def _read_named(
     keys: dict[tuple[str, int], str] = {}
     for key in arrays:
         match = re.fullmatch(r"(x|y|groups|ids)(?:_(\w+))?", str(key).lower())
-        if match and (split := SPLIT_NAMES.get(match[2] or "train")) is not None:
-            if (other := keys.setdefault((match[1], split), key)) != key:
-                raise UsageError(f"{what} has both {other} and {key}. Remove one.")
+        split = SPLIT_NAMES.get(match[2] or "train") if match else None
+        if match and split is not None and keys.setdefault((match[1], split), key) != key:
+            raise UsageError(f"{what} has both {keys[match[1], split]} and {key}. Remove one.")
     splits = sorted(split for kind, split in keys if kind == "x")
     if not splits or (TRAIN not in splits and request.purpose != "inputs"):
         raise UsageError(
@@ -66,7 +66,10 @@ def _read_named(
         )
     parts = [own(arrays[keys["x", split]]) for split in splits]
     counts = dict(zip(splits, map(_length, parts), strict=True))
-    contents = _examples(parts, what, request)
+    has_own_labels = request.purpose == "labelled" and ("y", TRAIN) in keys
+    contents = _examples(
+        parts, what, request._replace(purpose="first view") if has_own_labels else request
+    )
     contents.sizes = [counts.get(split, 0) for split in range(3)]
 
     def beside_x(kind: str) -> object:
@@ -111,15 +114,19 @@ def _examples(parts: list[object], what: str, request: Request) -> Contents:
     return Contents(x)
 
 
+def without_index(raw: object) -> object:
+    return raw.reset_index(drop=True) if hasattr(raw, "reset_index") else raw
+
+
 def _length(part: object) -> int:
-    return len(part) if isinstance(part, Sized) and getattr(part, "ndim", 1) else 0
+    return len(part) if isinstance(part, Sized) and getattr(part, "shape", None) != () else 0
 
 
 def _joined(parts: list[object], what: str) -> object:
     if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
         from sae_jax.data.forms.tables.frames import to_table
 
-        return to_table(parts)
+        return to_table([*map(without_index, parts)])
     arrays = [np.asarray(part) for part in parts]
     if len({(array.shape[1:], array.dtype.kind in "SU") for array in arrays}) > 1:
         raise UsageError(f"{what} differ in shape or type. Save them alike.")
@@ -128,7 +135,7 @@ def _joined(parts: list[object], what: str) -> object:
 
 def _names(column: object) -> np.ndarray:
     """Ids or groups as whole numbers or text."""
-    values = np.asarray(column)
+    values = column.texts(0) if hasattr(column, "texts") else np.asarray(column)
     if values.shape[1:] not in ((), (1,)):
         raise UsageError(f"Ids and groups need one value a row, but have shape {values.shape}.")
     return values.ravel() if values.dtype.kind in "iu" else values.ravel().astype(str)

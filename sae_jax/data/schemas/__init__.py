@@ -12,6 +12,6 @@ Schema = TableSchema | ImageSchema
 def schema_from_json(content: Mapping[str, Any]) -> Schema:
     fields = {name: value for name, value in content.items() if name != "kind"}
     if content["kind"] == "image":
-        return ImageSchema(**fields | {"image": tuple(fields["image"])})
-    columns = (Column(**c | {"levels": tuple(c.get("levels", ()))}) for c in fields["columns"])
-    return TableSchema(**fields | {"columns": tuple(columns)})
+        return ImageSchema(tuple(fields.pop("image")), **fields)
+    columns = [Column(**column) for column in fields.pop("columns")]
+    return TableSchema(tuple(c._replace(levels=tuple(c.levels)) for c in columns), **fields)

@@ -45,8 +45,6 @@ class ImageSchema:
     def convert(self, raw: object) -> np.ndarray:
         """Images of the training data's shape and units; whole ones are cut to this half."""
         x = as_examples(raw)
-        if np.shape(raw)[1:] in (self.shape, self.image):  # type: ignore[arg-type]
-            x = np.asarray(raw, x.dtype)  # Three rows of pixels only look like three channels.
         if x.shape[1:] not in (self.shape, self.image):
             raise UsageError(
                 f"This model takes an array of shape (n, {', '.join(map(str, self.shape))}), one "

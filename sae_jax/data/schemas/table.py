@@ -57,7 +57,7 @@ class TableSchema:
         """With only the commonest levels in these rows, and their medians for the gaps."""
         sample = np.sort(coded[:: max(1, len(coded) // _SAMPLE_ROWS)].T)
         medians, columns = sample[:, sample.shape[1] // 2].tolist(), []
-        has_gaps = np.isnan(np.ones(len(coded), coded.dtype) @ coded).tolist()
+        has_gaps = np.isnan(coded.min(axis=0)).tolist()
         for j, column in enumerate(self.columns):
             levels, fill = column.levels, medians[j]
             if levels or has_gaps[j]:
@@ -72,8 +72,8 @@ class TableSchema:
 
     def encode(self, coded: np.ndarray, coded_by: "TableSchema") -> np.ndarray:
         """The features of rows whose codes index the levels of `coded_by`."""
-        has_gaps = np.isnan(np.ones(len(coded), coded.dtype) @ coded)
-        if not (has_gaps.any() or any(c.levels or c.marks_gaps for c in self.columns)):
+        has_gaps = np.isnan(coded.min(initial=0))
+        if not (has_gaps or any(c.levels or c.marks_gaps for c in self.columns)):
             return coded
         x, start = allocate((len(coded), *self.shape), coded.dtype, "The table's features"), 0
         for column, coder, cells in zip(self.columns, coded_by.columns, coded.T, strict=True):

@@ -52,7 +52,8 @@ def choose_rows(
         dealt = carver.deal(train, count or _AUTOMATIC_FOLDS)
         if count and dealt.max() + 1 < count:
             raise UsageError(
-                f"--test_folds={count} is more than the {dealt.max() + 1} rows or groups that can be held out. Lower it."
+                f"--test_folds={count} is more than the {dealt.max() + 1} rows or groups that can "
+                "be held out. Lower it."
             )
         parts = [
             Rows(train[dealt != k], validation, train[dealt == k]) for k in range(dealt.max() + 1)
@@ -73,6 +74,7 @@ def choose_rows(
         ):
             raise UsageError(
                 f"There are too few examples ({len(train):,} usable, in {units:,} independent "
-                "groups) to train on some and hold out others. Each class needs several."
+                "groups) to train on some and hold out others. Each class needs several. If a "
+                "column was taken for the group by mistake, name it in --ignore or --columns."
             )
     return whole, folds

@@ -47,12 +47,12 @@ class Carver:
     def deal(self, rows: np.ndarray, count: int) -> np.ndarray:
         """Each row's fold, of at most `count`; -1 where a class would lose its only unit."""
         which, classes, sizes = self._describe_units(rows)
-        pairs = np.unique(np.column_stack([self.classes[rows], which]), axis=0)
-        lone = pairs[np.bincount(pairs[:, 0])[pairs[:, 0]] == 1, 1]
         order = np.lexsort((np.random.RandomState(0).rand(len(sizes)), -sizes, classes))
-        order, folds = order[~np.isin(order, lone)], np.full(len(sizes), -1)
-        folds[order] = np.arange(len(order)) % count
-        return folds[which]
+        folds = np.argsort(order) % count
+        _, first, labels = np.unique(self.classes[rows], return_index=True, return_inverse=True)
+        is_spread = np.bincount(labels, folds[which] != folds[which[first]][labels]) > 0
+        folds[which[first[~is_spread]]] = -1
+        return np.unique(np.append(folds, -1), return_inverse=True)[1][which] - 1
 
     def _mixed(self, rows: np.ndarray) -> np.ndarray:
         return rows[_balanced_order(self.classes[rows], np.ones(len(rows)))]
@@ -62,7 +62,7 @@ class Carver:
         return rows[np.argsort(np.argsort(_balanced_order(classes, sizes))[which], kind="stable")]
 
     def _describe_units(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's unit from 0; and each unit's size, after the class it has most of its share."""
+        """Each row's unit from 0, the class that each unit has the largest share of, and sizes."""
         _, which, sizes = np.unique(self.units[rows], return_inverse=True, return_counts=True)
         totals = np.bincount(self.classes[rows])
         pairs, counts = np.unique(which * len(totals) + self.classes[rows], return_counts=True)
@@ -75,7 +75,7 @@ class Carver:
         units = self.units[rows] if self.shuffles else np.arange(len(rows))
         first = np.full(self.classes.max() + 1, len(rows))
         np.minimum.at(first, self.classes[rows], np.arange(len(rows)))
-        free = np.flatnonzero(~np.isin(units, units[first[first < len(rows)]]))[::-1]
+        free = np.flatnonzero(~np.isin(units, units[first[first < len(rows)]], kind="table"))[::-1]
         ends = 1 + np.flatnonzero(np.diff(units[free], append=-1))[:_MOST_CARVED_UNITS]
         wanted = len(rows) // _CARVED_SHARE
         leaving = free[: ends[np.abs(ends - wanted).argmin()] if wanted and len(ends) else 0][::-1]

@@ -19,7 +19,7 @@ def find_units(
     every, originals = np.arange(len(x)), _originals(x)
     is_copy = originals != every
     if copies := np.count_nonzero(is_copy):
-        notes.append(f"Rows that repeat another ({copies:,}) are not held out apart from it.")
+        notes.append(f"Copies of another row ({copies:,}) stay in its split.")
     if groups is not None:
         units = np.unique(groups, return_inverse=True)[1]
         units = np.where(np.isin(groups.astype(str), ("", "nan")), len(x) + every, units)
@@ -44,7 +44,7 @@ def _originals(x: np.ndarray) -> np.ndarray:
     hashes = np.concatenate([block.astype(np.uint64) @ weights for block in row_blocks(words)])
     if np.diff(np.sort(hashes)).all():
         return np.arange(len(x))
-    _, first, which, counts = np.unique(hashes, True, True, True)
+    _, first, which, counts = np.unique_all(hashes)
     repeated, chance = np.flatnonzero(counts > 1), np.zeros(len(first))
     if x.shape[1] < _SAMPLE_COLUMNS:  # How often independent columns would make each row.
         chance[repeated] = len(x)
@@ -102,22 +102,25 @@ def _are_alike(values: np.ndarray, here: np.ndarray, near: np.ndarray, far: np.n
     )
 
 
-def _sample(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _sample(values: np.ndarray, rows: np.ndarray, most: int = _SAMPLE_COLUMNS) -> np.ndarray:
     flat = values.reshape(len(values), -1)
-    columns = np.linspace(0, flat.shape[1] - 1, min(flat.shape[1], _SAMPLE_COLUMNS)).astype(int)
+    columns = np.linspace(0, flat.shape[1] - 1, min(flat.shape[1], most)).astype(int)
     return flat[np.ix_(rows, columns)].astype(float)
 
 
 def _runs(x: np.ndarray, classes: np.ndarray | None, rows: np.ndarray, length: int) -> np.ndarray:
     """The first row of each row's run. Cuts fall where the class changes or the rows jump."""
-    steps = np.nan_to_num(np.abs(np.diff(_sample(x, rows), axis=0, prepend=np.nan)))
+    steps = np.nan_to_num(np.abs(np.diff(_sample(x, rows, 16), axis=0, prepend=np.nan)))
     jumps = (steps / (steps.mean(axis=0) + 1e-300)).mean(axis=1)
     if classes is None:
         return rows[_cut(jumps, length)]
-    labels = classes[rows]
-    starts = np.diff(labels, prepend=-2) != 0
-    runs = rows[_cut(jumps + starts * (1 + jumps.max()), length)]
-    for label in np.flatnonzero(np.bincount(labels[starts & (labels >= 0)]) < 3):
+    labels, starts = classes[rows], np.zeros(len(rows), bool)
+    starts[labels >= 0] = np.diff(labels[labels >= 0], prepend=-1) != 0
+    # A cut inside a class's stretch flatters a model, and one at its end misleads it, as the
+    # nearest training rows are then of another class. Taking only the near ends balances the two.
+    is_near = (np.arange(len(rows)) + length // 4) % length <= length // 2
+    runs = rows[_cut(jumps + (starts & is_near) * (1 + jumps.max()), length)]
+    for label in np.flatnonzero(np.bincount(labels[starts]) < 3):
         # A class that lies in one place needs runs of its own, or it could never be held out.
         if len(own := np.flatnonzero(labels == label)):
             runs[own] = len(x) + rows[own][_cut(jumps[own], min(length, -(-len(own) // 10)))]

@@ -19,7 +19,8 @@ def read(path: Path, request: Request) -> Contents | None:
     """The images under a folder, or one image file; None if there are none."""
     from sae_jax.data.forms.images.pixels import decode_all
 
-    root, found = (path, _find_images(path)) if path.is_dir() else (path.parent, [(path.name,)])
+    root = path if path.is_dir() else path.parent
+    found: list[_Parts] = _find_images(path) if path.is_dir() else [(path.name,)]
     if not found:
         return None
     places, notes = _place(found), []

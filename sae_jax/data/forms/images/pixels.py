@@ -30,7 +30,7 @@ Encoded = tuple[str, File]
 
 
 def decode_all(images: Iterable[Encoded], count: int, what: object, request: Request) -> np.ndarray:
-    """Bytes or float32, (count, height, width, channels): as in the files, or as a model takes."""
+    """(count, height, width, channels) bytes or float32, as stored or as a model takes them."""
     schema = request.schema if isinstance(request.schema, ImageSchema) else None
     size, remaining = request.image_size, iter(images)
 
@@ -68,7 +68,7 @@ def decode_all(images: Iterable[Encoded], count: int, what: object, request: Req
                 x.shape[3:] * 2,
             ):
                 raise UsageError(
-                    f"{name} differs from {first[0]} in its bits a pixel, or in its number of bands "
+                    f"{name} differs from {first[0]} in its depth, or in its number of bands "
                     f"or pages ({pixels.shape[2]} against {x.shape[3]}). Save every image alike."
                 )
             x[row] = pixels
@@ -95,16 +95,15 @@ def _reporting(name: str) -> Iterator[None]:
 
 
 def _decode(file: File, size: tuple[int, int] | None, schema: ImageSchema | None) -> np.ndarray:
-    channels, is_old = schema and schema.image[2], bool(schema and schema.format_1 and schema.bytes)
+    channels = schema.image[2] if schema else None
+    is_old = schema is not None and schema.format_1 and schema.bytes
     is_tiff = isinstance(file, Path) and file.suffix.lower() in (".tif", ".tiff")
     pixels = _scientific_tiff(file, channels) if is_tiff and not is_old else None
     if pixels is None:
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
-            if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
-                raise ValueError("it is animated; save its frames as the pages of a TIFF file")
-            if is_old or (pixels := _deep_pixels(image, file)) is None:
+            if (is_old and image.mode != "F") or (pixels := _deep_pixels(image, file)) is None:
                 return _bytes(image, size, channels)
     pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
     return (
@@ -117,7 +116,7 @@ def _scientific_tiff(file: File, channels: int | None) -> np.ndarray | None:
     import tifffile
 
     with contextlib.suppress(tifffile.TiffFileError), tifffile.TiffFile(file) as tiff:
-        pages = [page.aspage() for page in tiff.pages if not page.keyframe.is_reduced]
+        pages = [page for page in (frame.aspage() for frame in tiff.pages) if not page.is_reduced]
         if sum(page.size // page.samplesperpixel for page in pages) > MAX_IMAGE_PIXELS:
             raise Image.DecompressionBombError
         page = pages[0]
@@ -146,6 +145,8 @@ def _scientific_tiff(file: File, channels: int | None) -> np.ndarray | None:
 
 def _deep_pixels(image: ImageFile.ImageFile, file: File) -> np.ndarray | None:
     """The values of an image of more than 8 bits; None for any other."""
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        raise ValueError("it has several frames; save them as the pages of a .tif file")
     if image.mode == "F" or image.mode.startswith("I"):
         return np.asarray(ImageOps.exif_transpose(image))
     if image.format != "PNG" or not str(layout := image.tile[0].args).endswith(";16B"):

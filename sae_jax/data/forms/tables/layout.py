@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sae_jax.data.forms.contents import Request
+from sae_jax.data.forms.tables.keys import ID_NAME, USUAL_LABELS
 from sae_jax.data.forms.tables.numerals import is_word, marks_of, parse
-from sae_jax.data.forms.tables.roles import ID_NAME, USUAL_LABELS
 from sae_jax.data.forms.tables.table import Table
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import name_key
@@ -20,11 +21,13 @@ Rows = list[list[str]]
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 40, 60
 
 
-def usual(counts: list[int]) -> int:
+def usual(counts: Sequence[int]) -> int:
     return max(Counter(counts).items(), key=lambda item: item[::-1])[0]
 
 
-def arrange(cells: Table, widths: list[int] | None, separator: str, request: Request) -> Table:
+def arrange(
+    cells: Table, widths: tuple[int, ...] | None, separator: str, request: Request
+) -> Table:
     """The examples under their header. `widths` are the rows' lengths, if those differ."""
     head = _rows(cells, 0, _SAMPLE_ROWS)
     top, first = _find_start(head, cells, request)
@@ -79,29 +82,44 @@ def _find_start(rows: Rows, table: Table, request: Request) -> tuple[int | None,
     is_full = 2 * filled > usual([count for count in filled if count] or [0])
     start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
 
-    def is_unique(i: int) -> bool:
-        below = [row for row in rows[i + 1 :] if row != rows[i]]
-        return not any(cell and cell == row[j] for j, cell in enumerate(rows[i]) for row in below)
-
-    known = _known_names(request)
-    named = [len(known & {name_key(c) for c in row if is_word(c)}) for row in rows[: start + 1]]
-    above = max(range(start), key=lambda i: -abs(filled[i] - filled[start:].max()), default=None)
+    # A name, unlike a value, does not come again in its column.
+    is_fresh = np.array(
+        [
+            [
+                all(c != other[j] for other in rows[i + 1 :] if other != row or not numeric.any())
+                for j, c in enumerate(row)
+            ]
+            for i, row in enumerate(rows[: start + 3])
+        ]
+    )
+    is_name, known = is_fresh & is_text[: start + 3], _known_names(request)
+    named = [
+        len(known & {name_key(rows[i][j]) for j in np.flatnonzero(is_name[i])})
+        for i in range(start + 1)
+    ]
+    above = min(range(start), key=lambda i: abs(filled[i] - filled[start:].max()), default=None)
     last = max((j for row in rows[start:] for j, cell in enumerate(row) if cell), default=0)
+    has_names = (
+        is_name[start, numeric].any() if numeric.any() else 2 * is_name[start].sum() > filled[start]
+    )
     if request.source.header is False:
         return None, int(is_full.argmax())
     if any(named):
         top = max(range(start + 1), key=lambda i: (named[i], filled[i]))
     elif above is not None and (rows[above][last] or filled[above] >= max(2, numeric.sum() - 1)):
         top = above
-    elif request.source.header or (is_unique(start) and (words[start] or not numeric.any())):
-        top = start
-    elif _is_header_of_numbers(rows[start:], known, f"{table.name}, {table.locate(start)}"):
+    elif (
+        request.source.header or has_names or _is_header_of_numbers(rows[start:], known, table.name)
+    ):
         top = start
     else:
         return None, start
-    below = top + 1  # Units have words where the numbers belong.
-    while below < len(rows) - 1 and words[below] > 2 * numbers[below] and is_unique(below):
-        below += 1
+    below = top + 1
+    while (
+        below < min(len(is_name), len(rows) - 1)
+        and is_name[below, numeric].sum() > 2 * numbers[below]
+    ):
+        below += 1  # Units have words where the numbers belong.
     return top, below
 
 
@@ -114,23 +132,31 @@ def _known_names(request: Request) -> set[str]:
     return set(map(name_key, names))
 
 
-def _is_header_of_numbers(rows: Rows, known: set[str], place: str) -> bool:
-    """True for a model's names or pandas's 0, 1, 2; raises for what may be wavelengths or years."""
+def _is_header_of_numbers(rows: Rows, known: set[str], name: str) -> bool:
+    """True for a model's names or a long, even series; raises for what may be wavelengths."""
     cells, numbered = [cell for cell in rows[0] if cell], {n for n in known if marks_of(n)}
     if len(numbered) > 1 and len(numbered & set(cells)) >= min(len(numbered), _SAMPLE_COLUMNS - 5):
         return True
     values = np.array([[parse(c, (marks_of(c) or ["point"])[0]) for c in row] for row in rows])
-    values = values[:, :_SAMPLE_COLUMNS][:, np.isfinite(values[0, :_SAMPLE_COLUMNS])]
-    first, rest = values[0], values[1:][np.isfinite(values[1:]).all(axis=1)]
-    if len(first) < 2 or not len(rest):
+    values = np.ma.masked_invalid(values[:, np.isfinite(values[0])])
+    first, rest = values[0].data, values[1:]
+    if len(first) < 2 or not rest.count():
         return False
-    if np.array_equal(first, np.arange(len(first))) and (len(first) > 4 or (rest % 1).any(1).all()):
+    is_count = np.array_equal(first, np.arange(len(first)))
+    if is_count and (len(first) > 4 or (rest % 1).any(axis=1).all()):
         return True
-    steps, low, high = np.diff(first), rest.min(axis=0), rest.max(axis=0)
-    is_apart = np.mean((first > 2 * high - low) | (first < 2 * low - high)) > 0.5 and len(rest) > 8
-    is_even = len(first) > 3 and np.ptp(steps) == 0 and np.ptp(np.diff(rest), axis=1).all()
-    if ((steps > 0).all() or (steps < 0).all()) and (is_apart or is_even):
-        raise UsageError(f"{place} could be a header of numbers. Pass --header or --noheader.")
+    steps = np.diff(first[:-1] if len(first) > 4 else first)  # The last may name the label.
+    is_even = (
+        np.ptp(steps) == 0
+        and steps[0] != 0
+        and not (np.diff(rest[:, :4]) == steps[0]).all(axis=1).any()
+    )
+    if is_even and len(steps) > 3:
+        return True
+    low, high = rest.min(axis=0), rest.max(axis=0)
+    is_apart = len(rest) > 8 and np.mean((first > 2 * high - low) | (first < 2 * low - high)) > 0.5
+    if abs(np.sign(steps).sum()) == len(steps) and (is_apart or (is_even and len(steps) > 2)):
+        raise UsageError(f"{name} may start with a header of numbers. Pass --header or --noheader.")
     return False
 
 
@@ -156,14 +182,18 @@ def _find_end(table: Table) -> int:
     end, start = len(table), max(0, len(table) - _SAMPLE_ROWS)
     is_numbered = bool(end and marks_of(_rows(table, 0, 1)[0][0]))
     for i, row in reversed([*enumerate(_rows(table, start, _SAMPLE_ROWS), start)]):
-        is_remark = is_word(row[0]) and (is_numbered or len(row[0].split()) > 2)
+        is_remark = is_word(row[0]) and (is_numbered or not re.match(r"\w\S*( \S+)?$", row[0]))
         is_total = any(re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell) for cell in row)
         if i > 1 and (
             (is_remark and row[1:] and not any(row[1:])) or (is_total and _sums(table, i))
         ):
-            table.notes.append(f"{table.name}, {table.locate(end := i)} is no example: left out.")
+            end = i
         elif any(row):
             break
+    if end < len(table):
+        table.notes.append(
+            f"Totals or remarks in {table.name}, from {table.locate(end)}, are left out."
+        )
     return end
 
 

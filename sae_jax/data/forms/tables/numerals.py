@@ -27,6 +27,8 @@ def parse(cell: str, decimal: str) -> float:
     cell = unicodedata.normalize("NFKC", cell).translate(_CURRENCY).strip()
     if cell.startswith("(") and cell.endswith(")"):  # Accountants' negatives.
         cell = f"-{cell[1:-1]}"
+    elif cell.endswith("-") and cell[0].isdigit():
+        cell = f"-{cell[:-1]}"
     if (match := _PATTERNS[decimal].fullmatch(cell)) is None:
         return _WORDS.get(cell.lower(), math.inf)
     sign, digits, exponent, percent = match.groups()

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sae_jax.data.forms.tables import numerals
-from sae_jax.data.limits import check_size
+from sae_jax.data.limits import allocate, check_size
 from sae_jax.data.spelling import name_key, tidy
 from sae_jax.errors import UsageError
 
@@ -51,9 +51,13 @@ class Table:
 
     @cached_property
     def names(self) -> list[str]:
-        """A column with no name is known by its number, from 1."""
+        """A column is known by its place, from 1, if it has no name or repeats a number."""
         header = self.header or [""] * len(self.columns)
-        return [tidy(name) or str(j + 1) for j, name in enumerate(header)]
+        names, seen = [], {""}
+        for j, name in enumerate(re.sub(r"^'(.*)'$", r"\1", tidy(name)) for name in header):
+            names.append(str(j + 1) if name in seen else name)
+            seen.add(name if name.isdigit() else "")
+        return names
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
@@ -72,6 +76,9 @@ class Table:
 
     def holds_text(self, j: int) -> bool:
         return self.columns[j].type == pa.string()
+
+    def count_distinct(self, j: int) -> int:
+        return len(self.columns[j].drop_null().unique())
 
     def spelt(self, j: int) -> tuple[np.ndarray, list[str]]:
         """Each row's index among the column's distinct texts, and those texts."""
@@ -121,7 +128,7 @@ class Table:
                 return votes.most_common(1)[0][0]
         doubts = [cell for cell in marks if marks[cell] and (self.doubts_points or "," in cell)]
         if not doubts or self.usual_decimal:
-            return self.usual_decimal or "point"
+            return self.usual_decimal if doubts and self.usual_decimal else "point"
         row = pc.index(cells, doubts[0]).as_py() % len(self)
         readings = " or ".join(f"{numerals.parse(doubts[0], mark):g}" for mark in numerals.MARKS)
         raise UsageError(
@@ -133,3 +140,10 @@ class Table:
         size = 4 * len(codes) * max(map(len, texts), default=0)
         check_size(size, f"A column of {self.name}", "Shorten its longest value.")
         return np.array(texts, str)[codes]
+
+
+def stack(columns: list[np.ndarray]) -> np.ndarray:
+    x = allocate((len(columns[0]), len(columns)), np.float64, "The table")
+    for start in range(0, len(x), 4096):  # A block at a time stays in the cache.
+        x[start : start + 4096] = np.array([c[start : start + 4096] for c in columns]).T
+    return x

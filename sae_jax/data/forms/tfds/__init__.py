@@ -33,7 +33,7 @@ def read(name: str, request: Request) -> Contents | None:
     if downloads.missing() and (builder := _find_prepared(name, data_dir)):
         return prepared.read(builder, request)
     if len(files := downloads.fetch()) == 1:
-        return published.read(*files.values(), request=request)
+        return published.read(files.popitem()[1], request)
     return published.read_bundle({key: file_member(files[key]) for key in files}, name, request)
 
 

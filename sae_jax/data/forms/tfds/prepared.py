@@ -26,6 +26,11 @@ def read(builder: DatasetBuilder, request: Request) -> Contents:
     info, image = builder.info, image_key(builder.info)
     label_keys = _keys(info, tfds.features.ClassLabel, "label")
     label = request.source.label or next(iter(label_keys), None)
+    is_evident = len(label_keys) < 2 or label in ("label", *(info.supervised_keys or ()))
+    if request.purpose == "labelled" and not (is_evident or request.source.label):
+        raise UsageError(f"{info.name} has several labels. Pass --label: {', '.join(label_keys)}.")
+    if info.features[image].np_dtype == np.float32:  # tfds stores a float's bytes as RGBA.
+        raise UsageError(f"{info.name} has floating-point images. Save them in an .npz file.")
     counts = {str(name): split.num_examples for name, split in info.splits.items()}
     training = [name for name in ("train", "unlabelled", "unlabeled") if name in counts]
     held_out = [name for name in ("validation", "test") if name in counts and training]
@@ -46,8 +51,6 @@ def read(builder: DatasetBuilder, request: Request) -> Contents:
             raise OSError(error) from error
         if len(labels) < len(x):
             raise EOFError(f"it has {len(labels):,} of its {len(x):,} examples")
-    if info.features[image].np_dtype == np.float32:  # tfds stores a float's bytes as RGBA.
-        raise UsageError(f"tfds:{info.name} has floating-point images. Save them in an .npz file.")
 
     sizes = [counts[name] if name in held_out else 0 for name in ("validation", "test")]
     contents = Contents(x, None, [len(x) - sum(sizes), *sizes], header=label_keys)
