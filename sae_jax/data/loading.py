@@ -88,7 +88,7 @@ def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
     source = source if isinstance(source, Source) else Source(source)
     contents = _read_one_view(Request(source, "inputs", schema))
     if coder := contents.table:
-        schema = schema or coder.fitted(contents.x, fills=True)
+        schema = schema or coder.fitted(contents.x[~contents.blank], fills=True)
     if coder and isinstance(schema, TableSchema):
         # An empty row stays if it has an id, or if it keeps later rows in their places.
         is_row = ~contents.blank

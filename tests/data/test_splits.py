@@ -36,7 +36,8 @@ def test_digits_are_scikit_learns_stretched_to_bytes():
 
 def test_arrays_import_no_heavy_library():
     code = (
-        "import sys; from sae_jax.data import *; from_arrays([[0], [1]], None, paired=False, validation=True);"
+        "import sys; from sae_jax.data import *;"
+        "from_arrays([[0], [1]], None, paired=False, validation=True);"
         "print({'jax', 'sklearn', 'PIL', 'tensorflow_datasets', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

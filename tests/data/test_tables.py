@@ -37,6 +37,8 @@ SAME_CONTENT = {
     "NumPy's header": "# Trees\n# " + CLEAN,
     "R's header": each_line(lambda i, line: f'"{i}",{line}' if i else line),
     "quotes after spaces": CLEAN.replace(",oak", ', "oak"'),
+    "a line of spaces": CLEAN.replace("oak\n", "oak\n  \n", 1),
+    "dashes for units": CLEAN.replace("Kind\n", "Kind\n-,-,\n"),
     "trimmed rows": CLEAN.replace(",\n", "\n"),
     "footnote": CLEAN + "\nSource: a survey\n",
     "trailing minus": re.sub(r"-([\d.]+)", r"\1-", CLEAN),
@@ -217,3 +219,12 @@ def test_a_table_of_nothing_but_words(csv, header, label):
     data = load(csv(header + "flat,none,yes\nround,foul,no\n" * 10), label=label)
     assert sum(data.description["sizes"].values()) == 20
     assert data.classes == ("no", "yes")
+
+
+@pytest.mark.parametrize(("header", "label"), [("age,sex,ticket,kind\n", "kind"), ("", "4")])
+def test_an_odd_first_example_is_neither_a_header_nor_units(csv, header, label):
+    rows = [
+        f"{20 + i % 7},{'fm'[i % 2]},{'A/' * (i % 5 == 0)}{i * 13},{'xy'[i % 2]}" for i in range(40)
+    ]
+    text = header + "\n".join(rows).replace("20", "NA", 1)
+    assert sum(load(csv(text), label=label).description["sizes"].values()) == 40

@@ -39,9 +39,12 @@ def choose_rows(
     units = np.count_nonzero(np.bincount(carver.units[train]))
     is_small = not len(test) and (len(train) < _FEWEST_ROWS or units < _FEWEST_UNITS)
 
+    def split(given: Rows) -> Rows:
+        return carver.split(given, unlabelled, test=wanted.test, validation=wanted.validation)
+
     if (count or (_AUTOMATIC_FOLDS if is_small else 1)) == 1:
         given, folds = Rows(train, validation, test), []
-        whole = carver.split(given, unlabelled, test=wanted.test, validation=wanted.validation)
+        whole = split(given)
         which = "a fixed sample of {:,}" if carver.shuffles else "the last {:,}"
         notes += [
             f"No {name} split was given, so {which.format(len(now))} training examples became one."
@@ -55,23 +58,15 @@ def choose_rows(
                 f"--test_folds={count} is more than the {dealt.max() + 1} rows or groups that can "
                 "be held out. Lower it."
             )
-        parts = [
-            Rows(train[dealt != k], validation, train[dealt == k]) for k in range(dealt.max() + 1)
-        ]
-        folds = [
-            carver.split(p, unlabelled, test=True, validation=wanted.validation) for p in parts
-        ]
+        tested = [dealt == k for k in range(dealt.max() + 1)]
+        folds = [split(Rows(train[~rows], validation, train[rows])) for rows in tested]
         everything = Rows(np.append(train, validation), nothing, nothing)
         whole = carver.split(everything, unlabelled, test=False, validation=False)
         notes.append(f"Each row is held out once, in {len(folds)} folds. The model uses all rows.")
         if lone := np.count_nonzero(dealt < 0):
-            notes.append(
-                f"{lone:,} rows are never held out, as their class has no others to train on."
-            )
+            notes.append(f"{lone:,} rows are never held out, as their class has no others.")
     for rows in (folds or [whole]) * wanted.test:
-        if not (
-            len(rows.train) and len(rows.test) and (len(rows.validation) or not wanted.validation)
-        ):
+        if not all(map(len, rows if wanted.validation else (rows.train, rows.test))):
             raise UsageError(
                 f"There are too few examples ({len(train):,} usable, in {units:,} independent "
                 "groups) to train on some and hold out others. Each class needs several. If a "

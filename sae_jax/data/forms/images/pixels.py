@@ -44,12 +44,11 @@ def decode_all(images: Iterable[Encoded], count: int, what: object, request: Req
             pixels = _decode(first[1], None, schema)
         if schema and pixels.shape[:2] == schema.shape[:2]:
             size = pixels.shape[:2]  # These may be halves already.
-        x = allocate(
-            (count, *(size or pixels.shape[:2]), pixels.shape[2]), pixels.dtype, what, _SMALLER
-        )
+        shape = (*(size or pixels.shape[:2]), pixels.shape[2])
+        x = allocate((count, *shape), pixels.dtype, what, _SMALLER)
         apply = threads.map if pixels[..., 0].size >= _THREADED_PIXELS else map
         remaining = itertools.chain([first], remaining)
-        batches = iter(lambda: list(itertools.islice(remaining, 32)), [])
+        batches = iter(lambda: list(itertools.islice(remaining, 16)), [])
         decoded = itertools.chain.from_iterable(apply(read, batch) for batch in batches)
         progress = tqdm(decoded, "Reading images", count, leave=False, delay=2, disable=None)
         for row, (name, pixels) in enumerate(progress):
@@ -63,10 +62,8 @@ def decode_all(images: Iterable[Encoded], count: int, what: object, request: Req
                     f"wide, but {name} is {pixels.shape[0]} by {pixels.shape[1]}. "
                     "Pass --image_size, such as --image_size=32, to resize them all."
                 )
-            if pixels.dtype != x.dtype or (pixels.shape[2], x.shape[3]) not in (
-                (1, 3),
-                x.shape[3:] * 2,
-            ):
+            fits = pixels.shape[2] == x.shape[3] or (pixels.shape[2], x.shape[3]) == (1, 3)
+            if pixels.dtype != x.dtype or not fits:
                 raise UsageError(
                     f"{name} differs from {first[0]} in its depth, or in its number of bands "
                     f"or pages ({pixels.shape[2]} against {x.shape[3]}). Save every image alike."
@@ -106,9 +103,7 @@ def _decode(file: File, size: tuple[int, int] | None, schema: ImageSchema | None
             if (is_old and image.mode != "F") or (pixels := _deep_pixels(image, file)) is None:
                 return _bytes(image, size, channels)
     pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
-    return (
-        resize_all(pixels[None], size, file)[0] if size not in (None, pixels.shape[:2]) else pixels
-    )
+    return resize_all(pixels[None], size, file)[0] if size else pixels
 
 
 def _scientific_tiff(file: File, channels: int | None) -> np.ndarray | None:
@@ -127,19 +122,13 @@ def _scientific_tiff(file: File, channels: int | None) -> np.ndarray | None:
             if len(pages) == 1 and (is_picture or page.samplesperpixel == 1):
                 return None
             raise ValueError("its compression needs `pip install imagecodecs`")
-        planes = [
-            np.moveaxis(p.asarray(), 0, -1) if p.axes[0] == "S" else p.asarray() for p in pages
-        ]
-        pixels = np.dstack(planes)
+        bands_last = (1, 2, 0) if page.axes[0] == "S" else range(page.ndim)
+        pixels = np.dstack([each.asarray().transpose(*bands_last) for each in pages])
         # Writers call any fourth band transparency, but real transparency is mostly all or none.
         alpha = pixels[..., -1]
-        is_alpha = (
-            is_picture
-            and page.extrasamples[0]
-            and alpha.max() == 255
-            and np.isin(alpha, (0, 255)).mean() > 0.5
-        )
-        return None if is_alpha and channels != pixels.shape[2] else pixels
+        may_be_alpha = is_picture and page.extrasamples[0] and channels != pixels.shape[2]
+        is_alpha = may_be_alpha and alpha.max() == 255 and np.isin(alpha, (0, 255)).mean() > 0.5
+        return None if is_alpha else pixels
     return None
 
 

@@ -8,13 +8,13 @@ from sae_jax.data.forms.tables.table import Table
 
 USUAL_LABELS = ("label", "class", "target")
 _ROW_NAME = re.compile(r"(?i)index|idx|row[ ._]?(names?|num|number)?|unnamed: 0|#")
-ID_NAME = re.compile(r"(?i:(.*[ ._-]|row|case)?(id|uuid)|id[ ._-].*|identifier)|.*[a-z]I[dD]")
+_ID = re.compile(r"(?i:(.*[ ._-]|row|case)?(id|uuid)|id[ ._-].*|identifier)|.*[a-z]I[dD]")
 _NUMBER = "[ ._-]?(id|no|nr|num|number|code|name|#)?"
 _PERSON = "subject|subj|patient|participant|speaker|person|individual|donor|animal|mouse|user"
 # In order of preference, since a person's sessions belong together.
 _GROUPS = [re.compile(f"(?i)({words}){_NUMBER}") for words in (_PERSON, "recording|session")]
 _GROUPS.append(re.compile("(?i)id"))
-_KEYS = [*_GROUPS, ID_NAME, re.compile(f"(?i)sample{_NUMBER}")]
+_KEYS = [*_GROUPS, _ID, re.compile(f"(?i)sample{_NUMBER}")]
 
 
 def is_row_name(table: Table, j: int) -> bool:
@@ -48,10 +48,10 @@ def is_unique(table: Table, j: int) -> bool:
 
 
 def counts_rows(values: np.ndarray) -> bool:
-    """Whether these are whole numbers that never repeat and leave few out."""
+    """Whether these are whole numbers that count up and leave few out, or a shuffled count."""
     if values[0] % 1 or len(values := values[~np.isnan(values)]) < 8 or (values % 1).any():
         return False
-    if len(values) < 20:
-        return bool((np.diff(values) == 1).all())
-    is_dense = len(values) <= np.ptp(values) + 1 < 1.5 * len(values)
-    return bool(is_dense and len(np.unique(values)) == len(values))
+    span = np.ptp(values) + 1
+    if span == len(values):
+        return len(np.unique(values)) == len(values)
+    return bool(len(values) >= 20 and span < 1.5 * len(values) and (np.diff(values) > 0).all())

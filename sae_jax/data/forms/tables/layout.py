@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sae_jax.data.forms.contents import Request
-from sae_jax.data.forms.tables.keys import ID_NAME, USUAL_LABELS
+from sae_jax.data.forms.tables.keys import USUAL_LABELS
 from sae_jax.data.forms.tables.numerals import is_word, marks_of, parse
 from sae_jax.data.forms.tables.table import Table
 from sae_jax.data.schemas import TableSchema
@@ -30,12 +30,12 @@ def arrange(
 ) -> Table:
     """The examples under their header. `widths` are the rows' lengths, if those differ."""
     head = _rows(cells, 0, _SAMPLE_ROWS)
-    top, first = _find_start(head, cells, request)
+    top, first = _find_start(head, cells.name, request)
     header = None if top is None else [column[top].as_py() or "" for column in cells.columns]
     width = len(cells.columns)
     if widths and first < len(widths):
         width = usual(widths[first:]) if top is None else widths[top]
-        if header and _has_row_names(header, head[first:], set(widths[first:]), width):
+        if header and _has_row_names(head[first:], set(widths[first:]), width):
             header, width = ["", *header], width + 1
     kept = np.arange(first, len(cells))
     columns = [column[first:] for column in cells.columns[:width]]
@@ -61,7 +61,7 @@ def arrange(
         table.notes.append(f"{place}: the row ends early, so its last values count as missing.")
     if not is_example.all():
         table.columns, kept = [c.filter(pa.array(is_example)) for c in columns], kept[is_example]
-    if not len(table) and request.purpose != "inputs":
+    if not len(table) and request.schema is None:
         raise UsageError(f"{table.name} has a header but no examples below it.")
     return table
 
@@ -72,7 +72,7 @@ def _rows(table: Table, start: int, count: int) -> Rows:
     return [[(cell or "").strip() for cell in row] for row in zip(*cells, strict=True)]
 
 
-def _find_start(rows: Rows, table: Table, request: Request) -> tuple[int | None, int]:
+def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, int]:
     """The index of the header, if there is one, and of the first example."""
     is_number = np.array([[bool(marks_of(cell)) for cell in row] for row in rows])
     is_text = np.array([[is_word(cell) for cell in row] for row in rows])
@@ -80,47 +80,45 @@ def _find_start(rows: Rows, table: Table, request: Request) -> tuple[int | None,
     numbers, words = is_number[:, numeric].sum(axis=1), is_text[:, numeric].sum(axis=1)
     filled = np.array([sum(map(bool, row)) for row in rows])
     is_full = 2 * filled > usual([count for count in filled if count] or [0])
-    start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
-
-    # A name, unlike a value, does not come again in its column.
-    is_fresh = np.array(
-        [
-            [
-                all(c != other[j] for other in rows[i + 1 :] if other != row or not numeric.any())
-                for j, c in enumerate(row)
-            ]
-            for i, row in enumerate(rows[: start + 3])
-        ]
-    )
-    is_name, known = is_fresh & is_text[: start + 3], _known_names(request)
-    named = [
-        len(known & {name_key(rows[i][j]) for j in np.flatnonzero(is_name[i])})
-        for i in range(start + 1)
-    ]
-    above = min(range(start), key=lambda i: abs(filled[i] - filled[start:].max()), default=None)
-    last = max((j for row in rows[start:] for j, cell in enumerate(row) if cell), default=0)
-    has_names = (
-        is_name[start, numeric].any() if numeric.any() else 2 * is_name[start].sum() > filled[start]
-    )
     if request.source.header is False:
         return None, int(is_full.argmax())
+    start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
+
+    def names_in(i: int) -> list[str]:
+        """A name, unlike a value, does not come again in its column."""
+        below = [row for row in rows[i + 1 :] if row != rows[i] or not numeric.any()]
+        texts = [(j, rows[i][j]) for j in np.flatnonzero(is_text[i])]
+        return [text for j, text in texts if all(text != row[j] for row in below)]
+
+    def is_heading(i: int) -> bool:
+        if not numeric.any():
+            return bool(i == start and 2 * len(names_in(i)) > filled[i])
+        return bool(words[i] and len(names_in(i)) == is_text[i].sum())
+
+    def are_units(i: int) -> bool:
+        return is_heading(i) and words[i] > 2 * numbers[i]
+
+    known = _known_names(request)
+    named = [len(known & set(map(name_key, names_in(i)))) for i in range(start + 1)]
+    titles = [i for i in range(start) if 2 * len(names_in(i)) > is_text[i].sum()]
+    above = min(titles, key=lambda i: abs(filled[i] - filled[start:].max()), default=0)
+    last = max((j for row in rows[start:] for j, cell in enumerate(row) if cell), default=0)
     if any(named):
         top = max(range(start + 1), key=lambda i: (named[i], filled[i]))
-    elif above is not None and (rows[above][last] or filled[above] >= max(2, numeric.sum() - 1)):
+    elif titles and (rows[above][last] or filled[above] >= max(2, numeric.sum() - 1)):
         top = above
     elif (
-        request.source.header or has_names or _is_header_of_numbers(rows[start:], known, table.name)
+        request.source.header
+        or is_heading(start)
+        or _has_numbered_header(rows[start:], known, name)
     ):
         top = start
     else:
-        return None, start
-    below = top + 1
-    while (
-        below < min(len(is_name), len(rows) - 1)
-        and is_name[below, numeric].sum() > 2 * numbers[below]
-    ):
-        below += 1  # Units have words where the numbers belong.
-    return top, below
+        return None, max(titles, default=-1) + 1
+    first = top + 1
+    while first < len(rows) - 1 and (are_units(first) or set("".join(rows[first])) == {"-"}):
+        first += 1
+    return top, first
 
 
 def _known_names(request: Request) -> set[str]:
@@ -132,7 +130,7 @@ def _known_names(request: Request) -> set[str]:
     return set(map(name_key, names))
 
 
-def _is_header_of_numbers(rows: Rows, known: set[str], name: str) -> bool:
+def _has_numbered_header(rows: Rows, known: set[str], name: str) -> bool:
     """True for a model's names or a long, even series; raises for what may be wavelengths."""
     cells, numbered = [cell for cell in rows[0] if cell], {n for n in known if marks_of(n)}
     if len(numbered) > 1 and len(numbered & set(cells)) >= min(len(numbered), _SAMPLE_COLUMNS - 5):
@@ -146,11 +144,8 @@ def _is_header_of_numbers(rows: Rows, known: set[str], name: str) -> bool:
     if is_count and (len(first) > 4 or (rest % 1).any(axis=1).all()):
         return True
     steps = np.diff(first[:-1] if len(first) > 4 else first)  # The last may name the label.
-    is_even = (
-        np.ptp(steps) == 0
-        and steps[0] != 0
-        and not (np.diff(rest[:, :4]) == steps[0]).all(axis=1).any()
-    )
+    is_ordinary = (np.diff(rest[:, :4]) == steps[0]).all(axis=1).any()
+    is_even = np.ptp(steps) == 0 and steps[0] != 0 and not is_ordinary
     if is_even and len(steps) > 3:
         return True
     low, high = rest.min(axis=0), rest.max(axis=0)
@@ -160,12 +155,12 @@ def _is_header_of_numbers(rows: Rows, known: set[str], name: str) -> bool:
     return False
 
 
-def _has_row_names(header: list[str], rows: Rows, widths: set[int], width: int) -> bool:
+def _has_row_names(rows: Rows, widths: set[int], width: int) -> bool:
     """R names no column of row names, so its header is one cell short."""
     names = [row[0] for row in rows]
     are_names = len(set(names)) == len(names) and not any(re.match(r"-?\d*\.\d", n) for n in names)
     is_short = widths == {width + 1} and any(row[-1] for row in rows)
-    return is_short and are_names and not ID_NAME.fullmatch(header[0])
+    return is_short and are_names
 
 
 def _repeats_header(table: Table) -> np.ndarray:
@@ -184,15 +179,14 @@ def _find_end(table: Table) -> int:
     for i, row in reversed([*enumerate(_rows(table, start, _SAMPLE_ROWS), start)]):
         is_remark = is_word(row[0]) and (is_numbered or not re.match(r"\w\S*( \S+)?$", row[0]))
         is_total = any(re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell) for cell in row)
-        if i > 1 and (
-            (is_remark and row[1:] and not any(row[1:])) or (is_total and _sums(table, i))
-        ):
+        is_alone = len(row) > 1 and not any(row[1:])
+        if i > 1 and ((is_remark and is_alone) or (is_total and _sums(table, i))):
             end = i
         elif any(row):
             break
     if end < len(table):
         table.notes.append(
-            f"Totals or remarks in {table.name}, from {table.locate(end)}, are left out."
+            f"{table.name}: totals or remarks from {table.locate(end)} are left out."
         )
     return end
 

@@ -114,9 +114,11 @@ def _choose_separator(text: bytes, path: Path, decimal: str | None) -> tuple[str
 
 
 def _parse(text: bytes, separator: str, width: int) -> list[pa.ChunkedArray]:
+    buffer = pa.BufferOutputStream()  # Arrow's threads abort an exiting process if Python owns it.
+    buffer.write(text)
     types = {str(j): pa.string() for j in range(width)}
     return csv.read_csv(
-        pa.py_buffer(text),
+        buffer.getvalue(),
         csv.ReadOptions(column_names=[*types], block_size=min(max(2**22, 4096 * width), 2**26)),
         csv.ParseOptions(
             delimiter=separator, newlines_in_values=b'"' in text, ignore_empty_lines=width > 1
@@ -132,7 +134,7 @@ def _records(text: bytes, separator: bytes, width: int) -> list[tuple[int, bytes
     quoted = rb'"(?<![^%b\n]")(?:[^"]|"")*+"' % separator
     records, line, start = [], 1, 0
     for bare in re.sub(quoted, lambda m: b"_" * len(m[0]), text).removesuffix(b"\n").split(b"\n"):
-        if (record := text[start : start + len(bare)]) or width == 1:
+        if (record := text[start : start + len(bare)]).strip(b" ") or width == 1:
             records.append((line, record, bare.count(separator) + 1))
         line, start = line + record.count(b"\n") + 1, start + len(bare) + 1
     return records
