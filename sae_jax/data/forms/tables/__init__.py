@@ -9,6 +9,7 @@ from sae_jax.data.forms.tables import frames, matching, roles, text
 from sae_jax.data.forms.tables.table import Table
 from sae_jax.data.limits import check_size
 from sae_jax.data.schemas import TableSchema
+from sae_jax.errors import UsageError
 
 
 def read_file(path: Path, request: Request) -> Contents:
@@ -28,4 +29,6 @@ def read(table: Table, request: Request) -> Contents:
     table.decimal = request.source.decimal or table.decimal
     if isinstance(request.schema, TableSchema):
         return matching.read(table, request.schema, request.source.id)
+    if not len(table):
+        raise UsageError(f"{table.name} has a header but no examples below it.")
     return roles.read(table, request)

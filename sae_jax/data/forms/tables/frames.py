@@ -14,6 +14,8 @@ from sae_jax.errors import UsageError
 def to_table(parts: Sequence[object], name: str = "The data") -> Table:
     """The parts end to end, with their columns matched by name."""
     first, *rest = tables = [_one_table(part, name) for part in parts]
+    if not first.columns:
+        raise UsageError(f"{name} has no columns. Give it at least one.")
     if any(sorted(table.names) != sorted(first.names) for table in rest):
         raise UsageError(f"{name} has other columns in one split than in another. Make them alike.")
     for j, column_name in enumerate(first.names if rest else ()):
@@ -53,11 +55,9 @@ def _column(values: Any) -> pa.ChunkedArray:
         column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
         kind = column.type
         if pa.types.is_dictionary(kind):
-            return (
-                pa.chunked_array([pa.array(column.to_pylist())])
-                .cast(pa.string())
-                .dictionary_encode()
-            )
+            return column.cast(kind.value_type).cast(pa.string()).dictionary_encode()
+        if pa.types.is_duration(kind):  # Each frame has its own unit of time.
+            return pa.chunked_array([column.to_numpy() / np.timedelta64(1, "s")])
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
         return column if is_number else column.cast(pa.string())
     return pa.chunked_array([[None if v is None else str(v) for v in values]], pa.string())

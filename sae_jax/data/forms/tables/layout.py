@@ -61,8 +61,6 @@ def arrange(
         table.notes.append(f"{place}: the row ends early, so its last values count as missing.")
     if not is_example.all():
         table.columns, kept = [c.filter(pa.array(is_example)) for c in columns], kept[is_example]
-    if not len(table) and request.schema is None:
-        raise UsageError(f"{table.name} has a header but no examples below it.")
     return table
 
 
