@@ -1,0 +1,79 @@
+"""A new table, read by the schema of a model's training data."""
+
+import warnings
+
+import numpy as np
+
+from sae_jax.data.forms.contents import Contents
+from sae_jax.data.forms.tables import keys
+from sae_jax.data.forms.tables.numerals import MISSING, is_word
+from sae_jax.data.forms.tables.table import Table, stack
+from sae_jax.data.schemas.table import Column, TableSchema
+from sae_jax.data.spelling import listed, loose_key, name_key, tidy
+from sae_jax.errors import UsageError
+
+
+def read(table: Table, schema: TableSchema, id_name: str | None) -> Contents:
+    contents = Contents(code(table, schema), table=schema, header=table.names)
+    used = set(_positions(table, schema))
+    named = [j for j in range(len(table.columns)) if j not in used and keys.is_key(table, j)]
+    options = [table.find(id_name), table.find(schema.id), keys.evident_id(table, named)]
+    if 0 not in used and schema.label_position != 0 and _is_text(table, 0):
+        options.append(0 if keys.is_unique(table, 0) else None)
+    options.append(table.find("id"))
+    if (id_ := next((j for j in options if j is not None), None)) is not None:
+        contents.ids = table.texts(id_)
+    return contents
+
+
+def code(table: Table, schema: TableSchema) -> np.ndarray:
+    table.usual_decimal = schema.decimal
+    pairs = zip(_positions(table, schema), schema.columns, strict=True)
+    return stack([_levels(table, j, c) if c.levels else table.numbers(j) for j, c in pairs])
+
+
+def _positions(table: Table, schema: TableSchema) -> list[int]:
+    """Where each of the schema's columns is: by name if both have names, or else by place."""
+    if schema.named and table.header is not None:
+        found = {column.name: table.find(column.name) for column in schema.columns}
+        if missing := [name for name, j in found.items() if j is None]:
+            raise UsageError(
+                f"{table.name} lacks columns that the model was trained on: {listed(missing)}. "
+                "Add or rename them."
+            )
+        return [j for j in found.values() if j is not None]
+    trained, label = [column.position for column in schema.columns], schema.label_position
+    every = range(len(table.columns))
+    plain = [j for j in every if not keys.is_key(table, j)]
+    if len(plain) == len(trained):
+        return plain
+    if not any(column.levels for column in schema.columns) and not table.is_array:
+        numeric = [j for j in plain if not _is_text(table, j)]
+        numeric = [j for j in numeric if name_key(table.names[j]) not in keys.USUAL_LABELS]
+        if len(numeric) == len(trained):
+            return numeric
+    if len(plain) == schema.file_width and not table.is_array:
+        return [plain[j] for j in trained]
+    if label is not None and len(plain) + 1 == schema.file_width and not table.is_array:
+        return [plain[j - (j > label)] for j in trained]
+    raise UsageError(
+        f"{table.name} has {len(every)} columns, but this model takes {len(trained)}: "
+        f"{listed([column.name for column in schema.columns])}. Give those, in that order."
+    )
+
+
+def _is_text(table: Table, j: int) -> bool:
+    """Whether the column starts with nothing but words, or is empty."""
+    cells = [cell for cell in table.columns[j][:100].to_pylist() if cell is not None]
+    return all(isinstance(cell, str) and is_word(cell) for cell in cells)
+
+
+def _levels(table: Table, j: int, column: Column) -> np.ndarray:
+    index: dict[str, float] = dict.fromkeys(MISSING, np.nan)
+    index |= {form(text): i for form in (loose_key, tidy) for i, text in enumerate(column.levels)}
+    codes, texts = table.spelt(j)
+    found = [index.get(tidy(text), index.get(loose_key(text), -1)) for text in texts]
+    if unseen := [text for text, i in zip(texts, found, strict=True) if i == -1]:
+        message = f"Column {column.name!r} has values that the model lacks: {listed(unseen)}."
+        warnings.warn(f"{message} They count as none of {listed(column.levels)}.", stacklevel=2)
+    return np.array(found, float)[codes]
