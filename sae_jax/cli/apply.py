@@ -18,8 +18,12 @@ def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> str:
     arrays = {"features": model.predictor.features(inputs.x, view)}
     if model.predicts:
         scores = model.predictor.outputs(inputs.x, arrays["features"])
-        arrays |= {"predictions": model.decide(scores)} | ({"scores": scores} if model.classes else {})
-    arrays |= {"ids": inputs.ids} | ({} if inputs.files is None else {"files": np.array(inputs.files)})
+        arrays |= {"predictions": model.decide(scores)} | (
+            {"scores": scores} if model.classes else {}
+        )
+    arrays |= {"ids": inputs.ids} | (
+        {} if inputs.files is None else {"files": np.array(inputs.files)}
+    )
     with path.open("wb") as handle:
         np.savez(handle, allow_pickle=False, **arrays)
     return ", ".join(arrays)
@@ -34,7 +38,9 @@ def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> str:
     elif model.predicts and isinstance(target := model.schemas[1], TableSchema):
         names = target.names
     else:
-        names = [f"{'pixel' if model.predicts else 'feature'}_{n + 1}" for n in range(values.shape[1])]
+        names = [
+            f"{'pixel' if model.predicts else 'feature'}_{n + 1}" for n in range(values.shape[1])
+        ]
     with path.open("w", encoding="utf-8", newline="") as handle:
         handle.write(files.csv_lines([[*leading, *names]]))
         for start in range(0, len(values), step := max(1, _CSV_CELLS // len(names))):

@@ -65,7 +65,12 @@ _JOBS = (
 
 def run_groups(study: AnyStudy) -> Groups:
     """The flags that are not settings."""
-    data = Flag("data", "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, or a path.", str, "digits")
+    data = Flag(
+        "data",
+        "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, or a path.",
+        str,
+        "digits",
+    )
     checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
     return {
         "Data": [data, *[_SECOND_VIEW] * study.paired, *_DATA],
@@ -78,7 +83,9 @@ def run_groups(study: AnyStudy) -> Groups:
 def setting_groups(study: AnyStudy) -> Groups:
     return {
         step: [
-            Flag(s.name, about, bool, s.default) if s.kind is bool else Flag(s.name, about, str, show(s.default))
+            Flag(s.name, about, bool, s.default)
+            if s.kind is bool
+            else Flag(s.name, about, str, show(s.default))
             for s in specs
             for about in [s.help + (f" One of {', '.join(s.choices)}." if s.choices else "")]
         ]
@@ -97,15 +104,18 @@ def define(groups: Groups) -> flags.FlagValues:
             flags.DEFINE_list(name, [], about, values)
         elif kind is tuple:
             flags.DEFINE_multi_string(name, [], about, values)
+        elif kind is int:
+            flags.DEFINE_integer(name, None, about, int(name != "task_index"), None, values)
+        elif kind is float:
+            flags.DEFINE_float(name, str(default), about, 0, None, values)
         else:
-            least = 0 if name in ("task_index", "checkpoint_seconds") else 1
-            numbers = {int: flags.IntegerParser(least), float: flags.FloatParser(least)}
-            parser = numbers.get(kind, flags.ArgumentParser())
-            flags.DEFINE(parser, name, default, about, values, flags.ArgumentSerializer())
+            flags.DEFINE_string(name, None if default is None else str(default), about, values)
     return values
 
 
-def parse(values: flags.FlagValues, arguments: Iterable[str], *, known_only: bool = False) -> list[str]:
+def parse(
+    values: flags.FlagValues, arguments: Iterable[str], *, known_only: bool = False
+) -> list[str]:
     """Fill `values`, and return the arguments that are not flags."""
     try:
         return values(["sae-jax", *arguments], known_only)[1:]
@@ -116,7 +126,9 @@ def parse(values: flags.FlagValues, arguments: Iterable[str], *, known_only: boo
 def given_settings(study: AnyStudy, values: flags.FlagValues) -> dict[str, Value]:
     """The settings that the command line names, and that therefore override a preset."""
     specs = study.settings.specs().items()
-    return {name: spec.parse(str(values[name].value)) for name, spec in specs if values[name].present}
+    return {
+        name: spec.parse(str(values[name].value)) for name, spec in specs if values[name].present
+    }
 
 
 def help_text(usage: str, summary: str, groups: Groups) -> str:
@@ -126,6 +138,16 @@ def help_text(usage: str, summary: str, groups: Groups) -> str:
         lines += ["", f"{title}:"]
         for name, about, kind, default in group:
             shown = f"--[no]{name}" if kind is bool else f"--{name}"
-            more = " Repeatable." if kind is tuple else "" if default is None else f" [{show(default)}]"
-            lines.append(textwrap.fill(f"  {shown:<25} {about}{more}", width, subsequent_indent=" " * 28))
-    return "\n".join(lines + ["", "--flagfile=FILE reads flags from a file, one a line."] * bool(groups))
+            more = (
+                " Repeatable."
+                if kind is tuple
+                else ""
+                if default is None
+                else f" [{show(default)}]"
+            )
+            lines.append(
+                textwrap.fill(f"  {shown:<25} {about}{more}", width, subsequent_indent=" " * 28)
+            )
+    return "\n".join(
+        lines + ["", "--flagfile=FILE reads flags from a file, one a line."] * bool(groups)
+    )

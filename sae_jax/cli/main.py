@@ -18,8 +18,12 @@ _HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
 def _usage() -> str:
     commands = {name: ("[flags]", summary) for name, summary in SUMMARIES.items()} | TOOLS
-    lines = [f"  sae-jax {f'{name} {rest}':<25} {summary}" for name, (rest, summary) in commands.items()]
-    return "\n".join([str(sae_jax.__doc__), "", *lines, "", "sae-jax COMMAND --help lists its flags."])
+    lines = [
+        f"  sae-jax {f'{name} {rest}':<25} {summary}" for name, (rest, summary) in commands.items()
+    ]
+    return "\n".join(
+        [str(sae_jax.__doc__), "", *lines, "", "sae-jax COMMAND --help lists its flags."]
+    )
 
 
 def _dispatch(command: str, arguments: Sequence[str]) -> int:

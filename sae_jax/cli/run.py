@@ -42,7 +42,7 @@ def run_study(name: str, arguments: Sequence[str], *, wants_help: bool) -> int:
         return 0
     if stray := flags.parse(values := flags.define(groups), arguments):
         raise UsageError(f"{stray[0]!r} is not a flag. Write flags as --name=value.")
-    keywords = {flag.name: values[flag.name].value for group in own.values() for flag in group}
+    keywords = {flag.name: getattr(values, flag.name) for group in own.values() for flag in group}
     keywords |= {"scan": split_scans(values.scan), "image_size": _image_size(values.image_size)}
     keywords |= flags.given_settings(study, values)
     del keywords["plugin"]

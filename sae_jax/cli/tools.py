@@ -23,7 +23,9 @@ def _list_presets() -> int:
     return 0
 
 
-def run_tool(name: str, operands: str, summary: str, arguments: Sequence[str], *, wants_help: bool) -> int:
+def run_tool(
+    name: str, operands: str, summary: str, arguments: Sequence[str], *, wants_help: bool
+) -> int:
     usage, groups = f"{name} {operands}".strip(), {"Flags": _FLAGS[name]} if name in _FLAGS else {}
     if wants_help:
         print(flags.help_text(usage, summary, groups))
@@ -38,5 +40,5 @@ def run_tool(name: str, operands: str, summary: str, arguments: Sequence[str], *
     if values.view not in ("0", "1"):
         raise UsageError(f"--view={values.view} is not possible: give 0 or 1.")
     runtime.enable_compilation_cache()
-    source = Source(words[1], **{flag.name: values[flag.name].value for flag in flags.READING})
+    source = Source(words[1], **{flag.name: getattr(values, flag.name) for flag in flags.READING})
     return apply(load(words[0], values.plugin), source, words[2], int(values.view))

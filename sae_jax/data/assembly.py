@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sae_jax.data.dataset import UNLABELLED, Classes, Dataset, Description, Split
-from sae_jax.data.forms.contents import TRAIN, Contents
+from sae_jax.data.forms.contents import TRAIN, VALIDATION, Contents
 from sae_jax.data.labels import check_classes
 from sae_jax.data.limits import check_size
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
@@ -71,7 +71,8 @@ class Examples:
             return Dataset(splits[0], splits[1], splits[2], schemas, self.classes, description)
 
         built = tuple(build(rows, fold) for fold, rows in enumerate(folds))
-        return replace(build(whole, None), folds=built)
+        is_given = bool((given == VALIDATION).any())
+        return replace(build(whole, None), folds=built, validation_given=is_given)
 
     def _take(
         self, rows: Rows, units: np.ndarray, wanted: Wanted, *, in_place: bool

@@ -31,6 +31,13 @@ class Split:
     def __len__(self) -> int:
         return len(self.x)
 
+    def __getitem__(self, rows: slice | np.ndarray) -> "Split":
+        return Split(self.x[rows], self.y[rows], self.ids[rows], self.groups[rows])
+
+    def joined(self, other: "Split") -> "Split":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Split(*map(np.concatenate, pairs))
+
 
 class Description(TypedDict):
     source: str
@@ -53,6 +60,8 @@ class Dataset:
     description: Description
     folds: tuple["Dataset", ...] = ()
     """If there are any, they hold the validation and test rows, and `train` has every row."""
+    validation_given: bool = False
+    """Whether the data itself set the validation rows aside."""
 
 
 class Inputs(NamedTuple):

@@ -31,7 +31,9 @@ class Slice:
         return order[start:stop]
 
 
-def slice_of(index: int | None, count: int | None, distributed: bool, coordinator: str | None) -> Slice:
+def slice_of(
+    index: int | None, count: int | None, distributed: bool, coordinator: str | None
+) -> Slice:
     if distributed:
         return _join_hosts(coordinator, index, count)
     if (index is None) != (count is None):

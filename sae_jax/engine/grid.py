@@ -44,8 +44,9 @@ def _refuse_size(trials: int) -> None:
 
 def _parse_range(spec: Spec, kind: str, arguments: str) -> Axis:
     usage = UsageError(
-        f"{flag('scan')}={spec.name}={kind}({arguments}) is not possible. For a numeric setting, write "
-        "range(STOP), range(START,STOP), lin(LOW,HIGH,COUNT) or log(LOW,HIGH,COUNT) above 0."
+        f"{flag('scan')}={spec.name}={kind}({arguments}) is not possible. For a numeric "
+        "setting, write range(STOP), range(START,STOP), lin(LOW,HIGH,COUNT) or "
+        "log(LOW,HIGH,COUNT) above 0."
     )
     try:
         numbers = [float(argument) for argument in arguments.split(",")]
@@ -82,7 +83,9 @@ def _axis(spec: Spec, values: str | Iterable[object]) -> Axis:
     return axis if isinstance(axis, Interval) else list(dict.fromkeys(axis))
 
 
-def axes_of(settings: type[Settings], scan: Mapping[str, str | Iterable[object]]) -> dict[str, Axis]:
+def axes_of(
+    settings: type[Settings], scan: Mapping[str, str | Iterable[object]]
+) -> dict[str, Axis]:
     """Each scanned setting's values, from a list or from text such as `0.01,0.05` or `range(3)`."""
     return {name: _axis(settings.spec(name), values) for name, values in scan.items()}
 
@@ -108,7 +111,9 @@ def points(
     drawn = {name: axis for name, axis in axes.items() if draws and name != "seed"}
     crossed = {name: axis for name, axis in axes.items() if name not in drawn}
     if draws and not drawn:
-        raise UsageError(f"{flag('random')} needs a scan of something other than seed to draw from.")
+        raise UsageError(
+            f"{flag('random')} needs a scan of something other than seed to draw from."
+        )
     for name, axis in crossed.items():
         if isinstance(axis, Interval):
             raise UsageError(
@@ -125,5 +130,7 @@ def points(
     return [
         dict(zip([*drawn, *crossed], sample + values, strict=True))
         for sample in samples
-        for values in itertools.product(*crossed.values())
+        for values in itertools.product(
+            *(axis for axis in crossed.values() if isinstance(axis, list))
+        )
     ]

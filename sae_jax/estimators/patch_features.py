@@ -1,32 +1,29 @@
 """Pooled responses of filters learnt from patches."""
 
-from typing import Any, Self
+from typing import Self
 
-import jax
 import numpy as np
 import numpy.typing as npt
-from sklearn.utils import Tags
+from sklearn.utils import Tags, _safe_indexing
 from sklearn.utils.validation import validate_data
 
+from sae_jax.data import from_arrays
+from sae_jax.engine.scheduler import compute
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import Transformer
-from sae_jax.estimators.fitting import compute, in_python_terms
-from sae_jax.estimators.inputs import new_examples, without_labels
-from sae_jax.estimators.parameters import Parameter, all_but, settings_of, with_parameters
-from sae_jax.estimators.svm import SVM_SETTINGS
-from sae_jax.models.extraction import feature_count
+from sae_jax.estimators.base import Transformer, parameters
+from sae_jax.estimators.inputs import new_examples
+from sae_jax.estimators.shared import LearnerParameters
+from sae_jax.models.extraction import Extraction
+from sae_jax.models.learners import sparse_ae
+from sae_jax.optimize.process import Status, recorded
 from sae_jax.studies.features import filters
 from sae_jax.studies.features.resolve import resolve_filters
-from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.model import Model, describe_view
+from sae_jax.studies.features.settings import FeaturesSettings as Settings
+from sae_jax.studies.holdout import scaling_of, whole_part
 
 
-@with_parameters(
-    FeaturesSettings,
-    all_but(FeaturesSettings, *SVM_SETTINGS),
-    image_shape=Parameter(None, "(height, width) or (height, width, channels) of a flat row."),
-)
-class PatchFeatures(Transformer):
+@parameters
+class PatchFeatures(LearnerParameters, Transformer[Settings]):
     """The `features` study up to its classifier. It needs no labels.
 
     `X` is images, (n, height, width) or (n, height, width, channels), or flat rows with
@@ -34,29 +31,51 @@ class PatchFeatures(Transformer):
     cost by step, and `measures_` its final cost, dead units and so on.
     """
 
-    image_shape: tuple[int, ...] | None
+    _settings_class = Settings
+    patch_size: int | None = Settings.patch_size
+    stride: int | None = Settings.stride
+    patches: int = Settings.patches
+    patch_images: int | None = Settings.patch_images
+    grayscale: bool = Settings.grayscale
+    normalise: str = Settings.normalise
+    extract_normalise: str = Settings.extract_normalise
+    whiten: str = Settings.whiten
+    whiten_epsilon: float | None = Settings.whiten_epsilon
+    decoder: str = sparse_ae.LEARNER.decoder
+    encoder: str = Settings.encoder
+    threshold: float = Settings.threshold
+    pool: int | None = Settings.pool
+    pool_overlap: float = Settings.pool_overlap
+    pool_by: str = Settings.pool_by
+    pool_power: float = Settings.pool_power
+    flip: bool = Settings.flip
+    precision: str | None = Settings.precision
+    image_shape: tuple[int, ...] | None = None
 
-    @in_python_terms()
-    def fit(self, X: npt.ArrayLike, y: Any = None) -> Self:
-        data = without_labels(self._images(validate_data(self, X, allow_nd=True)))
-        s, images = resolve_filters(settings_of(self), data), data.train.x
-        results = compute({"filters": filters.filters_task(s, data)}, data)
-        self._accept(s, results)
-        learnt, x64 = results["filters"], bool(jax.enable_x64.value)
-        weights = {"filters": learnt["weights"]}
-        self._model = Model("features", s, weights, [], [describe_view(images)], data.reading, x64)
-        self._n_features_out = feature_count(filters.extractor_of(s), images.shape[1:], s.hidden)
-        self.filters_ = (
-            None if s.learner == "pixels" else filters.filter_images(s, learnt, s.hidden)
+    def fit(self, X: npt.ArrayLike, y: object = None) -> Self:
+        images = self._images(validate_data(self, X, allow_nd=True))
+        data = from_arrays(images, None, paired=False, validation=False)
+        s, schema = resolve_filters(self._settings(), data.schemas[0]), data.schemas[0]
+        learnt = (
+            None if s.learner == "pixels" else compute(filters.filters_task(s, whole_part(s, data)))
         )
-        self.history_ = learnt.get("history", {})
-        self.measures_ = {name: value.item() for name, value in learnt.get("measures", {}).items()}
+        self._accept(s, Status(int(learnt.status) if learnt else 0))
+        extractor, scaling = filters.extractor_of(s), scaling_of(data.train.x, schema)
+        self._extraction = Extraction(extractor, scaling, learnt.filters if learnt else None)
+        self._schema, self._n_features_out = schema, extractor.width(schema.shape)
+        self.filters_ = filters.filter_images(s, learnt, s.hidden) if learnt else None
+        self.history_ = recorded(learnt.history if learnt else {})
+        self.measures_ = (
+            {n: v.item() for n, v in learnt.measures._asdict().items()} if learnt else {}
+        )
         return self
 
     def transform(self, X: npt.ArrayLike) -> np.ndarray:
         """The pooled features, (n, regions * filters); `soft_threshold` gives two per filter."""
-        images = self._images(new_examples(self, X, allow_nd=True))
-        return self._model.features(images)
+        x = new_examples(self, X, allow_nd=True)
+        if hasattr(self, "feature_names_in_") and hasattr(x, "columns"):
+            x = _safe_indexing(x, list(self.feature_names_in_), axis=1)
+        return self._extraction.extract(self._schema.convert(self._images(np.asarray(x))))
 
     def _images(self, x: np.ndarray) -> np.ndarray:
         if x.ndim > 2:

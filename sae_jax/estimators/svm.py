@@ -5,51 +5,56 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 from sklearn.base import ClassifierMixin
-from sklearn.utils.validation import validate_data
+from sklearn.utils import check_consistent_length
 
 from sae_jax.data import from_arrays
-from sae_jax.estimators.base import Estimator
-from sae_jax.estimators.fitting import compute, given_data, in_python_terms
-from sae_jax.estimators.inputs import FLOATS, new_examples, number_labels
-from sae_jax.estimators.parameters import Parameter, settings_of, switch, with_parameters
+from sae_jax.engine.scheduler import compute
+from sae_jax.engine.tasks import given
+from sae_jax.estimators.base import Estimator, parameters
+from sae_jax.estimators.inputs import FLOATS, first_examples, new_examples, number_labels
+from sae_jax.ops.scaling import Scaling, fit_scaling
+from sae_jax.optimize.process import Status
 from sae_jax.studies.features import classifier
 from sae_jax.studies.features.resolve import check_classifier
-from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.scaling import to_rows
-
-SVM_SETTINGS = ("classifier", "svm_c", "gamma", "landmarks", "folds")
+from sae_jax.studies.features.settings import FeaturesSettings as Settings
 
 
-@with_parameters(
-    FeaturesSettings,
-    SVM_SETTINGS,
-    standardise=Parameter(True, "Give each column zero mean and unit variance first."),
-)
-class SVM(ClassifierMixin, Estimator):
+@parameters
+class SVM(ClassifierMixin, Estimator[Settings]):
     """A one-versus-all SVM with the squared hinge. Its linear form is `LinearSVC`'s.
 
     After `fit`, `svm_c_` and `gamma_` are the values in use, and `validation_score_` is their
     cross-validated accuracy (NaN with `folds=0`).
     """
 
-    @in_python_terms()
-    def fit(self, X: npt.ArrayLike, y: npt.ArrayLike) -> Self:
-        x, labels = validate_data(self, X, y, dtype=FLOATS)
-        s, (classes, numbers) = settings_of(self), number_labels(labels)
-        check_classifier(s, numbers)
+    _settings_class = Settings
+    classifier: str = Settings.classifier
+    svm_c: float | None = Settings.svm_c
+    gamma: float | None = Settings.gamma
+    landmarks: int = Settings.landmarks
+    folds: int = Settings.folds
+    standardise: bool = True
+
+    def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, groups: npt.ArrayLike | None = None) -> Self:
+        """Rows that share a value of `groups` stay in one fold."""
+        x, (classes, numbers) = first_examples(self, X, dtype=FLOATS), number_labels(y)
+        check_consistent_length(x, numbers)
+        check_classifier(s := self._settings(), numbers)
         # A shuffled copy: a kernel's landmarks are the first rows, and X may be sorted by class.
-        x, numbers = from_arrays(x, numbers, paired=False, validation=False).train
-        unchanged = {"mean": np.zeros(x.shape[1]), "scale": np.ones(x.shape[1])}
-        # The moments stay on the host, where a large offset in float64 costs no precision.
-        moments = classifier.standardise(x) if switch(self, "standardise") else unchanged
-        tasks = classifier.classifier_tasks(s, given_data(), len(x), x.shape[1], len(classes))
-        results = compute(tasks, classifier.labelled_features(x, numbers, unchanged))
-        fit = classifier.chosen_svm(s, results)
-        self._accept(s, {"chosen": fit})
-        self.classes_, self._head = classes, fit["head"]
-        self._scaling = {"offset": moments["mean"], "scale": moments["scale"]}
-        self.svm_c_, self.gamma_ = float(fit["c"]), fit.get("gamma")
-        self.validation_score_ = float(fit["score"])
+        data = from_arrays(x, numbers, paired=False, validation=False, groups=groups)
+        train, unchanged = data.train, Scaling(np.zeros(()), np.ones(()))
+        scaling = fit_scaling(train.x) if self._switch("standardise") else unchanged
+        rows = given(
+            "rows", classifier.labelled(scaling.rows(train.x), train.y, train.groups, unchanged)
+        )
+        fit = compute(
+            classifier.classifier_task(s, rows, len(train), train.x.shape[1], len(classes))
+        )
+        self._accept(s, Status(int(fit.solution.status)))
+        # The scaling stays on the host, where a large offset in float64 costs no precision.
+        self._schema, self._head = data.schemas[0], fit.head._replace(scaling=scaling)
+        self.classes_, self.svm_c_, self.gamma_ = classes, float(fit.solution.c), fit.gamma
+        self.validation_score_ = float(fit.solution.score) if s.folds else np.nan
         return self
 
     def decision_function(self, X: npt.ArrayLike) -> np.ndarray:
@@ -62,5 +67,5 @@ class SVM(ClassifierMixin, Estimator):
         return self.classes_[numbers]
 
     def _scores(self, X: npt.ArrayLike) -> np.ndarray:
-        rows = to_rows(new_examples(self, X, dtype=FLOATS), self._scaling)
-        return classifier.svm_scores(self.settings_.classifier, self._head, rows)
+        x = new_examples(self, X, dtype=FLOATS)
+        return classifier.svm_scores(self.settings_.classifier, self._head, self._schema.convert(x))

@@ -37,13 +37,17 @@ class Autoencoder(nn.Module):
         return codes, codes @ encoder.variables["params"]["kernel"].T + bias
 
 
-def init_autoencoder(key: jax.Array, inputs: int, hidden: int, *, tied: bool = False, start_for: str = "linear") -> Params:
+def init_autoencoder(
+    key: jax.Array, inputs: int, hidden: int, *, tied: bool = False, start_for: str = "linear"
+) -> Params:
     """Fresh parameters: Glorot uniform kernels and zero biases."""
     module = Autoencoder(hidden, tied=tied, start_for=start_for)
     return dict(module.init(key, jnp.zeros((1, inputs)))["params"])
 
 
-def autoencode(params: Params, x: jax.Array, activation: str = "sigmoid") -> tuple[jax.Array, jax.Array]:
+def autoencode(
+    params: Params, x: jax.Array, activation: str = "sigmoid"
+) -> tuple[jax.Array, jax.Array]:
     """The codes of `x`, and the decoder's output before any activation."""
     tied = "kernel" not in params["decoder"]
     module = Autoencoder(len(params["encoder"]["bias"]), activation, tied)
@@ -65,7 +69,7 @@ def squared_error(reconstruction: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def reconstruction_loss(outputs: jax.Array, x: jax.Array, bounded: bool) -> jax.Array:
-    """Summed over an example: cross-entropy from logits for values in [0, 1], else squared error."""
+    """Summed over an example: cross-entropy for values in [0, 1], else squared error."""
     return output_loss("cross_entropy" if bounded else "squared", outputs, x).sum() / len(x)
 
 
@@ -75,15 +79,20 @@ def squared_weights(params: Params) -> jax.Array:
 
 
 def sparse_terms(
-    params: Params, x: jax.Array, rho: ArrayLike, beta: ArrayLike, weight_decay: ArrayLike, decoder: str
+    params: Params,
+    x: jax.Array,
+    rho: ArrayLike,
+    beta: ArrayLike,
+    weight_decay: ArrayLike,
+    decoder: str,
 ) -> Terms:
     """The three terms of `sparse_cost`."""
     chex.assert_shape(x, (None, len(params["encoder"]["kernel"])))
     codes, outputs = autoencode(params, x)
     return {
         "reconstruction": squared_error(ACTIVATIONS[decoder](outputs), x),
-        "weight_decay": weight_decay * squared_weights(params),
-        "sparsity": beta * sparsity(params, x, codes, rho),
+        "weight_decay": squared_weights(params) * weight_decay,
+        "sparsity": sparsity(params, x, codes, rho) * beta,
     }
 
 

@@ -37,7 +37,9 @@ def winner(scores: jax.Array) -> jax.Array:
     return (scores == scores.max(axis=-1, keepdims=True)).astype(scores.dtype)
 
 
-def assignment_sums(choose: Callable[[jax.Array], tuple[jax.Array, jax.Array]], params: Params, patches: jax.Array) -> tuple[jax.Array, ...]:
+def assignment_sums(
+    choose: Callable[[jax.Array], tuple[jax.Array, jax.Array]], params: Params, patches: jax.Array
+) -> tuple[jax.Array, ...]:
     """Over all patches: patches^T codes, each unit's squared codes, and the mean cost.
 
     `choose` turns pre-activations into each patch's one unit, and that unit's code.

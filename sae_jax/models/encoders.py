@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -12,7 +13,7 @@ from flax.typing import VariableDict
 from sae_jax.models import networks
 from sae_jax.models.networks import Layer, Noise
 from sae_jax.ops.blocks import block_rows
-from sae_jax.settings import Chosen, Config, Registry
+from sae_jax.settings import Chosen, Config, Registry, known
 
 ENCODERS = Registry[nn.Module]("encoder", nn.Module)
 
@@ -42,19 +43,24 @@ class Network(Config):
         """Rows to evaluate at once. An encoder's maps are taken to be 16 times its input."""
         return block_rows(max(*self.widths, 16 * math.prod(self.shape) if self.encoder else 0))
 
-    def _call(self, x: jax.Array, training: bool) -> tuple[nn.Module, jax.Array, dict[str, bool]]:
-        assert self.encoder is not None
-        module = self.encoder.build()
-        takes_mode = "training" in inspect.signature(module.__call__).parameters
-        return module, x.reshape(len(x), *self.shape), {"training": training} if takes_mode else {}
+    def _module(self, training: bool) -> tuple[nn.Module, Callable[..., jax.Array]]:
+        """The encoder, and a method of it from flat rows to flat rows."""
+
+        def call(module: nn.Module, x: jax.Array) -> jax.Array:
+            takes_mode = "training" in inspect.signature(module.__call__).parameters
+            mode = {"training": training} if takes_mode else {}
+            return module(x.reshape(len(x), *self.shape), **mode).reshape(len(x), -1)
+
+        return known(self.encoder).build(), call
 
     def init(self, key: jax.Array) -> tuple[Weights, VariableDict | None]:
         """The weights to train, and the statistics beside them."""
         inputs, encoder, statistics = math.prod(self.shape), None, None
         if self.encoder is not None:
-            module, x, mode = self._call(jnp.zeros((2, inputs)), training=False)
-            outputs, variables = module.init_with_output(jax.random.fold_in(key, 1), x, **mode)
-            inputs, statistics = outputs[0].size, dict(variables)
+            module, call = self._module(training=False)
+            own_key, x = jax.random.fold_in(key, 1), jnp.zeros((2, inputs))
+            outputs, variables = module.init_with_output(own_key, x, method=call)
+            inputs, statistics = outputs.shape[1], dict(variables)
             encoder = {"params": statistics.pop("params", {})}
         layers = networks.init_layers(key, [inputs, *self.widths], self.activation)
         return Weights(layers, encoder), statistics
@@ -66,22 +72,25 @@ class Network(Config):
         if self.encoder is not None:
             key = jax.random.fold_in(noise.key, len(self.widths))
             dropped = networks.drop(jax.random.fold_in(noise.key, 0), x, noise.input_dropout)
-            module, x, mode = self._call(dropped, training=True)
+            module, call = self._module(training=True)
             variables = {**(weights.encoder or {}), **(statistics or {})}
             x, changed = module.apply(
-                variables, x, **mode, rngs={"dropout": key}, mutable=list(statistics or ())
+                variables,
+                dropped,
+                method=call,
+                rngs={"dropout": key},
+                mutable=list(statistics or ()),
             )
-            x, statistics = x.reshape(len(x), -1), dict(changed)
-            noise = noise._replace(input_dropout=0.0)
+            statistics, noise = dict(changed), noise._replace(input_dropout=0.0)
         return networks.forward(weights.layers, self.activation, x, noise), statistics
 
     def encoded(self, weights: Weights, x: jax.Array) -> jax.Array:
         """What the first dense layer reads."""
         if self.encoder is None:
             return x
-        module, x, mode = self._call(x, training=False)
+        module, call = self._module(training=False)
         variables = {**(weights.encoder or {}), **(weights.statistics or {})}
-        return jnp.asarray(module.apply(variables, x, **mode)).reshape(len(x), -1)
+        return jnp.asarray(module.apply(variables, x, method=call))
 
     def last_hidden(self, weights: Weights, x: jax.Array) -> jax.Array:
         x, hidden = self.encoded(weights, x), weights.layers[:-1]

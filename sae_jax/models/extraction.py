@@ -130,7 +130,11 @@ def _convolve_and_pool(c: Convolution, filters: Filters, pixels: jax.Array) -> j
     tile, reduced = max(1, min(tile, len(pixels))), c.precision == "bfloat16"
     dtype = jnp.bfloat16 if reduced else pixels.dtype
     folded = _in_groups(c.code.folded(filters.params, filters.whitening), width)
-    groups = folded["kernel"].astype(dtype), folded["bias"], _in_groups(filters.params["encoder"], width)
+    groups = (
+        folded["kernel"].astype(dtype),
+        folded["bias"],
+        _in_groups(filters.params["encoder"], width),
+    )
 
     def pool_tile(pixels: jax.Array) -> jax.Array:
         patches = patch_ops.all_patches(pixels, c.patch_size, c.stride)
@@ -140,7 +144,9 @@ def _convolve_and_pool(c: Convolution, filters: Filters, pixels: jax.Array) -> j
         def pool_group(group: tuple[jax.Array, jax.Array, Layer]) -> jax.Array:
             kernel, bias, units = group
             precision = None if reduced else "highest"
-            products = jnp.dot(rounded, kernel, precision=precision, preferred_element_type=pixels.dtype)
+            products = jnp.dot(
+                rounded, kernel, precision=precision, preferred_element_type=pixels.dtype
+            )
             maps = c.code.maps(filters.params, filters.whitening, patches, units, products + bias)
             return jnp.stack([c.pooled(m) for m in maps], axis=-2)
 

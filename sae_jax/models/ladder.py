@@ -6,16 +6,18 @@ and it saves the clean pass, a third of the work.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.typing import VariableDict
 from jax.typing import ArrayLike
 
 from sae_jax.models import networks
 from sae_jax.models.networks import Layer
 
+Params = dict[str, Any]
+"""Linen's tree: a layer under some names, and an array under others."""
 _EPSILON = 1e-5
 
 
@@ -82,7 +84,7 @@ class Ladder(nn.Module):
         return logits, signal
 
 
-def to_layers(params: VariableDict, x: jax.Array) -> list[Layer]:
+def to_layers(params: Params, x: jax.Array) -> list[Layer]:
     """The clean encoder as a plain ReLU network, with its normalisation measured on `x`."""
     layers = []
     for level in range(1, 1 + sum(name.startswith("up") for name in params)):

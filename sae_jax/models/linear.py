@@ -127,7 +127,9 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[
             return value, (gains * ((errors.T @ z).T / len(x) + penalties * now)).ravel()
 
         options = {"maxiter": _LOGISTIC_ITERATIONS, "ftol": 1e-6}
-        found = minimize(objective, (weights / gains).ravel(), jac=True, method="L-BFGS-B", options=options)
+        found = minimize(
+            objective, (weights / gains).ravel(), jac=True, method="L-BFGS-B", options=options
+        )
         weights[:] = gains * found.x.reshape(weights.shape)
         kernel = own.axes @ weights[:-1]
         return Affine(kernel, weights[-1] - own.mean @ kernel)

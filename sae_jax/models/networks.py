@@ -41,7 +41,9 @@ def dense(
     use_bias: bool = True,
 ) -> nn.Dense:
     dtype = jnp.result_type(float)
-    return nn.Dense(width, use_bias, param_dtype=dtype, kernel_init=kernel_init, dot_general=product, name=name)
+    return nn.Dense(
+        width, use_bias, param_dtype=dtype, kernel_init=kernel_init, dot_general=product, name=name
+    )
 
 
 class Noise(NamedTuple):

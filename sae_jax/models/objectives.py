@@ -67,7 +67,9 @@ class Rebuilt(NamedTuple):
     """Whether the view is in [0, 1] and its decoder ends in a sigmoid."""
 
 
-def correlated_autoencoder_loss(views: Sequence[Rebuilt], agreement: Terms, weight: Scalar) -> Terms:
+def correlated_autoencoder_loss(
+    views: Sequence[Rebuilt], agreement: Terms, weight: Scalar
+) -> Terms:
     """Both views' reconstruction errors, plus `weight` times an objective's terms on their codes:
 
         L(g1(f1(x)), x) + L(g2(f2(y)), y) - weight corr(f1(x), f2(y))

@@ -66,7 +66,12 @@ class PatchCode(Config):
         return layer | {"kernel": kernel, "bias": bias - exact_dot(whitening.mean, kernel)}
 
     def maps(
-        self, params: Params, whitening: Whitening, patches: jax.Array, units: Layer, drive: jax.Array
+        self,
+        params: Params,
+        whitening: Whitening,
+        patches: jax.Array,
+        units: Layer,
+        drive: jax.Array,
     ) -> list[jax.Array]:
         """The activations, one array for each sign. `units` is the `encoder` of those driven."""
         if self.threshold is not None:

@@ -71,7 +71,9 @@ def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
     return exact_dot(x, weights[:-1]) + weights[-1]
 
 
-def _objective(data: Examples, classes: int, folds: int, c: jax.Array) -> Callable[[jax.Array], jax.Array]:
+def _objective(
+    data: Examples, classes: int, folds: int, c: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
     """The sum of the objectives of one model per fold and a last one on all rows.
 
     Fitting them as one problem reads the features once per step for all of them, and each block

@@ -15,7 +15,6 @@ from jax.typing import ArrayLike
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.whitening import covariance
 
-
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
 

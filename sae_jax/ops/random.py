@@ -28,10 +28,10 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
-def _fold_in(words: jax.Array, counter: jax.Array) -> jax.Array:
+def _fold_in(words: jax.Array, counter: jax.typing.ArrayLike) -> jax.Array:
     # Both words of the child hash both of the parent's, with salts that `_bits` does not use.
     salts = np.array([0x243F6A88, 0x13198A2E], np.uint32)
-    return _hash(jnp.stack([words[0] ^ salts, words[1] + salts]), counter[..., None])
+    return _hash(jnp.stack([words[0] ^ salts, words[1] + salts]), jnp.asarray(counter)[..., None])
 
 
 def _bits(words: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:

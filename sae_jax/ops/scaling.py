@@ -12,7 +12,7 @@ _SAMPLED_VALUES, _FEWEST_SAMPLED_ROWS = 2**24, 512
 _QUARTILE = 0.6745
 """Of a standard normal distribution."""
 _HEAVY = 3
-"""A deviation this many times what the quartiles imply comes from a few rows, and hides the rest."""
+"""A deviation this many times what the quartiles imply comes from a few far rows."""
 _KNEE = 4
 _STRAY_SHARE = 0.005
 _ROUNDING_STEPS = 16
@@ -80,7 +80,9 @@ def _blocks(x: np.ndarray) -> Iterator[np.ndarray]:
 
 def between(low: float, high: float) -> Scaling:
     """Pixels from this range to [0, 1]. One far outside it, such as a hot pixel, is held in."""
-    return Scaling(np.array(float(low)), np.array(float(high - low) or 1.0), np.array(-1.0), np.array(2.0))
+    return Scaling(
+        np.array(float(low)), np.array(float(high - low) or 1.0), np.array(-1.0), np.array(2.0)
+    )
 
 
 def fit_scaling(x: np.ndarray, *, bend: bool = True) -> Scaling:
@@ -121,7 +123,9 @@ def fit_scaling(x: np.ndarray, *, bend: bool = True) -> Scaling:
 def _bend_heavy(ordered: np.ndarray, deviation: np.ndarray, scaling: Scaling) -> None:
     """Rewrite the scaling of the heavy columns. `ordered` has each column's sorted values a row."""
     count = ordered.shape[1]
-    lower, median, upper = ordered[:, [count // 4, count // 2, count - 1 - count // 4]].T.astype(float)
+    lower, median, upper = ordered[:, [count // 4, count // 2, count - 1 - count // 4]].T.astype(
+        float
+    )
     halves = np.stack([median - lower, upper - median]) / _QUARTILE
     for column in np.flatnonzero(deviation > _HEAVY * halves.mean(axis=0)):
         values, sides = ordered[column] - median[column], halves[:, column]

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from sae_jax.optimize.process import ROUND_FLOPS, UNRECORDED, Fit, History, Process, Terms, select, status_if, total
+from sae_jax.optimize.process import (
+    ROUND_FLOPS,
+    UNRECORDED,
+    Fit,
+    History,
+    Process,
+    Terms,
+    select,
+    status_if,
+    total,
+)
 
 Loss = Callable[[jax.Array], jax.Array]
 P = TypeVar("P")

@@ -12,7 +12,18 @@ import optax
 from jax.typing import ArrayLike
 
 from sae_jax.ops.random import shuffled
-from sae_jax.optimize.process import ROUND_FLOPS, UNRECORDED, Fit, History, Process, Terms, all_finite, select, status_if, total
+from sae_jax.optimize.process import (
+    ROUND_FLOPS,
+    UNRECORDED,
+    Fit,
+    History,
+    Process,
+    Terms,
+    all_finite,
+    select,
+    status_if,
+    total,
+)
 
 P = TypeVar("P")
 S = TypeVar("S")
@@ -81,7 +92,9 @@ class Schedule:
         """The steps done at the end of each point; one that repeats its neighbour is empty."""
         width = -(-self.period // self.points_per_check)
         within = np.minimum(width * np.arange(1, self.points_per_check + 1), self.period)
-        return np.minimum((self.period * np.arange(self.checks)[:, None] + within).ravel(), self.steps)
+        return np.minimum(
+            (self.period * np.arange(self.checks)[:, None] + within).ravel(), self.steps
+        )
 
     @property
     def round_steps(self) -> int:

@@ -91,7 +91,10 @@ def total(terms: Terms) -> jax.Array:
 def recorded(history: History) -> dict[str, np.ndarray]:
     """Curves for the user, with NaN where there is no value."""
     curves = {name: np.asarray(values) for name, values in history.items()}
-    return {n: c if np.isfinite(c).all() else np.where(np.isinf(c), np.nan, c) for n, c in curves.items()}
+    return {
+        n: c if np.isfinite(c).all() else np.where(np.isinf(c), np.nan, c)
+        for n, c in curves.items()
+    }
 
 
 def select(condition: jax.Array, chosen: P, otherwise: P) -> P:

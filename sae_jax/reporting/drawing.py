@@ -52,7 +52,9 @@ def _tiles(figure: Figure, axes: Axes, exhibit: exhibits.Tiles) -> None:
     if exhibit.get("numbered"):  # A tile's number, from 0, is its row's plus its column's.
         starts = [str(row * columns) for row in range(rows)]
         axes.set_yticks(np.arange(rows) * step_y + (height - 1) / 2, starts, size=6)
-        axes.set_xticks(np.arange(columns) * step_x + (width - 1) / 2, [f"+{n}" for n in range(columns)], size=6)
+        axes.set_xticks(
+            np.arange(columns) * step_x + (width - 1) / 2, [f"+{n}" for n in range(columns)], size=6
+        )
     axes.tick_params(length=0)
     axes.set_frame_on(False)
     inches = 8 if names else 5.2
@@ -72,7 +74,9 @@ def _curves(axes: Axes, exhibit: exhibits.Curves) -> None:
         values = np.unique(np.concatenate(parts))
         if name in exhibit["log"] and len(values) and 0 < 10 * values[0] <= values[-1]:
             axes.set(**{f"{name}scale": "log"})
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if values[-1] < 300 * values[0] else (1,)))
+            axis.set_major_locator(
+                LogLocator(subs=(1, 2, 5) if values[-1] < 300 * values[0] else (1,))
+            )
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
         elif not (values % 1).any():
@@ -125,7 +129,7 @@ def _as_matrix(exhibit: exhibits.Confusion) -> exhibits.Matrix:
 
 
 def draw(exhibit: exhibits.Figure) -> bytes:
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         # A class name in a script that the font lacks should not clutter the terminal.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(5.2, 3.6), dpi=120, layout="tight")

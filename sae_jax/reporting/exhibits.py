@@ -109,7 +109,13 @@ def curves(
     """Named (x, y) series, as lines or `dots`; `log` holds the axes with a logarithmic scale."""
     lines = [Series(label=k, x=np.asarray(x), y=np.asarray(y)) for k, (x, y) in series.items()]
     return Curves(
-        kind="curves", title=title, x_label=x_label, y_label=y_label, series=lines, log=log, dots=dots
+        kind="curves",
+        title=title,
+        x_label=x_label,
+        y_label=y_label,
+        series=lines,
+        log=log,
+        dots=dots,
     )
 
 

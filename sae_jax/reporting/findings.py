@@ -15,11 +15,17 @@ _ADVICE = {
 
 
 def _headline(results: Results, verdict: Verdict) -> str:
-    task, seeds, folds = verdict.setting.task, len(verdict.setting.good), results.config["test_folds"]
+    task, seeds, folds = (
+        verdict.setting.task,
+        len(verdict.setting.good),
+        results.config["test_folds"],
+    )
     interval = interval_text(results, verdict.score.low, verdict.score.high)
     how = [f"95% interval {interval}"] if interval else []
     how += [f"mean of {seeds} seeds"] * (seeds > 1)
-    how += [f"{folds} test folds" + ", each choosing its own setting" * verdict.nested] * (folds > 1)
+    how += [f"{folds} test folds" + ", each choosing its own setting" * verdict.nested] * (
+        folds > 1
+    )
     score = results.metric.show(verdict.score.value) + (f" ({'; '.join(how)})" if how else "")
     start = f"With {task}, the test" if task else "The test"
     return f"{start} {results.metric.name} is {score}. {gain_text(results, verdict)}".strip()
@@ -38,7 +44,8 @@ def _edges(results: Results, best: Setting) -> Iterator[str]:
 def _cautions(results: Results) -> Iterator[str]:
     trials = [result for setting in results.settings for result in setting.results]
     if results.missing:
-        yield f"{results.missing:,} of {len(results.config['trials']):,} trials are not finished yet."
+        total = len(results.config["trials"])
+        yield f"{results.missing:,} of {total:,} trials are not finished yet."
     elif results.missing_baselines:
         yield "A baseline is not finished. The same command computes it."
     failures = collections.Counter(r["status"] for r in trials if r["status"] != "ok")
@@ -47,7 +54,11 @@ def _cautions(results: Results) -> Iterator[str]:
     if results.mixed_code:
         yield "These trials were made by different code: see the column code in results.csv."
     for name in results.drifting:
-        values = list(dict.fromkeys(show(s.values[name]) for s in results.settings if s.values[name] is not None))
+        values = list(
+            dict.fromkeys(
+                show(s.values[name]) for s in results.settings if s.values[name] is not None
+            )
+        )
         yield (
             f"{name} was left on auto, and changes with the scan ({', '.join(values[:6])}). "
             f"Give {flag(name)} to hold it still."

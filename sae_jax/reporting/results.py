@@ -150,7 +150,9 @@ def read_results(folder: RunFolder, metric: Metric) -> Results:
 
     def setting(members: list[tuple[Listed, Result]]) -> Setting:
         listed, resolved = members[0][0], members[0][1]["settings"]
-        values = {name: listed["settings"].get(name) for name in config["scanned"] if name != "seed"}
+        values = {
+            name: listed["settings"].get(name) for name in config["scanned"] if name != "seed"
+        }
         candidates = [
             Seeds([plain[trial["baselines"][name]] for trial, _ in members])
             for name in listed["baselines"]

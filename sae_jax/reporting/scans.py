@@ -19,13 +19,19 @@ def _value(setting: Setting, name: str) -> Value:
 def _values(settings: Sequence[Setting], name: str) -> tuple[list[str], list[float] | None]:
     """The distinct values as text and, if they are all numbers, as those in rising order."""
     values = {show(_value(setting, name)): _value(setting, name) for setting in settings}
-    numbers = {text: float(v) for text, v in values.items() if isinstance(v, int | float) and not isinstance(v, bool)}
+    numbers = {
+        text: float(v)
+        for text, v in values.items()
+        if isinstance(v, int | float) and not isinstance(v, bool)
+    }
     if len(numbers) < len(values):
         return list(values), None
     return sorted(numbers, key=numbers.__getitem__), sorted(numbers.values())
 
 
-def _best_by(results: Results, settings: Sequence[Setting], *names: str) -> dict[tuple[str, ...], Setting]:
+def _best_by(
+    results: Results, settings: Sequence[Setting], *names: str
+) -> dict[tuple[str, ...], Setting]:
     """For each value of these settings, the best on validation over all the others."""
     ranked = reversed(results.ranked(settings))
     return {tuple(show(_value(setting, name)) for name in names): setting for setting in ranked}
@@ -37,13 +43,18 @@ def _curve(results: Results, settings: Sequence[Setting], name: str) -> Exhibit:
     (texts, numbers), best = _values(settings, name), _best_by(results, settings, name)
     chosen, x = [best[text,] for text in texts], numbers or list(range(len(texts)))
     splits = {"validation": results.validation, "test": results.test}
-    series = {split: (x, np.array([s.mean(column) for s in chosen], float)) for split, column in splits.items()}
+    series = {
+        split: (x, np.array([s.mean(column) for s in chosen], float))
+        for split, column in splits.items()
+    }
     if all(setting.baseline for setting in chosen):
         scores = [s.baseline and s.baseline.mean(results.test) for s in chosen]
         series["baseline, test"] = x, np.array(scores, float)
     label = "trial" if name == "name" else name
     title = f"Score against {label}" + " (best of the rest)" * (len(best) < len(settings))
-    exhibit = exhibits.curves(title, label, results.metric.name, series, log="x" if numbers else "", dots=not numbers)
+    exhibit = exhibits.curves(
+        title, label, results.metric.name, series, log="x" if numbers else "", dots=not numbers
+    )
     for line, column in zip(exhibit["series"], splits.values(), strict=False):
         line["spread"] = np.array([setting.spread(column) or 0 for setting in chosen])
     if not numbers:
@@ -51,7 +62,9 @@ def _curve(results: Results, settings: Sequence[Setting], name: str) -> Exhibit:
     return exhibit
 
 
-def _heat_map(results: Results, settings: Sequence[Setting], down: str, across: str) -> Matrix | None:
+def _heat_map(
+    results: Results, settings: Sequence[Setting], down: str, across: str
+) -> Matrix | None:
     rows, columns = (_values(settings, name)[0] for name in (down, across))
     best = _best_by(results, settings, down, across)
     # A random search fills one cell of each row, which shows nothing.

@@ -23,12 +23,35 @@ def summary_lines(results: Results, most: int) -> list[list[str]]:
 
     def line(mark: str, label: str, seeds: Seeds, baseline: str) -> list[str]:
         partly = seeds.failed and seeds.good
-        status = f"{seeds.failed} of {len(seeds.results)} failed" if partly else seeds.first["status"]
+        status = (
+            f"{seeds.failed} of {len(seeds.results)} failed" if partly else seeds.first["status"]
+        )
         scores = [_score(results, seeds, column) for column in (results.validation, results.test)]
-        interval = interval_text(results, *(seeds.mean(f"{results.test}_{end}") for end in ("low", "high")))
-        return [mark, label, status, *scores, interval or "-", baseline, f"{seconds_of(seeds.results):.1f}"]
+        interval = interval_text(
+            results, *(seeds.mean(f"{results.test}_{end}") for end in ("low", "high"))
+        )
+        return [
+            mark,
+            label,
+            status,
+            *scores,
+            interval or "-",
+            baseline,
+            f"{seconds_of(seeds.results):.1f}",
+        ]
 
-    lines = [["", "trial", "status", results.validation, results.test, "95% interval", "baseline", "seconds"]]
+    lines = [
+        [
+            "",
+            "trial",
+            "status",
+            results.validation,
+            results.test,
+            "95% interval",
+            "baseline",
+            "seconds",
+        ]
+    ]
     for s in settings:
         mark = "*" if s in results.selected else ""
         lines.append(line(mark, results.label(s), s, _score(results, s.baseline, results.test)))

@@ -15,18 +15,29 @@ def _typed(value: object) -> Cell:
 
 
 def _row(results: Results, setting: Setting, index: int, result: Result) -> Row:
-    row: Row = {"trial": result["trial"], "name": result["name"], "seed": result["settings"]["seed"]}
+    row: Row = {
+        "trial": result["trial"],
+        "name": result["name"],
+        "seed": result["settings"]["seed"],
+    }
     row |= {name: _typed(value) for name, value in setting.values.items()}
     selected = setting in results.selected and result is setting.first
-    row |= {"status": result["status"], "selected": int(selected)} | result["columns"]
+    row |= {"status": result["status"], "selected": int(selected), **result["columns"]}
     if setting.baseline:
         plain = setting.baseline.results[index]
-        row |= {"baseline": plain["name"], f"baseline_{results.test}": plain["columns"][results.test]}
-    return row | ({"code": "code " + " ".join(result["code"].values())} if results.mixed_code else {})
+        row |= {
+            "baseline": plain["name"],
+            f"baseline_{results.test}": plain["columns"][results.test],
+        }
+    return row | (
+        {"code": "code " + " ".join(result["code"].values())} if results.mixed_code else {}
+    )
 
 
 def trial_rows(results: Results) -> list[Row]:
-    rows = [_row(results, s, *numbered) for s in results.settings for numbered in enumerate(s.results)]
+    rows = [
+        _row(results, s, *numbered) for s in results.settings for numbered in enumerate(s.results)
+    ]
     return sorted(rows, key=lambda row: int(str(row["trial"])))
 
 
@@ -46,7 +57,10 @@ def seconds_of(results: list[Result]) -> float:
 
 
 def _write(results: Results, name: str, rows: list[Row]) -> None:
-    shown = [row | {n: show(row[n]) for n in results.scanned if not isinstance(row[n], float)} for row in rows]
+    shown = [
+        row | {n: show(row[n]) for n in results.scanned if not isinstance(row[n], float)}
+        for row in rows
+    ]
     files.write_text(results.folder.path / name, files.to_csv(shown))
 
 

@@ -34,7 +34,7 @@ def _mean(each: Sequence[Units]) -> Units:
 
 def _nested(results: Results, rivals: Sequence[Setting]) -> Units:
     """One fold's test rows validate in the others, so each fold must choose by its own."""
-    scores = np.array([np.mean([r["fold_scores"] for r in s.good], axis=0) for s in rivals])
+    scores = np.array([np.array([r["fold_scores"] for r in s.good]).mean(axis=0) for s in rivals])
     winners = (results.metric.sign * scores).argmax(axis=0)
     units = {index: _mean(_units(results, rivals[index])) for index in set(winners)}
     pooled = units[winners[0]]._replace(scores=units[winners[0]].scores.copy())

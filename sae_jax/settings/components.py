@@ -85,10 +85,9 @@ class Registry(Generic[T]):
         """The component with its settings from `values`, and the fields that a study supplies."""
         specs = self.specs(name)
         own = {key: spec.check(values.get(key, spec.default)) for key, spec in specs.items()}
-        fields = {field.name: field for field in dataclasses.fields(self[name])}  # type: ignore[arg-type]
-        varied, fixed = {}, {}
-        for key, value in (own | supplied).items():
-            (varied if fields[key].metadata.get("traced") else fixed)[key] = value
+        names = [key for key, spec in declared(self[name]).items() if spec.traced]
+        fixed = own | supplied
+        varied = {key: fixed.pop(key) for key in names if key in fixed}
         return Chosen(
             name=name,
             code=self.code(name),

@@ -60,7 +60,9 @@ def _names(code: types.CodeType) -> list[str]:
 def _used_by(function: types.FunctionType) -> list[object]:
     names = _names(function.__code__)
     values = [function.__globals__[name] for name in names if name in function.__globals__]
-    values += [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    values += [
+        cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()
+    ]
     modules = [v for v in values if isinstance(v, types.ModuleType) and not _is_library(v.__name__)]
     values += [vars(module)[name] for module in modules for name in names if name in vars(module)]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, values]

@@ -53,7 +53,7 @@ def setting(
     the mathematics as a JAX scalar and cannot set a shape or choose a branch.
     """
     metadata = {"help": help, "traced": traced, "words": choices, "among": among, "bounds": bounds}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata={"setting": metadata})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,9 @@ def _spec_of(field: "dataclasses.Field[Value]") -> Spec | None:
     default = None if field.default is dataclasses.MISSING else field.default
     kind: object = field.type
     if isinstance(kind, str):  # Postponed annotations are text, so the default tells the kind.
-        kind = types.GenericAlias(tuple, type(default[0])) if type(default) is tuple else type(default)
+        kind = (
+            types.GenericAlias(tuple, type(default[0])) if type(default) is tuple else type(default)
+        )
     optional = type(None) in typing.get_args(kind)
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         kind = typing.get_args(kind)[0]
@@ -138,7 +140,7 @@ def _spec_of(field: "dataclasses.Field[Value]") -> Spec | None:
     kind = typing.get_args(kind)[0] if per_layer else kind
     if field.default is dataclasses.MISSING or not isinstance(kind, type) or kind not in _ACCEPTED:
         return None
-    return Spec(field.name, default, kind, per_layer, optional, **field.metadata)
+    return Spec(field.name, default, kind, per_layer, optional, **field.metadata.get("setting", {}))
 
 
 def _declared(kind: type) -> dict[str, Spec]:

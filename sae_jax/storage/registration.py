@@ -41,7 +41,9 @@ def _refuse_changes(
     folder: RunFolder, old: RunConfig, new: RunConfig, mix_code: bool, resolve: Resolve | None
 ) -> None:
     def refusal(found: str, other_way: str = "") -> UsageError:
-        return UsageError(f"{folder.path} holds a run {found}. Give a new {flag('out')}{other_way}.")
+        return UsageError(
+            f"{folder.path} holds a run {found}. Give a new {flag('out')}{other_way}."
+        )
 
     edited = [name for name, code in new["code"].items() if old["code"].get(name, code) != code]
     if edited and "." in old["code"]["sae-jax"]:
@@ -88,7 +90,9 @@ def _other_settings(old: RunConfig, new: RunConfig) -> Iterator[str]:
     pairs = _pairs(old, new)
     for a, b in pairs:
         for name in (name for name in a["settings"] if name in b["settings"]):
-            if differ(name, a["settings"], b["settings"]) and differ(name, a["resolved"], b["resolved"]):
+            if differ(name, a["settings"], b["settings"]) and differ(
+                name, a["resolved"], b["resolved"]
+            ):
                 yield change(name, a["settings"], b["settings"])
     # A trial that `only` adds has no earlier self, so the flags themselves must agree.
     for name in () if pairs else old["flags"] | new["flags"]:

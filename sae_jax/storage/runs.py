@@ -78,7 +78,9 @@ class RunFolder:
         """Whether it is finished and undamaged, so that it need not be trained again."""
         return models.is_whole(self.trial_path(trial), thorough=True)
 
-    def save_trial(self, card: Card, weights: object, result: Result, rest: Mapping[str, object]) -> None:
+    def save_trial(
+        self, card: Card, weights: object, result: Result, rest: Mapping[str, object]
+    ) -> None:
         path = self.trial_path(result["trial"])
         is_mended = path.exists()
         with files.scratch_for(path) if is_mended else files.atomic(path) as scratch:

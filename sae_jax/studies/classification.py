@@ -25,9 +25,13 @@ def _mistakes(data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhibit | None:
     if not isinstance(schema, ImageSchema):
         return exhibits.table("Mistakes, worst first", {"id": ids} | labels)
     step = -(-max(schema.shape[:2]) // _LARGEST_SIDE)
-    images = held_out.joined(lambda _, fold: fold.test.x[:, ::step, ::step])[worst[:_SHOWN_MISTAKES]]
+    images = held_out.joined(lambda _, fold: fold.test.x[:, ::step, ::step])[
+        worst[:_SHOWN_MISTAKES]
+    ]
     names = [PurePath(row).name if isinstance(row, str) else f"row {row}" for row in ids.tolist()]
-    captions = [f"{a} \u2192 {b}\n{name}" for a, b, name in zip(*labels.values(), names, strict=True)]
+    captions = [
+        f"{a} \u2192 {b}\n{name}" for a, b, name in zip(*labels.values(), names, strict=True)
+    ]
     pixels = between(schema.low, schema.high).rows(images).reshape(images.shape)
     title = "Worst mistakes: truth \u2192 prediction"
     return exhibits.tiles(title, pixels, captions=captions[:_SHOWN_MISTAKES])

@@ -64,7 +64,9 @@ def _refuse_other_work(folder: RunFolder, identity: Mapping[str, object]) -> Non
         folder.write_config({"study": "train", **identity})  # type: ignore[typeddict-item]
     stored: Mapping[str, object] = folder.config()
     if changed := [name for name in identity if stored.get(name) != identity[name]]:
-        raise UsageError(f"{folder.path} holds trials of other {' and '.join(changed)}. Give a new out.")
+        raise UsageError(
+            f"{folder.path} holds trials of other {' and '.join(changed)}. Give a new out."
+        )
 
 
 def _write_table(folder: RunFolder, trials: Sequence[Trial[P]]) -> None:
@@ -84,7 +86,9 @@ def train(
     scan: Mapping[str, Sequence[object]] | None = None,
     static: Sequence[str] = (),
     batch_size: int | None = None,
-    optimizer: Callable[[SimpleNamespace], optax.GradientTransformation] = lambda _: optax.adam(1e-3),
+    optimizer: Callable[[SimpleNamespace], optax.GradientTransformation] = lambda _: optax.adam(
+        1e-3
+    ),
     score: Callable[[P], jax.Array] | None = None,
     out: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 60.0,
@@ -124,7 +128,9 @@ def train(
 
         init_key, key = keys(s.seed)
         if batch_size is None:
-            return lbfgs.minimise(lambda params: terms(params, key), lambda: init(init_key, s), steps)
+            return lbfgs.minimise(
+                lambda params: terms(params, key), lambda: init(init_key, s), steps
+            )
         schedule = minibatch.Schedule((minibatch.Stream(rows, batch_size),), steps, 1e8)
         problem = minibatch.stateless(lambda key: init(key, s), terms)
         return minibatch.minimise(problem, optimizer(s), schedule, (init_key, key), score=score)
@@ -137,7 +143,9 @@ def train(
 
     def config_of(point: Point) -> _Point:
         fixed = tuple((name, value) for name, value in point.items() if name in static)
-        varied = {name: np.asarray(value).tolist() for name, value in point.items() if name not in static}
+        varied = {
+            name: np.asarray(value).tolist() for name, value in point.items() if name not in static
+        }
         return _Point(identity=code_of(fixed) if out else repr(fixed), fixed=fixed, varied=varied)
 
     def trial_of(point: Point, fit: Fit[list[jax.Array]]) -> Trial[P]:
@@ -165,9 +173,13 @@ def train(
             stack.enter_context(folder.claim(0, 1))
             code = [package_code(), code_of(loss, init, optimizer, score)]
             lengths = {"steps": steps, "batch_size": batch_size, "x64": in_x64()}
-            _refuse_other_work(folder, {"code": code, "data": code_of(jax.tree.leaves(data)), **lengths})
+            _refuse_other_work(
+                folder, {"code": code, "data": code_of(jax.tree.leaves(data)), **lengths}
+            )
         if folder and tensorboard:
-            board = progress.watch = Board(folder.path / "tensorboard", {str(n): p for n, p in enumerate(plans)})
+            board = progress.watch = Board(
+                folder.path / "tensorboard", {str(n): p for n, p in enumerate(plans)}
+            )
             stack.callback(board.close)
         options, store = Options(chunk, checkpoint_seconds), folder.stages if folder else None
         finished = Scheduler(plans, store=store, options=options, progress=progress)

@@ -35,7 +35,9 @@ def _units(metric: Metric, parts: list[Tested[Trained]]) -> Units:
     return jackknife(metric.value, np.concatenate(tallies), groups, folds)
 
 
-def store_trial(job: Job, folder: RunFolder, number: TrialId, trial: Trial, finished: Finished[Trained]) -> None:
+def store_trial(
+    job: Job, folder: RunFolder, number: TrialId, trial: Trial, finished: Finished[Trained]
+) -> None:
     started, study, metric = time.monotonic(), job.study, job.study.metric
     final, *others = finished.results
     status = Status.first_fault(*(result.status for result in finished.results))

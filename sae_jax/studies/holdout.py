@@ -32,15 +32,13 @@ class Part(NamedTuple):
         return given(self.name, self)
 
 
-def _take(split: Split, rows: np.ndarray | slice) -> Split:
-    return Split(split.x[rows], split.y[rows], split.ids[rows], split.groups[rows])
-
-
 def whole_part(s: Settings, data: Dataset) -> Part:
     if s.train_size is not None and s.train_size > len(data.train):
-        raise UsageError(f"{s.named('train_size')} is more than the {len(data.train):,} training examples.")
+        raise UsageError(
+            f"{s.named('train_size')} is more than the {len(data.train):,} training examples."
+        )
     name = f"{data.description['fingerprint']}, {s.train_size} and {len(data.validation)} rows"
-    return Part(_take(data.train, slice(s.train_size)), data.validation, data.schemas, name)
+    return Part(data.train[: s.train_size], data.validation, data.schemas, name)
 
 
 def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, Part | None]:
@@ -51,21 +49,21 @@ def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, P
     if data.folds:  # Every row is in `train`, so the first fold's test rows validate.
         held = np.isin(data.train.groups, data.folds[0].test.groups)
         known = held & (data.train.y != UNLABELLED) if data.classes else held
-        splits = {"train": _take(data.train, ~held), "validation": _take(data.train, known)}
+        splits = {"train": data.train[~held], "validation": data.train[known]}
         first = whole_part(s, dataclasses.replace(data, **splits))  # type: ignore[arg-type]
         is_limited = limited or s.train_size is not None
         return first, None if is_limited else whole_part(s, data)
     first = whole_part(s, data)
     if limited or s.train_size is not None or not is_small(data):
         return first, None
-    pairs = zip(*(vars(split).values() for split in (data.train, data.validation)), strict=True)
-    both = Split(*map(np.concatenate, pairs))
-    return first, Part(both, _take(both, slice(0)), data.schemas, f"{first.name}, together")
+    both = data.train.joined(data.validation)
+    return first, Part(both, both[:0], data.schemas, f"{first.name}, together")
 
 
 def is_small(data: Dataset) -> bool:
     """Whether the validation rows are too few to spare, and were not set aside by the user."""
-    return bool(data.folds) or 0 < len(data.validation) < _FEW_VALIDATION_ROWS
+    is_spare = 0 < len(data.validation) < _FEW_VALIDATION_ROWS and not data.validation_given
+    return is_spare or bool(data.folds)
 
 
 def smallest(data: Dataset) -> Dataset:
@@ -104,7 +102,9 @@ def choose_penalty(
     return penalties[int(np.argmin(losses))], min(losses)
 
 
-def choose_share(own: np.ndarray, linear: np.ndarray, loss: Callable[[np.ndarray], np.ndarray]) -> float:
+def choose_share(
+    own: np.ndarray, linear: np.ndarray, loss: Callable[[np.ndarray], np.ndarray]
+) -> float:
     """The share of `linear` in a mix of two models' outputs on the validation rows.
 
     It is the mean of all shares, weighted by their likelihood, so that a few rows move it only
@@ -126,7 +126,7 @@ def held_out_splits(train: Split, validation: Split) -> list[tuple[Split, Split]
     if len(validation) > 1:
         return [(train, validation)]
     folds = inner_folds(train.groups if len(np.unique(train.groups)) > 1 else np.arange(len(train)))
-    return [(_take(train, folds != k), _take(train, folds == k)) for k in np.unique(folds)]
+    return [(train[folds != k], train[folds == k]) for k in np.unique(folds)]
 
 
 def scaling_of(x: np.ndarray, schema: Schema, *, bend: bool = True) -> Scaling:

@@ -103,14 +103,21 @@ def _add_baselines(job: Job, baselines: dict[str, Trial], memory: float) -> None
                 trial.notes.append(f"The baseline ({name}) cannot run. {error}")
                 continue
             if plain.flops > max(_BASELINE_FACTOR * trial.flops, _CHEAP_FLOPS):
-                trial.notes.append(f"The baseline ({name}) is left out: it would cost far more than this trial.")
+                trial.notes.append(
+                    f"The baseline ({name}) is left out: it would cost far more than this trial."
+                )
                 continue
             trial.baselines[name] = f"baselines/{plain.key[:12]}"
             baselines.setdefault(trial.baselines[name], plain)
 
 
 def prepare(
-    study: AnyStudy, data: Dataset, asked: Sequence[Asked], scanned: Sequence[str], *, baseline: bool
+    study: AnyStudy,
+    data: Dataset,
+    asked: Sequence[Asked],
+    scanned: Sequence[str],
+    *,
+    baseline: bool,
 ) -> Job:
     memory, baselines = placement.total_memory(), dict[str, Trial]()
     job = Job(study, data, [planned(study, one, data, memory) for one in asked], baselines)

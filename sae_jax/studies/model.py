@@ -48,10 +48,14 @@ class Model:
     predictor: Predictor = dataclasses.field(repr=False)
 
     @classmethod
-    def trained(cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset) -> "Model":
+    def trained(
+        cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset
+    ) -> "Model":
         weights = trees.plain(result.weights)
         predictor = study.restore(settings, weights, data.schemas)
-        return cls(study.name, settings, weights, [*data.classes], data.schemas, in_x64(), predictor)
+        return cls(
+            study.name, settings, weights, [*data.classes], data.schemas, in_x64(), predictor
+        )
 
     @property
     def card(self) -> Card:
@@ -91,7 +95,9 @@ class Model:
             if x.shape[-len(form) :] == form:
                 features = self.predictor.encode(x.reshape(-1, *shape), view)
                 return features.reshape(*x.shape[: -len(form)], features.shape[-1])
-        raise UsageError(f"This model encodes examples of shape {shape}, but x has shape {x.shape}.")
+        raise UsageError(
+            f"This model encodes examples of shape {shape}, but x has shape {x.shape}."
+        )
 
     def scores(self, x: Data) -> np.ndarray:
         """A classifier's score (n, classes) for each of `classes`; the largest wins."""

@@ -5,6 +5,8 @@ import dataclasses
 from sae_jax.models.encoders import ENCODERS
 from sae_jax.settings import Settings, setting
 
+TRAINING = "epochs batch_size optimizer learning_rate schedule dropout input_dropout l1 l2"
+
 
 @dataclasses.dataclass(frozen=True)
 class NetworkSettings(Settings):

@@ -32,5 +32,7 @@ def named_trials(
         named = chosen.trials or {preset: {}}
         rows = {name: {**chosen.settings, **changes} for name, changes in named.items()}
     if unknown := [name for name in only if name not in rows]:
-        raise UsageError(f"{flag('only')} names {unknown[0]!r}, but the trials are {', '.join(rows)}.")
+        raise UsageError(
+            f"{flag('only')} names {unknown[0]!r}, but the trials are {', '.join(rows)}."
+        )
     return {name: row for name, row in rows.items() if name in only or not only}

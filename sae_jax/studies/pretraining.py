@@ -55,7 +55,9 @@ class Pretraining(Config):
 @device_stage
 def pretrain(c: Pretraining, x: jax.Array) -> Process[Fit[Params]]:
     def init(key: jax.Array) -> Params:
-        return autoencoder.init_autoencoder(key, x.shape[1], c.width, tied=c.tied, start_for=c.activation)
+        return autoencoder.init_autoencoder(
+            key, x.shape[1], c.width, tied=c.tied, start_for=c.activation
+        )
 
     def loss(params: Params, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
         clean = floats(x[rows[0]])
@@ -108,7 +110,9 @@ def stack_tasks(
             corruption=s.corruption[depth % len(s.corruption)],
             rho=s.rho if s.beta else PretrainingSettings.rho,
         )
-        cost = training.cost([inputs, width, inputs], rows, optimising.batch_size, optimising.epochs)
+        cost = training.cost(
+            [inputs, width, inputs], rows, optimising.batch_size, optimising.epochs
+        )
         tasks.append(pretrain(config, examples, cost=cost))
         inputs, bounded = width, s.activation == "sigmoid"
     return tasks

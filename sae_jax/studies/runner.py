@@ -68,17 +68,28 @@ def _config(job: Job, command: Command) -> RunConfig:
         versions=versions(),
         devices=[device.device_kind for device in devices()],
         trials=[
-            Listed(name=t.name, settings=t.given.values, resolved=t.settings.values, baselines=t.baselines)
+            Listed(
+                name=t.name,
+                settings=t.given.values,
+                resolved=t.settings.values,
+                baselines=t.baselines,
+            )
             for t in job.trials
         ],
     )
 
 
-def _compute(job: Job, folder: RunFolder, trials: Mapping[TrialId, Trial], how: Conditions) -> None:
+def _compute(
+    job: Job, folder: RunFolder, trials: Mapping[int, Trial] | Mapping[str, Trial], how: Conditions
+) -> None:
     """Compute and store those of `trials` that are this job's share, and that the folder lacks."""
-    ids, plans = list(trials), [trial.plan for trial in trials.values()]
+    ids: list[TrialId] = [*trials]
+    listed = list(trials.values())
+    plans = [trial.plan for trial in listed]
     pending = [i for i in how.part.of(sharing_order(plans)) if not folder.has_trial(ids[i])]
-    scheduler = Scheduler(plans, pending, store=folder.stages, options=how.options, progress=how.progress)
+    scheduler = Scheduler(
+        plans, pending, store=folder.stages, options=how.options, progress=how.progress
+    )
     with contextlib.ExitStack() as stack:
         board = None
         if how.tensorboard:
@@ -87,7 +98,7 @@ def _compute(job: Job, folder: RunFolder, trials: Mapping[TrialId, Trial], how: 
         how.progress.watch, tabled = board, time.monotonic()
         for finished in scheduler:
             number = ids[finished.position]
-            store_trial(job, folder, number, trials[number], finished)
+            store_trial(job, folder, number, listed[finished.position], finished)
             if board:
                 board.close(str(number))
             if time.monotonic() - tabled > _TABLE_SECONDS:
@@ -109,6 +120,6 @@ def carry_out(job: Job, command: Command, folder: RunFolder, how: Conditions) ->
             # The trials are the user's to read and apply, whatever becomes of the baselines.
             write_results(folder, job.study.metric)
             try:
-                _compute(job, folder, {**job.baselines}, how)
+                _compute(job, folder, job.baselines, how)
             except UsageError as error:
                 print(f"A baseline is left out. {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`sae_jax.run` and `sae_jax.open_run`: a study from Python, of which the command is a thin layer."""
+"""`sae_jax.run` and `sae_jax.open_run`: a study from Python."""
 
 import dataclasses
 import functools
@@ -117,7 +117,9 @@ def _source(data: Data, keywords: dict[str, object]) -> Source:
 def _announce(job: jobs.Job, folder: RunFolder) -> None:
     about, count, folds = job.data.description, len(job.trials), len(job.data.folds)
     sizes = ", ".join(f"{size:,} {name}" for name, size in about["sizes"].items() if size)
-    sizes = f"{len(job.data.train):,} examples in {folds} test folds" if folds else f"{sizes} examples"
+    sizes = (
+        f"{len(job.data.train):,} examples in {folds} test folds" if folds else f"{sizes} examples"
+    )
     lines = [f"{about['source']}: {sizes}.", *about["columns"], *about["notes"]]
     lines.append(f"{count:,} trial{'s' * (count > 1)} on {devices()[0].platform}, in {folder.path}")
     print("\n".join(lines), file=sys.stderr, flush=True)
@@ -159,14 +161,23 @@ def run(
     chosen, source = study_named(study), _source(data, keywords)
     checks = [check for name, check in chosen.checks.items() if keywords.pop(name, False)]
     folder = RunFolder(out) if out else None
-    scan = {name: v if isinstance(v, str) or not isinstance(v, Iterable) else [*v] for name, v in (scan or {}).items()}
+    scan = {
+        name: v if isinstance(v, str) or not isinstance(v, Iterable) else [*v]
+        for name, v in (scan or {}).items()
+    }
     classes = [v for values in scan.values() if isinstance(values, list) for v in values]
     plug_in(plugins)
     plug_in([value for value in [*keywords.values(), *classes] if isinstance(value, type)])
-    asked = trials_of(chosen, keywords, preset, [only] if isinstance(only, str) else only, scan, random)
+    asked = trials_of(
+        chosen, keywords, preset, [only] if isinstance(only, str) else only, scan, random
+    )
     if chunk is not None and chunk < 1:
         raise UsageError(f"{flag('chunk')} must be at least 1.")
-    flags = {name: chosen.settings.spec(name).check(value) for name, value in keywords.items() if name not in scan}
+    flags = {
+        name: chosen.settings.spec(name).check(value)
+        for name, value in keywords.items()
+        if name not in scan
+    }
     command = Command(preset=preset, flags=flags, scanned=list(scan))
     part = slice_of(task_index, task_count, distributed or bool(coordinator), coordinator)
 
@@ -174,7 +185,14 @@ def run(
         loaded = chosen.load(source, test_folds)
         job = jobs.prepare(chosen, loaded, asked, list(scan), baseline=baseline)
         code = code_of_trial(job.trials[0].settings)
-        name = digest(preset, sorted(flags.items()), [*scan], in_x64(), loaded.description["fingerprint"], code)
+        name = digest(
+            preset,
+            sorted(flags.items()),
+            [*scan],
+            in_x64(),
+            loaded.description["fingerprint"],
+            code,
+        )
         folder = folder or RunFolder(f"runs/{study}-{name[:8]}")
         if verbose:
             _announce(job, folder)
@@ -182,10 +200,17 @@ def run(
             print(check(job.trials[0].settings, loaded))
         options, progress = Options(chunk, checkpoint_seconds), Progress(verbose, stop)
         try:
-            runner.carry_out(job, command, folder, runner.Conditions(part, options, progress, tensorboard, mix_code))
+            runner.carry_out(
+                job,
+                command,
+                folder,
+                runner.Conditions(part, options, progress, tensorboard, mix_code),
+            )
         except (Interrupted, KeyboardInterrupt):
             conclude(folder, report=False)
             raise
     # Of several jobs, only one that finds the run complete needs to draw it.
     so_far = read_results(folder, chosen.metric) if part.count > 1 else None
-    return conclude(folder, report=report and not (so_far and (so_far.missing or so_far.missing_baselines)))
+    return conclude(
+        folder, report=report and not (so_far and (so_far.missing or so_far.missing_baselines))
+    )

@@ -117,5 +117,7 @@ def learning_curves(history: History, score: str, factor: float = 1) -> dict[str
         shown["loss"] = exhibits.losses("Training loss", curves)
     if "score" in curves:
         series = {"validation": (curves["epoch"], factor * curves["score"])}
-        shown["learning_curve"] = exhibits.curves("Learning curve", "epoch", f"validation {score}", series)
+        shown["learning_curve"] = exhibits.curves(
+            "Learning curve", "epoch", f"validation {score}", series
+        )
     return shown

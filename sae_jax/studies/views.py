@@ -91,5 +91,7 @@ def warping(strength: float | None, schemas: Sequence[Schema]) -> Warping | None
     if not strength:
         return None
     if not are_halves(schemas):
-        raise UsageError(f"{flag('warp')} needs views that are the two halves of images. Set it to 0.")
+        raise UsageError(
+            f"{flag('warp')} needs views that are the two halves of images. Set it to 0."
+        )
     return Warping(height=schemas[0].shape[0], channels=schemas[0].shape[2], strength=strength)

@@ -27,7 +27,9 @@ class DenoisingAutoencoder(Learner):
     (2008).
     """
 
-    corruption: Scalar = setting(0.5, "Share of inputs that are masked.", traced=True, at_least=0, below=1)
+    corruption: Scalar = setting(
+        0.5, "Share of inputs that are masked.", traced=True, at_least=0, below=1
+    )
     weight_decay: Scalar = setting(0.003, "Weight of the squared kernels.", traced=True, at_least=0)
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:

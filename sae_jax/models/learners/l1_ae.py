@@ -38,7 +38,10 @@ class L1Autoencoder(Learner):
 
     def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
         codes, outputs = autoencode(params, x, "relu")
-        return {"reconstruction": squared_error(outputs, x), "sparsity": self.l1 * codes.sum() / len(x)}
+        return {
+            "reconstruction": squared_error(outputs, x),
+            "sparsity": self.l1 * codes.sum() / len(x),
+        }
 
 
 LEARNER = L1Autoencoder

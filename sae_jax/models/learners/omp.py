@@ -35,7 +35,9 @@ class MatchingPursuit(Learner):
     solvers = ("lloyd",)
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
-        return filters_only(unit_columns(jax.random.normal(key, (x.shape[1], self.hidden), x.dtype)))
+        return filters_only(
+            unit_columns(jax.random.normal(key, (x.shape[1], self.hidden), x.dtype))
+        )
 
     def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
         return drive * winner(jnp.abs(drive))

@@ -17,7 +17,10 @@ from sae_jax.models.learner import Learner
 
 @dataclasses.dataclass(frozen=True)
 class RandomPatches(Learner):
-    """h = relu(x W), where the filters are rows of the data at unit length (Coates and Ng, 2011)."""
+    """h = relu(x W), with rows of the data, at unit length, as filters.
+
+    See Coates and Ng, "The importance of encoding versus training" (2011).
+    """
 
     solvers = ()
     decodes = False

@@ -53,7 +53,7 @@ class BoltzmannMachine(Learner):
         return jax.lax.stop_gradient(params["noise"]["variance"]) * super().decode(params, codes)
 
     def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
-        """Its value is the one-step reconstruction error, since the divergence has no useful one."""
+        """Its value is the one-step reconstruction error; the divergence has no useful one."""
 
         def energy(visible: jax.Array) -> jax.Array:
             hidden = jax.nn.softplus(drive(params, visible)).sum(axis=1)

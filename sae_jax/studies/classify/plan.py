@@ -21,7 +21,13 @@ from sae_jax.settings import Config, known
 from sae_jax.studies import pretraining, training
 from sae_jax.studies.classify import stages
 from sae_jax.studies.classify.settings import ClassifySettings
-from sae_jax.studies.classify.stages import Classifying, Denoising, FineTuning, FirstLabels, Logistic
+from sae_jax.studies.classify.stages import (
+    Classifying,
+    Denoising,
+    FineTuning,
+    FirstLabels,
+    Logistic,
+)
 from sae_jax.studies.holdout import Part, View, choose_share, parts, scale
 from sae_jax.studies.model import outputs_of
 from sae_jax.studies.study import Predictor
@@ -112,7 +118,9 @@ def conclude(
         return chosen._replace(weights=weights, status=status, ridge=ridge, training_labels=count)
 
     def logits(share: float) -> np.ndarray:
-        return outputs_of(Classifier(c.network, weights._replace(linear_share=share)), part.validation.x)
+        return outputs_of(
+            Classifier(c.network, weights._replace(linear_share=share)), part.validation.x
+        )
 
     truth = part.validation.y
     if fit and logistic and c.linear is None:

@@ -1,6 +1,5 @@
 """Presets of the `classify` study."""
 
-
 from sae_jax.studies.presets import Preset
 
 _SLIDES = {

@@ -3,17 +3,17 @@
 import dataclasses
 
 from sae_jax.settings import setting
-from sae_jax.studies.network_settings import PretrainingSettings
+from sae_jax.studies.network_settings import TRAINING, PretrainingSettings
 
 
 @dataclasses.dataclass(frozen=True)
 class ClassifySettings(PretrainingSettings):
     steps = {
-        'Task': "seed train_size labelled",
-        'Model': "method layers encoder activation linear",
-        'Pre-training': "pretrain_epochs pretrain_rate corruption tied rho beta penalise",
-        'Training': "epochs batch_size optimizer learning_rate schedule dropout input_dropout l1 l2 loss",
-        'Ladder': "noise denoising",
+        "Task": "seed train_size labelled",
+        "Model": "method layers encoder activation linear",
+        "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta penalise",
+        "Training": f"{TRAINING} loss",
+        "Ladder": "noise denoising",
     }
 
     method: str = setting(

@@ -75,7 +75,9 @@ def fit_logistic(c: FirstLabels, report: Report, part: Part, scaling: Scaling) -
     """Logistic regression, with the ridge that gives the least held-out cross-entropy."""
 
     def scaled(split: Split, rows: np.ndarray | slice) -> Split:
-        return Split(scaling.rows(split.x[rows]), split.y[rows], split.ids[rows], split.groups[rows])
+        return Split(
+            scaling.rows(split.x[rows]), split.y[rows], split.ids[rows], split.groups[rows]
+        )
 
     train = scaled(part.train, c.rows(part.train))
     splits = held_out_splits(train, scaled(part.validation, slice(None)))
@@ -105,7 +107,10 @@ class Classifying(Config):
 
     def scorer(self, known: Labels) -> Callable[[Weights], jax.Array] | None:
         def score(weights: Weights) -> jax.Array:
-            forward, y = functools.partial(self.network.outputs, weights), jnp.asarray(known.validation_y)
+            forward, y = (
+                functools.partial(self.network.outputs, weights),
+                jnp.asarray(known.validation_y),
+            )
             logits = map_blocks(forward, jnp.asarray(known.validation_x), self.network.block_rows)
             if self.chosen_by == "loss":
                 return -self.class_loss(logits, y)
@@ -162,7 +167,7 @@ def train_ladder(
     if len(known.y) < len(x):
         streams.append(Stream(len(known.y), max(2, batch // 2)))
 
-    def loss(params: VariableDict, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
+    def loss(params: ladder.Params, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
         def noisy_pass(batch: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
             return network.bind({"params": params})(batch, key, c.noise)
 
@@ -175,7 +180,7 @@ def train_ladder(
             "denoising": c.denoising * jnp.mean((denoised - clean) ** 2),
         }
 
-    def export(params: VariableDict, _: None) -> Weights:
+    def export(params: ladder.Params, _: None) -> Weights:
         return Weights(ladder.to_layers(params, floats(x[:_NORMALISING_ROWS])))
 
     problem = stateless(lambda key: network.init(key, floats(x[:2]), key, 0.0)["params"], loss)

@@ -33,7 +33,9 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
     rows, labels = len(train), train.y[train.y != UNLABELLED]
     holdout.check_limit("labelled", s.labelled, len(labels), "labelled training examples")
     if len(np.unique(labels[: s.labelled])) < 2:
-        raise UsageError(f"Training would see only one class. Raise {flag('labelled')} or {flag('train_size')}.")
+        raise UsageError(
+            f"Training would see only one class. Raise {flag('labelled')} or {flag('train_size')}."
+        )
     s = s if holdout.is_small(data) else s.fill(labelled=len(labels))
     if s.method != "mlp":
         training.refuse_encoder(s, "mlp")
@@ -50,7 +52,9 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
     if s.method == "ladder" and (s.activation != "relu" or s.dropout or s.input_dropout):
         raise UsageError(f"A ladder has relu units, and {flag('noise')} in place of dropout.")
     if s.method == "ladder" and batch < 2:
-        raise UsageError(f"A ladder normalises each batch, so {flag('batch_size')} must be at least 2.")
+        raise UsageError(
+            f"A ladder normalises each batch, so {flag('batch_size')} must be at least 2."
+        )
     return s
 
 
@@ -81,9 +85,17 @@ class Classify(Study[ClassifySettings, Trained]):
     def resolve(self, s: ClassifySettings, data: Dataset) -> ClassifySettings:
         return _resolve(s, data)
 
-    def baselines(self, given: ClassifySettings, resolved: ClassifySettings) -> Mapping[str, ClassifySettings]:
-        linear = ClassifySettings(method="linear", train_size=given.train_size, labelled=given.labelled)
-        plain = {} if resolved.method in ("mlp", "linear") else {"no pre-training": given.replace(method="mlp")}
+    def baselines(
+        self, given: ClassifySettings, resolved: ClassifySettings
+    ) -> Mapping[str, ClassifySettings]:
+        linear = ClassifySettings(
+            method="linear", train_size=given.train_size, labelled=given.labelled
+        )
+        plain = (
+            {}
+            if resolved.method in ("mlp", "linear")
+            else {"no pre-training": given.replace(method="mlp")}
+        )
         return plain | {"logistic regression": linear}
 
     def plan(self, s: ClassifySettings, data: Dataset) -> Task[Trained]:
@@ -97,16 +109,24 @@ class Classify(Study[ClassifySettings, Trained]):
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
         return Scored(result.validation, outputs_of(predictor, data.test.x), data.test.y)
 
-    def describe(self, s: ClassifySettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]) -> Outcome:
+    def describe(
+        self, s: ClassifySettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+    ) -> Outcome:
         shape, images = data.schemas[0].shape, isinstance(data.schemas[0], ImageSchema)
         shown, errors = dict[str, exhibits.Exhibit](), []
         for _, fold, trained in held_out.parts if result.stack else ():
             x, rebuilt = _rebuilt(s, trained, fold)
             errors.append(np.mean((rebuilt - x) ** 2))
         if images and result.stack:
-            pairs = np.concatenate([x[:_SHOWN_EXAMPLES], rebuilt[:_SHOWN_EXAMPLES]]).reshape(-1, *shape)
-            shown["reconstructions"] = exhibits.tiles("Reconstructions", pairs, rows=("input", "rebuilt"))
-            shown["weights_before"] = _first_layer("First layer, pre-trained", result.stack[0].params["encoder"], shape)
+            pairs = np.concatenate([x[:_SHOWN_EXAMPLES], rebuilt[:_SHOWN_EXAMPLES]]).reshape(
+                -1, *shape
+            )
+            shown["reconstructions"] = exhibits.tiles(
+                "Reconstructions", pairs, rows=("input", "rebuilt")
+            )
+            shown["weights_before"] = _first_layer(
+                "First layer, pre-trained", result.stack[0].params["encoder"], shape
+            )
         if images and result.weights.network and s.encoder == "none":
             layer = result.weights.network.layers[0]
             shown["weights_after"] = _first_layer("First layer, trained with labels", layer, shape)
@@ -121,7 +141,10 @@ class Classify(Study[ClassifySettings, Trained]):
             "training_labels": result.training_labels,
             "validation_labels": result.validation_labels,
         }
-        curves = {"classifier": recorded(history), "autoencoders": [recorded(fit.history) for fit in result.stack]}
+        curves = {
+            "classifier": recorded(history),
+            "autoencoders": [recorded(fit.history) for fit in result.stack],
+        }
         return with_classes(Outcome(columns, curves, {}, shown), data, held_out)
 
 

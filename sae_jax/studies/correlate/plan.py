@@ -21,7 +21,16 @@ from sae_jax.settings import Config, known
 from sae_jax.studies import training, views
 from sae_jax.studies.correlate import stages
 from sae_jax.studies.correlate.settings import CorrelateSettings
-from sae_jax.studies.correlate.stages import Codes, Deep, Encoder, FullBatch, Kernel, Linear, LinearCodes, Minibatches
+from sae_jax.studies.correlate.stages import (
+    Codes,
+    Deep,
+    Encoder,
+    FullBatch,
+    Kernel,
+    Linear,
+    LinearCodes,
+    Minibatches,
+)
 from sae_jax.studies.holdout import Part, View, parts, scale
 from sae_jax.studies.study import Predictor
 from sae_jax.studies.training import Dropout, Optimising
@@ -78,12 +87,19 @@ class Trained(NamedTuple):
 
 
 @host_stage
-def conclude(c: Networks, _: Report, part: Part, codes: Codes | LinearCodes, *scalings: Scaling) -> Trained:
+def conclude(
+    c: Networks, _: Report, part: Part, codes: Codes | LinearCodes, *scalings: Scaling
+) -> Trained:
     if isinstance(codes, LinearCodes):
         encoders = [Encoder(cca) for cca in codes.projections]
         status, history, ridge = Status.OK, {}, codes.ridge
     else:
-        encoders, status, history, ridge = codes.params, Status(int(codes.status)), codes.history, None
+        encoders, status, history, ridge = (
+            codes.params,
+            Status(int(codes.status)),
+            codes.history,
+            None,
+        )
     model = Correlator(c, Weights([*scalings], encoders))
     validation = [model.features(x, view) for view, x in enumerate(part.validation.views)]
     return Trained(model.weights, status, validation, history, ridge)
@@ -112,7 +128,9 @@ def _codes(
     pairs = views.pairs_task(part, None, scalings)
     if s.method in ("cca", "kcca"):
         rank = min(inputs if s.method == "cca" else s.landmarks, rows)
-        cost = Cost((10 * max(rows, inputs) + 200 * rank) * rank**2, 8 * rank * (rows + inputs + 6 * rank))
+        cost = Cost(
+            (10 * max(rows, inputs) + 200 * rank) * rank**2, 8 * rank * (rows + inputs + 6 * rank)
+        )
         if s.method == "cca":
             return stages.linear_cca(linear, part.task, *scalings, cost=cost)
         return stages.kernel_cca(Kernel.of(s, linear=linear), pairs, cost=cost)
@@ -130,7 +148,9 @@ def _codes(
     if s.solver == "lbfgs":
         return stages.deep_cca_by_lbfgs(FullBatch.of(s, deep=deep), pairs, cost=cost)
     warping = views.warping(s.warp, part.schemas)
-    config = Minibatches(deep=deep, optimising=Optimising.of(s), dropout=Dropout.of(s), warping=warping)
+    config = Minibatches(
+        deep=deep, optimising=Optimising.of(s), dropout=Dropout.of(s), warping=warping
+    )
     return stages.deep_cca(config, pairs, guide, cost=cost)
 
 

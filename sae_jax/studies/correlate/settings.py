@@ -4,24 +4,29 @@ import dataclasses
 
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.settings import setting
-from sae_jax.studies.network_settings import NetworkSettings
+from sae_jax.studies.network_settings import TRAINING, NetworkSettings
 
 
 @dataclasses.dataclass(frozen=True)
 class CorrelateSettings(NetworkSettings):
     steps = {
-        'Task': "seed train_size components",
-        'Model': "method ridge layers layers2 outputs encoder activation",
-        'Objective': "objective leverage correlation_weight",
-        'Training': "epochs batch_size optimizer learning_rate schedule dropout input_dropout l1 l2 solver warp",
-        'Kernel': "gamma landmarks",
+        "Task": "seed train_size components",
+        "Model": "method ridge layers layers2 outputs encoder activation",
+        "Objective": "objective leverage correlation_weight",
+        "Training": f"{TRAINING} solver warp",
+        "Kernel": "gamma landmarks",
     }
 
     method: str = setting(
         "dcca", "How the views are encoded.", choices=("cca", "kcca", "dcca", "correlated_ae")
     )
     components: int | None = setting(None, "Width of the codes; auto is up to 50.", at_least=1)
-    ridge: float | None = setting(None, "Added to each scaled covariance; auto is chosen for cca, else 1e-4.", traced=True, at_least=0)
+    ridge: float | None = setting(
+        None,
+        "Added to each scaled covariance; auto is chosen for cca, else 1e-4.",
+        traced=True,
+        at_least=0,
+    )
     layers2: tuple[int, ...] | None = setting(
         None, "Hidden layers of the second view; auto is the same as layers.", at_least=1
     )
@@ -29,7 +34,10 @@ class CorrelateSettings(NetworkSettings):
         "squares", "Train on the sum of correlations, or of squares.", among=OBJECTIVES
     )
     leverage: float = setting(
-        1.0, "Weight of the charge for outliers in a minibatch; 0 is plain DCCA.", traced=True, at_least=0
+        1.0,
+        "Weight of the charge for outliers in a minibatch; 0 is plain DCCA.",
+        traced=True,
+        at_least=0,
     )
     outputs: int | None = setting(
         None, "Width of a network's output, of which the top components count.", at_least=1

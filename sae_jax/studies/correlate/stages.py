@@ -19,7 +19,13 @@ from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import map_blocks
 from sae_jax.ops.compiler import exact_dot, is_off
-from sae_jax.ops.correlation import Projection, column_correlations, excess_leverage, fit_cca, project
+from sae_jax.ops.correlation import (
+    Projection,
+    column_correlations,
+    excess_leverage,
+    fit_cca,
+    project,
+)
 from sae_jax.ops.random import keys
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize import lbfgs
@@ -79,7 +85,9 @@ def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> Lin
             [(v - cca.mean) @ cca.projection for cca, v in zip(ccas, held.views, strict=True)]
             for ccas, (_, held) in zip(models, splits, strict=True)
         ]
-        return -column_correlations(*(np.concatenate(view) for view in zip(*codes, strict=True))).sum()
+        return -column_correlations(
+            *(np.concatenate(view) for view in zip(*codes, strict=True))
+        ).sum()
 
     paths = [whole if fit is train else cca_path(fit.x, fit.y, c.components) for fit, _ in splits]
     ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
@@ -95,12 +103,14 @@ class Kernel(Config):
 @device_stage
 def kernel_cca(c: Kernel, pairs: Pairs) -> Process[Codes]:
     def on_landmarks(space: kernels.Space, cca: Projection) -> Encoder:
-        weights = kernels.to_landmark_weights(space.factor, cca.projection)
+        weights = kernels.to_landmark_weights(space.factor, jnp.asarray(cca.projection))
         return Encoder(Projection(exact_dot(space.factor, cca.mean), weights), basis=space.basis)
 
     def fit() -> Codes:
         spaces = [kernels.nystrom(view, "rbf", c.gamma, c.landmarks) for view in pairs.train]
-        ccas = fit_cca([space.features for space in spaces], c.linear.components, known(c.linear.ridge))
+        ccas = fit_cca(
+            [space.features for space in spaces], c.linear.components, known(c.linear.ridge)
+        )
         return _closed_form(list(map(on_landmarks, spaces, ccas)))
 
     return once(fit)
@@ -127,7 +137,9 @@ class Deep(Config):
             weights, own = network.init(up)
             widths = [*reversed(network.widths), int(np.prod(network.shape))]
             has_decoder = self.correlation_weight is not None
-            decoder = networks.init_layers(down, widths, network.activation) if has_decoder else None
+            decoder = (
+                networks.init_layers(down, widths, network.activation) if has_decoder else None
+            )
             encoders.append(Encoder(network=weights, decoder=decoder))
             statistics.append(own)
         return encoders, statistics
@@ -140,7 +152,9 @@ class Deep(Config):
 
         return list(map(encode, self.networks, encoders, views))
 
-    def loss(self, encoders: list[Encoder], batch: Sequence[jax.Array], codes: Sequence[jax.Array]) -> Terms:
+    def loss(
+        self, encoders: list[Encoder], batch: Sequence[jax.Array], codes: Sequence[jax.Array]
+    ) -> Terms:
         terms = self.objective.build().loss(codes[0], codes[1])
         if not is_off(self.leverage):
             excess = [excess_leverage(code, known(self.linear.ridge)) for code in codes]
@@ -148,13 +162,19 @@ class Deep(Config):
         if self.correlation_weight is None:
             return terms
         rebuilt = [
-            Rebuilt(networks.forward(known(encoder.decoder), self.first.activation, code), x, bounded=False)
+            Rebuilt(
+                networks.forward(known(encoder.decoder), self.first.activation, code),
+                x,
+                bounded=False,
+            )
             for encoder, code, x in zip(encoders, codes, batch, strict=True)
         ]
         return correlated_autoencoder_loss(rebuilt, terms, self.correlation_weight)
 
     def ccas(self, encoders: list[Encoder], views: Sequence[jax.Array]) -> list[Projection]:
-        return fit_cca(self.codes(encoders, views), self.linear.components, known(self.linear.ridge))
+        return fit_cca(
+            self.codes(encoders, views), self.linear.components, known(self.linear.ridge)
+        )
 
     def finish(self, pairs: Pairs, fit: Codes) -> Codes:
         ccas = self.ccas(fit.params, pairs.train)
@@ -178,14 +198,20 @@ def deep_cca(c: Minibatches, pairs: Pairs, guide: Codes | None) -> Process[Codes
         batch = [view[rows[0]] for view in pairs.train]
         batch = c.warping(warp_key, batch) if c.warping else batch
         passes = [
-            network.train(known(encoders[i].network), statistics[i], batch[i], c.dropout.noise(noise_keys[i]))
+            network.train(
+                known(encoders[i].network), statistics[i], batch[i], c.dropout.noise(noise_keys[i])
+            )
             for i, network in enumerate(c.deep.networks)
         ]
-        return c.deep.loss(encoders, batch, [code for code, _ in passes]), [own for _, own in passes]
+        return c.deep.loss(encoders, batch, [code for code, _ in passes]), [
+            own for _, own in passes
+        ]
 
     def export(encoders: list[Encoder], statistics: Statistics) -> list[Encoder]:
         pairs = zip(encoders, statistics, strict=True)
-        return [view._replace(network=known(view.network).with_statistics(own)) for view, own in pairs]
+        return [
+            view._replace(network=known(view.network).with_statistics(own)) for view, own in pairs
+        ]
 
     def score(encoders: list[Encoder]) -> jax.Array:
         """Held-out correlation, from samples of both splits."""

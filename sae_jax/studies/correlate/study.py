@@ -50,12 +50,17 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
     width = training.default_width(max(widths))
     s = s.fill(layers=(width, width), activation="relu", outputs=components)
     outputs, full_batch = known(s.outputs), s.solver == "lbfgs"
-    s = s.fill(layers2=s.layers, warp=0.45 * views.are_halves(data.schemas), batch_size=max(250, 5 * outputs))
+    s = s.fill(
+        layers2=s.layers,
+        warp=0.45 * views.are_halves(data.schemas),
+        batch_size=max(250, 5 * outputs),
+    )
     if outputs < components:
         raise UsageError(f"{s.named('components')} is more than {s.named('outputs')}.")
     if full_batch and (s.dropout or s.input_dropout or s.warp or s.encoder != "none"):
         raise UsageError(
-            f"L-BFGS needs a fixed cost: dropout, warps and encoders need {flag('solver')}=minibatch."
+            f"L-BFGS needs a fixed cost: dropout, warps and encoders need "
+            f"{flag('solver')}=minibatch."
         )
     batch = rows if full_batch else known(s.batch_size)
     views.check_correlation_batch("batch_size", batch, rows, outputs)
@@ -65,13 +70,17 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
 def _squared_errors(model: tuple[Network, Encoder], x: jax.Array) -> jax.Array:
     network, encoder = model
     codes = network.outputs(known(encoder.network), x)
-    return ((networks.forward(known(encoder.decoder), network.activation, codes) - x) ** 2).mean(axis=1)
+    return ((networks.forward(known(encoder.decoder), network.activation, codes) - x) ** 2).mean(
+        axis=1
+    )
 
 
 def _reconstruction(s: CorrelateSettings, result: Trained, data: Dataset) -> float:
     both, weights = plan.networks_of(s, data.schemas), result.weights
     errors = [
-        in_batches(_squared_errors, (known(both[i]), weights.views[i]), x, prepare=weights.scalings[i].rows)
+        in_batches(
+            _squared_errors, (known(both[i]), weights.views[i]), x, prepare=weights.scalings[i].rows
+        )
         for i, x in enumerate(data.test.views)
     ]
     return float(np.mean(errors))
@@ -81,20 +90,29 @@ def _loadings(model: Correlator, data: Dataset) -> exhibits.Exhibit:
     """Each column's correlation with each of its own view's components, on the training rows."""
     columns = dict[str, list[np.ndarray]](view=[], column=[], component=[], loading=[])
     for view, (x, schema) in enumerate(zip(data.train.views, data.schemas, strict=True)):
-        both = model.weights.scalings[view].rows(x[:_LOADING_ROWS]), model.features(x[:_LOADING_ROWS], view)
+        both = (
+            model.weights.scalings[view].rows(x[:_LOADING_ROWS]),
+            model.features(x[:_LOADING_ROWS], view),
+        )
         a, b = ((v - v.mean(axis=0)) / np.where(v.std(axis=0) > 0, v.std(axis=0), 1) for v in both)
         loadings = b.T @ a / len(a)
-        names = schema.names if isinstance(schema, TableSchema) else [
-            "pixel {} {} {}".format(*place) for place in np.ndindex(schema.shape)
-        ]
+        names = (
+            schema.names
+            if isinstance(schema, TableSchema)
+            else ["pixel {} {} {}".format(*place) for place in np.ndindex(schema.shape)]
+        )
         order = np.argsort(-np.abs(loadings), axis=1, kind="stable")
         columns["view"].append(np.full(order.size, view))
         columns["column"].append(np.array(names)[order].ravel())
         columns["component"].append(np.arange(1, len(order) + 1).repeat(len(names)))
-        columns["loading"].append(np.take_along_axis(loadings, order, 1).ravel().astype(float).round(4))
+        columns["loading"].append(
+            np.take_along_axis(loadings, order, 1).ravel().astype(float).round(4)
+        )
     joined = {name: np.concatenate(parts) for name, parts in columns.items()}
     order = np.lexsort((-np.abs(joined["loading"]), joined["component"]))
-    return exhibits.table("Loadings, strongest first", {name: cells[order] for name, cells in joined.items()})
+    return exhibits.table(
+        "Loadings, strongest first", {name: cells[order] for name, cells in joined.items()}
+    )
 
 
 class Correlate(Study[CorrelateSettings, Trained]):
@@ -112,8 +130,14 @@ class Correlate(Study[CorrelateSettings, Trained]):
     def resolve(self, s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
         return _resolve(s, data)
 
-    def baselines(self, given: CorrelateSettings, resolved: CorrelateSettings) -> Mapping[str, CorrelateSettings]:
-        return {"linear CCA": CorrelateSettings(method="cca", train_size=given.train_size, components=resolved.components)}
+    def baselines(
+        self, given: CorrelateSettings, resolved: CorrelateSettings
+    ) -> Mapping[str, CorrelateSettings]:
+        return {
+            "linear CCA": CorrelateSettings(
+                method="cca", train_size=given.train_size, components=resolved.components
+            )
+        }
 
     def plan(self, s: CorrelateSettings, data: Dataset) -> Task[Trained]:
         return plan.plan(s, data)
@@ -122,9 +146,13 @@ class Correlate(Study[CorrelateSettings, Trained]):
         return Correlator(plan.networks_of(s, schemas), named(Weights, weights))
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
-        return Scored(result.score, *(predictor.features(x, i) for i, x in enumerate(data.test.views)))
+        return Scored(
+            result.score, *(predictor.features(x, i) for i, x in enumerate(data.test.views))
+        )
 
-    def describe(self, s: CorrelateSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]) -> Outcome:
+    def describe(
+        self, s: CorrelateSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+    ) -> Outcome:
         a, b, numbers = held_out.outputs, held_out.truth, np.arange(1, known(s.components) + 1)
         spectra = {
             name: column_correlations(*(code.astype(np.float64) for code in pair))
@@ -132,19 +160,30 @@ class Correlate(Study[CorrelateSettings, Trained]):
         }
         p_values = correlation_p_values(a, b, held_out.groups, cross_validated=bool(data.folds))
         significant = int(np.sum(p_values < _LEVEL))
-        columns = {"out_of": s.components, "significant_components": significant, "chosen_ridge": result.ridge}
+        columns = {
+            "out_of": s.components,
+            "significant_components": significant,
+            "chosen_ridge": result.ridge,
+        }
         if s.method == "correlated_ae":
             errors = [_reconstruction(s, trained, fold) for _, fold, trained in held_out.parts]
             columns["reconstruction"] = float(np.mean(errors))
         step = -(-len(a) // _SHOWN_POINTS)
-        points = {f"component {n}": (a[::step, n - 1], b[::step, n - 1]) for n in numbers[:_SHOWN_COMPONENTS]}
+        points = {
+            f"component {n}": (a[::step, n - 1], b[::step, n - 1])
+            for n in numbers[:_SHOWN_COMPONENTS]
+        }
         series = {name: (numbers, values) for name, values in spectra.items()}
         tests = {"component": numbers, "correlation": spectra["test"], "p_value": p_values}
         shown = {
             "components": exhibits.table("Held-out components", tests),
-            "loadings": _loadings(Correlator(plan.networks_of(s, data.schemas), result.weights), data),
+            "loadings": _loadings(
+                Correlator(plan.networks_of(s, data.schemas), result.weights), data
+            ),
             "spectrum": exhibits.curves("Correlation spectrum", "component", "correlation", series),
-            "paired_scores": exhibits.curves("Held-out pairs", "view 0", "view 1", points, dots=True),
+            "paired_scores": exhibits.curves(
+                "Held-out pairs", "view 0", "view 1", points, dots=True
+            ),
             **training.learning_curves(result.history, "correlation"),
         }
         finding = (
@@ -160,9 +199,15 @@ class Correlate(Study[CorrelateSettings, Trained]):
         if "correlation_weight" not in results.scanned or len(traded) < 2:
             return {}
         traded.sort(key=lambda setting: float(str(setting.values["correlation_weight"])))
-        x, y = (np.array([s.mean(name) for s in traded]) for name in (results.test, "reconstruction"))
+        x, y = (
+            np.array([s.mean(name) for s in traded]) for name in (results.test, "reconstruction")
+        )
         title = "Reconstruction against correlation"
-        return {"trade_off": exhibits.curves(title, "test correlation", "squared error", {"test": (x, y)})}
+        return {
+            "trade_off": exhibits.curves(
+                title, "test correlation", "squared error", {"test": (x, y)}
+            )
+        }
 
 
 STUDY = Correlate()

@@ -75,7 +75,12 @@ class Applying(Config):
 
 @host_stage
 def extract_test(
-    c: Applying, report: Report, images: np.ndarray, scaling: Scaling, fit: Classifier, learnt: Learnt | None = None
+    c: Applying,
+    report: Report,
+    images: np.ndarray,
+    scaling: Scaling,
+    fit: Classifier,
+    learnt: Learnt | None = None,
 ) -> Trained:
     weights = Weights(scaling, fit.head, learnt.filters if learnt else None)
     scores = outputs_of(PatchClassifier(c.extractor, c.classifier, weights), images, report)

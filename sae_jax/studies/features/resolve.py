@@ -27,7 +27,9 @@ def resolve(s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
 
 def check_classifier(s: FeaturesSettings, labels: np.ndarray) -> None:
     if len(np.unique(labels)) < 2:
-        raise UsageError(f"The training examples hold fewer than two classes. Raise {flag('train_size')}.")
+        raise UsageError(
+            f"The training examples hold fewer than two classes. Raise {flag('train_size')}."
+        )
     if not s.folds and (s.svm_c is None or (s.classifier != "linear" and s.gamma is None)):
         raise UsageError(
             f"{s.named('folds')} leaves nothing to choose by. Give {flag('svm_c')} (and "
@@ -43,9 +45,14 @@ def resolve_learner(s: FeaturesSettings) -> FeaturesSettings:
     if "lloyd" in solvers or not solvers:
         return s.fill(iterations=10 if solvers else None)
     is_small = s.patches * s.hidden <= _FULL_BATCH_ACTIVATIONS
-    s = s.fill(solver=solvers[0] if is_small or "adam" not in solvers else "adam", learning_rate=kind.rate)
+    s = s.fill(
+        solver=solvers[0] if is_small or "adam" not in solvers else "adam", learning_rate=kind.rate
+    )
     if s.solver not in solvers:
-        raise UsageError(f"{s.named('learner')} cannot be trained by {s.solver}. Use {flag('solver')}={solvers[0]}.")
+        raise UsageError(
+            f"{s.named('learner')} cannot be trained by {s.solver}. "
+            f"Use {flag('solver')}={solvers[0]}."
+        )
     if "active" in LEARNERS.specs(s.learner) and float(str(s.options["active"])) > s.hidden:
         raise UsageError(f"{s.named('active')} is more than {s.named('hidden')}.")
     return s.fill(iterations=400 if s.solver == "lbfgs" else 2000)
@@ -65,7 +72,9 @@ def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
     zoom = max(1, round(side / 32))
     s = s.fill(patch_size=min(side, max(2, side // 2), 6 * zoom), stride=zoom)
     if known(s.patch_size) > side:
-        raise UsageError(f"{s.named('patch_size')} is larger than the {height}x{width} images. Lower it.")
+        raise UsageError(
+            f"{s.named('patch_size')} is larger than the {height}x{width} images. Lower it."
+        )
     rows, columns = (positions(n, known(s.patch_size), known(s.stride)) for n in (height, width))
     s = s.fill(pool=min(2, rows, columns))
     if any(a == b for n in (rows, columns) for a, b in regions(n, known(s.pool), s.pool_overlap)):
@@ -76,7 +85,8 @@ def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
     is_bounded = s.whiten == "none" and s.normalise.startswith("clip")
     if s.options.get("decoder") == "sigmoid" and not is_bounded:
         raise UsageError(
-            f"{s.named('decoder')} needs bounded patches: {flag('normalise')}=clip {flag('whiten')}=none."
+            f"{s.named('decoder')} needs bounded patches: "
+            f"{flag('normalise')}=clip {flag('whiten')}=none."
         )
     s = s.fill(whiten_epsilon=0.1 if s.normalise in ("standardise", "keep_mean") else 1e-5)
     gentle = s.whiten == "none" or known(s.whiten_epsilon) >= _SAFE_EPSILON

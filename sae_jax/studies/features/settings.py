@@ -9,12 +9,12 @@ from sae_jax.settings import Settings, setting
 @dataclasses.dataclass(frozen=True)
 class FeaturesSettings(Settings):
     steps = {
-        'Task': "seed train_size",
-        'Patches': "patches patch_images patch_size grayscale normalise whiten whiten_epsilon",
-        'Learning': "learner hidden solver iterations batch_size learning_rate",
-        'Encoding': "stride extract_normalise encoder threshold precision",
-        'Pooling': "pool pool_overlap pool_by pool_power flip",
-        'Classifier': "classifier svm_c gamma landmarks folds",
+        "Task": "seed train_size",
+        "Patches": "patches patch_images patch_size grayscale normalise whiten whiten_epsilon",
+        "Learning": "learner hidden solver iterations batch_size learning_rate",
+        "Encoding": "stride extract_normalise encoder threshold precision",
+        "Pooling": "pool pool_overlap pool_by pool_power flip",
+        "Classifier": "classifier svm_c gamma landmarks folds",
     }
 
     learner: str = setting(

@@ -30,7 +30,9 @@ def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
     if s.learner == "pixels" or "lbfgs" not in LEARNERS[s.learner].solvers:
         raise UsageError(f"{s.named('learner')} has no cost for {flag('check_gradient')} to check.")
     small = s.replace(hidden=min(s.hidden, 10), patches=min(s.patches, 100))
-    patches = compute(filters.sample_task(small, whole_part(small, data))).patches.astype(np.float64)
+    patches = compute(filters.sample_task(small, whole_part(small, data))).patches.astype(
+        np.float64
+    )
     learner, key = filters.learner_of(small).build(), keys(s.seed)[0]
     error = check_gradient(
         lambda params: total(learner.loss(learner.constrain(params), key, patches)),
@@ -58,8 +60,12 @@ class Features(Study[FeaturesSettings, Trained]):
     def resolve(self, s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
         return resolve.resolve(s, data)
 
-    def baselines(self, given: FeaturesSettings, resolved: FeaturesSettings) -> Mapping[str, FeaturesSettings]:
-        pixels = FeaturesSettings(learner="pixels", train_size=given.train_size, grayscale=given.grayscale, folds=1)
+    def baselines(
+        self, given: FeaturesSettings, resolved: FeaturesSettings
+    ) -> Mapping[str, FeaturesSettings]:
+        pixels = FeaturesSettings(
+            learner="pixels", train_size=given.train_size, grayscale=given.grayscale, folds=1
+        )
         return {"pixels": pixels}
 
     def plan(self, s: FeaturesSettings, data: Dataset) -> Task[Trained]:
@@ -72,9 +78,19 @@ class Features(Study[FeaturesSettings, Trained]):
         score = float(result.classifier.solution.score)
         return Scored(score if np.isfinite(score) else None, result.test_scores, data.test.y)
 
-    def describe(self, s: FeaturesSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]) -> Outcome:
-        fit, learnt, tried = result.classifier, result.learnt, recorded(result.classifier.solution.tried)
-        columns = {"cost": None, **(learnt.measures._asdict() if learnt else {}), "chosen_c": fit.solution.c}
+    def describe(
+        self, s: FeaturesSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+    ) -> Outcome:
+        fit, learnt, tried = (
+            result.classifier,
+            result.learnt,
+            recorded(result.classifier.solution.tried),
+        )
+        columns = {
+            "cost": None,
+            **(learnt.measures._asdict() if learnt else {}),
+            "chosen_c": fit.solution.c,
+        }
         columns |= {} if fit.gamma is None else {"chosen_gamma": fit.gamma}
         shown, findings = dict[str, exhibits.Exhibit](), []
         if learnt:
@@ -91,7 +107,9 @@ class Features(Study[FeaturesSettings, Trained]):
         if s.svm_c is None:
             order = np.argsort(tried["c"])
             series = {"accuracy": (tried["c"][order], tried["score"][order])}
-            shown["svm_c"] = exhibits.curves("Choosing C", "C", "held-out accuracy", series, log="x")
+            shown["svm_c"] = exhibits.curves(
+                "Choosing C", "C", "held-out accuracy", series, log="x"
+            )
         if s.gamma is None and fit.gamma in (GAMMAS[0], GAMMAS[-1]):
             findings.append(f"The best gamma, {fit.gamma}, is at the edge of those tried. Scan it.")
         own = Outcome(columns, {"learner": history, "svm": tried}, {}, shown, findings)

@@ -108,7 +108,9 @@ class Mapper(Predictor):
         outputs = in_units(scaled, w.scalings[1], self.target)
         if w.linear is not None:
             scaled = w.linear.affine(w.linear.scalings[0].rows(x))
-            outputs = outputs + w.linear_share * (in_units(scaled, w.linear.scalings[1], self.target) - outputs)
+            outputs = outputs + w.linear_share * (
+                in_units(scaled, w.linear.scalings[1], self.target) - outputs
+            )
         if w.blended is not None:
             kernel = self.form.replace(network=None), w.blended
             scaled = in_batches(_outputs, kernel, x, prepare=w.scalings[0].rows)

@@ -84,10 +84,18 @@ def conclude(
 
     metric, truth = SquaredError(), truth_of(part.validation.y)
     if weights.linear is not None and c.linear is None:
-        ends = (predictions(weights._replace(linear_share=end, blended=None)) for end in (0.0, 1.0))
-        share = choose_share(*ends, loss=lambda mixed: metric.tally(mixed, truth)[:, 0])
+        own, plain = (
+            predictions(weights._replace(linear_share=end, blended=None)) for end in (0, 1)
+        )
+        share = choose_share(own, plain, lambda mixed: metric.tally(mixed, truth)[:, 0])
         weights = weights._replace(linear_share=share)
-    return Trained(weights, status, metric.score(predictions(weights), truth), fit.history if fit else {}, chosen)
+    return Trained(
+        weights,
+        status,
+        metric.score(predictions(weights), truth),
+        fit.history if fit else {},
+        chosen,
+    )
 
 
 def form_of(s: MapSettings, schemas: Sequence[Schema]) -> Form:
@@ -96,13 +104,19 @@ def form_of(s: MapSettings, schemas: Sequence[Schema]) -> Form:
     return Form(network=network, bounded=isinstance(schemas[1], ImageSchema))
 
 
-def _kernel_task(s: MapSettings, part: Part, pairs: Task[Pairs], guide: Task[object]) -> Task[KernelFit]:
+def _kernel_task(
+    s: MapSettings, part: Part, pairs: Task[Pairs], guide: Task[object]
+) -> Task[KernelFit]:
     rows, outputs = s.labelled or len(part.train), views.widths_of(part.schemas)[1]
     width, bounded = min(s.landmarks, rows), isinstance(part.schemas[1], ImageSchema)
-    cost = Cost(40 * rows * width * outputs + 100 * width**3, 4 * (rows * (width + outputs) + 6 * width**2))
+    cost = Cost(
+        40 * rows * width * outputs + 100 * width**3, 4 * (rows * (width + outputs) + 6 * width**2)
+    )
     gammas = (s.gamma,) if s.gamma is not None else GAMMAS if len(part.validation) else (1.0,)
     fits = [
-        regression.fit_kernel_ridge(Kernel.of(s, gamma=gamma, bounded=bounded), pairs, guide, cost=cost)
+        regression.fit_kernel_ridge(
+            Kernel.of(s, gamma=gamma, bounded=bounded), pairs, guide, cost=cost
+        )
         for gamma in gammas
     ]
     return regression.choose_gamma(Nothing(), *fits)
@@ -125,12 +139,16 @@ def _pretrained(s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]]) -
     for view, width in enumerate(widths):
         cost = Cost(400 * rows * width, 8 * rows * width)
         unpaired.append(views.unpaired(View(view=view), part.task, scalings[view], cost=cost))
-        layers += pretraining.stack_tasks(s, unpaired[view], (rows, width), bounded[view], view=view, penalised=False)
+        layers += pretraining.stack_tasks(
+            s, unpaired[view], (rows, width), bounded[view], view=view, penalised=False
+        )
     stacks = stages.gather_stacks(Depth(layers=len(hidden)), *layers)
     if s.method not in CORRELATED:
         return stacks
     pairs = views.pairs_task(part, None if s.correlate_all_pairs else s.labelled, scalings)
-    objective = OBJECTIVES.choose(s.objective, s.values, components=hidden[-1], ridge=s.correlation_ridge)
+    objective = OBJECTIVES.choose(
+        s.objective, s.values, components=hidden[-1], ridge=s.correlation_ridge
+    )
     is_joint, batch = s.method == "correlated_ae", s.correlation_batch
     decoding = Decoding.of(s, bounded=bounded, corruption=s.corruption[0]) if is_joint else None
     config = Aligning.of(s, objective=objective, decoding=decoding)

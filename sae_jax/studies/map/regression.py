@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data import Split
 from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
 from sae_jax.models import encoders, networks
 from sae_jax.models.linear import Affine, ridge_path
@@ -56,7 +55,7 @@ class LinearFit(NamedTuple):
 @host_stage
 def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
     """Where a view has strays or heavy tails, held-out rows say whether to compress them."""
-    train = Split(*(array[: c.labelled] for array in vars(part.train).values()))
+    train = part.train[: c.labelled]
     splits = held_out_splits(train, part.validation)
     options = []
     for x, schema in zip(part.train.views, part.schemas, strict=True):
@@ -67,11 +66,20 @@ def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
         whole = ridge_path(first.rows(train.x), second.rows(train.y))
         if c.ridge is not None and sum(map(len, options)) == 2:
             return 0.0, LinearFit(Linear([first, second], whole(float(c.ridge))), float(c.ridge))
-        paths = [whole if fit is train else ridge_path(first.rows(fit.x), second.rows(fit.y)) for fit, _ in splits]
-        held = [(first.rows(split.x[:_SCORED_ROWS]), truth_of(split.y[:_SCORED_ROWS])) for _, split in splits]
+        paths = [
+            whole if fit is train else ridge_path(first.rows(fit.x), second.rows(fit.y))
+            for fit, _ in splits
+        ]
+        held = [
+            (first.rows(split.x[:_SCORED_ROWS]), truth_of(split.y[:_SCORED_ROWS]))
+            for _, split in splits
+        ]
 
         def error(models: list[Affine]) -> float:
-            misses = (in_units(f(x), second, part.schemas[1]) - y for f, (x, y) in zip(models, held, strict=True))
+            misses = (
+                in_units(f(x), second, part.schemas[1]) - y
+                for f, (x, y) in zip(models, held, strict=True)
+            )
             return sum(float(np.sum(miss**2, dtype=float)) for miss in misses)
 
         ridges = _RIDGES if c.ridge is None else [float(c.ridge)]
@@ -101,7 +109,10 @@ def fit_kernel_ridge(c: Kernel, pairs: Pairs, guide: KernelFit | None) -> Proces
     """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
 
     def fit() -> KernelFit:
-        gamma, form = guide.gamma if guide else jnp.asarray(c.gamma), Form(network=None, bounded=c.bounded)
+        gamma, form = (
+            guide.gamma if guide else jnp.asarray(c.gamma),
+            Form(network=None, bounded=c.bounded),
+        )
         space = kernels.nystrom(pairs.train[0], "rbf", gamma, c.landmarks)
         solve = ridge_solver(space.features, pairs.train[1])
         held_out = kernels.similarities(pairs.validation[0][:_SCORED_ROWS], "rbf", space.basis)

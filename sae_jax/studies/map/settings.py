@@ -4,7 +4,7 @@ import dataclasses
 
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.settings import setting
-from sae_jax.studies.network_settings import PretrainingSettings
+from sae_jax.studies.network_settings import TRAINING, PretrainingSettings
 
 CLOSED_FORM = ("mean", "ridge", "kernel_ridge")
 CORRELATED = ("ae_dcca", "correlated_ae")
@@ -13,14 +13,14 @@ CORRELATED = ("ae_dcca", "correlated_ae")
 @dataclasses.dataclass(frozen=True)
 class MapSettings(PretrainingSettings):
     steps = {
-        'Task': "seed train_size labelled",
-        'Model': "method layers encoder activation linear blend",
-        'Ridge methods': "ridge gamma landmarks",
-        'Pre-training': "pretrain_epochs pretrain_rate corruption tied rho beta",
-        'Correlation stage': "objective correlation_weight correlation_ridge correlation_batch "
- "correlation_steps correlation_rate correlate_all_pairs",
-        'Training': "epochs batch_size optimizer learning_rate schedule dropout input_dropout l1 l2",
-        'Loss and augmentation': "loss warp mixup",
+        "Task": "seed train_size labelled",
+        "Model": "method layers encoder activation linear blend",
+        "Ridge methods": "ridge gamma landmarks",
+        "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta",
+        "Correlation stage": "objective correlation_weight correlation_ridge correlation_batch "
+        "correlation_steps correlation_rate correlate_all_pairs",
+        "Training": TRAINING,
+        "Loss and augmentation": "loss warp mixup",
     }
 
     method: str = setting(

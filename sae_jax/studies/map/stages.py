@@ -61,14 +61,18 @@ class Aligning(Config):
 
 @kept
 @device_stage
-def align_codes(c: Aligning, stacks: Fit[Stacks], pairs: Pairs, *unpaired: jax.Array) -> Process[Fit[Stacks]]:
+def align_codes(
+    c: Aligning, stacks: Fit[Stacks], pairs: Pairs, *unpaired: jax.Array
+) -> Process[Fit[Stacks]]:
     """Raise the correlation of the autoencoders' codes."""
 
     def encode(stack: list[Params], x: jax.Array) -> jax.Array:
         return networks.encode(pretraining.encoders(stack), c.activation, x)
 
     def loss(params: Stacks, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
-        terms = c.objective.build().loss(*map(encode, params, (view[rows[0]] for view in pairs.train)))
+        terms = c.objective.build().loss(
+            *map(encode, params, (view[rows[0]] for view in pairs.train))
+        )
         if c.decoding is None:
             return terms
         rebuilt = []
@@ -133,7 +137,9 @@ def fit_network(
         if not is_off(c.mixup):
             share = c.mixup * jax.random.uniform(mix_key, (len(rows[0]), 1))
             batch = [view + share * (view[::-1] - view) for view in batch]
-        outputs, statistics = network.train(weights, statistics, batch[0], c.dropout.noise(noise_key))
+        outputs, statistics = network.train(
+            weights, statistics, batch[0], c.dropout.noise(noise_key)
+        )
         kind = "sigmoid_squared" if c.form.bounded and c.loss == "squared" else c.loss
         return {"prediction": networks.output_loss(kind, outputs, batch[1]).mean()}, statistics
 
@@ -142,7 +148,9 @@ def fit_network(
 
     return training.train(
         c.optimising,
-        Problem(init, step, lambda weights, statistics: Mapping(weights.with_statistics(statistics))),
+        Problem(
+            init, step, lambda weights, statistics: Mapping(weights.with_statistics(statistics))
+        ),
         [Stream(len(pairs.train[0]), c.optimising.batch_size)],
         score=score if len(pairs.validation[0]) else None,
         guide=guide,

@@ -34,7 +34,9 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
         return s
     images = [isinstance(schema, ImageSchema) for schema in data.schemas]
     if s.loss == "cross_entropy" and not images[1]:
-        raise UsageError(f"{s.named('loss')} needs a second view of images. Use {flag('loss')}=squared.")
+        raise UsageError(
+            f"{s.named('loss')} needs a second view of images. Use {flag('loss')}=squared."
+        )
     width = training.default_width(max(views.widths_of(data.schemas)))
     code = max(1, min(100, pairs // 10)) if s.method in CORRELATED else width
     s = s.fill(
@@ -44,10 +46,14 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
     )
     s = s.fill(epochs=training.epochs_for(pairs, known(s.batch_size), steps=3000, least=40))
     # Few pairs want strong warps, many want faint ones, and a table cannot have any.
-    s = s.fill(warp=round(1.2 * (1000 / max(pairs, 1000)) ** 0.3, 2) * views.are_halves(data.schemas))
+    s = s.fill(
+        warp=round(1.2 * (1000 / max(pairs, 1000)) ** 0.3, 2) * views.are_halves(data.schemas)
+    )
     if s.method in CORRELATED:
         seen = rows if s.correlate_all_pairs else pairs
-        views.check_correlation_batch("correlation_batch", s.correlation_batch, seen, known(s.layers)[-1])
+        views.check_correlation_batch(
+            "correlation_batch", s.correlation_batch, seen, known(s.layers)[-1]
+        )
     return pretraining.resolve_pretraining(s, rows, used=s.method != "mlp")
 
 
@@ -59,10 +65,16 @@ def _in_columns(values: np.ndarray, own: Schema, wanted: Schema) -> np.ndarray:
     return np.pad(values, ((0, 0), (0, 1)))[:, [places.get(name, -1) for name in wanted.names]]
 
 
-def _scatter(schema: TableSchema, weights: Weights, truth: np.ndarray, guess: np.ndarray) -> exhibits.Exhibit:
+def _scatter(
+    schema: TableSchema, weights: Weights, truth: np.ndarray, guess: np.ndarray
+) -> exhibits.Exhibit:
     step, one = -(-len(truth) // _SHOWN_POINTS), len(schema.names) == 1
-    truth, guess = (y[::step] if one else weights.scalings[1].rows(y[::step]) for y in (truth, guess))
-    series = {name: (truth[:, c], guess[:, c]) for c, name in enumerate(schema.names[:_SHOWN_COLUMNS])}
+    truth, guess = (
+        y[::step] if one else weights.scalings[1].rows(y[::step]) for y in (truth, guess)
+    )
+    series = {
+        name: (truth[:, c], guess[:, c]) for c, name in enumerate(schema.names[:_SHOWN_COLUMNS])
+    }
     title = "Predictions" if one else "Predictions, standardised"
     return exhibits.curves(title, "truth", "prediction", series, dots=True)
 
@@ -70,12 +82,17 @@ def _scatter(schema: TableSchema, weights: Weights, truth: np.ndarray, guess: np
 def _pictures(weights: Weights, scored: Scored, data: Dataset) -> exhibits.Exhibit:
     (x, y), (first, second) = (view[:_SHOWN_EXAMPLES] for view in data.test.views), weights.scalings
     guess = scored.outputs[: len(y)] * (255 if y.dtype == np.uint8 else 1)
-    rows = {"prediction": second.rows(guess).reshape(y.shape), "truth": second.rows(y).reshape(y.shape)}
+    rows = {
+        "prediction": second.rows(guess).reshape(y.shape),
+        "truth": second.rows(y).reshape(y.shape),
+    }
     if x.ndim == 4 and x.shape[1::2] == y.shape[1::2]:
         given = first.rows(x).reshape(x.shape)
         rows = {"input": np.full_like(rows["truth"], 0.5)} | rows
         rows = {name: np.concatenate([given, row], axis=2) for name, row in rows.items()}
-    return exhibits.tiles("Predictions", np.concatenate([*rows.values()]), rows=[*rows], compare=True)
+    return exhibits.tiles(
+        "Predictions", np.concatenate([*rows.values()]), rows=[*rows], compare=True
+    )
 
 
 class Map(Study[MapSettings, Trained]):
@@ -94,7 +111,11 @@ class Map(Study[MapSettings, Trained]):
         return _resolve(s, data)
 
     def baselines(self, given: MapSettings, resolved: MapSettings) -> Mapping[str, MapSettings]:
-        return {"ridge": MapSettings(method="ridge", train_size=given.train_size, labelled=given.labelled)}
+        return {
+            "ridge": MapSettings(
+                method="ridge", train_size=given.train_size, labelled=given.labelled
+            )
+        }
 
     def plan(self, s: MapSettings, data: Dataset) -> Task[Trained]:
         return plan.plan(s, data)
@@ -105,20 +126,33 @@ class Map(Study[MapSettings, Trained]):
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
         return Scored(result.validation, outputs_of(predictor, data.test.x), truth_of(data.test.y))
 
-    def describe(self, s: MapSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]) -> Outcome:
+    def describe(
+        self, s: MapSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+    ) -> Outcome:
         target, weights = data.schemas[1], result.weights
-        guess = held_out.joined(lambda scored, fold: _in_columns(scored.outputs, fold.schemas[1], target))
+        guess = held_out.joined(
+            lambda scored, fold: _in_columns(scored.outputs, fold.schemas[1], target)
+        )
         if isinstance(target, TableSchema):
-            truth = held_out.joined(lambda scored, fold: _in_columns(scored.truth, fold.schemas[1], target))
+            truth = held_out.joined(
+                lambda scored, fold: _in_columns(scored.truth, fold.schemas[1], target)
+            )
             comparison = _scatter(target, weights, truth, guess)
         else:
             comparison = _pictures(weights, *held_out.parts[0][:2])
         is_bytes = isinstance(target, ImageSchema) and target.bytes
         units = 1.0 if is_bytes else float(weights.scalings[1].scale.max()) ** 2
-        shown = {"predictions": comparison, **training.learning_curves(result.history, "MSE", -units)}
+        shown = {
+            "predictions": comparison,
+            **training.learning_curves(result.history, "MSE", -units),
+        }
         saw_all = s.correlate_all_pairs and s.method in CORRELATED
-        findings = ["The correlation stage saw every training pair, not only the labelled ones."] * saw_all
-        columns = result.chosen | {"linear_share": 1.0 if s.method == "ridge" else weights.linear_share}
+        findings = [
+            "The correlation stage saw every training pair, not only the labelled ones."
+        ] * saw_all
+        columns = result.chosen | {
+            "linear_share": 1.0 if s.method == "ridge" else weights.linear_share
+        }
         return Outcome(columns, recorded(result.history), {"predictions": guess}, shown, findings)
 
 
