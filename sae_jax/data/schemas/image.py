@@ -48,7 +48,8 @@ class ImageSchema:
         if x.shape[1:] not in (self.shape, self.image):
             raise UsageError(
                 f"This model takes an array of shape (n, {', '.join(map(str, self.shape))}), one "
-                f"example a row, but the input has shape {x.shape}."
+                f"example a row, but the input has shape {x.shape}. The last number counts "
+                "colours, bands or pages."
             )
         check_finite(x, "The input")
         if self.bytes and x.dtype != np.uint8:
