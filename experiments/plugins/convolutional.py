@@ -18,5 +18,5 @@ class Convolutional(nn.Module):
     def __call__(self, images: jax.Array, training: bool) -> jax.Array:
         for depth, width in enumerate(self.channels):
             images = nn.Conv(width, (3, 3), strides=2 if depth else 1, use_bias=False)(images)
-            images = nn.silu(nn.BatchNorm(not training, momentum=0.9)(images))
+            images = nn.relu(nn.BatchNorm(not training, momentum=0.9)(images))
         return images

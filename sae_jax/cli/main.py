@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 import sae_jax
@@ -26,6 +27,10 @@ def _usage() -> str:
     )
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"sae-jax: {message}", file=sys.stderr)
+
+
 def _dispatch(command: str, arguments: Sequence[str]) -> int:
     if command in {*_HELP_FLAGS, "help", "--version"}:
         print(f"sae-jax {sae_jax.__version__}" if command == "--version" else _usage())
@@ -45,7 +50,8 @@ def execute(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
     command, *rest = arguments or ["--help"]
     try:
-        with naming_flags():
+        with naming_flags(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             return _dispatch(command, rest)
     except UsageError as error:
         print(f"sae-jax: {error}", file=sys.stderr)

@@ -1,15 +1,19 @@
 """How many trials run at once, from the backend and the free memory."""
 
+import contextlib
+import functools
 import os
 from pathlib import Path
 
 import jax
 import psutil
+import threadpoolctl
 
 from sae_jax.engine.programs import Layout
 from sae_jax.ops.compiler import cores, devices, on_cpu
 
 _MOST_LANES = 64
+_THREADED_FLOPS = 5e10
 _HEADROOM = 0.5
 """The share of free memory that a chunk plans to fill, since a task's estimate is rough."""
 
@@ -60,6 +64,14 @@ def layout_for(trials: int, widest: int) -> Layout:
 def side_by_side(task_memory: float, layout: Layout) -> int:
     """Chunks to run at once, in threads: a small trial cannot keep several cores busy."""
     return min(cores(), _fitting(task_memory)) if on_cpu() and layout.width == 1 else 1
+
+
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
+
+
+def blas_threads(flops: float) -> contextlib.AbstractContextManager[object]:
+    """On a busy machine, small NumPy products wait far longer for threads than they compute."""
+    return _thread_pools().limit(limits=1 if flops < _THREADED_FLOPS else None, user_api="blas")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -207,7 +207,8 @@ class Scheduler(Generic[R]):
         report(0.0)
         started = time.monotonic()
         inputs = [self._record(parent).result for parent in task.inputs]
-        result = task.stage.function(task.config, report, *inputs)
+        with placement.blas_threads(task.cost.flops):
+            result = task.stage.function(task.config, report, *inputs)
         self._finish(task, jax.block_until_ready(result), time.monotonic() - started)
 
     def _run_chunks(self, chunks: list[Chunk]) -> None:

@@ -55,6 +55,11 @@ def _along(x: np.ndarray, own: Spectrum) -> np.ndarray:
     return (x - own.mean) @ own.axes
 
 
+def narrowed(x: np.ndarray) -> np.ndarray:
+    """The rows in no more columns than there are rows. No penalised fit can tell the difference."""
+    return _along(x, spectrum(x)).astype(x.dtype) if x.shape[1] > len(x) else x
+
+
 def _cross(x: np.ndarray, own: Spectrum, y: np.ndarray) -> np.ndarray:
     """The covariance of the principal components of `x` with `y`."""
     if x.shape[1] > len(x):

@@ -65,12 +65,15 @@ def host_generator(seed: int, purpose: str = "") -> np.random.Generator:
     return np.random.default_rng([seed, *purpose.encode()])
 
 
-def shuffled(key: jax.Array, epoch: jax.Array, position: jax.Array, size: int) -> jax.Array:
+def shuffled(
+    key: jax.Array, epoch: jax.Array, position: jax.Array, size: int | jax.Array
+) -> jax.Array:
     """The element at each `position` of that `epoch`'s random permutation of `range(size)`.
 
     This is the swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). It needs no sort and no
     table, so any step of any epoch can be computed directly.
     """
+    size = size if isinstance(size, int) else size.astype(jnp.uint32)
     epoch_bits = _hash(jax.random.bits(key, (2,), jnp.uint32), epoch)
 
     def swap(turn: jax.Array, index: jax.Array) -> jax.Array:

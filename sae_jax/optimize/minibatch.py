@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from sae_jax.ops.compiler import on_cpu
 from sae_jax.ops.random import shuffled
 from sae_jax.optimize.process import (
     ROUND_FLOPS,
@@ -46,6 +47,8 @@ class Stream(NamedTuple):
 
     examples: int
     batch_size: int
+    available: jax.Array | None = None
+    """Draw from only this many rows, in as many steps. Sets of many sizes then share a program."""
 
     @property
     def batch(self) -> int:
@@ -56,6 +59,9 @@ class Stream(NamedTuple):
         return self.examples // self.batch
 
     def rows(self, key: jax.Array, steps: jax.Array) -> jax.Array:
+        if self.available is not None:
+            places = steps[:, None] * self.batch + jnp.arange(self.batch)
+            return shuffled(key, *jnp.divmod(places, self.available), self.available)
         epoch, step = jnp.divmod(steps[:, None], self.steps_per_epoch)
         return shuffled(key, epoch, step * self.batch + jnp.arange(self.batch), self.examples)
 
@@ -188,13 +194,18 @@ def minimise(
     on a tie; without `score`, the last. `until` ends training at that share of the schedule.
     """
     step_key, *stream_keys = jax.random.split(keys[1], 1 + len(schedule.streams))
-    period, per_round, per_check = schedule.period, schedule.round_steps, schedule.points_per_check
-    rounds_per_check = -(-period // per_round)
+    period, per_check = schedule.period, schedule.points_per_check
     check_steps = jnp.minimum(jnp.arange(1, schedule.checks + 1) * period, schedule.steps)
     last_check = jnp.maximum(jnp.round(jnp.asarray(until) * schedule.checks), 1).astype(int) - 1
     shapes = jax.eval_shape(problem.init, keys[0])
     no_rows = [jnp.zeros(stream.batch, jnp.int32) for stream in schedule.streams]
-    names = list(jax.eval_shape(problem.step, *shapes, step_key, no_rows)[0])
+    program, (names, _) = jax.make_jaxpr(problem.step, return_shape=True)(
+        *shapes, step_key, no_rows
+    )
+    # Inside a loop, XLA's CPU backend takes ten times as long over a convolution's gradient.
+    is_looped = not (on_cpu() and "conv_general_dilated" in str(program))
+    per_round = schedule.round_steps if is_looped else 1
+    rounds_per_check = -(-period // per_round)
 
     def begin() -> State[P, S, R]:
         (params, state), zero = problem.init(keys[0]), jnp.zeros(())
@@ -230,6 +241,8 @@ def minimise(
                 jax.lax.dynamic_update_index_in_dim(now.sums, sums, points[index], 0),
             )
 
+        if not is_looped:
+            return step(jnp.int32(0), moving)
         return jax.lax.fori_loop(0, per_round if schedule.even else stop - first, step, moving)
 
     def check(state: State[P, S, R], number: jax.Array) -> State[P, S, R]:

@@ -89,6 +89,8 @@ def gain_text(results: Results, verdict: Verdict) -> str:
     if verdict.gain is None or verdict.setting.baseline is None:
         return ""
     gain, name = verdict.gain, f"the baseline ({verdict.setting.baseline.first['name']})"
+    if gain.low == gain.high == 0:
+        return f"It scores exactly as {name} does."
     interval = interval_text(results, gain.low, gain.high)
     size = f"the gain is {results.metric.show(gain.value)}"
     size += f", with a 95% interval of {interval}" if interval else ""

@@ -4,19 +4,66 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema, Split
 from sae_jax.engine.tasks import Task, given, host_stage
 from sae_jax.errors import UsageError, flag
+from sae_jax.models.linear import narrowed
 from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling, between, fit_scaling
+from sae_jax.optimize.minibatch import Stream
 from sae_jax.settings import Config, Settings
 
 M = TypeVar("M")
 _FEW_VALIDATION_ROWS = 200
+_FEWEST_TO_CHOOSE = 30
+"""Validation rows. With fewer, the last epoch is a better bet than any that they would choose."""
+_PADDED_ROWS = 5000
 _INNER_FOLDS = 5
 _PATIENCE = 3
+
+
+class Room(NamedTuple):
+    """The sizes that a small set's arrays are padded to, so that all its fits share a program."""
+
+    rows: int
+    labels: int
+
+
+class Rows(NamedTuple):
+    """An array whose first `real` rows are followed by repeats of them."""
+
+    values: jax.Array
+    real: jax.Array | None = None
+
+    @classmethod
+    def padded(cls, values: np.ndarray, room: int | None) -> "Rows":
+        if room is None:
+            return cls(jax.device_put(values))
+        repeated = np.resize(values, (max(room, len(values)), *values.shape[1:]))
+        return cls(*jax.device_put((repeated, np.int32(len(values)))))
+
+    def stream(self, batch_size: int) -> Stream:
+        return Stream(len(self.values), batch_size, self.real)
+
+    def mean(self, each: jax.Array) -> jax.Array:
+        """Of one value a row, over the real rows; 0 if there are none."""
+        if self.real is None:
+            return each.mean(dtype=float)
+        return jnp.sum(each, where=jnp.arange(len(each)) < self.real) / jnp.maximum(self.real, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold(Dataset):
+    whole: Split | None = None
+    """Every row of the set."""
+
+
+def folds_of(data: Dataset) -> list[Fold]:
+    return [Fold(**vars(fold), whole=data.train) for fold in data.folds]
 
 
 class Part(NamedTuple):
@@ -26,6 +73,9 @@ class Part(NamedTuple):
     validation: Split
     schemas: tuple[Schema, ...]
     name: str
+    is_refitted: bool = False
+    """Whether it is one of the two parts of small data."""
+    room: Room | None = None
 
     @property
     def task(self) -> Task["Part"]:
@@ -49,21 +99,34 @@ def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, P
     if data.folds:  # Every row is in `train`, so the first fold's test rows validate.
         held = np.isin(data.train.groups, data.folds[0].test.groups)
         known = held & (data.train.y != UNLABELLED) if data.classes else held
-        splits = {"train": data.train[~held], "validation": data.train[known]}
-        first = whole_part(s, dataclasses.replace(data, **splits))  # type: ignore[arg-type]
-        is_limited = limited or s.train_size is not None
-        return first, None if is_limited else whole_part(s, data)
-    first = whole_part(s, data)
-    if limited or s.train_size is not None or not is_small(data):
+        choosing = dataclasses.replace(data, train=data.train[~held], validation=data.train[known])
+        first, both = whole_part(s, choosing), data.train
+    else:
+        first = whole_part(s, data)
+        if limited or s.train_size is not None or not is_small(data):
+            return first, None
+        both = data.train.joined(data.validation)
+    if limited or s.train_size is not None:
         return first, None
-    both = data.train.joined(data.validation)
-    return first, Part(both, both[:0], data.schemas, f"{first.name}, together")
+    whole = data.whole if isinstance(data, Fold) and data.whole else both
+    labels = int(np.sum(whole.y != UNLABELLED)) if data.classes else len(whole)
+    room = Room(len(whole), labels) if len(whole) <= _PADDED_ROWS else None
+    return first._replace(is_refitted=True, room=room), Part(
+        both, both[:0], data.schemas, f"{first.name}, together", True, room
+    )
+
+
+def validation_rows(part: Part, values: np.ndarray) -> Rows:
+    """Of the validation split, for choosing an epoch by."""
+    if part.is_refitted and len(values) < _FEWEST_TO_CHOOSE:
+        values = values[:0]
+    return Rows.padded(values, part.room.labels // 3 if part.room else None)
 
 
 def is_small(data: Dataset) -> bool:
     """Whether the validation rows are too few to spare, and were not set aside by the user."""
     is_spare = 0 < len(data.validation) < _FEW_VALIDATION_ROWS and not data.validation_given
-    return is_spare or bool(data.folds)
+    return is_spare or bool(data.folds) or isinstance(data, Fold)
 
 
 def smallest(data: Dataset) -> Dataset:
@@ -122,10 +185,14 @@ def choose_share(
 
 
 def held_out_splits(train: Split, validation: Split) -> list[tuple[Split, Split]]:
-    """What to fit on and what to score: the validation rows, or else folds of the training rows."""
+    """What a linear model fits and is scored on: the validation rows, or else inner folds.
+
+    `x` is scaled already.
+    """
     if len(validation) > 1:
         return [(train, validation)]
     folds = inner_folds(train.groups if len(np.unique(train.groups)) > 1 else np.arange(len(train)))
+    train = dataclasses.replace(train, x=narrowed(train.x))
     return [(train[folds != k], train[folds == k]) for k in np.unique(folds)]
 
 

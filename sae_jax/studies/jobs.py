@@ -11,6 +11,7 @@ from sae_jax.engine.scheduler import Plan
 from sae_jax.engine.tasks import digest, walk
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings import Settings, Value
+from sae_jax.studies.holdout import folds_of
 from sae_jax.studies.study import AnyStudy, Trained
 
 _BASELINE_FACTOR, _CHEAP_FLOPS = 5, 2e12
@@ -57,7 +58,7 @@ class Job:
 def planned(study: AnyStudy, asked: Asked, data: Dataset, memory: float) -> Trial:
     """A trial with its tasks, unless they cannot fit in `memory`."""
     settings = study.resolve(asked.settings, data)
-    plan = [study.plan(settings, fold) for fold in (data, *data.folds)]
+    plan = [study.plan(settings, fold) for fold in (data, *folds_of(data))]
     largest = max(walk(plan), key=lambda task: task.cost.memory)
     if largest.cost.memory > memory:
         *others, last = map(flag, study.sizes)

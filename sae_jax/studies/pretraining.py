@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
-import numpy as np
 
 from sae_jax.engine.tasks import Cost, Task, device_stage, kept
 from sae_jax.errors import UsageError, flag
@@ -13,10 +12,11 @@ from sae_jax.models.autoencoder import Params
 from sae_jax.ops.blocks import block_rows, map_blocks
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import mask_out
-from sae_jax.optimize.minibatch import Stream, stateless
+from sae_jax.optimize.minibatch import stateless
 from sae_jax.optimize.process import Fit, Process, Terms, once
 from sae_jax.settings import Config, Scalar, known, traced
 from sae_jax.studies import training
+from sae_jax.studies.holdout import Rows
 from sae_jax.studies.network_settings import PretrainingSettings
 from sae_jax.studies.training import Optimising, floats
 
@@ -53,7 +53,9 @@ class Pretraining(Config):
 
 @kept
 @device_stage
-def pretrain(c: Pretraining, x: jax.Array) -> Process[Fit[Params]]:
+def pretrain(c: Pretraining, examples: Rows) -> Process[Fit[Params]]:
+    x = examples.values
+
     def init(key: jax.Array) -> Params:
         return autoencoder.init_autoencoder(
             key, x.shape[1], c.width, tied=c.tied, start_for=c.activation
@@ -68,7 +70,7 @@ def pretrain(c: Pretraining, x: jax.Array) -> Process[Fit[Params]]:
             return terms
         return terms | {"sparsity": c.beta * autoencoder.sparsity(params, corrupted, codes, c.rho)}
 
-    stream = Stream(len(x), c.optimising.batch_size)
+    stream = examples.stream(c.optimising.batch_size)
     return training.train(c.optimising, stateless(init, loss), [stream], purpose=c.purpose)
 
 
@@ -77,16 +79,17 @@ class Units(Config):
 
 
 @device_stage
-def encode(c: Units, x: jax.Array, below: Fit[Params]) -> Process[jax.Array]:
+def encode(c: Units, examples: Rows, below: Fit[Params]) -> Process[Rows]:
     def codes(block: jax.Array) -> jax.Array:
         return networks.encode([below.params["encoder"]], c.activation, floats(block))
 
-    return once(lambda: map_blocks(codes, x, block_rows(x.shape[1])))
+    x = examples.values
+    return once(lambda: Rows(map_blocks(codes, x, block_rows(x.shape[1])), examples.real))
 
 
 def stack_tasks(
     s: PretrainingSettings,
-    examples: Task[np.ndarray | jax.Array],
+    examples: Task[Rows],
     shape: tuple[int, int],
     bounded: bool,
     *,

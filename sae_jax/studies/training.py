@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from sae_jax.engine.tasks import Cost
@@ -22,6 +23,7 @@ from sae_jax.studies.network_settings import NetworkSettings
 P = TypeVar("P")
 S = TypeVar("S")
 R = TypeVar("R")
+_FEW_ROWS = 800
 _STEP_OVERHEAD_ROWS = 40
 """A step reads and writes every weight, which takes as long as this many more examples would."""
 
@@ -69,9 +71,9 @@ def train(
     *,
     purpose: int = 0,
     score: Callable[[R], jax.Array] | None = None,
-    guide: Fit[R] | None = None,
+    until: Scalar = 1.0,
 ) -> Process[Fit[R]]:
-    """Minibatch training, which stops at the epoch that `guide` chose on fewer rows."""
+    """Minibatch training, which stops at the share `until` of its epochs."""
     both = keys(config.seed, purpose)
     params, _ = jax.eval_shape(problem.init, both[0])
     weights = sum(leaf.size for leaf in jax.tree.leaves(params))
@@ -82,8 +84,14 @@ def train(
         minibatch.optimizer(config.optimizer, config.learning_rate, config.schedule, steps),
     )
     schedule = minibatch.Schedule(tuple(streams), steps, flops)
-    until = 1.0 if guide is None else known(guide.epoch) / config.epochs
     return minibatch.minimise(problem, optimizer, schedule, both, score=score, until=until)
+
+
+def chosen_share(guide: Fit[R] | None) -> Scalar:
+    """The share of its epochs that an earlier fit, on fewer rows, chose to train for."""
+    if guide is None or guide.epoch is None:
+        return 1.0
+    return guide.epoch / guide.history["epoch"][-1]
 
 
 def step_flops(weights: int, batch: int) -> float:
@@ -101,7 +109,8 @@ def cost(widths: Sequence[int], rows: int, batch: int, epochs: int, copies: int 
 
 
 def epochs_for(rows: int, batch: int, steps: int, least: int) -> int:
-    """Enough epochs for about `steps` steps."""
+    """Enough epochs for about `steps` steps, or for half as many on a few hundred rows."""
+    steps = steps // 2 if rows < _FEW_ROWS else steps
     return max(least, math.ceil(steps / max(1, rows // batch)))
 
 
@@ -115,7 +124,7 @@ def learning_curves(history: History, score: str, factor: float = 1) -> dict[str
     curves, shown = recorded(history), dict[str, exhibits.Exhibit]()
     if curves:
         shown["loss"] = exhibits.losses("Training loss", curves)
-    if "score" in curves:
+    if "score" in curves and np.nansum(np.abs(curves["score"])):
         series = {"validation": (curves["epoch"], factor * curves["score"])}
         shown["learning_curve"] = exhibits.curves(
             "Learning curve", "epoch", f"validation {score}", series

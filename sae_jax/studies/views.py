@@ -15,7 +15,7 @@ from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.warps import warp
 from sae_jax.settings import Config, Scalar, traced
-from sae_jax.studies.holdout import Part, View, compact_rows
+from sae_jax.studies.holdout import Part, Rows, View, compact_rows, validation_rows
 
 
 class Pairs(NamedTuple):
@@ -25,35 +25,51 @@ class Pairs(NamedTuple):
     validation: list[jax.Array]
     units: jax.Array
     """Each target column's scale, as a share of the largest."""
+    real: jax.Array | None
+    """How many training pairs are not padding."""
+    real_validation: jax.Array | None
 
 
 class FirstPairs(Config):
     count: int | None
+    padded: bool
 
 
 @host_stage
 def pairs(c: FirstPairs, _: Report, part: Part, *scalings: Scaling) -> Pairs:
-    def scaled(views: Sequence[np.ndarray], count: int | None) -> list[jax.Array]:
-        return [jax.device_put(f.rows(v[:count])) for v, f in zip(views, scalings, strict=True)]
-
+    room = part.room.rows if part.room and c.padded else None
+    train, held_out = [], []
+    for view, scaling in enumerate(scalings):
+        train.append(Rows.padded(scaling.rows(part.train.views[view][: c.count]), room))
+        rows = scaling.rows(part.validation.views[view])
+        held_out.append(validation_rows(part, rows) if c.padded else Rows.padded(rows, None))
     units = jax.device_put(scalings[1].scale / scalings[1].scale.max())
-    return Pairs(scaled(part.train.views, c.count), scaled(part.validation.views, None), units)
+    views = ([rows.values for rows in split] for split in (train, held_out))
+    return Pairs(next(views), next(views), units, train[0].real, held_out[0].real)
 
 
 @host_stage
-def unpaired(c: View, _: Report, part: Part, scaling: Scaling) -> np.ndarray:
+def unpaired(c: View, _: Report, part: Part, scaling: Scaling) -> Rows:
     """One view's examples, sorted by their bytes, so that nothing of their pairing is left."""
     flat = np.ascontiguousarray(part.train.views[c.view]).reshape(len(part.train), -1)
-    return compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
+    rows = compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
+    return Rows.padded(rows, part.room.rows if part.room else None)
 
 
 def widths_of(schemas: Sequence[Schema]) -> list[int]:
     return [math.prod(schema.shape) for schema in schemas]
 
 
-def pairs_task(part: Part, count: int | None, scalings: Sequence[Task[Scaling]]) -> Task[Pairs]:
+def pairs_task(
+    part: Part, count: int | None, scalings: Sequence[Task[Scaling]], *, padded: bool = False
+) -> Task[Pairs]:
     size = ((count or len(part.train)) + len(part.validation)) * sum(widths_of(part.schemas))
-    return pairs(FirstPairs(count=count), part.task, *scalings, cost=Cost(400 * size, 8 * size))
+    return pairs(
+        FirstPairs(count=count, padded=padded),
+        part.task,
+        *scalings,
+        cost=Cost(400 * size, 8 * size),
+    )
 
 
 def check_correlation_batch(name: str, batch: int, rows: int, width: int) -> None:

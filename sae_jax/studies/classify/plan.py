@@ -28,13 +28,10 @@ from sae_jax.studies.classify.stages import (
     FirstLabels,
     Logistic,
 )
-from sae_jax.studies.holdout import Part, View, choose_share, parts, scale
+from sae_jax.studies.holdout import Part, Rows, View, choose_share, parts, scale
 from sae_jax.studies.model import outputs_of
 from sae_jax.studies.study import Predictor
 from sae_jax.studies.training import Dropout, Optimising
-
-_FEWEST_TO_CHOOSE = 30
-"""Validation labels. With fewer, the last epoch is a better bet than any that they would choose."""
 
 
 class Weights(NamedTuple):
@@ -139,12 +136,13 @@ def _network_task(
     part: Part,
     network: Network,
     inputs: tuple[Task[object], ...],
-    chosen_by: str | None,
 ) -> Task[Fit[encoders.Weights]]:
     optimising, widths = Optimising.of(s), [math.prod(network.shape), *network.widths]
     if s.method == "stacked" and s.penalise == "autoencoder":
         optimising = optimising.replace(l1=0.0, l2=0.0)
-    classifying = Classifying.of(s, network=network, optimising=optimising, chosen_by=chosen_by)
+    classifying = Classifying.of(
+        s, network=network, optimising=optimising, by_loss=part.is_refitted
+    )
     length = optimising.batch_size, optimising.epochs
     if s.method == "ladder":
         cost = training.cost(widths, len(part.train), *length, copies=3)
@@ -161,7 +159,7 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
     width, network = math.prod(schema.shape), network_of(s, schema.shape, len(data.classes))
     scaling, labels = scale(View(), first.task), FirstLabels.of(s, classes=len(data.classes))
 
-    def examples(part: Part) -> Task[np.ndarray]:
+    def examples(part: Part) -> Task[Rows]:
         cost = Cost(400 * part.train.x.size, 2 * part.train.x.nbytes)
         return stages.examples(Nothing(), part.task, scaling, cost=cost)
 
@@ -171,12 +169,12 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
         shape = len(first.train), width
         stack = pretraining.stack_tasks(s, examples(first), shape, bounded, penalised=penalised)
 
-    def fitted(part: Part, guide: Task[object], chosen_by: str | None) -> Task[object]:
+    def fitted(part: Part, guide: Task[object]) -> Task[object]:
         if network is None:
             return nothing
-        known_labels = stages.labels(labels, part.task, scaling)
-        inputs = examples(part), known_labels, guide, *stack
-        return _network_task(s, part, network, inputs, chosen_by)
+        known_labels = stages.labels(labels, part.task, scaling, guide)
+        inputs = examples(part), known_labels, *stack
+        return _network_task(s, part, network, inputs)
 
     def concluded(part: Part, fit: Task[object], chosen: Task[object]) -> Task[Trained]:
         rows, logistic = len(labels.rows(part.train)), nothing
@@ -187,8 +185,6 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
         config = Concluding(network=network, linear=s.linear if network else 1.0, labels=labels)
         return conclude(config, part.task, scaling, fit, logistic, chosen, *stack)
 
-    if together is None:
-        fit = fitted(first, nothing, "accuracy" if len(first.validation) else None)
-        return concluded(first, fit, nothing)
-    fit = fitted(first, nothing, "loss" if len(first.validation) >= _FEWEST_TO_CHOOSE else None)
-    return concluded(together, fitted(together, fit, None), concluded(first, fit, nothing))
+    fit = fitted(first, nothing)
+    chosen = concluded(first, fit, nothing)
+    return chosen if together is None else concluded(together, fitted(together, fit), chosen)

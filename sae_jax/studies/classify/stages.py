@@ -1,8 +1,9 @@
 """The stages that train a classifier."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,18 @@ from sae_jax.optimize.minibatch import Problem, Stream, stateless
 from sae_jax.optimize.process import Fit, Process, Terms
 from sae_jax.settings import Config, Scalar, traced
 from sae_jax.studies import pretraining, training
-from sae_jax.studies.holdout import Part, choose_penalty, compact_rows, held_out_splits
+from sae_jax.studies.holdout import (
+    Part,
+    Rows,
+    choose_penalty,
+    compact_rows,
+    held_out_splits,
+    validation_rows,
+)
 from sae_jax.studies.training import Dropout, Optimising, floats
 
+P = TypeVar("P")
+S = TypeVar("S")
 _NORMALISING_ROWS = 4096
 _RIDGES = tuple(np.logspace(1, -6, 15))
 
@@ -34,10 +44,12 @@ _RIDGES = tuple(np.logspace(1, -6, 15))
 class Labels(NamedTuple):
     """The only labels that reach training: the first `labelled`, and the validation split's."""
 
-    rows: np.ndarray | jax.Array
-    y: np.ndarray | jax.Array
-    validation_x: np.ndarray | jax.Array
-    validation_y: np.ndarray | jax.Array
+    rows: Rows
+    y: jax.Array
+    validation_x: jax.Array
+    validation_y: Rows
+    until: jax.Array
+    """The share of the epochs to train for."""
 
 
 class FirstLabels(Config):
@@ -49,14 +61,22 @@ class FirstLabels(Config):
 
 
 @host_stage
-def examples(_: Nothing, __: Report, part: Part, scaling: Scaling) -> np.ndarray:
-    return compact_rows(part.train.x, scaling)
+def examples(_: Nothing, __: Report, part: Part, scaling: Scaling) -> Rows:
+    return Rows.padded(compact_rows(part.train.x, scaling), part.room.rows if part.room else None)
 
 
 @host_stage
-def labels(c: FirstLabels, _: Report, part: Part, scaling: Scaling) -> Labels:
-    rows, validation = c.rows(part.train), part.validation
-    return Labels(rows, part.train.y[rows], scaling.rows(validation.x), validation.y)
+def labels(
+    c: FirstLabels, _: Report, part: Part, scaling: Scaling, guide: Fit[Weights] | None
+) -> Labels:
+    rows = Rows.padded(c.rows(part.train), part.room.labels if part.room else None)
+    x, y = (
+        validation_rows(part, view) for view in (scaling.rows(part.validation.x), part.validation.y)
+    )
+    y_train, until = jax.device_put(
+        (part.train.y[rows.values], np.float32(training.chosen_share(guide)))
+    )
+    return Labels(rows, y_train, x.values, y, until)
 
 
 def cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -75,9 +95,7 @@ def fit_logistic(c: FirstLabels, report: Report, part: Part, scaling: Scaling) -
     """Logistic regression, with the ridge that gives the least held-out cross-entropy."""
 
     def scaled(split: Split, rows: np.ndarray | slice) -> Split:
-        return Split(
-            scaling.rows(split.x[rows]), split.y[rows], split.ids[rows], split.groups[rows]
-        )
+        return dataclasses.replace(split[rows], x=scaling.rows(split.x[rows]))
 
     train = scaled(part.train, c.rows(part.train))
     splits = held_out_splits(train, scaled(part.validation, slice(None)))
@@ -96,27 +114,27 @@ class Classifying(Config):
     network: Network
     optimising: Optimising
     loss: str
-    chosen_by: str | None
-    """`accuracy`, or `loss` where too few rows validate for that; None keeps the last epoch."""
+    by_loss: bool
+    """Whether the validation loss chooses the epoch, since too few rows validate for accuracy."""
 
-    def class_loss(self, logits: jax.Array, y: jax.Array) -> jax.Array:
+    def class_losses(self, logits: jax.Array, y: jax.Array) -> jax.Array:
         targets = jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype)
         if self.loss == "squared":
-            return jnp.sum((jax.nn.softmax(logits) - targets) ** 2) / len(y)
-        return optax.softmax_cross_entropy(logits, targets).mean()
+            return jnp.sum((jax.nn.softmax(logits) - targets) ** 2, axis=1)
+        return optax.softmax_cross_entropy(logits, targets)
 
-    def scorer(self, known: Labels) -> Callable[[Weights], jax.Array] | None:
+    def train(
+        self, problem: Problem[P, S, Weights], streams: list[Stream], known: Labels
+    ) -> Process[Fit[Weights]]:
         def score(weights: Weights) -> jax.Array:
-            forward, y = (
-                functools.partial(self.network.outputs, weights),
-                jnp.asarray(known.validation_y),
-            )
-            logits = map_blocks(forward, jnp.asarray(known.validation_x), self.network.block_rows)
-            if self.chosen_by == "loss":
-                return -self.class_loss(logits, y)
-            return jnp.mean(logits.argmax(axis=1) == y, dtype=float)
+            forward, y = functools.partial(self.network.outputs, weights), known.validation_y
+            logits = map_blocks(forward, known.validation_x, self.network.block_rows)
+            if self.by_loss:
+                return y.mean(-self.class_losses(logits, y.values))
+            return y.mean(logits.argmax(axis=1) == y.values)
 
-        return score if self.chosen_by else None
+        chooser = score if len(known.validation_x) else None
+        return training.train(self.optimising, problem, streams, score=chooser, until=known.until)
 
 
 class FineTuning(Config):
@@ -126,7 +144,7 @@ class FineTuning(Config):
 
 @device_stage
 def fine_tune(
-    c: FineTuning, x: jax.Array, known: Labels, guide: Fit[Weights] | None, *stack: Fit[Params]
+    c: FineTuning, examples: Rows, known: Labels, *stack: Fit[Params]
 ) -> Process[Fit[Weights]]:
     network = c.classifying.network
 
@@ -139,17 +157,12 @@ def fine_tune(
     def step(
         weights: Weights, statistics: VariableDict | None, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, VariableDict | None]:
-        batch, y = floats(x[known.rows[rows[0]]]), jnp.asarray(known.y)[rows[0]]
+        batch, y = floats(examples.values[known.rows.values[rows[0]]]), known.y[rows[0]]
         logits, statistics = network.train(weights, statistics, batch, c.dropout.noise(key))
-        return {"classification": c.classifying.class_loss(logits, y)}, statistics
+        return {"classification": c.classifying.class_losses(logits, y).mean()}, statistics
 
-    return training.train(
-        c.classifying.optimising,
-        Problem(init, step, Weights.with_statistics),
-        [Stream(len(known.y), c.classifying.optimising.batch_size)],
-        score=c.classifying.scorer(known),
-        guide=guide,
-    )
+    stream = known.rows.stream(c.classifying.optimising.batch_size)
+    return c.classifying.train(Problem(init, step, Weights.with_statistics), [stream], known)
 
 
 class Denoising(Config):
@@ -159,13 +172,12 @@ class Denoising(Config):
 
 
 @device_stage
-def train_ladder(
-    c: Denoising, x: jax.Array, known: Labels, guide: Fit[Weights] | None
-) -> Process[Fit[Weights]]:
+def train_ladder(c: Denoising, examples: Rows, known: Labels) -> Process[Fit[Weights]]:
+    x, batch = examples.values, c.classifying.optimising.batch_size
     network = ladder.Ladder((x.shape[1], *c.classifying.network.widths))
-    streams = [Stream(len(x), batch := c.classifying.optimising.batch_size)]
+    streams = [examples.stream(batch)]
     if len(known.y) < len(x):
-        streams.append(Stream(len(known.y), max(2, batch // 2)))
+        streams.append(known.rows.stream(max(2, batch // 2)))
 
     def loss(params: ladder.Params, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
         def noisy_pass(batch: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -174,9 +186,9 @@ def train_ladder(
         clean, (first, second) = floats(x[rows[0]]), jax.random.split(key)
         logits, denoised = noisy_pass(clean, first)
         if len(rows) > 1:
-            logits, _ = noisy_pass(floats(x[known.rows[rows[1]]]), second)
+            logits, _ = noisy_pass(floats(x[known.rows.values[rows[1]]]), second)
         return {
-            "classification": c.classifying.class_loss(logits, jnp.asarray(known.y)[rows[-1]]),
+            "classification": c.classifying.class_losses(logits, known.y[rows[-1]]).mean(),
             "denoising": c.denoising * jnp.mean((denoised - clean) ** 2),
         }
 
@@ -184,10 +196,4 @@ def train_ladder(
         return Weights(ladder.to_layers(params, floats(x[:_NORMALISING_ROWS])))
 
     problem = stateless(lambda key: network.init(key, floats(x[:2]), key, 0.0)["params"], loss)
-    return training.train(
-        c.classifying.optimising,
-        Problem(problem.init, problem.step, export),
-        streams,
-        score=c.classifying.scorer(known),
-        guide=guide,
-    )
+    return c.classifying.train(Problem(problem.init, problem.step, export), streams, known)

@@ -131,7 +131,7 @@ class Classify(Study[ClassifySettings, Trained]):
             layer = result.weights.network.layers[0]
             shown["weights_after"] = _first_layer("First layer, trained with labels", layer, shape)
         history = result.fit.history if result.fit else {}
-        by_loss = result.fit and result.fit.score is not None and result.fit.score < 0
+        by_loss = holdout.parts(s, data, limited=s.labelled is not None)[0].is_refitted
         shown |= training.learning_curves(history, *(("loss", -1) if by_loss else ("accuracy", 1)))
         columns = {
             "reconstruction": np.mean(errors) if errors else None,

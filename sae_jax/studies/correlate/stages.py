@@ -226,7 +226,7 @@ def deep_cca(c: Minibatches, pairs: Pairs, guide: Codes | None) -> Process[Codes
         Problem(c.deep.init, step, export),
         [Stream(len(pairs.train[0]), c.optimising.batch_size)],
         score=score if chooses else None,
-        guide=guide,
+        until=training.chosen_share(guide),
     ).then(functools.partial(c.deep.finish, pairs))
 
 

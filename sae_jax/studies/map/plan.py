@@ -169,7 +169,9 @@ def _network_task(
     )
     rows, widths = s.labelled or len(part.train), [inputs, *known(s.layers), outputs]
     cost = training.cost(widths, rows, optimising.batch_size, optimising.epochs)
-    return stages.fit_network(config, pairs, guide, stacks, cost=cost)
+    return stages.fit_network(
+        config, pairs, stages.stopping_point(Nothing(), guide), stacks, cost=cost
+    )
 
 
 def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
@@ -186,7 +188,8 @@ def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
     for part in filter(None, (first, together)):
         pairs = views.pairs_task(part, s.labelled, scalings)
         if is_network:
-            fit = _network_task(s, part, pairs, fit, stacks)
+            padded = views.pairs_task(part, s.labelled, scalings, padded=part.is_refitted)
+            fit = _network_task(s, part, padded, fit, stacks)
         elif s.method == "mean":
             fit = regression.fit_mean(Nothing(), pairs)
         if s.method == "kernel_ridge" or config.blend:

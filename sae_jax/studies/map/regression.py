@@ -1,5 +1,6 @@
 """The stages that predict the second view in closed form."""
 
+import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from sae_jax.ops.blocks import block_rows, map_blocks
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Fit, Process, all_finite, once, status_if
 from sae_jax.settings import Config, Scalar, traced
-from sae_jax.studies.holdout import Part, choose_penalty, held_out_splits, scaling_of
+from sae_jax.studies.holdout import Part, Rows, choose_penalty, held_out_splits, scaling_of
 from sae_jax.studies.map.mapping import Form, Linear, Mapping, in_units, truth_of
 from sae_jax.studies.views import Pairs
 
@@ -31,7 +32,8 @@ def validation_score(form: Form, mapping: Mapping, x: jax.Array, pairs: Pairs) -
     """Minus the squared error, in the target's own units up to one factor."""
     rows = form.network.block_rows if form.network else block_rows(1024)
     outputs = map_blocks(functools.partial(form.outputs, mapping), x, rows)
-    return -jnp.mean(((outputs - pairs.validation[1][: len(x)]) * pairs.units) ** 2)
+    errors = ((outputs - pairs.validation[1][: len(x)]) * pairs.units) ** 2
+    return -Rows(errors, pairs.real_validation).mean(errors.mean(axis=1))
 
 
 @device_stage
@@ -55,25 +57,24 @@ class LinearFit(NamedTuple):
 @host_stage
 def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
     """Where a view has strays or heavy tails, held-out rows say whether to compress them."""
-    train = part.train[: c.labelled]
-    splits = held_out_splits(train, part.validation)
     options = []
     for x, schema in zip(part.train.views, part.schemas, strict=True):
         bent = scaling_of(x, schema)
         options.append([scaling_of(x, schema, bend=False), bent] if bent.bends else [bent])
 
     def tuned(first: Scaling, second: Scaling) -> tuple[float, LinearFit]:
-        whole = ridge_path(first.rows(train.x), second.rows(train.y))
+        train, validation = (
+            dataclasses.replace(split, x=first.rows(split.x))
+            for split in (part.train[: c.labelled], part.validation[:_SCORED_ROWS])
+        )
+        whole = ridge_path(train.x, second.rows(train.y))
         if c.ridge is not None and sum(map(len, options)) == 2:
             return 0.0, LinearFit(Linear([first, second], whole(float(c.ridge))), float(c.ridge))
+        splits = held_out_splits(train, validation)
         paths = [
-            whole if fit is train else ridge_path(first.rows(fit.x), second.rows(fit.y))
-            for fit, _ in splits
+            whole if fit is train else ridge_path(fit.x, second.rows(fit.y)) for fit, _ in splits
         ]
-        held = [
-            (first.rows(split.x[:_SCORED_ROWS]), truth_of(split.y[:_SCORED_ROWS]))
-            for _, split in splits
-        ]
+        held = [(split.x[:_SCORED_ROWS], truth_of(split.y[:_SCORED_ROWS])) for _, split in splits]
 
         def error(models: list[Affine]) -> float:
             misses = (

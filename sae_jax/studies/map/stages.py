@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax.typing import VariableDict
 
-from sae_jax.engine.tasks import device_stage, kept
+from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
 from sae_jax.models import networks
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.encoders import Weights
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.models.ridge import ridge_solver
+from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.optimize import minibatch
@@ -18,6 +21,7 @@ from sae_jax.optimize.minibatch import Problem, Stream
 from sae_jax.optimize.process import Fit, Process, Terms, once
 from sae_jax.settings import Chosen, Config, Scalar, known, traced
 from sae_jax.studies import pretraining, training
+from sae_jax.studies.holdout import Rows
 from sae_jax.studies.map.mapping import Form, Mapping
 from sae_jax.studies.map.regression import validation_score
 from sae_jax.studies.training import Dropout, Optimising, floats
@@ -37,7 +41,7 @@ class Depth(Config):
 @device_stage
 def gather_stacks(c: Depth, *fits: Fit[Params]) -> Process[Fit[Stacks]]:
     params = [fit.params for fit in fits]
-    status = jax.numpy.stack([fit.status for fit in fits]).max()
+    status = jnp.stack([fit.status for fit in fits]).max()
     return once(lambda: Fit([params[: c.layers], params[c.layers :]], fits[-1].loss, {}, status))
 
 
@@ -62,7 +66,7 @@ class Aligning(Config):
 @kept
 @device_stage
 def align_codes(
-    c: Aligning, stacks: Fit[Stacks], pairs: Pairs, *unpaired: jax.Array
+    c: Aligning, stacks: Fit[Stacks], pairs: Pairs, *unpaired: Rows
 ) -> Process[Fit[Stacks]]:
     """Raise the correlation of the autoencoders' codes."""
 
@@ -77,7 +81,7 @@ def align_codes(
             return terms
         rebuilt = []
         for view, stack in enumerate(params):
-            clean = floats(unpaired[view][rows[1 + view]])
+            clean = floats(unpaired[view].values[rows[1 + view]])
             corrupted = mask_out(jax.random.fold_in(key, view), clean, c.decoding.corruption)
             outputs = pretraining.decode(stack, c.activation, encode(stack, corrupted))
             rebuilt.append(Rebuilt(outputs, clean, c.decoding.bounded[view]))
@@ -86,9 +90,9 @@ def align_codes(
     def finish(fit: Fit[Stacks]) -> Fit[Stacks]:
         # DCCA alone leaves the target's decoder behind its encoder, so that pair stays as it was.
         params = fit.params if c.decoding else [fit.params[0], stacks.params[1]]
-        return fit._replace(params=params, status=jax.numpy.maximum(fit.status, stacks.status))
+        return fit._replace(params=params, status=jnp.maximum(fit.status, stacks.status))
 
-    streams = tuple(Stream(len(x), c.correlation_batch) for x in (pairs.train[0], *unpaired))
+    streams = tuple(x.stream(c.correlation_batch) for x in (Rows(pairs.train[0]), *unpaired))
     weights = sum(leaf.size for leaf in jax.tree.leaves(stacks.params))
     flops = training.step_flops(weights, sum(stream.batch for stream in streams))
     return minibatch.minimise(
@@ -107,6 +111,11 @@ def _bridged(activation: str, stacks: Stacks, x: jax.Array, y: jax.Array) -> lis
     return [*source, solve(codes.var(axis=0).sum() / len(codes)), *pretraining.decoders(stacks[1])]
 
 
+@host_stage
+def stopping_point(_: Nothing, __: Report, guide: Fit[Mapping] | None) -> np.float32:
+    return np.float32(training.chosen_share(guide))
+
+
 class Regressing(Config):
     form: Form
     optimising: Optimising
@@ -118,7 +127,7 @@ class Regressing(Config):
 
 @device_stage
 def fit_network(
-    c: Regressing, pairs: Pairs, guide: Fit[Mapping] | None, stacks: Fit[Stacks] | None
+    c: Regressing, pairs: Pairs, until: jax.Array, stacks: Fit[Stacks] | None
 ) -> Process[Fit[Mapping]]:
     """A plain network or, from `stacks`, one view's encoder, a bridge and the other's decoder."""
     network = known(c.form.network)
@@ -151,7 +160,7 @@ def fit_network(
         Problem(
             init, step, lambda weights, statistics: Mapping(weights.with_statistics(statistics))
         ),
-        [Stream(len(pairs.train[0]), c.optimising.batch_size)],
+        [Stream(len(pairs.train[0]), c.optimising.batch_size, pairs.real)],
         score=score if len(pairs.validation[0]) else None,
-        guide=guide,
+        until=until,
     )
