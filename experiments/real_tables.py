@@ -72,9 +72,13 @@ def classify(folder: Path) -> None:
     rows = []
     for name, label in CLASSES.items():
         data = load_labelled(Source(folder / name, label=label), validation=True, test_folds=None)
-        peers = [peer(model, data, np.equal) for model in (logistic, HistGradientBoostingClassifier())]
+        peers = [
+            peer(model, data, np.equal) for model in (logistic, HistGradientBoostingClassifier())
+        ]
         rows.append([ours("classify", folder / name, "test_accuracy", label=label), *peers])
-        print(f"| {Path(name).stem} | {label} |", *(f"{100 * s:.1f} |" for s in rows[-1]), flush=True)
+        print(
+            f"| {Path(name).stem} | {label} |", *(f"{100 * s:.1f} |" for s in rows[-1]), flush=True
+        )
     print("| Mean | |", *(f"{100 * score:.1f} |" for score in np.mean(rows, axis=0)))
 
 
@@ -83,22 +87,28 @@ def regress(folder: Path) -> None:
     for name, label in TARGETS.items():
         data = load_paired(Source(folder / name, label=label), test_folds=None)
         errors = [ours("map", folder / name, "test_mse", label=label)]
-        errors += [peer(m, data, lambda a, b: (a - b) ** 2) for m in (ridge, HistGradientBoostingRegressor())]
+        errors += [
+            peer(m, data, lambda a, b: (a - b) ** 2)
+            for m in (ridge, HistGradientBoostingRegressor())
+        ]
         print(f"| {Path(name).stem} | {label} |", *(f"{e:.4g} |" for e in errors), flush=True)
 
 
 def few_labels(folder: Path) -> None:
-    """Five labels a class and 1,450 unlabelled rows, on three draws of the rows."""
+    """Five labels a class and 1,450 unlabelled rows, on three draws of the labels."""
     path = folder / "mvlearn/datasets/UCImultifeature/mfeat-fac.csv"
     table = np.loadtxt(path, delimiter=",", skiprows=1)
+    rows = np.random.default_rng(0).permutation(table)
+    (x, test_x), (y, test_y) = (np.split(part, [1500]) for part in (rows[:, :-1], rows[:, -1]))
     for draw in range(3):
-        rows = np.random.default_rng(draw).permutation(table)
-        (x, test_x), (y, test_y) = (np.split(part, [1500]) for part in (rows[:, :-1], rows[:, -1]))
-        known = np.concatenate([np.flatnonzero(y == digit)[:5] for digit in range(10)])
+        known = np.concatenate([np.flatnonzero(y == digit)[5 * draw :][:5] for digit in range(10)])
         hidden = np.where(np.isin(np.arange(1500), known), y, np.nan)
         data = {"x_train": x, "y_train": hidden, "x_test": test_x, "y_test": test_y}
         spreading = make_pipeline(StandardScaler(), LabelSpreading("knn", alpha=0.9, max_iter=200))
-        scores = ours("classify", data, "test_accuracy"), spreading.fit(x, np.nan_to_num(hidden, nan=-1)).score(test_x, test_y)
+        scores = (
+            ours("classify", data, "test_accuracy"),
+            spreading.fit(x, np.nan_to_num(hidden, nan=-1)).score(test_x, test_y),
+        )
         print(f"| {draw} |", *(f"{100 * score:.1f} |" for score in scores), flush=True)
 
 

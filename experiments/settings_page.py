@@ -1,8 +1,8 @@
 """Print the reference of settings: python -m experiments.settings_page > docs/settings.md."""
 
-from sae_jax.cli.flags import study_flags
-from sae_jax.settings import show, specs
-from sae_jax.studies import STUDIES
+from sae_jax.cli.flags import run_groups
+from sae_jax.settings import show
+from sae_jax.studies import SUMMARIES, study_named
 
 _HEAD = """# Settings
 
@@ -13,22 +13,22 @@ share one compilation. `--flagfile=FILE` reads flags from a file, one a line.
 
 
 def page() -> str:
-    shared = {
-        name: values[name].help
-        for study in reversed(STUDIES.values())
-        for values in [study_flags(study)]
-        for name in values
-        if name not in specs(study.settings)
-    }
-    shared |= {"preset": "A named set of settings.", "baseline": "Also run the study's baseline."}
-    lines = [_HEAD, "## Flags of a run", "", "| Flag | Meaning |", "| --- | --- |"]
-    lines += [f"| `--{name}` | {meaning} |" for name, meaning in shared.items()]
-    for study in STUDIES.values():
-        lines += ["", f"## {study.name}", "", "| Setting | Default | Meaning | Values | Traced |"]
-        lines.append("| --- | --- | --- | --- | --- |")
-        for s in specs(study.settings).values():
-            traced = "yes" if s.traced else ""
-            lines.append(f"| `{s.name}` | {show(s.default)} | {s.help} | {s.allowed} | {traced} |")
+    studies, shared = [study_named(name) for name in SUMMARIES], dict[str, dict[str, str]]()
+    for study in studies:
+        for title, group in run_groups(study).items():
+            shared.setdefault(title, {}).update({flag.name: flag.help for flag in group})
+    shared["Trials"]["preset"] = "A named set of settings."
+    lines = [_HEAD, "## Flags of a run", "", "| Group | Flag | Meaning |", "| --- | --- | --- |"]
+    for title, group in shared.items():
+        for row, (name, meaning) in enumerate(group.items()):
+            lines.append(f"| {'' if row else title} | `--{name}` | {meaning} |")
+    for study in studies:
+        lines += ["", f"## {study.name}", ""]
+        lines += ["| Step | Setting | Default | Meaning | Values | Traced |", "| --- " * 6 + "|"]
+        for step, specs in study.settings.by_step().items():
+            for row, s in enumerate(specs):
+                cells = "" if row else step, f"`{s.name}`", show(s.default), s.help, s.allowed
+                lines.append(f"| {' | '.join(cells)} | {'yes' if s.traced else ''} |")
     return "\n".join(lines)
 
 

@@ -11,6 +11,7 @@ import pytest
 
 # Workers and child processes share compiled programs, and leave the user's own cache alone.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", tempfile.mkdtemp(prefix="sae-jax-tests-"))
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="sae-jax-tests-")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 hypothesis.settings.register_profile(
@@ -65,12 +66,18 @@ def rng():
 @pytest.fixture
 def execute():
     """The command line, in this process."""
-    import jax
-
     from sae_jax.cli.main import execute
 
-    yield lambda command: execute(command.split())
-    jax.config.update("jax_enable_x64", False)
+    return lambda command: execute(command.split())
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins():
+    yield
+    from sae_jax.settings import Registry
+
+    for registry in Registry.every:
+        registry.plugged.clear()
 
 
 @pytest.fixture
@@ -83,6 +90,18 @@ def run(execute, tmp_path):
         return Run(tmp_path / out)
 
     return run
+
+
+@pytest.fixture
+def study(tmp_path):
+    """`sae_jax.run`, likewise."""
+    import sae_jax
+
+    def study(name, *data, out="run", **keywords):
+        quiet = {"baseline": False, "report": False}
+        return sae_jax.run(name, *data, out=tmp_path / out, **quiet | keywords)
+
+    return study
 
 
 @pytest.fixture

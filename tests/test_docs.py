@@ -9,7 +9,9 @@ import pytest
 from experiments import settings_page
 from sae_jax.cli import flags, main
 from sae_jax.engine import grid
-from sae_jax.studies import STUDIES
+from sae_jax.settings.components import plug_in
+from sae_jax.studies import study_named
+from sae_jax.studies.runs import trials_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -22,7 +24,8 @@ BLOCKS = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {}
+    (tmp_path / "experiments").symlink_to(ROOT / "experiments")
+    namespace = {"__name__": "notebook"}
     for language, code in BLOCKS.findall(page.read_text()):
         if language == "python":
             exec(code, namespace)
@@ -44,8 +47,9 @@ def test_the_reference_is_current():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.flags")), ids=lambda p: p.stem)
 def test_flagfiles_give_trials(path):
-    study = STUDIES[path.parent.name]
-    values = flags.study_flags(study)
+    study = study_named(path.parent.name)
+    plug_in(ROOT / file for file in re.findall("--plugin=(.*)", path.read_text()))
+    values = flags.define({**flags.run_groups(study), **flags.setting_groups(study)})
     assert flags.parse(values, [f"--flagfile={path}"]) == []
-    points = grid.points(grid.parse_scans(study.settings, values.scan))
-    assert study.trials(values.preset, values.only, flags.given_settings(study, values), points)
+    given, scan = flags.given_settings(study, values), grid.split_scans(values.scan)
+    assert trials_of(study, given, values.preset, values.only, scan)

@@ -1,20 +1,26 @@
+import json
+
 import numpy as np
 import pytest
 
 from sae_jax import UsageError
-from sae_jax.settings import show, specs
-from sae_jax.studies import STUDIES
+from sae_jax.settings import show
+from sae_jax.studies import SUMMARIES, study_named
+from sae_jax.studies.classify.settings import ClassifySettings
+from sae_jax.studies.runs import trials_of
 
-CLASSIFY = STUDIES["classify"].settings
 
-
-@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+@pytest.mark.parametrize("study", map(study_named, SUMMARIES), ids=SUMMARIES)
 def test_defaults_survive_the_command_line_and_json(study):
-    for spec in specs(study.settings).values():
+    for spec in study.settings.specs().values():
         assert spec.parse(show(spec.default)) == spec.default
     for preset in study.presets:
-        for trial in study.trials(preset, [], {}):
-            assert study.settings(**trial.settings.to_json()) == trial.settings
+        for trial in trials_of(study, {}, preset):
+            assert (
+                study.settings.of(json.loads(json.dumps(trial.settings.values))) == trial.settings
+            )
+    listed = [spec.name for step in study.settings.by_step().values() for spec in step]
+    assert sorted(listed) == sorted(study.settings.specs())
 
 
 @pytest.mark.parametrize(
@@ -29,7 +35,7 @@ def test_defaults_survive_the_command_line_and_json(study):
     ],
 )
 def test_parsing(name, text, value):
-    assert CLASSIFY.spec(name).parse(text) == value
+    assert ClassifySettings.spec(name).parse(text) == value
 
 
 @pytest.mark.parametrize(
@@ -37,21 +43,30 @@ def test_parsing(name, text, value):
     [("layers", "10:"), ("epochs", "1.5"), ("epochs", "1:2"), ("dropout", "1"), ("l1", "nan"),
      ("l1", "inf"), ("epochs", "inf"), ("method", "x"), ("seed", "auto"), ("tied", "maybe")],
 )  # fmt: skip
-def test_impossible_values_name_their_flag(name, text):
-    with pytest.raises(UsageError, match=f"--{name}="):
-        CLASSIFY.spec(name).parse(text)
+def test_impossible_values_name_their_setting(name, text):
+    with pytest.raises(UsageError, match=f"^{name}="):
+        ClassifySettings.spec(name).parse(text)
 
 
 def test_numpy_values_become_plain_ones():
-    settings = CLASSIFY(seed=np.int64(3), l2=np.float32(0.5), layers=[4, 5])
+    settings = ClassifySettings(seed=np.int64(3), l2=np.float32(0.5), layers=[4, 5])
     assert (type(settings.seed), type(settings.l2), settings.layers) == (int, float, (4, 5))
 
 
 def test_scans_override_flags_and_flags_override_presets():
-    flags, points = {"layers": 7, "epochs": 2}, [{"epochs": 3}]
-    (trial,) = STUDIES["classify"].trials("mohammadi", ["dnn2"], flags, points)
+    given, scan = {"layers": 7, "epochs": 2}, {"epochs": [3]}
+    (trial,) = trials_of(study_named("classify"), given, "mohammadi", ["dnn2"], scan)
     assert (trial.settings.layers, trial.settings.epochs, trial.settings.batch_size) == (
         (7,),
         3,
         10,
     )
+
+
+def test_random_points_follow_the_seed():
+    def drawn(seed):
+        trials = trials_of(study_named("map"), {"seed": seed}, scan={"l2": "log(1e-6,1)"}, random=3)
+        return [trial.settings.l2 for trial in trials]
+
+    assert drawn(1) == drawn(1)
+    assert not set(drawn(1)) & set(drawn(2))

@@ -195,7 +195,8 @@ def minimise(
     """
     step_key, *stream_keys = jax.random.split(keys[1], 1 + len(schedule.streams))
     period, per_check = schedule.period, schedule.points_per_check
-    check_steps = jnp.minimum(jnp.arange(1, schedule.checks + 1) * period, schedule.steps)
+    check_ends = np.minimum(np.arange(1, schedule.checks + 1) * period, schedule.steps)
+    check_steps = jnp.asarray(check_ends, jnp.int32)
     last_check = jnp.maximum(jnp.round(jnp.asarray(until) * schedule.checks), 1).astype(int) - 1
     shapes = jax.eval_shape(problem.init, keys[0])
     no_rows = [jnp.zeros(stream.batch, jnp.int32) for stream in schedule.streams]
@@ -287,7 +288,7 @@ def minimise(
 
     def finish(state: State[P, S, R]) -> Fit[R]:
         best, status = state.best, status_if(~state.diverged)
-        epoch = check_steps[best.check] / schedule.streams[0].steps_per_epoch
+        epoch = jnp.asarray(check_ends / schedule.streams[0].steps_per_epoch)[best.check]
         held_out = None if score is None else best.score
         return Fit(best.result, best.loss, history(state), status, held_out, epoch)
 

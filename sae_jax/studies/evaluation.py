@@ -9,7 +9,7 @@ import numpy as np
 from sae_jax.engine.scheduler import Finished
 from sae_jax.ops.inference import Units, jackknife
 from sae_jax.optimize.process import Status
-from sae_jax.reporting.metrics import Metric
+from sae_jax.reporting.metrics import Estimate, Metric
 from sae_jax.settings import Settings
 from sae_jax.settings.provenance import package_code
 from sae_jax.storage.records import Cell, Code, Result, TrialId
@@ -28,11 +28,12 @@ def _cell(value: object) -> Cell:
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-def _units(metric: Metric, parts: list[Tested[Trained]]) -> Units:
+def _pooled(metric: Metric, parts: list[Tested[Trained]]) -> tuple[Units, Estimate]:
     tallies = [metric.tally(scored.outputs, scored.truth) for scored, _, _ in parts]
     groups = np.concatenate([part.data.test.groups for part in parts])
     folds = np.arange(len(parts)).repeat(list(map(len, tallies)))
-    return jackknife(metric.value, np.concatenate(tallies), groups, folds)
+    units = jackknife(metric.value, joined := np.concatenate(tallies), groups, folds)
+    return units, metric.estimate(units)._replace(value=float(metric.value(joined.sum(axis=0))))
 
 
 def store_trial(
@@ -51,8 +52,8 @@ def store_trial(
     if not all(np.isfinite(part.scored.outputs).all() for part in parts):
         status = Status.DIVERGED
     else:
-        units, fold_scores = _units(metric, parts), [part.scored.validation for part in parts]
-        held_out = HeldOut(parts, metric.estimate(units))
+        units, estimate = _pooled(metric, parts)
+        held_out, fold_scores = HeldOut(parts, estimate), [p.scored.validation for p in parts]
         outcome = study.describe(trial.settings, final, job.data, held_out)
         trees = {"units": units, "predictions": {**outcome.predictions, "ids": held_out.ids}}
         known = [score for score in fold_scores if score is not None]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from sae_jax.studies import STUDIES
+from sae_jax.studies import SUMMARIES, study_named
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,14 @@ from sae_jax.studies import STUDIES
         ("features --folds=0", "Give --svm_c"),
         ("features --train_size=99999", "more than the 1,438"),
         ("features --hidden=100000000", "GB. Lower --hidden"),
+        ("features --learner=kmeans --scan=rho=0.1,0.2", "No trial reads rho"),
+        ("features --scan=threshold=0.1,0.2", "No trial reads threshold"),
+        ("features --solver=lbfgs --scan=batch_size=10,20", "No trial reads batch_size"),
+        ("classify --method=mlp --scan=corruption=0.1,0.2", "No trial reads corruption"),
+        ("classify --scan=rho=0.1,0.2", "No trial reads rho"),
+        ("correlate --scan=correlation_weight=1,2", "No trial reads correlation_weight"),
+        ("map --method=ridge --scan=dropout=0.3", "No trial reads dropout"),
+        ("features --plugin=nowhere.py", "not a Python file"),
         ("features --preset=ramish", "Choose from ramesh"),
         ("features --data=nowhere", "nowhere"),
         ("features --flagfile=nowhere", "nowhere"),
@@ -49,21 +57,31 @@ def test_misused_commands(execute, command):
     assert execute(command) == 2
 
 
-def test_help_lists_one_study_and_needs_no_jax():
-    code = "import sys; from sae_jax.cli.main import execute; execute(['map', '--help'])"
+def test_the_list_of_commands_needs_no_jax():
+    code = "import sys; from sae_jax.cli.main import execute; execute(['--help'])"
     code += "; assert not {'jax', 'numpy'} & set(sys.modules)"
-    text = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout
-    assert "--labelled" in text
+    assert "correlate" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_help_lists_one_study_by_step(execute, capsys):
+    assert execute("map --help") == 0
+    text = capsys.readouterr().out
+    assert text.index("Pre-training:") < text.index("--corruption") < text.index("Training:")
     assert "--patch_size" not in text
+
+
+@pytest.mark.parametrize("address", ["gs://bucket/run", "s3://bucket/run"])
+def test_an_address_never_becomes_a_local_folder(execute, tmp_path, monkeypatch, address):
+    monkeypatch.chdir(tmp_path)
+    assert execute(f"map --method=mean --out={address}") == 2
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_presets_are_listed_with_their_figures(execute, capsys):
     assert execute("presets") == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[:2] for line in lines] == [
-        [s.name, p] for s in STUDIES.values() for p in s.presets
+        [s.name, p] for s in map(study_named, SUMMARIES) for p in s.presets
     ]
     assert not any("TODO" in line for line in lines)
 

@@ -8,7 +8,7 @@ from sae_jax.studies.classify.settings import ClassifySettings
 
 
 def points(*scans, draws=None):
-    return grid.points(grid.parse_scans(ClassifySettings, scans), draws)
+    return grid.points(grid.axes_of(ClassifySettings, grid.split_scans(scans)), draws)
 
 
 @pytest.mark.parametrize(

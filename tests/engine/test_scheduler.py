@@ -10,49 +10,47 @@ import sae_jax
 from sae_jax.engine import placement
 from sae_jax.engine.chunks import Chunk
 from sae_jax.engine.scheduler import Options, Scheduler
-from sae_jax.engine.tasks import device_stage, host_stage
+from sae_jax.engine.tasks import device_stage, given, host_stage
 from sae_jax.optimize.process import once
-from sae_jax.settings import Picked
+from sae_jax.settings import Config, traced
+from sae_jax.storage.stages import MemoryStore
 
-FREE = {"flops": 1, "memory": 1}
+
+class Number(Config):
+    value: float = traced()
 
 
-@host_stage()
-def source(s, host):
-    host.data.append(weakref.ref(array := np.full(3, s.value)))
+@host_stage
+def source(number, _, made):
+    made(weakref.ref(array := np.full(3, number.value)))
     return array
 
 
-@device_stage()
-def times(s, x):
-    return once(lambda: s.factor * x)
+@device_stage
+def times(number, x):
+    return once(lambda: number.value * x)
 
 
-def plans(values, factors):
-    return [
-        {"y": times(Picked({}, {"factor": f}), source(Picked({}, {"value": v}), **FREE), **FREE)}
-        for f in factors
-        for v in values
-    ]
+def plans(values, factors, made):
+    log = given("log", made.append)
+    return [[times(Number(value=f), source(Number(value=v), log))] for f in factors for v in values]
 
 
 def products(scheduler):
-    return [float(done.results["y"][0]) for done in sorted(scheduler, key=lambda d: d.position)]
+    return [float(done.results[0][0]) for done in sorted(scheduler, key=lambda d: d.position)]
 
 
 @pytest.mark.parametrize("chunk", [None, 4])
 def test_a_shared_stage_runs_once(chunk):
     made = []
-    scheduler = Scheduler(plans([1.0, 2.0], [3.0, 5.0, 7.0]), data=made, options=Options(chunk))
+    scheduler = Scheduler(plans([1.0, 2.0], [3.0, 5.0, 7.0], made), options=Options(chunk))
     assert products(scheduler) == [3, 6, 5, 10, 7, 14]
     assert len(made) == 2
 
 
 def test_what_is_held_does_not_grow_with_the_grid():
     made, alive = [], []
-    for _ in Scheduler(
-        plans(np.arange(1.0, 60).tolist(), [2.0, 3.0]), data=made, options=Options(4)
-    ):
+    for _ in Scheduler(plans(np.arange(1.0, 60).tolist(), [2.0, 3.0], made), options=Options(4)):
         alive.append(sum(reference() is not None for reference in made))
     assert len(made) == 59
     assert max(alive) <= 8
@@ -60,7 +58,7 @@ def test_what_is_held_does_not_grow_with_the_grid():
 
 @pytest.mark.parametrize("fitting", [2, 0])
 def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting):
-    run, store = Chunk.run, {}
+    run, store = Chunk.run, MemoryStore()
 
     def limited(chunk, *arguments):
         if chunk.layout.lanes > fitting:
@@ -69,10 +67,10 @@ def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting):
 
     monkeypatch.setattr(Chunk, "run", limited)
     factors = np.arange(1.0, 9).tolist()
-    scheduler = Scheduler(plans([1.0], factors), data=[], store=store, options=Options(8))
+    scheduler = Scheduler(plans([1.0], factors, []), store=store, options=Options(8))
     if fitting:
         assert products(scheduler) == factors
-        assert [limits["lanes"] for limits in store.values()] == [2]
+        assert [limits.lanes for limits in store.values.values()] == [2]
     else:
         with pytest.raises(sae_jax.UsageError, match="One trial alone ran out of memory"):
             products(scheduler)

@@ -5,31 +5,21 @@ import pytest
 
 from sae_jax import estimators
 from sae_jax.estimators import CCA, SVM, Mapper, PretrainedClassifier, SparseAutoencoder
-from sae_jax.estimators.parameters import settings_of
-from sae_jax.studies import STUDIES
-
-STUDY_OF = {
-    "SparseAutoencoder": "features",
-    "PatchFeatures": "features",
-    "SVM": "features",
-    "PretrainedClassifier": "classify",
-    "CCA": "correlate",
-    "Mapper": "map",
-}
 
 
 @pytest.mark.parametrize("name", estimators.__all__)
 def test_the_defaults_are_the_studys_and_each_is_documented(name):
     kind = getattr(estimators, name)
-    assert settings_of(kind()) == STUDIES[STUDY_OF[name]].settings()
+    settings = kind()._settings()
+    assert all(value == settings.spec(key).default for key, value in settings.values.items())
     assert set(inspect.signature(kind).parameters) == set(kind().get_params())
     assert all(f"\n{parameter} : default=" in kind.__doc__ for parameter in kind().get_params())
 
 
 def test_random_state_is_the_seed_or_draws_one():
-    assert settings_of(CCA(random_state=7)).seed == 7
+    assert CCA(random_state=7)._settings().seed == 7
     state = np.random.RandomState(0)
-    seeds = {settings_of(CCA(random_state=given)).seed for given in (state, state, None)}
+    seeds = {CCA(random_state=given)._settings().seed for given in (state, state, None)}
     assert len(seeds) == 3
 
 

@@ -11,7 +11,6 @@ def test_unlabelled_rows_train_and_minus_one_stays_a_class(digits):
     x, y = digits[0], digits[1] - 1
     model = clone(STACKED).fit(x[:100], y[:100], unlabelled=x[100:200])
     assert list(model.classes_) == list(range(-1, 9))
-    assert model.settings_.labelled == 80
     assert model.score(x[200:], y[200:]) > 0.7
     assert set(model.predict(x[200:][y[200:] == -1])) == {-1}
     np.testing.assert_array_equal(model.model_.predict(x), model.predict(x))

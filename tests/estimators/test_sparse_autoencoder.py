@@ -21,7 +21,7 @@ def test_sparse_codes_rebuild_every_column_in_its_units(fitted, views):
 
 
 def test_the_reported_cost_is_the_public_sparse_cost(fitted, views):
-    rows = (views[0] - fitted.scaling_["offset"]) / fitted.scaling_["scale"]
+    rows = fitted.scaling_.rows(views[0])
     weights = {name: getattr(fitted, name) for name in ("rho", "beta", "weight_decay")}
     cost = sae_jax.sparse_cost(fitted.params_, rows, **weights)
     assert fitted.measures_["cost"] == pytest.approx(float(cost), rel=1e-4)

@@ -7,7 +7,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 from sae_jax.estimators import SVM
-from sae_jax.optimize.process import UNCONVERGED
+from sae_jax.optimize.process import Status
 
 
 @pytest.mark.parametrize("classes", [2, 10])
@@ -48,4 +48,13 @@ def test_c_and_gamma_are_chosen_when_unset():
 
 def test_a_fit_that_stopped_short_warns():
     with pytest.warns(ConvergenceWarning, match="SVM stopped before it converged"):
-        SVM()._accept(None, {"chosen": {"status": UNCONVERGED}})
+        SVM()._accept(None, Status.UNCONVERGED)
+
+
+@pytest.mark.parametrize("fault", ["units", "stray", "tail"])
+def test_no_column_defeats_the_scaling(rng, fault):
+    x = rng.normal(size=(1000, 4))
+    y = x[:, 0] > 0
+    x = {"units": x * [0.01, 5e4, 1, 1], "stray": x, "tail": np.exp(4 * x)}[fault]
+    x[3, 0] = -9999 if fault == "stray" else x[3, 0]
+    assert SVM(folds=2).fit(x[:800], y[:800]).score(x[800:], y[800:]) > 0.97

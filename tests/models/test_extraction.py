@@ -4,8 +4,12 @@ import pytest
 from scipy.special import expit
 from scipy.stats import norm
 
-from sae_jax.models.extraction import Extractor, extract
+import sae_jax
+from sae_jax.models.extraction import Extraction, Filters
+from sae_jax.models.patch_codes import Whitening
 from sae_jax.ops.pooling import pool_smoothly
+from sae_jax.ops.scaling import between
+from sae_jax.studies.features.filters import extractor_of
 from sae_jax.studies.features.settings import FeaturesSettings
 
 
@@ -25,7 +29,12 @@ def encode(e, w, patch):
     if e.encoder == "soft_threshold":
         z = white @ w["kernel"] / np.linalg.norm(w["kernel"], axis=0)
         return np.maximum(np.r_[z, -z] - e.threshold, 0)
-    return expit(white @ w["kernel"] + w["bias"])
+    drive = white @ w["kernel"] + w["bias"]
+    if e.learner == "own_cut":
+        return np.maximum(drive - w["cut"], 0)
+    if e.learner == "centred":
+        return np.maximum(drive - drive.mean(), 0)
+    return np.abs(drive) * np.abs(white).max() if e.learner == "deep" else expit(drive)
 
 
 def reference(e, w, image, rows, columns):
@@ -44,7 +53,28 @@ def reference(e, w, image, rows, columns):
     return np.concatenate(pooled)
 
 
+class OwnCut(sae_jax.Learner):
+    @sae_jax.unitwise
+    def activate(self, encoder, drive):
+        return jnp.maximum(drive - encoder["cut"], 0)
+
+
+class Centred(OwnCut):
+    def activate(self, encoder, drive):
+        return jnp.maximum(drive - drive.mean(axis=1, keepdims=True), 0)
+
+
+class Deep(OwnCut):
+    def encode(self, params, x):
+        drive = x @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+        return jnp.abs(drive) * jnp.abs(x).max(axis=1, keepdims=True)
+
+
+WHOLE = [(0, 9)], [(0, 7)]
 CASES = {
+    "own thresholds, in groups of filters": ({"learner": OwnCut, "pool": 1}, 4501, *WHOLE),
+    "an override that joins the units": ({"learner": Centred, "pool": 1}, 4501, *WHOLE),
+    "an encoder that is not affine": ({"learner": Deep, "pool": 1}, 5, *WHOLE),
     "quadrants": ({"grayscale": True, "normalise": "clip"}, 5, [(0, 5), (5, 9)], [(0, 4), (4, 7)]),
     "strided": ({"stride": 3, "normalise": "clip_each"}, 5, [(0, 2), (2, 3)], [(0, 2), (2, 3)]),
     "brightness": ({"normalise": "keep_mean", "pool": 1}, 5, [(0, 9)], [(0, 7)]),
@@ -58,12 +88,18 @@ CASES = {
 }
 
 
+def extract(e, w, images):
+    params = {"encoder": {name: w[name] for name in ("kernel", "bias", "cut") if name in w}}
+    filters = Filters(w["deviation"], Whitening(w["mean"], w["whitening"]), params)
+    return Extraction(extractor_of(e), between(0, 255), filters).extract(images)
+
+
 def setup(rng, filters, **settings):
-    e = Extractor.of(FeaturesSettings(**{"patch_size": 3, "stride": 1, "pool": 2} | settings))
+    e = FeaturesSettings.of({"patch_size": 3, "stride": 1, "pool": 2, "hidden": filters} | settings)
     width = 9 * (1 if e.grayscale else 3)
     shapes = {"kernel": (width, filters), "bias": filters, "mean": width, "whitening": (width,) * 2}
     weights = {name: 0.3 * rng.normal(size=shape) for name, shape in shapes.items()}
-    weights |= {"offset": 0.0, "scale": 255.0, "deviation": 0.1}
+    weights |= {"deviation": 0.1, "cut": rng.random(filters)}
     return e, weights, rng.integers(0, 256, (3, 11, 9, 3), dtype=np.uint8)
 
 
@@ -91,11 +127,11 @@ def test_gaussian_pooling_is_close_to_true_bells(rng):
 def test_flip_averages_an_image_and_its_mirror(rng):
     e, weights, images = setup(rng, 5, precision="full", pool_by="gaussian", pool_power=0.5)
     plain, mirrored = (extract(e, weights, x) for x in (images, images[:, :, ::-1]))
-    found = extract(e._replace(flip=True), weights, images)
+    found = extract(e.replace(flip=True), weights, images)
     np.testing.assert_allclose(found, (plain + mirrored) / 2, rtol=1e-5)
 
 
 def test_bfloat16_stays_close(rng):
     e, weights, images = setup(rng, 5, precision="full")
-    reduced = extract(e._replace(precision="bfloat16"), weights, images)
+    reduced = extract(e.replace(precision="bfloat16"), weights, images)
     np.testing.assert_allclose(reduced, extract(e, weights, images), rtol=0.01)

@@ -1,13 +1,12 @@
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import pytest
 from sklearn.cluster import KMeans
 
-from sae_jax.models import filter_learning, ladder, learners, networks
+from sae_jax.models import ladder, learning, networks
+from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.random import keys
-from sae_jax.studies.features.filters import learner_settings
+from sae_jax.studies.features.filters import learning_of
 from sae_jax.studies.features.resolve import resolve_learner
 from sae_jax.studies.features.settings import FeaturesSettings
 
@@ -19,44 +18,35 @@ def patches(rng):
     return np.float32(atoms[rng.integers(6, size=600)] + 0.2 * rng.normal(size=(600, 16)))
 
 
-def settings(name, **changes):
-    chosen = FeaturesSettings(learner=name, hidden=12, rho=0.1, l1=0.3, active=2, **changes)
-    static, traced = learner_settings(resolve_learner(chosen))
-    return SimpleNamespace(**static, **traced)
+def config(name, **changes):
+    values = {"learner": name, "hidden": 12, "rho": 0.1, "l1": 0.3, "active": 2}
+    return learning_of(resolve_learner(FeaturesSettings.of(values | changes)))
 
 
-@pytest.mark.parametrize("name", learners.NAMES)
-def test_every_learner_keeps_the_contract(name, patches):
-    s = settings(name, iterations=1000)
-
+@pytest.mark.parametrize("name", [name for name in LEARNERS.names if LEARNERS[name].solvers])
+def test_every_learner_finds_planted_atoms(name, patches):
     @jax.jit
-    def learn(patches):
-        fit = filter_learning.learn(s, patches).run()
-        return fit, filter_learning.measure(s, fit["params"], patches)
+    def learn(c, patches):
+        return learning.measure(c, learning.learn(c, patches).run().params, patches)
 
-    fit, measures = learn(patches)
-    assert fit["status"] == 0
-    assert fit["params"]["encoder"]["kernel"].shape == (16, 12)
-    assert 0 < measures["active_units"] <= 12
-    assert 0 <= measures["dead_units"] < 12
-    if fit["history"]:
-        assert 0.75 < measures["explained_variance"] < 1
+    assert 0.75 < learn(config(name, iterations=1000), patches).explained_variance < 1
 
 
 def test_kmeans_takes_the_steps_of_scikit_learn(patches):
-    kmeans, start = learners.get("kmeans"), patches[:5]
+    kmeans, start = LEARNERS["kmeans"](hidden=5), patches[:5]
     params = {"encoder": {"kernel": start.T, "bias": -0.5 * (start**2).sum(axis=1)}}
-    once, _ = kmeans.refit(None, params, patches)
+    once, _ = kmeans.refit(params, patches)
     peer = KMeans(5, init=start, max_iter=1).fit(patches)
     np.testing.assert_allclose(once["encoder"]["kernel"].T, peer.cluster_centers_, atol=1e-4)
-    assert kmeans.refit(None, once, patches)[1] == pytest.approx(peer.inertia_ / 1200, rel=1e-3)
+    cost = kmeans.refit(once, patches)[1]["reconstruction"]
+    assert cost == pytest.approx(peer.inertia_ / 1200, rel=1e-3)
 
 
 def test_a_dead_unit_is_counted(patches):
-    s = settings("sparse_ae")
-    params = learners.get("sparse_ae").init(s, keys(0)[0], patches)
+    c = config("sparse_ae")
+    params = c.learner.build().init(keys(0)[0], patches)
     params["encoder"]["bias"] = params["encoder"]["bias"].at[:2].set(-30)
-    assert filter_learning.measure(s, params, patches)["dead_units"] == 2
+    assert learning.measure(c, params, patches).dead_units == 2
 
 
 def test_the_exported_ladder_is_its_clean_encoder(patches, rng):

@@ -5,8 +5,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.svm import LinearSVC
 
 from sae_jax.models import svm
-from sae_jax.optimize.process import OK
-from sae_jax.studies.features.classifier import standardise
+from sae_jax.optimize.process import Status
 
 
 def fit(x, y, folds, c):
@@ -26,8 +25,8 @@ def test_objective_is_as_low_as_liblinear(digits, rng, copies, c):
     x = np.tile(x, copies) + (copies > 1) * 0.1 * rng.normal(size=(500, 64 * copies))
     ours, theirs = fit(x, y, 0, c), LinearSVC(C=c, tol=1e-8, dual=False).fit(x, y)
     best = objective(np.vstack([theirs.coef_.T, theirs.intercept_]), x, y, c)
-    assert ours["status"] == OK
-    assert objective(np.float64(ours["weights"]), x, y, c) == pytest.approx(best, rel=1e-4)
+    assert ours.status == Status.OK
+    assert objective(np.float64(ours.weights), x, y, c) == pytest.approx(best, rel=1e-4)
 
 
 def test_the_grid_extends_until_the_best_c_is_inside_it(rng):
@@ -35,15 +34,9 @@ def test_the_grid_extends_until_the_best_c_is_inside_it(rng):
     x = rng.normal(size=(600, 12)) * np.logspace(0, -3, 12)
     y = (x @ np.logspace(0, 3, 12) > 0).astype(int)
     result = fit(x, y, 3, None)
-    tried = result["tried"]["c"][np.isfinite(result["tried"]["c"])]
+    tried = result.tried["c"][np.isfinite(result.tried["c"])]
     assert len(tried) > 3
-    assert tried.min() < result["c"] < tried.max()
-    peer = LinearSVC(C=float(result["c"]), tol=1e-8)
+    assert tried.min() < result.c < tried.max()
+    peer = LinearSVC(C=float(result.c), tol=1e-8)
     guesses = cross_val_predict(peer, x, y, cv=PredefinedSplit(np.arange(600) % 3))
-    assert result["score"] == pytest.approx(np.mean(guesses == y), abs=0.005)
-
-
-def test_standardising_leaves_constant_columns_at_zero(rng):
-    x = np.c_[5 + 3 * rng.normal(size=1000), np.full(1000, 0.1)].astype(np.float32)
-    standardise(x)
-    np.testing.assert_allclose([x.mean(axis=0), x.std(axis=0)], [[0, 0], [1, 0]], atol=1e-3)
+    assert result.score == pytest.approx(np.mean(guesses == y), abs=0.005)

@@ -89,7 +89,7 @@ def test_nystrom_is_exact_with_every_row_a_landmark(kind, rng):
     expected = pairwise.rbf_kernel(x, gamma=gamma)
     if kind == "poly":
         expected = pairwise.polynomial_kernel(x, degree=3, gamma=gamma, coef0=1) / 8
-    features = kernels.nystrom(jnp.asarray(x), kind, 2.0, 60)["features"]
+    features = kernels.nystrom(jnp.asarray(x), kind, 2.0, 60).features
     np.testing.assert_allclose(features @ features.T, expected, atol=2e-3)
 
 

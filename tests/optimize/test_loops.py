@@ -7,29 +7,39 @@ import pytest
 from sae_jax import check_gradient
 from sae_jax.ops.random import keys
 from sae_jax.optimize import lbfgs, minibatch
-from sae_jax.optimize.process import DIVERGED, OK, ROUND_FLOPS
+from sae_jax.optimize.process import ROUND_FLOPS, Status, recorded
+
+OK, DIVERGED = Status.OK, Status.DIVERGED
+
+
+def from_zero(loss):
+    return minibatch.stateless(lambda _: jnp.zeros(()), loss)
 
 
 def test_lbfgs_solves_rosenbrock_and_never_goes_up():
     def rosenbrock(p):
-        return 100 * (p["y"] - p["x"] ** 2) ** 2 + (1 - p["x"]) ** 2
+        return {"valley": 100 * (p["y"] - p["x"] ** 2) ** 2, "slope": (1 - p["x"]) ** 2}
 
     fit = lbfgs.minimise(rosenbrock, lambda: {"x": -jnp.ones(()), "y": jnp.ones(())}, 200).run()
-    np.testing.assert_allclose([*fit["params"].values()], 1, atol=1e-3)
-    losses = np.asarray(fit["history"]["loss"])
+    np.testing.assert_allclose([*fit.params.values()], 1, atol=1e-3)
+    history = recorded(fit.history)
+    losses, parts = history["loss"], history["valley"] + history["slope"]
     assert (np.diff(losses[np.isfinite(losses)]) <= 0).all()
+    known = np.isfinite(parts)
+    assert known.sum() > 2
+    np.testing.assert_allclose(parts[known], losses[known], atol=1e-5)
 
 
 def test_lbfgs_keeps_the_best_point_and_fails_one_trial_alone():
     def solve(wall):
         def loss(x):
-            return jnp.where(x[0] < wall, jnp.sum((x - 3) ** 2), jnp.nan)
+            return {"loss": jnp.where(x[0] < wall, jnp.sum((x - 3) ** 2), jnp.nan)}
 
         return lbfgs.minimise(loss, lambda: jnp.zeros(1), 30).run()
 
     fits = jax.vmap(solve)(jnp.array([9.0, 2.0, -1.0]))
-    assert fits["status"].tolist() == [OK, OK, DIVERGED]
-    free, walled, broken = fits["params"][:, 0]
+    assert fits.status.tolist() == [OK, OK, DIVERGED]
+    free, walled, broken = fits.params[:, 0]
     assert (free, broken) == (pytest.approx(3), 0)
     assert 0 < walled < 2
 
@@ -43,36 +53,60 @@ def test_rounds_of_any_length_give_plain_sgd(examples, batch, steps, rng):
         expected -= 0.1 * 2 * (expected - np.asarray(x)[rows].mean())
     for flops in (1, ROUND_FLOPS / 3, ROUND_FLOPS / 20):
         fit = minibatch.minimise(
-            lambda w, _, rows: jnp.mean((w - x[rows]) ** 2),
-            lambda: jnp.zeros(()),
+            from_zero(lambda w, _, rows: {"loss": jnp.mean((w - x[rows[0]]) ** 2)}),
             optax.sgd(0.1),
             minibatch.Schedule((stream,), steps, flops),
-            key,
+            keys(0),
         ).run()
-        assert fit["params"] == pytest.approx(expected, abs=1e-6)
+        assert fit.params == pytest.approx(expected, abs=1e-6)
 
 
 def climb(rate, **options):
     schedule = minibatch.Schedule((minibatch.Stream(4, 4),), 10, 1)
     return minibatch.minimise(
-        lambda w, *_: (w - 10) ** 2,
-        lambda: jnp.zeros(()),
+        from_zero(lambda w, *_: {"loss": (w - 10) ** 2}),
         optax.sgd(rate),
         schedule,
-        keys(0)[1],
+        keys(0),
         **options,
     ).run()
 
 
 def test_the_best_epoch_is_kept():
     fit = climb(0.1, score=lambda w: -jnp.abs(w - 5))
-    assert (fit["epoch"], fit["params"]) == (3, pytest.approx(10 - 10 * 0.8**3))
+    assert (fit.epoch, fit.params) == (3, pytest.approx(10 - 10 * 0.8**3))
+
+
+def test_training_can_end_at_a_share_of_its_schedule():
+    ends = jax.vmap(lambda until: climb(0.1, until=until).params)(jnp.array([0.3, 1.0]))
+    np.testing.assert_allclose(ends, 10 - 10 * 0.8 ** np.array([3, 10]), rtol=1e-5)
+
+
+def test_a_state_follows_the_steps_and_each_term_has_a_fine_curve():
+    def step(w, count, *_):
+        return {"count": count / 100, "square": w**2}, count + 1
+
+    problem = minibatch.Problem(lambda _: (jnp.ones(()), jnp.zeros(())), step, lambda _, n: n)
+    schedule = minibatch.Schedule((minibatch.Stream(90, 1),), 200, 1)
+    fit = minibatch.minimise(problem, optax.sgd(0.0), schedule, keys(0)).run()
+    ends = np.asarray(fit.history["step"])
+    assert (fit.params, ends[-1]) == (200, 200)
+    assert len(ends) > 25
+    np.testing.assert_allclose(
+        fit.history["count"], (np.r_[0, ends[:-1]] + ends - 1) / 200, rtol=1e-5
+    )
+    np.testing.assert_allclose(fit.history["loss"], fit.history["count"] + 1)
+
+
+def test_a_padded_stream_draws_every_real_row_equally_and_no_other():
+    rows = minibatch.Stream(50, 7, jnp.int32(21)).rows(keys(0)[1], jnp.arange(12))
+    assert np.bincount(rows.ravel()).tolist() == [4] * 21
 
 
 def test_divergence_is_marked_for_that_trial_alone():
     fits = jax.vmap(climb)(jnp.array([0.1, 3.0, 1e30]))
-    assert fits["status"].tolist() == [OK, DIVERGED, DIVERGED]
-    assert np.isfinite(fits["params"]).all()
+    assert fits.status.tolist() == [OK, DIVERGED, DIVERGED]
+    assert np.isfinite(fits.params).all()
 
 
 def test_the_gradient_check_notices_a_wrong_gradient():

@@ -1,13 +1,19 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import sae_jax
+from sae_jax.data import Source
+from sae_jax.studies import study_named
+from sae_jax.studies.features import resolve
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+STORED = Path(__file__).parent
+FORMAT_1 = STORED / "format_1"
 
 
 def snapshot(folder):
@@ -49,16 +55,15 @@ def test_a_folder_of_other_files_is_left_alone(run, tmp_path, name):
     assert [path.name for path in (tmp_path / "run").iterdir()] == [name]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("study", ["features", "classify", "correlate", "map"])
-def test_runs_of_format_1_open(execute, tmp_path, study, open_run):
-    from sae_jax.data import Source
-    from sae_jax.studies import STUDIES
-
-    stored = open_run(shutil.copytree(FORMAT_1 / study, tmp_path / study))
+def test_runs_of_every_format_open(execute, tmp_path, study, version, open_run):
+    stored = open_run(shutil.copytree(STORED / f"format_{version}" / study, tmp_path / study))
     rows = stored.rows
     assert execute(f"report {stored.path}") == 0
     assert stored.rows == rows
-    model, x = sae_jax.load(stored.path), STUDIES[study].recipe.load(Source()).test.x
+    assert sae_jax.open_run(stored.path).results[0]["seconds"] == float(rows[0]["seconds"])
+    model, x = sae_jax.load(stored.path), study_named(study).load(Source(), 1).test.x
     if model.predicts:
         np.testing.assert_allclose(model.predict(x), stored.predictions(), atol=1e-4)
     else:
@@ -75,3 +80,60 @@ def test_damaged_and_newer_models_are_explained(tmp_path):
     (folder / "model.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(sae_jax.UsageError, match="Upgrade"):
         sae_jax.load(folder)
+
+
+def test_a_run_of_format_1_takes_no_new_trials(run, tmp_path, capsys):
+    before = snapshot(folder := shutil.copytree(FORMAT_1 / "map", tmp_path / "run"))
+    run("map --train_size=300 --layers=4 --scan=epochs=2,3", status=2)
+    assert "release 0.1.0" in capsys.readouterr().err
+    assert snapshot(folder).items() >= before.items()
+
+
+def test_the_users_files_in_a_run_are_kept(run, tmp_path):
+    (tmp_path / "run").mkdir()
+    (hidden := tmp_path / "run" / ".download.partial").write_text("mine")
+    finished = run("map --method=ridge --scan=ridge=100")
+    (note := finished.path / "models/best/note.txt").write_text("mine")
+    finished = run("map --method=ridge --scan=ridge=100,0.01")
+    finished.assert_same_weights(finished, "best", 1)
+    assert (hidden.read_text(), note.read_text()) == ("mine", "mine")
+
+
+@pytest.mark.parametrize("trial", ["best", "0"])
+@pytest.mark.parametrize("name", ["weights.npz", "model.json", "result.json"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:99] + bytes(99) + data[198:]]
+)
+def test_a_damaged_model_is_mended(run, digits, trial, name, damage):
+    folder, x = run("map --method=ridge").path, digits[0][:3]
+    expected, path = sae_jax.load(folder).predict(x), folder / "models" / trial / name
+    path.write_bytes(damage(path.read_bytes()))
+    run("map --method=ridge")
+    np.testing.assert_array_equal(sae_jax.load(path.parent).predict(x), expected)
+    assert json.loads((path.parent / "result.json").read_text())["trial"] == 0
+
+
+def test_an_edit_of_the_package_adds_no_trials_unawares(tmp_path):
+    package = shutil.copytree(Path(sae_jax.__file__).parent, tmp_path / "sae_jax")
+
+    def command(flags):
+        words = f"{sys.executable} -m sae_jax map --method=ridge --noreport --out=run {flags}"
+        return subprocess.run(words.split(), cwd=tmp_path, capture_output=True, text=True)
+
+    assert command("--scan=ridge=1").returncode == 0
+    source = package / "models" / "linear.py"
+    source.write_text(source.read_text().replace("variances + ridge", "variances + 2 * ridge"))
+    refused = command("--scan=ridge=1,2")
+    assert (refused.returncode, "--mix_code" in refused.stderr) == (2, True)
+    assert "different code" in command("--scan=ridge=1,2 --mix_code").stdout
+    assert len({row["code"] for row in sae_jax.open_run(tmp_path / "run").results}) == 2
+
+
+def test_the_precision_that_auto_chose_belongs_to_the_trial(run, monkeypatch, capsys):
+    command = "features --learner=random_patches --hidden=4 --patches=100 --folds=1"
+    monkeypatch.setattr(resolve, "bfloat16_is_faster", lambda: False)
+    run(f"{command} --scan=svm_c=1")
+    monkeypatch.setattr(resolve, "bfloat16_is_faster", lambda: True)
+    run(f"{command} --scan=svm_c=1,2", status=2)
+    assert "--precision=full" in capsys.readouterr().err
+    assert run(f"{command} --scan=svm_c=1,2 --precision=full").column("svm_c") == [1, 2]

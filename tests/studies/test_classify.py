@@ -69,7 +69,7 @@ def test_each_regulariser_does_its_work(run, digits):
     )
     base = f"{SMALL} {flags} --pretrain_rate=0.02 --corruption=0"
     finished = run(f"{base} --scan=l1=0,0.02 --scan=l2=0,0.02 --scan=beta=0,20")
-    kernels = [finished.weights(trial)["layers/0/kernel"] for trial in range(8)]
+    kernels = [finished.weights(trial)["network/layers/0/kernel"] for trial in range(8)]
     plain, l2, l1 = kernels[0], kernels[2], kernels[4]
     assert np.linalg.norm(l2) < 0.7 * np.linalg.norm(plain)
     assert np.mean(np.abs(l1) < 0.01) > 5 * np.mean(np.abs(plain) < 0.01)
@@ -84,5 +84,7 @@ def test_a_table_in_wild_units_with_text_labels(run, tmp_path, rng):
     x = x * [1e-6, 1, 1] + [0, 1.7e9, 0]
     lines = [",".join([*map(repr, row.tolist()), label]) for row, label in zip(x, y, strict=True)]
     (tmp_path / "table.csv").write_text("\n".join(["a,b,c,kind", *lines]))
-    finished = run(f"{SMALL} --epochs=40 --data={tmp_path}/table.csv --label=kind --labelled=60")
+    finished = run(
+        f"{SMALL} --epochs=40 --data={tmp_path}/table.csv --label=kind --labelled=60 --test_folds=1"
+    )
     assert np.mean(sae_jax.load(finished.path).predict(x) == y) > 0.93

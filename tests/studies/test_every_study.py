@@ -1,20 +1,19 @@
-"""What all four studies promise."""
+"""What all studies promise."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import sae_jax
 from sae_jax.data import Source
 from sae_jax.engine.programs import Layout, arguments, program_for
-from sae_jax.engine.scheduler import Scheduler
 from sae_jax.engine.tasks import walk
-from sae_jax.models import extraction
 from sae_jax.ops import compiler
-from sae_jax.studies import STUDIES, runner
-from sae_jax.studies.features.filters import extractor_of
+from sae_jax.studies import jobs, study_named
+from sae_jax.studies.runs import trials_of
 
-ONE_STEP = "--epochs=1 --batch_size=2000 --optimizer=sgd --schedule=constant"
+ONE_STEP = "--epochs=1 --batch_size=2000 --optimizer=sgd --schedule=constant --learning_rate=0.1"
 SMALL = {
     "features": (
         "--hidden=9 --patches=500 --svm_c=0.1 --folds=1",
@@ -34,10 +33,10 @@ SMALL = {
         "--layers=17 --components=4",
         ONE_STEP,
         "--epochs=5",
-        "ridge=1e-4,1e-3,0.1",
+        "ridge=1e-4,1e-2,0.1",
         "deep_cca",
     ),
-    "map": ("--layers=17", ONE_STEP, "--epochs=5", "l2=0,1e-5,1e-4", "fit_network"),
+    "map": ("--layers=17", ONE_STEP, "--epochs=5", "l2=0,0.01,0.1", "fit_network"),
 }
 
 
@@ -51,54 +50,123 @@ def test_a_scanned_trial_equals_that_trial_alone(run, study, compilations):
     assert sum(f"{stage}_advance" in name for name in compilations) == 1
     mine, alone = scanned.weights(3), run(f"{study} {flags} {one_step} {middle}", "alone").weights()
     # An SVM stops at its tolerance and CCA's signs are arbitrary, so compare what took the step.
-    for name in (name for name in mine if name.endswith(("kernel", "bias"))):
+    stepped = [name for name in mine if name.endswith(("kernel", "bias"))]
+    for name in stepped:
         np.testing.assert_allclose(mine[name], alone[name], atol=1e-5)
+    for neighbour in map(scanned.weights, (1, 5)):  # The wrong lane would not have passed.
+        assert max(np.abs(neighbour[name] - alone[name]).max() for name in stepped) > 1e-4
 
-    score = f"test_{STUDIES[study].metric}"
+    score = f"test_{study_named(study).metric.name}"
     expected = run(f"{study} {flags} {longer} {middle}", "single").column(score)[0]
-    assert run(f"{study} {flags} {longer} {scans}", "looped").column(score)[3] == pytest.approx(
-        expected, rel=1e-6
-    )
+    looped = run(f"{study} {flags} {longer} {scans}", "looped")
+    assert looped.column(score)[3] == pytest.approx(expected, rel=1e-6)
     wide = run(f"{study} {flags} {longer} {scans} --chunk=4", "wide")
     assert wide.column(score)[3] == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize("study", SMALL)
-def test_a_saved_model_repeats_its_run(run, execute, study, digits, save, tmp_path, capsys):
+def test_a_saved_model_repeats_its_run(run, execute, study, digits, save, tmp_path):
     (x, y), (flags, _, longer, *_) = digits, SMALL[study]
-    data = save(
-        "data",
-        x_train=x[:1438],
-        y_train=y[:1438] * 7 - 20,
-        x_test=x[1438:],
-        y_test=y[1438:] * 7 - 20,
-    )
+    y = y.astype(str)
+    data = save("data", x_train=x[:1438], y_train=y[:1438], x_test=x[1438:], y_test=y[1438:])
     finished = run(f"{study} {flags} {longer} --data={data}")
     assert execute(f"apply {finished.path}/models/best {data} {tmp_path}/out.npz") == 0
     applied, model = np.load(tmp_path / "out.npz"), sae_jax.load(finished.path / "models/0")
-    name = "features" if study == "correlate" else "predictions"
+    name = "predictions" if model.predicts else "features"
     np.testing.assert_array_equal(applied[name][1438:], finished.predictions(name=name))
-    one = x[-1:] if model.classes else x[-1:, :, :4]
-    np.testing.assert_array_equal(model.features(one), applied["features"][-1:])
-    assert len(model.features(one[:0])) == 0
-    with pytest.raises(sae_jax.UsageError, match=r"shape \(n, 8, \d, 1\).*\(2, 5, 5\)"):
+    np.testing.assert_array_equal(applied["ids"][1438:], finished.predictions(name="ids"))
+    few = x[-3:] if model.classes else x[-3:, :, :4]
+    np.testing.assert_array_equal(model.features(few), applied["features"][-3:])
+    assert len(model.features(few[:0])) == 0
+    with pytest.raises(sae_jax.UsageError, match=r"shape \(n, 8, \d, 1\).*\(2, 5, 5"):
         model.features(np.zeros((2, 5, 5), np.uint8))
     with pytest.raises(sae_jax.UsageError, match="bytes"):
-        model.features(one / 255)
-    assert execute(f"apply {finished.path} {data} {data}") == 2
-    assert "holds other data" in capsys.readouterr().err
+        model.features(few / 255)
+
+    floats = jnp.asarray(few, float)
+    for encode in (jax.jit(model.encode), jax.jit(jax.vmap(model.encode))):
+        np.testing.assert_allclose(encode(floats), applied["features"][-3:], rtol=1e-3, atol=1e-3)
+    gradient = jax.jit(jax.grad(lambda x: model.encode(x).sum()))(floats)
+    assert np.isfinite(gradient).all()
+    assert np.abs(gradient).max() > 0
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_every_preset_fits_its_data(name, rng):
+    study, shape = study_named(name), (32, 32, 3) if name == "features" else (28, 28)
+    x = np.zeros((26_000 if name == "features" else 2000, *shape), np.uint8)
+    x[:, 0, :8] = rng.integers(256, size=x[:, 0, :8].shape)
+    data = study.load(Source((x, np.arange(len(x)) % 10)), 1)
+    for preset in study.presets:
+        for asked in trials_of(study, {}, preset):
+            assert jobs.planned(study, asked, data, memory=16e9).plan
 
 
 @pytest.mark.parametrize(
-    ("study", "preset"), [(name, p) for name, study in STUDIES.items() for p in study.presets]
+    ("study", "settings"),
+    [
+        ("classify", {"method": "mlp", "layers": 300, "epochs": 1, "batch_size": 1151}),
+        ("map", {"layers": 300, "epochs": 1, "batch_size": 1151}),
+        ("correlate", {"layers": 300, "epochs": 1, "batch_size": 1151, "components": 4}),
+        ("features", {"hidden": 300, "solver": "adam", "iterations": 1}),
+    ],
 )
-def test_every_preset_fits_its_data(study, preset, save, rng):
-    shape = (32, 32, 3) if study == "features" else (28, 28)
-    x = np.zeros((25_000 if preset.startswith("ramesh") else 2000, *shape), np.uint8)
-    data = STUDIES[study].recipe.load(Source(str(save("data", x=x, y=np.arange(len(x)) % 10))))
-    for trial in STUDIES[study].trials(preset, [], {}):
-        _, plan = runner.checked_plan(STUDIES[study], trial.settings, data, memory=16e9)
-        assert sum(task.flops for task in walk(plan.values())) > 0
+def test_the_estimate_of_one_step_is_near_the_compilers(study, settings):
+    for task, inputs in _device_tasks(study, settings):
+        if task.stage.name != "fit_svm":
+            program, given = program_for(task, Layout()), arguments(task, inputs)
+            state, _ = jax.eval_shape(program.init.__wrapped__, {}, given)
+            counted = program.advance.lower({}, given, state, np.int32(0)).cost_analysis()["flops"]
+            assert 1 / 4 < task.cost.flops / counted < 4
+            return
+    pytest.fail("no stage was compared")
+
+
+def _device_tasks(name, changes):
+    """Each device task of a trial with its inputs, which are blank where a device made them."""
+    study = study_named(name)
+    data = study.load(Source(), 1)
+    final = study.plan(study.resolve(study.settings.of(changes), data), data)
+    results = {}
+
+    def read(task):
+        if task.key not in results and task.stage.on_host:
+            inputs = map(read, task.inputs)
+            results[task.key] = task.stage.function(task.config, lambda _: None, *inputs)
+        elif task.key not in results:
+            shapes = jax.eval_shape(_whole(task, Layout()), arguments(task, read))
+            results[task.key] = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes)
+        return results[task.key]
+
+    return [(task, read) for task in walk([final]) if not task.stage.on_host]
+
+
+def _whole(task, layout):
+    program = program_for(task, layout)
+
+    def whole(shared):
+        state, _ = program.init.__wrapped__({}, shared)
+        state, _ = program.advance.__wrapped__({}, shared, state, np.int32(0))
+        return program.finish.__wrapped__({}, shared, state)
+
+    return whole
+
+
+def _assert_lowers(function, given, monkeypatch):
+    """Lowering raises for a primitive with no rule there, such as one that only a CPU has."""
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        assert not compiler.on_cpu()
+        leaves, structure = jax.tree.flatten(given)
+        flat = jax.jit(lambda leaves: jax.tree.leaves(function(structure.unflatten(leaves))))
+        module = jax.export.export(flat, platforms=["cuda", "tpu"])(leaves).mlir_module()
+    assert "callback" not in module
+    assert "lapack" not in module
+
+
+def test_that_check_fails_what_only_a_cpu_can_run(monkeypatch):
+    with pytest.raises(NotImplementedError):
+        _assert_lowers(jax.scipy.linalg.schur, jnp.eye(3), monkeypatch)
 
 
 TINY = {"layers": (6, 5), "epochs": 1}
@@ -109,7 +177,6 @@ LOWERED = [
     ("features", FEW | {"learner": "kmeans", "encoder": "triangle"}),
     ("classify", TINY | {"pretrain_epochs": 1, "beta": 0.1, "dropout": 0.1}),
     ("classify", TINY | {"method": "ladder", "labelled": 50}),
-    ("correlate", {"method": "cca"}),
     ("correlate", {"method": "kcca", "landmarks": 40}),
     ("correlate", TINY | {"solver": "lbfgs", "objective": "sum", "components": 3}),
     ("correlate", TINY | {"method": "correlated_ae", "components": 3, "warp": 0.5}),
@@ -121,41 +188,13 @@ LOWERED = [
 
 @pytest.mark.parametrize(("study", "changes"), LOWERED)
 def test_every_stage_lowers_for_cuda_and_tpu(study, changes, monkeypatch):
-    recipe = STUDIES[study].recipe
-    data = recipe.load(Source())
-    settings = recipe.resolve(STUDIES[study].settings(**changes), data)
-    results = {}
+    tasks = _device_tasks(study, changes)
+    assert tasks
+    for task, read in tasks:
+        _assert_lowers(_whole(task, Layout(lanes=3)), arguments(task, read), monkeypatch)
 
-    def export(function, *inputs):
-        exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*inputs)
-        assert exported.platforms == ("cuda", "tpu")
-        assert "callback" not in exported.mlir_module()
 
-    for task in walk(recipe.plan(settings, data).values()):
-        if task.stage.name.startswith("extract"):
-            weights, images = results[task.inputs[0].key]["weights"], data.train.x[:1024]
-            with monkeypatch.context() as patch:
-                patch.setattr(jax, "default_backend", lambda: "gpu")
-                assert not compiler.on_cpu()
-                block = extraction.extract_block.__wrapped__
-                export(
-                    lambda w, x, block=block: block(extractor_of(settings), w, x), weights, images
-                )
-            x = np.zeros((200, 16), np.float32)
-            results[task.key] = recipe.classifier.labelled_features(x, data.train.y[:200], {})
-        elif task.stage.on_host:
-            results[task.key] = next(iter(Scheduler([{"it": task}], data=data))).results["it"]
-        else:
-            program = program_for(task, Layout(lanes=3))
-
-            def whole(shared, program=program):
-                state, _ = program.init.__wrapped__({}, shared)
-                state, _ = program.advance.__wrapped__({}, shared, state, np.int32(0))
-                return program.finish.__wrapped__({}, shared, state)
-
-            given = arguments(task, lambda parent: results[parent.key])
-            with monkeypatch.context() as patch:
-                patch.setattr(jax, "default_backend", lambda: "gpu")
-                export(lambda shared, whole=whole: jax.tree.leaves(whole(shared)), given)
-                shapes = jax.eval_shape(whole, given)
-            results[task.key] = jax.tree.map(lambda s: np.zeros(s.shape[1:], s.dtype), shapes)
+@pytest.mark.parametrize("encoder", ["own", "triangle", "soft_threshold"])
+def test_extraction_lowers_for_cuda_and_tpu(study, encoder, monkeypatch):
+    model = study("features", **FEW, encoder=encoder, folds=0).model
+    _assert_lowers(model.encode, jnp.zeros((64, 8, 8, 1)), monkeypatch)

@@ -1,12 +1,10 @@
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import sae_jax
-from sae_jax.models import extraction
-from sae_jax.studies.features import classifier
+from sae_jax.models.extraction import Extraction
 
 SMALL = "features --hidden=16 --patches=2000 --iterations=30"
 
@@ -22,12 +20,12 @@ def test_the_default_run_beats_95_percent_and_its_baseline(run, capsys):
     output = capsys.readouterr().out
     assert "baseline: pixels" in output
     assert "dead units" in output
-    assert "does better" not in output
+    assert "It is worse than" not in output
 
 
 def test_a_scan_over_c_learns_and_extracts_once(run, monkeypatch, compilations):
-    calls, extract = [], extraction.extract
-    monkeypatch.setattr(extraction, "extract", lambda *a: calls.append(len(a[2])) or extract(*a))
+    calls, extract = [], Extraction.extract
+    monkeypatch.setattr(Extraction, "extract", lambda *a: calls.append(len(a[1])) or extract(*a))
     first = run(f"{SMALL} --scan=svm_c=1e-5,0.1 --hidden=15")
     assert sorted(calls) == [359, 1438]
     assert first.column("selected") == [0, 1]
@@ -46,7 +44,7 @@ def test_x64_and_the_gradient_check(run, capsys):
     flags = "--x64 --check_gradient --normalise=clip --whiten=none --decoder=sigmoid"
     finished = run(f"{SMALL} {flags} --folds=0 --svm_c=1")
     assert float(re.search(r"relative error (\S+);", capsys.readouterr().out)[1]) < 1e-7
-    assert finished.weights()["filters/kernel"].dtype == np.float64
+    assert finished.weights()["filters/params/encoder/kernel"].dtype == np.float64
     assert (finished.rows[0]["val_accuracy"], finished.rows[0]["selected"]) == ("", "1")
     assert finished.column("test_accuracy")[0] > 0.85
 
@@ -71,16 +69,7 @@ def test_ramesh_presets_learn_stripes(run, save, rng, preset):
     y, ramp = np.arange(200) % 2, np.sin(np.arange(32) + 6 * rng.random((200, 1)))
     x = np.where(y[:, None, None], ramp[:, None], ramp[:, :, None]) + rng.normal(size=(200, 32, 32))
     x = np.uint8(np.clip(128 + 40 * x, 0, 255))[..., None].repeat(3, axis=3)
-    flags = "--train_size=160 --patches=1000 --hidden=8 --iterations=50 --svm_c=1 --folds=0"
-    finished = run(f"features --preset={preset} --data={save('data', x=x, y=y)} {flags}")
+    flags = "--train_size=150 --patches=1000 --hidden=8 --iterations=50 --svm_c=1 --folds=0"
+    data = save("data", x=x, y=y)
+    finished = run(f"features --preset={preset} --data={data} --test_folds=1 {flags}")
     assert finished.column("test_accuracy")[0] > 0.85
-
-
-def test_standardising_a_wide_matrix_takes_little_memory(rng):
-    x = 3 + rng.random((400, 2**17), np.float32)
-    tracemalloc.start()
-    classifier.standardise(x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 20
-    np.testing.assert_allclose([x[:, -1].mean(), x[:, -1].std()], [0, 1], atol=1e-3)

@@ -1,11 +1,14 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Ridge, RidgeCV
 
 import sae_jax
-from sae_jax.data import Dataset, Split, from_arrays
-from sae_jax.studies import STUDIES, runner
+from sae_jax.data import Source, from_arrays, load_paired
+from sae_jax.studies import runner
+from sae_jax.studies.map.study import STUDY as MAP
 
 
 @pytest.fixture
@@ -80,8 +83,8 @@ def test_units_change_nothing_but_the_units(run, save, sensors):
 def test_closed_forms_match_scikit_learn(sensors, method):
     x, y = ((view[:300] - view[:300].mean(axis=0)) / view[:300].std(axis=0) for view in sensors)
     data = from_arrays(x, y, paired=True, validation=False)
-    settings = STUDIES["map"].settings(method=method, ridge=0.01, gamma=1.0)
-    found = runner.fit(STUDIES["map"], settings, data)[0].predict(x)
+    settings = MAP.settings(method=method, ridge=0.01, gamma=1.0)
+    found = runner.fit(MAP, settings, data)[0].predict(x)
     if method == "kernel_ridge":
         # Adding a large constant to the kernel leaves the intercept all but unpenalised.
         gram = np.exp(-((x[:, None] - x) ** 2).sum(axis=2) / 6) + 1e4
@@ -95,27 +98,28 @@ def test_closed_forms_match_scikit_learn(sensors, method):
     ("method", "all_pairs"),
     [*((m, False) for m in ("ridge", "mlp", "ae", "ae_dcca", "correlated_ae")), ("ae_dcca", True)],
 )
-def test_no_stage_trains_on_a_pairing_beyond_the_limit(digits, rng, method, all_pairs):
-    left, right = np.split(digits[0][..., None], 2, axis=2)
-    settings = STUDIES["map"].settings(
+def test_no_stage_trains_on_a_pairing_beyond_the_limit(rng, method, all_pairs):
+    whole = load_paired(Source())
+    settings = MAP.settings(
         method=method, labelled=100, layers=(12, 8), epochs=3, pretrain_epochs=1,
         correlation_steps=5, correlate_all_pairs=all_pairs,
     )  # fmt: skip
 
     def predictions(order):
-        held_out = Split(left[1500:], right[1500:])
-        data = Dataset(Split(left[:1500], right[order]), held_out, held_out)
-        return runner.fit(STUDIES["map"], settings, data)[0].predict(left)
+        data = dataclasses.replace(
+            whole, train=dataclasses.replace(whole.train, y=whole.train.y[order])
+        )
+        return runner.fit(MAP, settings, data)[0].predict(whole.test.x)
 
-    scrambled = np.r_[:100, 100 + rng.permutation(1400)]
-    assert np.array_equal(predictions(np.r_[:1500]), predictions(scrambled)) != all_pairs
+    scrambled = np.r_[:100, 100 + rng.permutation(len(whole.train) - 100)]
+    assert np.array_equal(predictions(np.sort(scrambled)), predictions(scrambled)) != all_pairs
 
 
 def test_a_blend_lies_between_its_parts(sensors):
     data = from_arrays(sensors[0][:300], sensors[1][:300], paired=True, validation=True)
-    base = STUDIES["map"].settings(layers=8, epochs=2, gamma=1.0)
+    base = MAP.settings(layers=8, epochs=2, gamma=1.0)
     network, kernel, blend = (
-        runner.fit(STUDIES["map"], base.replace(**change), data)[0].predict(sensors[0])
+        runner.fit(MAP, base.replace(**change), data)[0].predict(sensors[0])
         for change in ({}, {"method": "kernel_ridge"}, {"blend": 0.25})
     )
     np.testing.assert_allclose(blend, 0.75 * network + 0.25 * kernel, atol=1e-4)
@@ -130,3 +134,45 @@ def test_networks_beat_ridge_on_image_halves(run, digits):
     predicted = sae_jax.load(finished.path).predict(digits[0][:5, :, :4])
     assert predicted.shape == (5, 8, 4, 1)
     assert 0 <= predicted.min() < predicted.max() <= 1
+
+
+def test_ridge_and_cca_are_exact_on_collinear_spectra(study, rng):
+    band, amount = np.linspace(0, 1, 100), rng.normal(size=(600, 1))
+    peak = 3e-4 * amount * np.exp(-(((band - 0.6) / 0.1) ** 2))
+    x = 3 + rng.normal(size=(600, 1)) + peak + 1e-5 * rng.normal(size=(600, 100))
+    data = {"x_train": x[:400], "y_train": amount[:400], "x_test": x[400:], "y_test": amount[400:]}
+    peer = np.mean(
+        (
+            RidgeCV(np.logspace(-12, 0)).fit(x[:400], amount[:400, 0]).predict(x[400:])
+            - amount[400:, 0]
+        )
+        ** 2
+    )
+    assert study("map", data, method="ridge").results[0]["test_mse"] < 1.2 * peer < 2e-4
+    assert study("correlate", data, out="cca", method="cca").results[0]["test_correlation"] > 0.9999
+
+
+@pytest.mark.parametrize("fault", ["heavy tail", "stray input", "stray target", "rounding"])
+def test_ridge_finds_a_plain_line_whatever_the_columns(study, rng, fault):
+    x = np.c_[rng.normal(size=(1000, 3)), rng.dirichlet(np.ones(5), 1000).sum(axis=1)]
+    x[:, 0] = np.exp(3 * x[:, 0]) if fault == "heavy tail" else x[:, 0]
+    y, new = 2 * x[:, :1], x[100:300].copy()
+    x[3, 0], y[3] = (
+        -9999 if fault == f"stray {part}" else v
+        for part, v in (("input", x[3, 0]), ("target", y[3]))
+    )
+    new[:, 3] += 1e-7 * rng.normal(size=200)
+    found = study("map", (x, y), method="ridge").model.predict(new)
+    assert (
+        np.mean((found - y[100:300]) ** 2) < (0.005 if "stray" in fault else 1e-8) * y[100:].var()
+    )
+
+
+def test_plain_minibatch_dcca_has_the_published_cost_alone(study, tmp_path):
+    small = {"layers": 8, "components": 3, "epochs": 1, "objective": "sum"}
+    study("correlate", **small, scan={"leverage": [0.0]})
+    study("correlate", **small, out="guarded")
+    plain, guarded = (
+        set(np.load(tmp_path / n / "models/0/history.npz")) for n in ("run", "guarded")
+    )
+    assert guarded - plain == {"correlation", "leverage"}

@@ -16,9 +16,9 @@ class ClassifySettings(PretrainingSettings):
         "Ladder": "noise denoising",
     }
 
-    method: str = setting(
-        "stacked",
-        "Logistic regression, no pre-training, greedy pre-training, or a ladder network.",
+    method: str | None = setting(
+        None,
+        "Auto is a ladder on a table with mostly unlabelled rows, and otherwise stacked.",
         choices=("linear", "mlp", "stacked", "ladder"),
     )
     loss: str = setting("cross_entropy", "Of the classifier.", choices=("cross_entropy", "squared"))
@@ -28,6 +28,6 @@ class ClassifySettings(PretrainingSettings):
         choices=("both", "autoencoder", "classifier"),
     )
     noise: float = setting(0.3, "Deviation of the ladder's noise.", traced=True, at_least=0)
-    denoising: float = setting(
-        1000.0, "Weight of the ladder's reconstruction error.", traced=True, at_least=0
+    denoising: float | None = setting(
+        None, "Weight of the ladder's reconstruction error; auto is 1000, or 100 on a table.", traced=True, at_least=0
     )

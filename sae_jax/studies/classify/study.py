@@ -26,6 +26,12 @@ from sae_jax.studies.model import outputs_of
 from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
 
 _SHOWN_WEIGHTS, _SHOWN_EXAMPLES = 100, 12
+_UNLABELLED_SHARE = 0.75
+_NOT_FOR_LADDERS = (
+    "activation", "dropout", "input_dropout", "pretrain_epochs", "pretrain_rate", "corruption",
+    "tied", "beta", "penalise",
+)  # fmt: skip
+"""Giving one of these asks for a stacked network."""
 
 
 def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
@@ -37,6 +43,12 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
             f"Training would see only one class. Raise {flag('labelled')} or {flag('train_size')}."
         )
     s = s if holdout.is_small(data) else s.fill(labelled=len(labels))
+    is_table = not isinstance(schema, ImageSchema)
+    is_plain = all(getattr(s, name) == s.spec(name).default for name in _NOT_FOR_LADDERS)
+    is_scarce = _UNLABELLED_SHARE * rows <= rows - len(labels[: s.labelled])
+    s = s.fill(method="ladder" if is_table and is_plain and is_scarce else "stacked")
+    if s.method == "ladder":
+        s = s.fill(denoising=100.0, batch_size=100) if is_table else s.fill(denoising=1000.0)
     if s.method != "mlp":
         training.refuse_encoder(s, "mlp")
     if s.method == "linear":
@@ -44,7 +56,7 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
     s = s.fill(
         layers=(training.default_width(math.prod(schema.shape)),) * 2,
         batch_size=128 if rows > 5000 else 32,
-        linear=0.0 if isinstance(schema, ImageSchema) else None,
+        linear=None if is_table else 0.0,
     )
     passed, batch = rows if s.method == "ladder" else len(labels[: s.labelled]), known(s.batch_size)
     s = s.fill(epochs=training.epochs_for(passed, batch, steps=2000, least=20))
