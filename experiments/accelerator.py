@@ -10,6 +10,7 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import sys
+import tempfile
 from collections.abc import Iterator
 
 import jax
@@ -19,10 +20,7 @@ from absl import app
 
 import sae_jax
 from experiments import benchmark
-from sae_jax.data import Dataset
-from sae_jax.engine.scheduler import Scheduler
-from sae_jax.studies import STUDIES, runner
-from sae_jax.studies.model import Model
+from sae_jax.data import Source
 
 SCANS = {
     "features": {"hidden": 32, "solver": "adam", "iterations": 300, "svm_c": 0.01, "folds": 1},
@@ -33,15 +31,11 @@ SCANS = {
 _SCORE_TOLERANCE = 0.01
 
 
-def _scores(name: str, data: Dataset, seeds: list[int]) -> dict[int, float]:
-    study, found = STUDIES[name], {}
-    trials = [study.settings(**SCANS[name], train_size=5000, seed=seed) for seed in seeds]
-    checked = [runner.checked_plan(study, trial, data, memory=2**50) for trial in trials]
-    for done in Scheduler([plan for _, plan in checked], data=data):
-        model = Model.trained(name, checked[done.position][0], done.results, data)
-        columns = study.recipe.evaluate(model, done.results, data).columns
-        found[seeds[done.position]] = float(columns[f"test_{study.metric}"])
-    return found
+def _scores(name: str, source: Source, seeds: list[int]) -> dict[int, float]:
+    quiet = {"baseline": False, "report": False, "train_size": 5000}
+    with tempfile.TemporaryDirectory() as out:
+        run = sae_jax.run(name, source.data, **SCANS[name], scan={"seed": seeds}, out=out, **quiet)
+    return {row["seed"]: row[run.stored.test] for row in run.results}
 
 
 def checks(data: benchmark.Data) -> Iterator[tuple[str, float, float]]:
@@ -53,7 +47,7 @@ def checks(data: benchmark.Data) -> Iterator[tuple[str, float, float]]:
     error = abs(sae_jax.total_correlation(a, b, ridge=0.0) / expected - 1)
     yield "total_correlation against float64", float(error), 1e-3
     for name in SCANS:
-        source = data.mnist if STUDIES[name].metric == "accuracy" else data.halves
+        source = data.mnist_source
         scanned, alone = _scores(name, source, [0, 1, 2])[1], _scores(name, source, [1])[1]
         yield f"{name}: scanned against alone", abs(scanned / alone - 1), _SCORE_TOLERANCE
         yield f"{name}: repeated", abs(_scores(name, source, [1])[1] / alone - 1), 0.0

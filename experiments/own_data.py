@@ -76,7 +76,7 @@ def write_sizes(folder: Path, cifar: str) -> None:
     for size in (0.1, 1, 10):
         with zipfile.ZipFile(folder / f"x{size}.npz", "w") as archive:
             names = "x_train", "y_train", "x_test", "y_test"
-            for name, array in zip(names, (*data.train, *data.test), strict=True):
+            for name, array in zip(names, (*data.train.views, *data.test.views), strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array[np.arange(int(size * len(array))) % len(array)])
 

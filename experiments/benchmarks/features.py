@@ -23,31 +23,48 @@ from experiments.benchmarks.harness import (
     warm,
 )
 from experiments.benchmarks.peers import tensor
+from sae_jax.engine.tasks import Task
 from sae_jax.estimators import SVM
-from sae_jax.models import extraction, filter_learning
-from sae_jax.models.learners import sparse_ae
+from sae_jax.models import learning
+from sae_jax.models.extraction import Extraction
 from sae_jax.ops.compiler import compile_program, on_cpu
 from sae_jax.ops.random import keys
-from sae_jax.studies import STUDIES
-from sae_jax.studies.features import classifier, filters
-
-FEATURES = STUDIES["features"]
+from sae_jax.ops.scaling import between, fit_scaling
+from sae_jax.studies.features import filters
+from sae_jax.studies.features.study import STUDY
+from sae_jax.studies.holdout import whole_part
+from sae_jax.studies.runs import trials_of
 
 
 def settings(data: Data, preset: str, **changes: Any) -> Any:
-    return FEATURES.recipe.resolve(FEATURES.trials(preset, [], changes)[0].settings, data.cifar)
+    return STUDY.resolve(trials_of(STUDY, changes, preset)[0].settings, data.cifar)
+
+
+def filters_task(s: Any, data: Data) -> Task:
+    return filters.filters_task(s, whole_part(s, data.cifar))
+
+
+def patches(s: Any, data: Data) -> np.ndarray:
+    return compute([filters.sample_task(s, whole_part(s, data.cifar))])[0].patches
+
+
+def start_of(s: Any, x: Any) -> dict[str, Any]:
+    return filters.learner_of(s).build().init(keys(s.seed)[0], x)
+
+
+def extraction_of(s: Any, data: Data) -> Extraction:
+    learnt = compute([filters_task(s, data)])[0]
+    return Extraction(filters.extractor_of(s), between(0, 255), learnt.filters)
 
 
 def sparse_autoencoder(data: Data) -> Iterator[Row]:
     s, adam = settings(data, "ramesh"), settings(data, "ramesh", solver="adam")
-    (sample,) = compute([filters.filters_task(s, data.cifar).inputs[0]], data.cifar)
-    x, peer_x = jax.device_put(sample["patches"]), tensor(sample["patches"])
-    start = sparse_ae.init(s, keys(s.seed)[0], x)
+    sample = patches(s, data)
+    x, peer_x = jax.device_put(sample), tensor(sample)
+    start = start_of(s, x)
 
     def through_engine(s: Any) -> Any:
-        return lambda: compute([filters.filters_task(s, data.cifar)], data.cifar)[0]["measures"][
-            "cost"
-        ]
+        return lambda: compute([filters_task(s, data)])[0].measures.cost
 
     def costs(ours: float, theirs: float) -> str:
         return f"cost {ours:.4f} against {theirs:.4f}"
@@ -61,10 +78,8 @@ def sparse_autoencoder(data: Data) -> Iterator[Row]:
     theirs, cost = warm(lambda: peers.sparse_adam(start, peer_x, adam), 1)
     ours, own_cost = warm(through_engine(adam))
     yield Row("Sparse AE, 2,000 Adam steps", ours, "PyTorch", theirs, costs(own_cost, cost))
-    short = adam.replace(iterations=600)
-    ours, params = cold(
-        lambda: compile_program(lambda x: filter_learning.learn(short, x).run()["params"])(x)
-    )
+    short = filters.learning_of(adam.replace(iterations=600))
+    ours, params = cold(lambda: compile_program(lambda x: learning.learn(short, x).run().params)(x))
     own_cost = sae_jax.sparse_cost(params, x, rho=s.rho, beta=s.beta, weight_decay=s.weight_decay)
     work = "Sparse AE, 600 Adam steps with compilation"
     yield Row(work, ours, "PyTorch's L-BFGS", lbfgs_time, costs(own_cost, lbfgs_cost))
@@ -73,10 +88,12 @@ def sparse_autoencoder(data: Data) -> Iterator[Row]:
 def convolve_and_pool(data: Data) -> Iterator[Row]:
     for preset, name, count in (("ramesh", "K=200 gray", 16_384), ("coates", "K=1600 RGB", 2048)):
         s = settings(data, preset, solver="adam", iterations=50, patches=20_000)
-        weights = compute([filters.filters_task(s, data.cifar)], data.cifar)[0]["weights"]
-        e, images = filters.extractor_of(s), data.cifar.train.x[: count if on_cpu() else 50_000]
-        peer = functools.partial(peers.convolve_and_pool, e, jax.tree.map(tensor, weights))
-        routes = ["unfold", *(["conv2d"] if e.normalise == "standardise" else [])]
+        own = extraction_of(s, data)
+        deviation, (mean, whitening), params = own.filters
+        weights = params["encoder"] | {"deviation": deviation, "mean": mean, "whitening": whitening}
+        images = data.cifar.train.x[: count if on_cpu() else 50_000]
+        peer = functools.partial(peers.convolve_and_pool, s, jax.tree.map(tensor, weights))
+        routes = ["unfold", *(["conv2d"] if s.normalise == "standardise" else [])]
         tiles = (1, 2, 4, 16) if on_cpu() else (128, 1024)
         sample = tensor(images[: count // 32 if on_cpu() else 4096])
         best = min(
@@ -84,9 +101,14 @@ def convolve_and_pool(data: Data) -> Iterator[Row]:
             key=lambda options: warm(functools.partial(peer, sample, *options))[0],
         )
         theirs, expected = timed(lambda p=peer, i=images, b=best: p(tensor(i), *b).cpu().numpy(), 2)
-        ours, found = warm(functools.partial(extraction.extract, e, weights, images))
-        flops = 2 * math.prod(e.grid(images.shape[1:])) * weights["kernel"].size * len(images)
-        dtype = "float32" if e.precision == "full" else "bfloat16"
+        ours, found = warm(functools.partial(own.extract, images))
+        flops = (
+            2
+            * math.prod(own.extractor.convolution.grid(images.shape[1:]))
+            * weights["kernel"].size
+            * len(images)
+        )
+        dtype = "float32" if s.precision == "full" else "bfloat16"
         shares = [
             f"{flops / ours / product_rate(d):.0%} of the {d} rate"
             for d in {dtype: 0, "float32": 0}
@@ -101,9 +123,8 @@ def convolve_and_pool(data: Data) -> Iterator[Row]:
 
 def svm(data: Data) -> Iterator[Row]:
     s, c = settings(data, "ramesh", solver="adam"), 0.01
-    weights = compute([filters.filters_task(s, data.cifar)], data.cifar)[0]["weights"]
-    x = extraction.extract(filters.extractor_of(s), weights, data.cifar.train.x[:20_000])
-    classifier.standardise(x)
+    x = extraction_of(s, data).extract(data.cifar.train.x[:20_000])
+    fit_scaling(x).rows(x, out=x)
     y = data.cifar.train.y[:20_000]
 
     def objective(model: Any) -> float:

@@ -14,10 +14,9 @@ import scipy.ndimage
 import torch
 
 from experiments.benchmarks.peers import DEVICE
-from sae_jax.data import Dataset, Source, Split, load_labelled
-from sae_jax.data.examples import halves
+from sae_jax.data import Dataset, Source, load_labelled, load_paired
 from sae_jax.engine.scheduler import Scheduler
-from sae_jax.engine.tasks import Task
+from sae_jax.engine.tasks import Task, walk
 from sae_jax.ops.compiler import compile_program, on_cpu
 
 
@@ -60,10 +59,15 @@ def warm(function: Callable[[], Any], repeats: int = 2) -> tuple[float, Any]:
     return timed(function, repeats)
 
 
-def compute(tasks: list[Task], data: Dataset) -> list[Any]:
+def compute(tasks: list[Task]) -> list[Any]:
     """These tasks, through the engine."""
-    finished = sorted(Scheduler([{"it": task} for task in tasks], data=data), key=lambda f: f[0])
-    return [done.results["it"] for done in finished]
+    finished = sorted(Scheduler([[task] for task in tasks]), key=lambda done: done.position)
+    return [done.results[0] for done in finished]
+
+
+def stage_of(final: Task, name: str) -> Task:
+    """The first task of this stage in a trial's plan."""
+    return next(task for task in walk([final]) if task.stage.name == name)
 
 
 @functools.cache
@@ -75,7 +79,7 @@ def product_rate(dtype: str) -> float:
     return 2 * side**3 / warm(lambda: square(a), 5)[0]
 
 
-def _generated(shape: tuple[int, ...], validation: int) -> Dataset:
+def _generated(shape: tuple[int, ...], validation: int) -> dict[str, np.ndarray]:
     """Smooth noise around ten smooth patterns, for machines with no copy of the real sets."""
     rng, count = np.random.default_rng(0), 60_000 + validation
     noise = scipy.ndimage.gaussian_filter(
@@ -83,8 +87,11 @@ def _generated(shape: tuple[int, ...], validation: int) -> Dataset:
     )
     y = rng.integers(10, size=count, dtype=np.int32)
     x = np.uint8(np.clip(128 + 250 * (noise[10:] + 0.3 * noise[y]), 0, 255))
-    edges = [50_000, 50_000 + validation]
-    return Dataset(*map(Split, np.split(x, edges), np.split(y, edges)), classes=(*range(10),))
+    splits = {"train": slice(50_000), "val": slice(50_000, -10_000), "test": slice(-10_000, None)}
+    arrays = {
+        f"{n}_{split}": a[rows] for split, rows in splits.items() for n, a in (("x", x), ("y", y))
+    }
+    return {name: array for name, array in arrays.items() if len(array)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,21 +100,24 @@ class Data:
 
     folder: Path | None
 
-    def _load(self, name: str, shape: tuple[int, ...], validation: int) -> Dataset:
+    def _source(self, name: str, shape: tuple[int, ...], validation: int) -> Source:
         if self.folder and (self.folder / name).exists():
-            return load_labelled(Source(str(self.folder / name)), validation=bool(validation))
+            return Source(self.folder / name)
         print(f"(no {name}: using generated images)")
-        return _generated(shape, validation)
+        return Source(_generated(shape, validation))
 
     @functools.cached_property
     def cifar(self) -> Dataset:
-        return self._load("cifar-10-batches-bin", (32, 32, 3), 0)
+        return load_labelled(self._source("cifar-10-batches-bin", (32, 32, 3), 0), validation=False)
+
+    @functools.cached_property
+    def mnist_source(self) -> Source:
+        return self._source("mnist", (28, 28, 1), 10_000)
 
     @functools.cached_property
     def mnist(self) -> Dataset:
-        return self._load("mnist", (28, 28, 1), 10_000)
+        return load_labelled(self.mnist_source, validation=True)
 
     @functools.cached_property
     def halves(self) -> Dataset:
-        splits = self.mnist.train, self.mnist.validation, self.mnist.test
-        return Dataset(*(Split(*halves(split.x)) for split in splits), reading={"halves": True})
+        return load_paired(self.mnist_source)

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from experiments.benchmarks import features, peers
-from experiments.benchmarks.harness import Data, Row, cold, compute, timed
-from sae_jax.models import filter_learning
-from sae_jax.models import learners as registry
+from experiments.benchmarks.harness import Data, Row, cold, timed
+from sae_jax.models import learning
+from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.compiler import compile_program
-from sae_jax.ops.random import keys
 from sae_jax.studies.features import filters
 
 _SHAPE = {"patch_size": 7, "patches": 30_011, "hidden": 333, "solver": "adam"}
@@ -76,36 +75,36 @@ def _lloyd(kernel: Tensor, x: Tensor, s: Any) -> dict[str, Tensor]:
 
 def _peer(start: dict[str, Any], x: Tensor, s: Any) -> dict[str, Any]:
     params = jax.tree.map(peers.tensor, start)
-    if registry.get(s.learner).refit:
+    if "lloyd" in LEARNERS[s.learner].solvers:
         return {"encoder": _lloyd(params["encoder"]["kernel"], x, s)}
     layers = params["encoder"], params["decoder"]
     p = [layer[k].requires_grad_() for layer in layers for k in ("kernel", "bias") if k in layer]
     if s.learner == "sparse_ae":
         peers.adam(p, functools.partial(peers.sparse_cost, p, s=s), x, s)
     elif s.learner == "rbm":
-        peers.adam(p, functools.partial(_rbm_cost, p, s, float(start["variance"])), x, s)
+        peers.adam(p, functools.partial(_rbm_cost, p, s, float(start["noise"]["variance"])), x, s)
     else:
         peers.adam(p, functools.partial(_tied_cost, p, s), x, s)
     return params
 
 
 def _row(data: Data, name: str) -> Row:
-    learner = registry.get(name)
-    iterations = 40 if learner.refit else 900
+    iterations = 40 if "lloyd" in LEARNERS[name].solvers else 900
     s = features.settings(data, "coates", **_SHAPE, learner=name, iterations=iterations)
-    x = compute([filters.filters_task(s, data.cifar).inputs[0]], data.cifar)[0]["patches"]
-    learn = compile_program(lambda x: filter_learning.learn(s, x).run()["params"])
+    x, config = features.patches(s, data), filters.learning_of(s)
+    learn = compile_program(lambda x: learning.learn(config, x).run().params)
     first, _ = cold(lambda: learn(x))
     ours, own = timed(lambda: learn(x), 2)
-    start, peer_x = learner.init(s, keys(s.seed)[0], x), peers.tensor(x)
+    start, peer_x = features.start_of(s, x), peers.tensor(x)
     theirs, found = timed(lambda: _peer(start, peer_x, s), 2)
-    found = learner.constrain(jax.tree.map(lambda t: t.detach().cpu().numpy(), found))
-    costs = [filter_learning.measure(s, params, x)["cost"] for params in (own, found)]
+    found = config.learner.build().constrain(
+        jax.tree.map(lambda t: t.detach().cpu().numpy(), found)
+    )
+    costs = [learning.measure(config, params, x).cost for params in (own, found)]
     quality = f"cost {costs[0]:.3f} against {costs[1]:.3f}; {first:.1f} s cold"
     return Row(f"Learner {name}, 30,011 x 147, K=333", ours, "PyTorch", theirs, quality)
 
 
 def learners(data: Data) -> Iterator[Row]:
-    for name in registry.NAMES:
-        if registry.get(name).loss or registry.get(name).refit:
-            yield _row(data, name)
+    for name in ("denoising_ae", "kmeans", "l1_ae", "omp", "rbm", "sparse_ae", "topk_ae"):
+        yield _row(data, name)

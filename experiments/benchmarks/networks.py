@@ -12,15 +12,17 @@ from absl import flags
 from torch import nn
 
 from experiments.benchmarks import peers
-from experiments.benchmarks.harness import Data, Row, cold, compute, timed
+from experiments.benchmarks.harness import Data, Row, cold, compute, stage_of, timed
 from experiments.benchmarks.peers import tensor
 from sae_jax.data import Dataset, Split
+from sae_jax.engine.tasks import Task
 from sae_jax.ops.correlation import column_correlations, fit_cca, project
 from sae_jax.settings import show
-from sae_jax.studies import STUDIES, runner
+from sae_jax.studies import runner, study_named
+from sae_jax.studies.runs import trials_of
 
 _EPOCHS = flags.DEFINE_integer("epochs", 10, "Epochs of each small_batches row.")
-CLASSIFY, CORRELATE = STUDIES["classify"], STUDIES["correlate"]
+CLASSIFY, CORRELATE = study_named("classify"), study_named("correlate")
 
 
 def pixels(images: np.ndarray) -> torch.Tensor:
@@ -31,10 +33,12 @@ def labelled(split: Split, count: int | None = None) -> list[torch.Tensor]:
     return [pixels(split.x[:count]), tensor(split.y[:count]).long()]
 
 
-def slides(data: Dataset, trial: str, **changes: Any) -> tuple[Any, dict[str, Any]]:
+def slides(data: Dataset, trial: str, **changes: Any) -> tuple[Any, Task]:
     """The settings and the plan of one row of the slides' table."""
-    settings = CLASSIFY.trials("mohammadi", [trial], changes)[0].settings
-    return runner.checked_plan(CLASSIFY, settings, data, memory=2**50)
+    settings = CLASSIFY.resolve(
+        trials_of(CLASSIFY, changes, "mohammadi", [trial])[0].settings, data
+    )
+    return settings, CLASSIFY.plan(settings, data)
 
 
 def small_batches(data: Data) -> Iterator[Row]:
@@ -42,17 +46,17 @@ def small_batches(data: Data) -> Iterator[Row]:
     train, validation = labelled(mnist.train), labelled(mnist.validation)
     for layers in ((100,), (1000,), (1000, 1000, 1000)):
         s, plan = slides(mnist, "ann", layers=layers, epochs=epochs)
-        ours, (fit,) = cold(functools.partial(compute, [plan["network"]], mnist))
+        ours, (fit,) = cold(functools.partial(compute, [stage_of(plan, "fine_tune")]))
         theirs, accuracy = timed(functools.partial(peers.mlp, train, validation, s))
         work = f"MLP {show(layers)}, {epochs} epochs at batch 10"
         yield Row(
-            work, ours, "PyTorch", theirs, f"validation {fit['score']:.2%} against {accuracy:.2%}"
+            work, ours, "PyTorch", theirs, f"validation {fit.score:.2%} against {accuracy:.2%}"
         )
     s, plan = slides(mnist, "dae", pretrain_epochs=epochs)
-    ours, (fit,) = cold(lambda: compute([plan["layer0"]], mnist))
+    ours, (fit,) = cold(lambda: compute([stage_of(plan, "pretrain")]))
     theirs, loss = timed(lambda: peers.tied_autoencoder(train[0], s))
     work = f"Tied autoencoder, {epochs} epochs at batch 10"
-    yield Row(work, ours, "PyTorch", theirs, f"loss {fit['loss']:.2f} against {loss:.2f}")
+    yield Row(work, ours, "PyTorch", theirs, f"loss {fit.loss:.2f} against {loss:.2f}")
 
 
 def deep_cca(data: Data) -> Iterator[Row]:
@@ -61,7 +65,7 @@ def deep_cca(data: Data) -> Iterator[Row]:
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     train, test = (
-        [pixels(view) for view in split] for split in (data.halves.train, data.halves.test)
+        [pixels(view) for view in split.views] for split in (data.halves.train, data.halves.test)
     )
 
     class Batches:
@@ -89,10 +93,8 @@ def deep_cca(data: Data) -> Iterator[Row]:
         return float(column_correlations(*map(project, held_out, fit_cca(fitted, 50, 1e-4))).sum())
 
     def own() -> float:
-        model, results = runner.fit(
-            CORRELATE, CORRELATE.trials("fast", [], {})[0].settings, data.halves
-        )
-        return CORRELATE.recipe.evaluate(model, results, data.halves).columns["test_correlation"]
+        model, _ = runner.fit(CORRELATE, trials_of(CORRELATE, {}, "fast")[0].settings, data.halves)
+        return CORRELATE.metric.score(*map(model.features, data.halves.test.views, (0, 1)))
 
     (ours, score), (theirs, peer_score) = cold(own), timed(peer)
     quality = f"test correlation {score:.2f} against {peer_score:.2f}"

@@ -7,29 +7,24 @@ from typing import Any
 import numpy as np
 
 from experiments.benchmarks import features, networks, peers
-from experiments.benchmarks.harness import Data, Row, cold, compute, timed, warm
+from experiments.benchmarks.harness import Data, Row, cold, compute, stage_of, timed, warm
 from experiments.benchmarks.peers import tensor
-from sae_jax.data import Dataset
 from sae_jax.engine.tasks import Task
-from sae_jax.models.learners import sparse_ae
 from sae_jax.ops.compiler import on_cpu
-from sae_jax.ops.random import keys
-from sae_jax.studies.features import filters
 
 _CHECKED_TRIAL = 37
 
 
 def _compare(
     work: str,
-    data: Dataset,
     trials: list[tuple[Any, Task]],
     score: Callable[[Any], float],
     peer: Callable[[Any], float],
 ) -> Row:
     tasks = [task for _, task in trials]
-    ours, fits = cold(lambda: compute(tasks, data))
-    again, _ = timed(lambda: compute(tasks, data))
-    single, (alone,) = warm(lambda: compute([tasks[_CHECKED_TRIAL]], data), 1)
+    ours, fits = cold(lambda: compute(tasks))
+    again, _ = timed(lambda: compute(tasks))
+    single, (alone,) = warm(lambda: compute([tasks[_CHECKED_TRIAL]]), 1)
     peer(trials[0][0])
     # Every trial costs PyTorch the same, so a GPU's short lease times one in eight.
     step = 1 if on_cpu() else 8
@@ -57,15 +52,14 @@ def scans(data: Data) -> Iterator[Row]:
         for r in np.geomspace(0.01, 0.2, 8)
         for b in np.geomspace(0.1, 5, 8)
     ]
-    trials = [(s, filters.filters_task(s, data.cifar)) for s in grid]
-    patches = compute([trials[0][1].inputs[0]], data.cifar)[0]["patches"]
-    starts, x = {s: sparse_ae.init(s, keys(0)[0], patches) for s in grid}, tensor(patches)
+    trials = [(s, features.filters_task(s, data)) for s in grid]
+    patches = features.patches(base, data)
+    starts, x = {s.rho: features.start_of(s, patches) for s in grid}, tensor(patches)
     yield _compare(
         "Scan of 64 sparse AEs, K=25, 2,000 steps of 100",
-        data.cifar,
         trials,
-        lambda fit: fit["measures"]["cost"],
-        lambda s: peers.sparse_adam(starts[s], x, s),
+        lambda fit: fit.measures.cost,
+        lambda s: peers.sparse_adam(starts[s.rho], x, s),
     )
 
     small = {"layers": 32, "batch_size": 20, "epochs": 5, "train_size": 10_000}
@@ -80,8 +74,7 @@ def scans(data: Data) -> Iterator[Row]:
     )
     yield _compare(
         "Scan of 64 MLPs, 32 units, 2,500 steps of 20",
-        data.mnist,
-        [(s, plan["network"]) for s, plan in plans],
-        lambda fit: fit["score"],
+        [(s, stage_of(plan, "fine_tune")) for s, plan in plans],
+        lambda fit: fit.score,
         functools.partial(peers.mlp, train, validation),
     )

@@ -41,7 +41,7 @@ def test_a_correlations_interval_is_near_fishers(rng):
 
 def test_one_components_p_value_is_pearsons_and_many_pay_for_their_number(rng):
     a, b = rng.normal(size=(2, 100, 10))
-    b[:, 0] += 0.25 * a[:, 0]
+    b[:, 0] += 0.08 * a[:, 0]
     alone = stats.pearsonr(a[:, 0], b[:, 0], alternative="greater").pvalue
     one, ten = (
         correlation_p_values(a[:, :k], b[:, :k], np.arange(100), cross_validated=False)

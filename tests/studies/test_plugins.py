@@ -138,9 +138,7 @@ def test_a_linen_encoder_trains_and_applies(run, execute, tmp_path, digits, name
     plugin = f"--plugin={PLUGINS / 'convolutional.py'}"
     flags = "--channels=4:8 --layers=32 --epochs=15 --learning_rate=0.01"
     flags += " --components=4" * (name == "correlate")
-    finished = run(
-        f"{name} {plugin} --encoder=convolutional {flags}"
-    )
+    finished = run(f"{name} {plugin} --encoder=convolutional {flags}")
     row = finished.rows[0]
     assert (
         float(row["test_correlation"]) if name == "correlate" else -float(row["test_mse"])
