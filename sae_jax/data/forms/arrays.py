@@ -1,7 +1,7 @@
 """Named arrays, from NumPy's files or from memory, where data frames may stand in for them."""
 
 import re
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +18,9 @@ def read_file(path: Path, request: Request) -> Contents:
     try:
         with path.open("rb") as file:
             if isinstance(loaded := np.load(file), np.ndarray):
-                return _read_named({"x": loaded}, str(path), request, np.asarray)
+                return read_named({"x": loaded}, str(path), request)
             check_size(sum(info.file_size for info in loaded.zip.infolist()), path)
-            return _read_named(loaded, str(path), request, np.asarray)
+            return read_named(loaded, str(path), request)
     except UsageError:
         raise
     except ValueError as error:
@@ -34,9 +34,8 @@ def read(data: object, request: Request) -> Contents:
     if isinstance(data, tuple) and len(data) == 2:
         data = {"x": data[0], "y": data[1]}
     named = data if isinstance(data, Mapping) else {"x": data}
-    return _read_named(
-        {k: v for k, v in named.items() if v is not None}, "The data", request, _copy
-    )
+    copies = {key: _copy(raw) for key, raw in named.items() if raw is not None}
+    return read_named(copies, "The data", request)
 
 
 def _copy(raw: object) -> object:
@@ -49,9 +48,8 @@ def _copy(raw: object) -> object:
     return np.array(raw, object) if array.dtype.kind == "U" else array  # None stays missing.
 
 
-def _read_named(
-    arrays: Mapping[str, object], what: str, request: Request, own: Callable[[object], object]
-) -> Contents:
+def read_named(arrays: Mapping[str, object], what: str, request: Request) -> Contents:
+    """Arrays named as in an .npz file. They are not copied, and may be changed."""
     keys: dict[tuple[str, int], str] = {}
     for key in arrays:
         match = re.fullmatch(r"(x|y|groups|ids)(?:_(\w+))?", str(key).lower())
@@ -64,7 +62,7 @@ def _read_named(
             f"{what} holds {listed([*map(str, arrays)]) or 'nothing'}. Name its arrays x and y, "
             "or x_train and y_train with an optional x_test and y_test."
         )
-    parts = [own(arrays[keys["x", split]]) for split in splits]
+    parts = [arrays[keys["x", split]] for split in splits]
     counts = dict(zip(splits, map(_length, parts), strict=True))
     has_own_labels = request.purpose == "labelled" and ("y", TRAIN) in keys
     contents = _examples(
@@ -77,7 +75,7 @@ def _read_named(
             return None
         if lone := [keys["x", split] for split in splits if (kind, split) not in keys]:
             raise UsageError(f"{what} has {lone[0]} but no {kind}{lone[0][1:]}. Add it.")
-        found = [own(arrays[keys[kind, split]]) for split in splits]
+        found = [arrays[keys[kind, split]] for split in splits]
         if (lengths := [*map(_length, found)]) != [*counts.values()]:
             raise UsageError(
                 f"{what} has {[*counts.values()]} examples but {lengths} rows of {kind}. The row "

@@ -6,7 +6,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from io import BufferedIOBase
 
 from sae_jax.data.spelling import printable
 from sae_jax.errors import UsageError
@@ -31,7 +31,7 @@ def reporting_damage(what: object) -> Iterator[None]:
         raise UsageError(f"{what} is truncated or damaged ({reason}). {fix}") from error
 
 
-def read_exactly(stream: IO[bytes], size: int) -> bytes:
+def read_exactly(stream: BufferedIOBase, size: int) -> bytes:
     if len(data := stream.read(size)) < size:
         raise EOFError("it ends early")
     return data

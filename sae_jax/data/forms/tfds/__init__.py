@@ -12,7 +12,6 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 from sae_jax.data.forms import published
 from sae_jax.data.forms.contents import Contents, Request
-from sae_jax.data.forms.published.bundles import file_member
 from sae_jax.data.forms.tfds import prepared
 from sae_jax.data.forms.tfds.downloads import Downloads
 from sae_jax.errors import UsageError
@@ -34,7 +33,7 @@ def read(name: str, request: Request) -> Contents | None:
         return prepared.read(builder, request)
     if len(files := downloads.fetch()) == 1:
         return published.read(files.popitem()[1], request)
-    return published.read_bundle({key: file_member(files[key]) for key in files}, name, request)
+    return published.read_files({**files}, name, request)
 
 
 def _find_prepared(name: str, data_dir: Path) -> DatasetBuilder | None:
