@@ -17,8 +17,10 @@ def are_classes(y: np.ndarray) -> bool:
     return np.array_equal(values, np.arange(len(values)))
 
 
-def number_classes(labels: np.ndarray, notes: list[str]) -> tuple[np.ndarray, Classes]:
-    """Each example's class number, and the sorted labels. Empty text or NaN is no label."""
+def number_classes(
+    labels: np.ndarray, rows: np.ndarray, notes: list[str]
+) -> tuple[np.ndarray, Classes]:
+    """The class numbers of `labels[rows]`, and the sorted labels. Empty text or NaN is no label."""
     if _is_one_hot(labels):
         labels = labels.argmax(axis=1)
     if labels.shape[1:] not in ((), (1,)) or labels.dtype.kind not in "biufSU":
@@ -26,18 +28,18 @@ def number_classes(labels: np.ndarray, notes: list[str]) -> tuple[np.ndarray, Cl
             f"The labels are {labels.dtype} of shape {labels.shape}, but there must be one for "
             "each example, a whole number or text. For a second view, use correlate or map."
         )
-    values, which, counts = np.unique(labels.ravel(), return_inverse=True, return_counts=True)
+    values, which = np.unique(labels.ravel(), return_inverse=True)
+    counts = np.bincount(which := which[rows], minlength=len(values))
     if values.dtype.kind in "SU":
         texts = np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
         values = np.array(usual_spellings(texts.tolist(), counts.tolist(), notes), str)
     known = values != "" if values.dtype.kind == "U" else ~np.isnan(values)
     classes = np.unique(values[known])
-    if (
-        classes.dtype.kind == "f"
-        and (odd := np.isinf(classes) | (classes.round() != classes)).any()
+    if classes.dtype.kind == "f" and len(
+        odd := classes[np.isinf(classes) | (classes != classes.round())]
     ):
         raise UsageError(
-            f"The labels are continuous (one is {classes[odd][0]:g}), but classes must be whole "
+            f"The labels are continuous (one is {odd[0]:g}), but classes must be whole "
             "numbers or text. To predict a quantity, use the map study."
         )
     numbers = np.where(known, np.searchsorted(classes, values), UNLABELLED).astype(np.int32)

@@ -35,7 +35,7 @@ def load_labelled(
             f"There are no labels in {name_of(source.data)}. Put images in class folders, as "
             "CLASS/NAME.png, or give the arrays x and y."
         )
-    numbers, classes = number_classes(np.asarray(contents.y), contents.notes)
+    numbers, classes = number_classes(*contents.labels(), contents.notes)
     if contents.class_names is not None:
         classes = tuple(contents.class_names[int(label)] for label in classes)
     elif classes[:2] == (-1, 0):
@@ -72,7 +72,7 @@ def from_arrays(
         numbers.ndim != 1 or numbers.dtype.kind not in "iu" or (numbers < UNLABELLED).any()
     ):
         raise UsageError(f"y must be class numbers from 0, or {UNLABELLED} for no label.")
-    source = Source({"x": without_index(x), "y": y, "groups": groups})
+    source = Source({"x": without_index(x), "y": without_index(y), "groups": without_index(groups)})
     if paired and y is not None:
         examples = _read_two_views(source, halves=False)
     else:
@@ -126,7 +126,7 @@ def _read_two_views(source: Source, *, halves: bool) -> Examples:
         _check_names(source, first)
         is_target = not halves or ("y" in first.header and source.label is not None)
         if first.x.ndim == 4 and not is_target:
-            if "y" not in first.header or are_classes(np.asarray(first.y)):
+            if "y" not in first.header or are_classes(first.labels()[0]):
                 hint = " To predict y instead, pass --label=y." * ("y" in first.header)
                 first.notes.append(f"The views are the left and right halves of each image.{hint}")
                 return Examples(source, [first], in_halves=True)

@@ -77,6 +77,7 @@ def test_ids_and_counters_name_rows_and_are_no_features(csv, name, values):
         ("sessions", ROWS % 7, ["sessions"]),
         ("store_id", ROWS % 2, ["store_id=0", "store_id=1"]),
         ("kids", ["0", "0", "1", "2+"] * 25, ["kids=0", "kids=1", "kids=2+"]),
+        ("deck", ["3rd", "3rd", "3rd", "1st"] * 25, ["deck=1st", "deck=3rd"]),
         ("gene", ["AA", "Aa", "aa", "aa"] * 25, ["gene=AA", "gene=Aa", "gene=aa"]),
         ("sex", ["male", "Male ", "male", "female"] * 25, ["sex=female", "sex=male"]),
         ("seen", [f"2020-01-{1 + i % 9:02}" for i in ROWS], []),
@@ -190,3 +191,48 @@ def test_a_schema_survives_json_and_pickle(survey):
         (schema,) = data.schemas
         assert schema_from_json(json.loads(json.dumps(schema.to_json()))) == schema
         assert pickle.loads(pickle.dumps(schema)) == schema
+
+
+def test_a_unit_in_the_cells_is_read_and_a_model_refuses_any_other(csv):
+    data = load(csv(mass=[f"{value} kg" for value in SIZE], label=LABEL))
+    (schema,) = data.schemas
+    assert schema.names == ["mass [kg]"]
+    assert_array_equal(data.test.x[:, 0], SIZE[data.test.ids - 1])
+    assert read_inputs(csv("n;mass\na;1,5kg\nb;2\n"), schema).x.tolist() == [[1.5], [2]]
+    with pytest.raises(UsageError, match="'3 lb' is not a number of kg"):
+        read_inputs(csv("id,mass\n1,3 lb\n"), schema)
+
+
+@pytest.mark.parametrize(("usual", "rare"), [(" kg", " g"), (" g", " kg"), ("", " kg")])
+def test_mixed_units_are_refused_at_the_first_rare_one(csv, usual, rare):
+    cells = [f"{value}{rare if i % 5 == 4 else usual}" for i, value in enumerate(SIZE)]
+    with pytest.raises(UsageError, match=f"line 6, column mass: '{cells[4]}'"):
+        load(csv(mass=cells, size=SIZE, label=LABEL))
+
+
+@pytest.mark.parametrize("name", [None, "account"])
+@pytest.mark.parametrize("index", [SIZE, ROWS * 70, ROWS % 5], ids=["floats", "steps", "repeats"])
+def test_no_kind_of_index_is_a_feature(tmp_path, name, index):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"size": SIZE, "label": LABEL}, pandas.Index(index, name=name))
+    frame.to_parquet(path := tmp_path / "frame.parquet")
+    assert load(frame).schemas[0].names == load(path).schemas[0].names == ["size"]
+    assert load(frame, columns=("size", name or "index")).schemas[0].shape == (2,)
+    (unnamed,) = load((SIZE[:, None], LABEL)).schemas
+    assert_array_equal(unnamed.convert(frame[["size"]]), SIZE[:, None])
+
+
+def test_labels_whose_index_is_in_another_order_are_refused():
+    pandas = pytest.importorskip("pandas")
+    x, y = pandas.DataFrame({"size": SIZE}), pandas.Series(ROWS % 2)[::-1]
+    with pytest.raises(UsageError, match="one index in two orders"):
+        load((x, y))
+    data = from_arrays(x, y, paired=False, validation=False)  # By position, as in scikit-learn.
+    assert_array_equal(data.train.y, data.train.ids % 2)
+
+
+def test_polars_categoricals_keep_their_kind_and_their_gaps():
+    polars = pytest.importorskip("polars")
+    site = polars.Series(["1", "7", None, "7"] * 25, dtype=polars.Categorical)
+    frame = polars.DataFrame({"site": site, "size": SIZE, "label": LABEL})
+    assert load(frame).schemas[0].names == ["site=1", "site=7", "site missing", "size"]

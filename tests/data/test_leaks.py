@@ -93,6 +93,14 @@ def test_a_series_cannot_be_scored_by_its_neighbours(rng):
     assert abs(np.mean(scores) - 0.5) < 0.1
 
 
+def test_nor_can_a_series_whose_classes_last_longer_than_a_run(rng):
+    scores = []
+    for _ in range(20):
+        walk, block = rng.normal(size=(1000, 4)).cumsum(axis=0), np.cumsum(rng.random(1000) < 0.015)
+        scores.append(nearest_neighbour_accuracy(load(walk, rng.integers(2, size=1000)[block])))
+    assert abs(np.mean(scores) - 0.5) < 0.08
+
+
 def test_unnamed_subjects_are_found_by_their_runs(rng):
     subject = np.repeat(np.arange(100), rng.integers(20, 40, 100))
     x, y = (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sized
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from sae_jax.data.forms.contents import SPLIT_NAMES, TRAIN, Contents, Request
 from sae_jax.data.limits import check_size
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from sae_jax.data.forms.tables.table import Table
 
 
 def read_file(path: Path, request: Request) -> Contents:
@@ -70,7 +74,7 @@ def read_named(arrays: Mapping[str, object], what: str, request: Request) -> Con
     )
     contents.sizes = [counts.get(split, 0) for split in range(3)]
 
-    def beside_x(kind: str) -> object:
+    def beside_x(kind: str) -> "np.ndarray | Table | None":
         if not any(kind == other for other, _ in keys):
             return None
         if lone := [keys["x", split] for split in splits if (kind, split) not in keys]:
@@ -80,6 +84,11 @@ def read_named(arrays: Mapping[str, object], what: str, request: Request) -> Con
             raise UsageError(
                 f"{what} has {[*counts.values()]} examples but {lengths} rows of {kind}. The row "
                 "counts must match, with row i of each describing the same example."
+            )
+        if any(map(_is_reordered, parts, found)):
+            raise UsageError(
+                f"{what} has x and {kind} with one index in two orders. To pair them by index, "
+                f"pass {kind}.loc[x.index]; to pair them in order, pass {kind}.to_numpy()."
             )
         return _joined(found, f"The {kind} arrays of {what}")
 
@@ -116,11 +125,16 @@ def without_index(raw: object) -> object:
     return raw.reset_index(drop=True) if hasattr(raw, "reset_index") else raw
 
 
+def _is_reordered(x: object, y: object) -> bool:
+    left, right = getattr(x, "axes", None), getattr(y, "axes", None)
+    return bool(left and right and not left[0].equals(right[0]) and left[0].isin(right[0]).all())
+
+
 def _length(part: object) -> int:
     return len(part) if isinstance(part, Sized) and getattr(part, "shape", None) != () else 0
 
 
-def _joined(parts: list[object], what: str) -> object:
+def _joined(parts: list[object], what: str) -> "np.ndarray | Table":
     if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
         from sae_jax.data.forms.tables.frames import to_table
 
@@ -131,9 +145,9 @@ def _joined(parts: list[object], what: str) -> object:
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
-def _names(column: object) -> np.ndarray:
+def _names(column: "np.ndarray | Table") -> np.ndarray:
     """Ids or groups as whole numbers or text."""
-    values = column.texts(0) if hasattr(column, "texts") else np.asarray(column)
+    values = column if isinstance(column, np.ndarray) else column.texts(0)
     if values.shape[1:] not in ((), (1,)):
         raise UsageError(f"Ids and groups need one value a row, but have shape {values.shape}.")
     return values.ravel() if values.dtype.kind in "iu" else values.ravel().astype(str)

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.source import Source
+
+if TYPE_CHECKING:
+    from sae_jax.data.forms.tables.table import Table
 
 TRAIN, VALIDATION, TEST = range(3)
 SPLIT_NAMES = {
@@ -36,8 +39,8 @@ class Contents:
 
     x: np.ndarray
     """Images, or a table's coded rows."""
-    y: object = None
-    """Labels or a second view, as the input has them: an array, a data frame or a `Table`."""
+    y: "np.ndarray | Table | None" = None
+    """Labels or a second view, as the input has them."""
     sizes: Sequence[int] | None = None
     """The number of training, validation and test rows, which come in that order."""
     ids: np.ndarray | None = None
@@ -70,6 +73,13 @@ class Contents:
         blank = np.isnan(self.x[:, 0]) if self.x.ndim == 2 else np.zeros(len(self.x), bool)
         blank[blank] = np.isnan(self.x[blank]).all(axis=tuple(range(1, self.x.ndim)))
         return blank
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values of `y`, which a table gives once each, and each row's index among them."""
+        assert self.y is not None
+        return (
+            (self.y, np.arange(len(self.y))) if isinstance(self.y, np.ndarray) else self.y.labels()
+        )
 
     def keep(self, rows: np.ndarray) -> None:
         if not np.array_equal(rows, np.arange(len(self.x))):

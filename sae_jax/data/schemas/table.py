@@ -57,7 +57,8 @@ class TableSchema:
         """With only the commonest levels in these rows, and their medians for the gaps."""
         sample = np.sort(coded[:: max(1, len(coded) // _SAMPLE_ROWS)].T)
         medians, columns = sample[:, sample.shape[1] // 2].tolist(), []
-        has_gaps = np.isnan(coded.min(axis=0)).tolist()
+        # The least of all cells is found several times faster than that of each column.
+        has_gaps = np.isnan(coded.min(axis=0) if np.isnan(coded.min()) else coded[0]).tolist()
         for j, column in enumerate(self.columns):
             levels, fill = column.levels, medians[j]
             if levels or has_gaps[j]:

@@ -72,12 +72,14 @@ class Carver:
 
     def _carve(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`rows` without, and then only, their last fifth. The first of each class stays."""
-        units = self.units[rows] if self.shuffles else np.arange(len(rows))
+        units = self.units[rows] if self.shuffles else rows
         first = np.full(self.classes.max() + 1, len(rows))
         np.minimum.at(first, self.classes[rows], np.arange(len(rows)))
-        free = np.flatnonzero(~np.isin(units, units[first[first < len(rows)]], kind="table"))[::-1]
-        ends = 1 + np.flatnonzero(np.diff(units[free], append=-1))[:_MOST_CARVED_UNITS]
-        wanted = len(rows) // _CARVED_SHARE
+        stays = np.zeros(len(self.units), bool)
+        stays[units[first[first < len(rows)]]] = True
+        free = np.flatnonzero(~stays[units])[::-1]
+        units, wanted = np.append(units[free], -1), len(rows) // _CARVED_SHARE
+        ends = 1 + np.flatnonzero(units[1:] != units[:-1])[:_MOST_CARVED_UNITS]
         leaving = free[: ends[np.abs(ends - wanted).argmin()] if wanted and len(ends) else 0][::-1]
         return np.delete(rows, leaving), rows[leaving]
 
@@ -96,9 +98,9 @@ def _balanced_order(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     by_class = np.argsort(classes.astype(np.min_scalar_type(classes.max())), kind="stable")
     totals, classes, sizes = np.bincount(classes, sizes), classes[by_class], sizes[by_class]
     before = np.cumsum(sizes) - sizes - (np.cumsum(totals) - totals)[classes]
-    position = np.empty(len(classes))
-    position[by_class] = np.where(before == 0, 0, (before + sizes / 2) / totals[classes])
-    return shuffled[np.argsort(position, kind="stable")]
+    position = np.where(before == 0, 0, (before + sizes / 2) / totals[classes])
+    # Each class is in order already, so this sort only merges. The imaginary part breaks ties.
+    return shuffled[by_class[np.argsort(position + 1j * by_class, kind="stable")]]
 
 
 def is_sorted_by_class(classes: np.ndarray) -> bool:

@@ -40,11 +40,10 @@ def find_units(
 def _originals(x: np.ndarray) -> np.ndarray:
     """The first row that each row is a copy of. Rows that agree by chance are not copies."""
     words = x.view(np.uint32 if x[0].nbytes % 4 == 0 else np.uint8)
-    weights = np.random.RandomState(0).randint(2**63, size=words.shape[1], dtype=np.uint64) | 1
-    hashes = np.concatenate([block.astype(np.uint64) @ weights for block in row_blocks(words)])
-    if np.diff(np.sort(hashes)).all():
+    # Rows of measurements differ within their first few cells, which are quicker to hash.
+    if np.diff(np.sort(_hashes(words[:, :6]))).all():
         return np.arange(len(x))
-    _, first, which, counts = np.unique_all(hashes)
+    _, first, which, counts = np.unique_all(_hashes(words))
     repeated, chance = np.flatnonzero(counts > 1), np.zeros(len(first))
     if x.shape[1] < _SAMPLE_COLUMNS:  # How often independent columns would make each row.
         chance[repeated] = len(x)
@@ -55,6 +54,11 @@ def _originals(x: np.ndarray) -> np.ndarray:
             ) / len(x)
     is_copied = (chance < 0.1) & (counts <= max(10, len(x) // 10))
     return np.where(is_copied[which], first[which], np.arange(len(x)))
+
+
+def _hashes(words: np.ndarray) -> np.ndarray:
+    weights = np.random.RandomState(0).randint(2**63, size=words.shape[1], dtype=np.uint64) | 1
+    return np.concatenate([block.astype(np.uint64) @ weights for block in row_blocks(words)])
 
 
 def _join(units: np.ndarray, originals: np.ndarray) -> np.ndarray:
@@ -117,10 +121,17 @@ def _runs(x: np.ndarray, classes: np.ndarray | None, rows: np.ndarray, length: i
     labels, starts = classes[rows], np.zeros(len(rows), bool)
     starts[labels >= 0] = np.diff(labels[labels >= 0], prepend=-1) != 0
     # A cut inside a class's stretch flatters a model, and one at its end misleads it, as the
-    # nearest training rows are then of another class. Taking only the near ends balances the two.
-    is_near = (np.arange(len(rows)) + length // 4) % length <= length // 2
-    runs = rows[_cut(jumps + (starts & is_near) * (1 + jumps.max()), length)]
-    for label in np.flatnonzero(np.bincount(labels[starts]) < 3):
+    # nearest training rows are then of another class. A mixture balances the two.
+    if (stretch := len(rows) // starts.sum()) > 1.5 * length:
+        runs = rows[
+            np.maximum(
+                _cut(jumps, 3 * stretch // 2), np.maximum.accumulate(starts * np.arange(len(rows)))
+            )
+        ]
+    else:
+        is_near = (np.arange(len(rows)) + length // 4) % length <= length // 2
+        runs = rows[_cut(jumps + (starts & is_near) * (1 + jumps.max()), length)]
+    for label in np.flatnonzero(np.bincount(labels[starts]) < 2):
         # A class that lies in one place needs runs of its own, or it could never be held out.
         if len(own := np.flatnonzero(labels == label)):
             runs[own] = len(x) + rows[own][_cut(jumps[own], min(length, -(-len(own) // 10)))]

@@ -24,6 +24,8 @@ def is_row_name(table: Table, j: int) -> bool:
 
 
 def is_key(table: Table, j: int) -> bool:
+    if j in table.index:
+        return True
     if not (is_row_name(table, j) or any(key.fullmatch(table.names[j]) for key in _KEYS)):
         return False
     is_measure = len(table) and re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", str(table.columns[j][0]))

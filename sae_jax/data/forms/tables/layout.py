@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from sae_jax.data.forms.contents import Request
 from sae_jax.data.forms.tables.keys import USUAL_LABELS
-from sae_jax.data.forms.tables.numerals import is_word, marks_of, parse
+from sae_jax.data.forms.tables.numerals import is_word, marks_of, parse, split_unit
 from sae_jax.data.forms.tables.table import Table
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import name_key
@@ -74,6 +74,7 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
     """The index of the header, if there is one, and of the first example."""
     is_number = np.array([[bool(marks_of(cell)) for cell in row] for row in rows])
     is_text = np.array([[is_word(cell) for cell in row] for row in rows])
+    # Examples start at the first full row that has numbers where the rows in general do.
     numeric = is_number.sum(axis=0) > is_text[is_number.any(axis=1)].sum(axis=0)
     numbers, words = is_number[:, numeric].sum(axis=1), is_text[:, numeric].sum(axis=1)
     filled = np.array([sum(map(bool, row)) for row in rows])
@@ -94,8 +95,11 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
         return bool(words[i] and len(names_in(i)) == is_text[i].sum())
 
     def are_units(i: int) -> bool:
-        return is_heading(i) and words[i] > 2 * numbers[i]
+        has_values = any(split_unit(cell)[1] for cell in rows[i])
+        return is_heading(i) and words[i] > 2 * numbers[i] and not has_values
 
+    # The header is the row with names that we expect; or else a row of names that is about as
+    # wide as the examples, unlike a title; or else the first row, if it is unlike those below.
     known = _known_names(request)
     named = [len(known & set(map(name_key, names_in(i)))) for i in range(start + 1)]
     titles = [i for i in range(start) if 2 * len(names_in(i)) > is_text[i].sum()]

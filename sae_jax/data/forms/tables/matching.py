@@ -1,12 +1,13 @@
 """A new table, read by the schema of a model's training data."""
 
+import re
 import warnings
 
 import numpy as np
 
 from sae_jax.data.forms.contents import Contents
 from sae_jax.data.forms.tables import keys
-from sae_jax.data.forms.tables.numerals import MISSING, is_word
+from sae_jax.data.forms.tables.numerals import is_word
 from sae_jax.data.forms.tables.table import Table, stack
 from sae_jax.data.schemas.table import Column, TableSchema
 from sae_jax.data.spelling import listed, loose_key, name_key, tidy
@@ -29,13 +30,19 @@ def read(table: Table, schema: TableSchema, id_name: str | None) -> Contents:
 def code(table: Table, schema: TableSchema) -> np.ndarray:
     table.usual_decimal = schema.decimal
     pairs = zip(_positions(table, schema), schema.columns, strict=True)
-    return stack([_levels(table, j, c) if c.levels else table.numbers(j) for j, c in pairs])
+    return stack([_code_column(table, j, column) for j, column in pairs])
+
+
+def _name_and_unit(table: Table, column: Column) -> tuple[str, str]:
+    """`mass [kg]` stands for a column `mass` of cells like `5 kg`, unless a header spells it."""
+    match = re.fullmatch(r"(.+) \[(\S+)\]", column.name)
+    return (match[1], match[2]) if match and table.find(column.name) is None else (column.name, "")
 
 
 def _positions(table: Table, schema: TableSchema) -> list[int]:
     """Where each of the schema's columns is: by name if both have names, or else by place."""
     if schema.named and table.header is not None:
-        found = {column.name: table.find(column.name) for column in schema.columns}
+        found = {c.name: table.find(_name_and_unit(table, c)[0]) for c in schema.columns}
         if missing := [name for name, j in found.items() if j is None]:
             raise UsageError(
                 f"{table.name} lacks columns that the model was trained on: {listed(missing)}. "
@@ -68,8 +75,10 @@ def _is_text(table: Table, j: int) -> bool:
     return all(isinstance(cell, str) and is_word(cell) for cell in cells)
 
 
-def _levels(table: Table, j: int, column: Column) -> np.ndarray:
-    index: dict[str, float] = dict.fromkeys(MISSING, np.nan)
+def _code_column(table: Table, j: int, column: Column) -> np.ndarray:
+    if not column.levels:
+        return table.numbers(j, _name_and_unit(table, column)[1])
+    index = {"": np.nan}
     index |= {form(text): i for form in (loose_key, tidy) for i, text in enumerate(column.levels)}
     codes, texts = table.spelt(j)
     found = [index.get(tidy(text), index.get(loose_key(text), -1)) for text in texts]

@@ -1,5 +1,6 @@
 """Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
 
+import functools
 import math
 import re
 import unicodedata
@@ -20,8 +21,10 @@ def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
+_MEASUREMENT = re.compile(r"([-+]?\d[\d.,]*+)\s?(?!st$|nd$|rd$|th$)((?:°|[^\W\d])[^\s\d,]{0,7})")
 
 
+@functools.lru_cache(4096)  # The search for the header asks about each cell many times.
 def parse(cell: str, decimal: str) -> float:
     """The cell's value with this decimal mark: NaN for a gap, and infinity for anything else."""
     cell = unicodedata.normalize("NFKC", cell).translate(_CURRENCY).strip()
@@ -35,6 +38,12 @@ def parse(cell: str, decimal: str) -> float:
     digits = re.sub(r"[^\d.]" if decimal == "point" else r"[^\d,]", "", digits).replace(",", ".")
     value = float(digits + (exponent or "")) / (100 if percent else 1)
     return value if sign in ("", "+") else -value
+
+
+def split_unit(cell: str) -> tuple[str, str]:
+    """`5 kg` as its number and its unit. Any other cell has no unit."""
+    match = _MEASUREMENT.fullmatch(cell.strip())
+    return (match[1], match[2]) if match else (cell, "")
 
 
 def marks_of(cell: str) -> list[str]:

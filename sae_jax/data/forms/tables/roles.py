@@ -1,7 +1,7 @@
 """What each column is for: a feature, the label, the id, the group, or nothing."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sae_jax.data.forms.contents import Contents, Request
 from sae_jax.data.forms.tables import keys
-from sae_jax.data.forms.tables.numerals import MISSING, is_word, marks_of
+from sae_jax.data.forms.tables.numerals import is_word, marks_of, split_unit
 from sae_jax.data.forms.tables.table import Table, stack
 from sae_jax.data.schemas.table import Column, TableSchema
 from sae_jax.data.spelling import listed, name_key, usual_spellings
@@ -19,13 +19,13 @@ from sae_jax.errors import UsageError
 
 _DATE = re.compile(r"\d{1,4}([-/.])(\d\d?|[A-Za-z]{3})\1\d{1,4}|[A-Za-z]{3,9} \d\d?,? \d{4}")
 _TEXT, _COUNTER, _DATES = "free text or names", "row numbers", "dates"
-_UNITS = "numbers with letters, such as units"
 _THREADED_ROWS = 50_000
 
 
 class _Feature(NamedTuple):
     coded: np.ndarray
     levels: tuple[str, ...] = ()
+    unit: str = ""
 
 
 def read(table: Table, request: Request) -> Contents:
@@ -45,6 +45,8 @@ def read(table: Table, request: Request) -> Contents:
     def use(j: int) -> _Feature | str:
         if j in ignored or (chosen and j not in chosen):
             return "as asked"
+        if j in table.index and j not in chosen:
+            return "the index"
         if j in named_keys:
             is_id = table.count_distinct(j) > 20 or keys.is_unique(table, j)
             return "ids" if is_id else _category(table, j)
@@ -57,11 +59,7 @@ def read(table: Table, request: Request) -> Contents:
     with ThreadPoolExecutor() as threads:
         apply = threads.map if len(table) > _THREADED_ROWS else map
         uses = dict(zip(rest, apply(use, rest), strict=True))
-    if (
-        id_ is None
-        and uses.get(0) in (_TEXT, _COUNTER, _DATES, _UNITS)
-        and keys.is_unique(table, 0)
-    ):
+    if id_ is None and uses.get(0) in (_TEXT, _COUNTER, _DATES) and keys.is_unique(table, 0):
         del uses[id_ := 0]
     lines = _describe(table, {"Label": label, "Id": id_, "Group": group}, uses)
     features = {j: found for j, found in uses.items() if isinstance(found, _Feature)}
@@ -79,11 +77,13 @@ def read(table: Table, request: Request) -> Contents:
         contents.groups = table.texts(group)
     if id_ is not None:
         id_name = names[id_] if table.header and not keys.is_row_name(table, id_) else None
-        contents.ids, contents.id_kind = (
-            table.texts(id_),
-            "name" if id_name or source.id else "row name",
-        )
-    columns = tuple(Column(names[j], j, feature.levels) for j, feature in features.items())
+        contents.ids = table.texts(id_)
+        contents.id_kind = "name" if id_name or source.id else "row name"
+    # The unit joins the name, so a saved model can refuse the same column in another one.
+    columns = tuple(
+        Column(f"{names[j]} [{unit}]" if unit else names[j], j, levels)
+        for j, (_, levels, unit) in features.items()
+    )
     is_named = table.header is not None
     contents.table = TableSchema(columns, is_named, len(names), label, id_name, source.decimal)
     return contents
@@ -99,9 +99,7 @@ def _find_label(table: Table, request: Request) -> int | None:
 def _describe(
     table: Table, roles: dict[str, int | None], uses: dict[int, _Feature | str]
 ) -> list[str]:
-    named = defaultdict(
-        list, {role: [table.names[j]] for role, j in roles.items() if j is not None}
-    )
+    named = defaultdict(list, {r: [table.names[j]] for r, j in roles.items() if j is not None})
     for j, use in uses.items():
         if isinstance(use, str) and (use != "empty" or (table.header and table.header[j].strip())):
             named[f"Left out ({use})"].append(table.names[j])
@@ -113,29 +111,27 @@ def _feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
     column = table.columns[j]
     if pa.types.is_dictionary(column.type):
         return _category(table, j, is_forced=is_forced)
-    if not table.holds_text(j) or _may_hold_numbers(column):
-        values = table.parsed(j)
+    is_text = table.holds_text(j)
+    sample = [cell.strip() for cell in column.drop_null()[:200].to_pylist()] if is_text else []
+    unit = _usual_unit(sample)
+    if unit or any(map(marks_of, sample)) or not any(map(is_word, sample)):
+        values = table.parsed(j, unit)
         if not (wrong := np.isinf(values)).any():
             if not is_forced and np.isnan(values[0]) and np.isnan(values).all():
                 return "empty"
-            return _COUNTER if not is_forced and keys.counts_rows(values) else _Feature(values)
-        numbers, words = np.isfinite(values).sum(), len(column.filter(wrong).unique())
-        is_slip = numbers >= wrong.sum() and (words <= 5 or 50 * wrong.sum() < numbers)
-        is_scale = wrong.sum() > 1 and table.count_distinct(j) <= min(12, len(table) // 2)
-        if not table.holds_text(j) or (is_slip and not is_scale):  # A scale is 0, 1, 2 or 3+.
-            table.numbers(j)  # Raises, with the place of the first wrong cell.
-    sample = [str(cell).strip() for cell in column[:200].drop_null()]
+            is_counter = not is_forced and keys.counts_rows(values)
+            return _COUNTER if is_counter else _Feature(values, unit=unit)
+        if not is_text or _are_slips(table, j, wrong, np.isfinite(values).sum()):
+            table.numbers(j, unit)  # Raises, with the place of the first wrong cell.
     if not is_forced and 2 * sum(bool(_DATE.match(cell)) for cell in sample) > len(sample):
         return _DATES
     if not is_forced and table.count_distinct(j) > max(2, (len(table) - column.null_count) // 2):
-        has_units = all(re.fullmatch(r"[-\d.,]+ ?\D{1,8}", cell) for cell in sample)
-        return _UNITS if has_units else _TEXT
+        return _TEXT
     return _category(table, j, is_forced=is_forced)
 
 
 def _category(table: Table, j: int, *, is_forced: bool = False) -> _Feature | str:
     codes, texts = table.spelt(j)
-    texts = ["" if text.lower() in MISSING else text for text in texts]
     texts = usual_spellings(texts, np.bincount(codes).tolist(), table.notes)
     index = {level: i for i, level in enumerate(sorted(set(texts) - {""}))}
     if len(index) < 2 - is_forced:
@@ -143,8 +139,16 @@ def _category(table: Table, j: int, *, is_forced: bool = False) -> _Feature | st
     return _Feature(np.array([index.get(text, np.nan) for text in texts])[codes], tuple(index))
 
 
-def _may_hold_numbers(column: pa.ChunkedArray) -> bool:
-    if re.fullmatch(r"[-\d.,]+\d", column[0].as_py() or ""):
-        return True
-    sample = [cell or "" for cell in column[:200].to_pylist()]
-    return any(map(marks_of, sample)) or not any(map(is_word, sample))
+def _are_slips(table: Table, j: int, wrong: np.ndarray, numbers: int) -> bool:
+    """Whether the `wrong` cells are faults among measurements, rather than a sign of text."""
+    words = table.columns[j].filter(wrong)
+    if len(words) > 1 and table.count_distinct(j) <= min(12, len(table) // 2):
+        return False  # A scale, such as 0, 1, 2 and 3+.
+    are_few = len(words.unique()) <= 5 or 50 * len(words) < numbers
+    return numbers >= len(words) and (are_few or bool(_usual_unit(words[:200].to_pylist())))
+
+
+def _usual_unit(cells: list[str]) -> str:
+    """The unit that most of these cells have, or nothing."""
+    units = Counter(split_unit(cell)[1] for cell in cells)
+    return next((unit for unit, count in units.items() if 2 * count > len(cells)), "")

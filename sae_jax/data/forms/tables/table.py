@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -28,26 +28,28 @@ class Table:
     """Whether 1.234 could be a thousand or more. Between commas, it never is."""
     usual_decimal: str | None = None
     is_array: bool = False
+    index: Sequence[int] = ()
+    """The columns that were a data frame's index."""
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
-    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        """The table as labels, ids or groups: text with "" for a gap, or numbers with NaN."""
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Text with "" for a gap, or numbers with NaN; and each row's index among them."""
+        first, rows = self.columns[0], np.arange(len(self))
         if len(self.columns) > 1:
-            return np.column_stack([self.numbers(j) for j in range(len(self.columns))])
-        if not self.holds_text(0) and not pa.types.is_dictionary(self.columns[0].type):
-            return self.numbers(0) if self.columns[0].null_count else self.columns[0].to_numpy()
+            return stack([self.numbers(j) for j in range(len(self.columns))]), rows
+        if not self.holds_text(0) and not pa.types.is_dictionary(first.type):
+            return self.numbers(0) if first.null_count else first.to_numpy(), rows
         codes, texts = self.spelt(0)
-        if gaps := [text for text in texts if text and text.lower() in numerals.MISSING]:
-            self.notes.append(f"{gaps[0]!r} in column {self.names[0]!r} is read as no value.")
-        texts = ["" if text in gaps else text for text in texts]
+        if texts.count("") > bool(first.null_count):
+            self.notes.append(f"Cells such as NA in column {self.names[0]!r} are read as no value.")
         are_whole = all(re.fullmatch(r"(-?(0|[1-9]\d{0,14})([.,]0{1,2})?)?", t) for t in texts)
         are_many = len(texts) > min(20, len(self) // 5) and not any(map(numerals.is_word, texts))
         if are_whole or (are_many and (self.numbers(0) % 1 > 0).any()):
-            return np.array([numerals.parse(text, self.mark) for text in texts])[codes]
-        return self._spread(texts, codes)
+            return np.array([numerals.parse(text, self.mark) for text in texts]), codes
+        return self._as_array(texts, len(texts)), codes
 
     @cached_property
     def names(self) -> list[str]:
@@ -81,15 +83,17 @@ class Table:
         return len(self.columns[j].drop_null().unique())
 
     def spelt(self, j: int) -> tuple[np.ndarray, list[str]]:
-        """Each row's index among the column's distinct texts, and those texts."""
-        coded = self.columns[j].cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
-        return coded.indices.to_numpy(), pc.utf8_trim_whitespace(coded.dictionary).to_pylist()
+        """Each row's index among the column's distinct texts, and those, with "" for any gap."""
+        coded = self.columns[j].cast(pa.string()).fill_null("").dictionary_encode().combine_chunks()
+        texts = pc.utf8_trim_whitespace(coded.dictionary)
+        gaps = pc.is_in(pc.ascii_lower(texts), pa.array(numerals.MISSING))
+        return coded.indices.to_numpy(), pc.if_else(gaps, "", texts).to_pylist()
 
     def texts(self, j: int) -> np.ndarray:
         codes, texts = self.spelt(j)
-        return self._spread(["" if t.lower() in numerals.MISSING else t for t in texts], codes)
+        return self._as_array(texts, len(codes))[codes]
 
-    def parsed(self, j: int) -> np.ndarray:
+    def parsed(self, j: int, unit: str = "") -> np.ndarray:
         """The column's numbers, with NaN for a gap and an infinity for any other cell."""
         column = self.columns[j]
         if self.holds_text(j) and self.mark == "comma":
@@ -101,13 +105,14 @@ class Table:
             gaps = pc.is_in(pc.ascii_lower(column), pa.array(numerals.NO_NUMBER))
             return pc.if_else(gaps, None, column).cast(pa.float64()).to_numpy()
         codes, texts = self.spelt(j)
-        return np.array([numerals.parse(text, self.mark) for text in texts])[codes]
+        return np.array([numerals.parse(t.removesuffix(unit), self.mark) for t in texts])[codes]
 
-    def numbers(self, j: int) -> np.ndarray:
-        values = self.parsed(j)
+    def numbers(self, j: int, unit: str = "") -> np.ndarray:
+        values = self.parsed(j, unit)
         if (wrong := np.isinf(values)).any():
             cell = str(self.columns[j][row := int(wrong.argmax())]).strip()[:40]
-            fault = "is not a finite number. Correct it, empty the cell, or --ignore the column"
+            kind = f"number of {unit}" if unit else "finite number"
+            fault = f"is not a {kind}. Correct it, empty the cell, or --ignore the column"
             if numerals.marks_of(cell):
                 fault = f"does not fit a file with a decimal {self.mark}. Use one mark throughout"
             place = f"{self.name}, {self.locate(row)}, column {self.names[j]}"
@@ -123,23 +128,24 @@ class Table:
         for rows, most in ((100, 500), (len(self), 20_000)):
             cells = pa.chunked_array([c for t in texts for c in t[:rows].chunks], pa.string())
             marked = cells.filter(pc.match_substring_regex(cells, r"^\PL*[.,]")).unique()[:most]
-            marks = {cell: numerals.marks_of(cell) for cell in marked.to_pylist()}
+            marks = {c: numerals.marks_of(numerals.split_unit(c)[0]) for c in marked.to_pylist()}
             if votes := Counter(found[0] for found in marks.values() if len(found) == 1):
                 return votes.most_common(1)[0][0]
         doubts = [cell for cell in marks if marks[cell] and (self.doubts_points or "," in cell)]
         if not doubts or self.usual_decimal:
             return self.usual_decimal if doubts and self.usual_decimal else "point"
         row = pc.index(cells, doubts[0]).as_py() % len(self)
-        readings = " or ".join(f"{numerals.parse(doubts[0], mark):g}" for mark in numerals.MARKS)
+        number, _ = numerals.split_unit(doubts[0])
+        readings = " or ".join(f"{numerals.parse(number, mark):g}" for mark in numerals.MARKS)
         raise UsageError(
             f"{self.name}, {self.locate(row)}: {doubts[0].strip()!r} could be {readings}. "
             "Pass --decimal=point or --decimal=comma."
         )
 
-    def _spread(self, texts: list[str], codes: np.ndarray) -> np.ndarray:
-        size = 4 * len(codes) * max(map(len, texts), default=0)
+    def _as_array(self, texts: list[str], rows: int) -> np.ndarray:
+        size = 4 * rows * max(map(len, texts), default=0)
         check_size(size, f"A column of {self.name}", "Shorten its longest value.")
-        return np.array(texts, str)[codes]
+        return np.array(texts, str)
 
 
 def stack(columns: list[np.ndarray]) -> np.ndarray:

@@ -3,8 +3,10 @@
 import codecs
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
@@ -18,29 +20,31 @@ from sae_jax.errors import UsageError
 
 # In order of preference: a comma can also be a decimal mark, so it comes last.
 _SEPARATORS = "\t;|,"
+Text = bytes | pa.Buffer
+"""A file that needs no mending stays in Arrow's memory: a copy costs a sixth of the parse."""
 
 
 def read(path: Path, request: Request) -> Table:
     text = _read_utf8(path, request.source.encoding)
     # Excel's line "sep=;" goes, and so do opening comments but the last, which is NumPy's header.
     if opening := re.match(rb"sep=.\n|(?:#(?: .*)?\n)*# +(?=[^\s,;|])", text):
-        text = b"\n" * opening[0].count(b"\n") + text[opening.end() :]
+        text = b"\n" * opening[0].count(b"\n") + bytes(text[opening.end() :])
     separator, width = _choose_separator(text, path, request.source.decimal)
-    mark, has_quotes = separator.encode(), b'"' in text
+    mark, has_quotes = separator.encode(), any(b'"' in block for block in _blocks(text))
     if separator == " ":
         cells = re.compile(rb'"[^"]*"\S*|\S+').findall if has_quotes else bytes.split
-        text = b"\n".join(b" ".join(cells(line)) for line in text.split(b"\n"))
-    elif mark + b' "' in text[:10_000]:  # A quote counts only at the very start of a cell.
+        text = b"\n".join(b" ".join(cells(line)) for line in bytes(text).split(b"\n"))
+    elif mark + b' "' in bytes(text[:10_000]):  # A quote counts only at the very start of a cell.
         text = re.sub(rb'(?<=[%b]) +"(?=[^"%b])' % (mark, mark), b'"', text)
 
     try:
-        columns, widths = _parse(text, separator, width), None
+        columns, widths = _parse(text, separator, width, has_quotes), None
     except pa.ArrowInvalid:  # Titles, R's header and trimmed rows: pad them all to one width.
         _, records, widths = zip(*_records(text, mark, width), strict=True)
         limits.check_size(8 * len(widths) * (most := max(widths)), path)
         padded = b"\n".join(r + mark * (most - n) for r, n in zip(records, widths, strict=True))
         try:
-            columns = _parse(padded + b"\n", separator, most)
+            columns = _parse(padded + b"\n", separator, most, has_quotes)
         except pa.ArrowInvalid as error:
             raise UsageError(f"{path} has an unclosed quotation mark: {error!s:.200}") from error
 
@@ -52,34 +56,40 @@ def read(path: Path, request: Request) -> Table:
         if (row := pc.index(pc.match_substring_regex(columns[-1], whole_row), True).as_py()) >= 0:
             raise UsageError(f"{path}, {table.locate(row)}: there is an unclosed quotation mark.")
     table.doubts_points = separator in "\t;|" and width > 1
-    if not (table.doubts_points or (has_quotes if separator == "," else b"," in text)):
+    if not (table.doubts_points or (has_quotes if separator == "," else b"," in bytes(text))):
         table.decimal = "point"
     return layout.arrange(table, widths, separator, request)
 
 
-def _read_utf8(path: Path, encoding: str | None) -> bytes:
+def _blocks(text: Text) -> Iterator[bytes]:
+    return map(bytes, limits.row_blocks(np.frombuffer(text, np.uint8)))
+
+
+def _read_utf8(path: Path, encoding: str | None) -> Text:
     limit = limits.MAX_CSV_BYTES
     with pa.input_stream(path) as stream:  # This unpacks .gz, .bz2 and .zst.
         size = stream.size() if stream.seekable() else limit + 1
-        if path.stat().st_size > limit or len(text := stream.read(size)) > limit:
+        if path.stat().st_size > limit or len(raw := stream.read_buffer(size)) > limit:
             raise UsageError(
                 f"{path} is past the limit for a CSV file, {limit / limits.GIB:g} GiB. Save it as "
                 "Parquet or as an .npz file."
             )
+    if not encoding and all(
+        b.isascii() and b"\0" not in b and b"\r" not in b for b in _blocks(raw)
+    ):
+        return raw
     try:
-        if encoding or not text.isascii():
-            text = text.decode(encoding or "utf-8").encode().removeprefix(codecs.BOM_UTF8)
-        if b"\0" in text:
+        if b"\0" in (text := str(raw, encoding or "utf-8").encode().removeprefix(codecs.BOM_UTF8)):
             raise UnicodeError("it has a zero byte")
     except (UnicodeError, LookupError) as error:
         raise UsageError(
             f'{path} is not text in {encoding or "UTF-8"} ({error}). Save it as "CSV UTF-8", or '
             "name its encoding, such as --encoding=cp1252 or --encoding=utf-16."
         ) from error
-    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
-def _choose_separator(text: bytes, path: Path, decimal: str | None) -> tuple[str, int]:
+def _choose_separator(text: Text, path: Path, decimal: str | None) -> tuple[str, int]:
     """The separator that reveals the most numbers, and the usual number of cells that it gives."""
     lines = (line[0].decode() for line in re.finditer(rb".+", text) if line[0].strip())
     head = [
@@ -113,15 +123,16 @@ def _choose_separator(text: bytes, path: Path, decimal: str | None) -> tuple[str
     return (best if width > 1 else ","), width
 
 
-def _parse(text: bytes, separator: str, width: int) -> list[pa.ChunkedArray]:
-    buffer = pa.BufferOutputStream()  # Arrow's threads abort an exiting process if Python owns it.
-    buffer.write(text)
+def _parse(text: Text, separator: str, width: int, has_quotes: bool) -> list[pa.ChunkedArray]:
+    if isinstance(text, bytes):  # Arrow's threads abort an exiting process if Python owns it.
+        (stream := pa.BufferOutputStream()).write(text)
+        text = stream.getvalue()
     types = {str(j): pa.string() for j in range(width)}
     return csv.read_csv(
-        buffer.getvalue(),
+        text,
         csv.ReadOptions(column_names=[*types], block_size=min(max(2**22, 4096 * width), 2**26)),
         csv.ParseOptions(
-            delimiter=separator, newlines_in_values=b'"' in text, ignore_empty_lines=width > 1
+            delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=width > 1
         ),
         csv.ConvertOptions(
             column_types=types, null_values=[""], strings_can_be_null=True, check_utf8=False
@@ -129,10 +140,10 @@ def _parse(text: bytes, separator: str, width: int) -> list[pa.ChunkedArray]:
     ).columns
 
 
-def _records(text: bytes, separator: bytes, width: int) -> list[tuple[int, bytes, int]]:
+def _records(text: Text, separator: bytes, width: int) -> list[tuple[int, bytes, int]]:
     """The line, text and number of cells of each row. Quotes may hide separators and line ends."""
     quoted = rb'"(?<![^%b\n]")(?:[^"]|"")*+"' % separator
-    records, line, start = [], 1, 0
+    text, records, line, start = bytes(text), [], 1, 0
     for bare in re.sub(quoted, lambda m: b"_" * len(m[0]), text).removesuffix(b"\n").split(b"\n"):
         if (record := text[start : start + len(bare)]).strip(b" ") or width == 1:
             records.append((line, record, bare.count(separator) + 1))
