@@ -14,8 +14,7 @@ from sae_jax.data.limits import check_size
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.source import Source, name_of
 from sae_jax.data.spelling import name_key, printable
-from sae_jax.data.splits import Wanted, choose_rows
-from sae_jax.data.splits.carving import Carver, Rows, is_sorted_by_class
+from sae_jax.data.splits import Carver, Rows, Wanted, choose_rows, is_sorted_by_class
 from sae_jax.data.splits.units import find_units
 from sae_jax.errors import UsageError
 
@@ -40,9 +39,8 @@ class Examples:
                 order = None
                 notes.append("The training examples were sorted by class, so they are shuffled.")
         target = self.views[1].x if len(self.views) > 1 else numbers
-        in_sequence = np.flatnonzero(
-            (given == TRAIN) & (first.may_have_runs and not first.kept_order)
-        )
+        # Published sets keep their order, so nothing is made of their runs or copies.
+        in_sequence = (given == TRAIN) & (first.may_have_runs and not first.kept_order)
         units = find_units(first.x, target, first.groups, in_sequence, [] if order else notes)
         strata = np.zeros(len(units), np.int32) if numbers is None else numbers
         whole, folds = choose_rows(Carver(strata, units, not order), given, wanted, notes)

@@ -30,9 +30,8 @@ def _check_order(first: Contents, second: Contents) -> None:
     if left is None or right is None or (first.groups is None and second.groups is None):
         return
     left, right = left.astype(str), right.astype(str)
-    if (left != right).any() and min(
-        np.isin(left, right).mean(), np.isin(right, left).mean()
-    ) > 0.9:
+    shared = min(np.isin(left, right).mean(), np.isin(right, left).mean())
+    if shared > 0.9 and (left != right).any():
         raise UsageError(
             f"The views are not in one order: row {(left != right).argmax() + 1} is in another "
             "group in each. Sort them alike, or give both a column of ids that never repeat."
@@ -50,18 +49,15 @@ def _by_id(first: Contents, second: Contents) -> tuple[np.ndarray, np.ndarray]:
     # Row names that were counted afresh, or ids counted from 0 and from 1, overlap by accident.
     is_recounted = "row name" in (first.id_kind, second.id_kind) or lengths[0] == lengths[1]
     counts = any(np.char.isdigit(i).all() and (np.diff(i.astype(float)) == 1).all() for i in ids)
-    is_doubtful = 2 * len(shared) < lengths[0] or (
-        counts and is_recounted and len(shared) < lengths[0]
-    )
-    if is_doubtful or any(len(np.unique(names)) < len(names) for names in ids):
+    fewest_shared = lengths[0] if counts and is_recounted else lengths[0] / 2
+    if len(shared) < fewest_shared or any(len(np.unique(names)) < len(names) for names in ids):
         raise UsageError(
             f"The views' ids repeat or differ: they share {len(shared):,} of {lengths[1]:,}. Make "
             "them agree, or --ignore the column of ids to pair the rows in order."
         )
     lone = sum(lengths) - 2 * len(shared)
-    first.notes.append(
-        "The views are paired by id." + f" {lone:,} rows have no partner." * (lone > 0)
-    )
+    remark = f" {lone:,} rows have no partner." if lone else ""
+    first.notes.append(f"The views are paired by id.{remark}")
     order = np.argsort(left)
     return rows[0][left[order]], rows[1][right[order]]
 

@@ -20,7 +20,6 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from sae_jax.data import UNLABELLED, Source, load_labelled
-from sae_jax.data.forms.tfds import downloads
 from sae_jax.errors import UsageError
 
 SIZES = {"train": 30, "test": 6, "extra": 2}
@@ -186,7 +185,7 @@ def test_no_network_is_reported_at_once_with_the_way_round(mnist, publish, serve
 def test_a_silent_server_is_not_waited_for(mnist, publish, server, monkeypatch):
     publish("mnist", mnist.folder.iterdir())
     server.shutdown()  # The port still accepts connections.
-    monkeypatch.setattr(downloads, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("sae_jax.data.forms.tfds._PATIENCE_SECONDS", 0.1)
     with pytest.raises(UsageError, match="Cannot download mnist"):
         load("mnist")
 

@@ -203,6 +203,13 @@ def test_a_unit_in_the_cells_is_read_and_a_model_refuses_any_other(csv):
         read_inputs(csv("id,mass\n1,3 lb\n"), schema)
 
 
+@pytest.mark.parametrize("unit", ["°C", "m2", "mg/dL"])
+def test_units_among_gaps_and_decimal_commas(csv, unit):
+    cells = ["NA" if i % 3 else f"{value} {unit}".replace(".", ",") for i, value in enumerate(SIZE)]
+    path = csv("level;label\n" + "".join(f"{a};{b}\n" for a, b in zip(cells, LABEL, strict=True)))
+    assert_array_equal(read_inputs(path, load(path).schemas[0]).x[::3, 0], SIZE[::3])
+
+
 @pytest.mark.parametrize(("usual", "rare"), [(" kg", " g"), (" g", " kg"), ("", " kg")])
 def test_mixed_units_are_refused_at_the_first_rare_one(csv, usual, rare):
     cells = [f"{value}{rare if i % 5 == 4 else usual}" for i, value in enumerate(SIZE)]

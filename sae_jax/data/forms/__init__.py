@@ -9,7 +9,7 @@ import numpy as np
 from sae_jax.data.examples import check_finite
 from sae_jax.data.forms import arrays, images, published
 from sae_jax.data.forms.contents import Contents, Request
-from sae_jax.data.forms.streams import reporting_damage
+from sae_jax.data.limits import reporting_damage
 from sae_jax.data.schemas import ImageSchema
 from sae_jax.data.source import name_of
 from sae_jax.errors import UsageError
@@ -40,13 +40,8 @@ def _read_named(name: str, data: object, request: Request) -> Contents | None:
         pixels = np.round(digits.images[..., None] * (255 / _DIGIT_LEVELS)).astype(np.uint8, "C")
         return Contents(pixels, digits.target, may_have_runs=False)
     if data in published.NAMED_SETS or name.startswith("tfds:"):
-        try:
-            from sae_jax.data.forms import tfds
-        except ImportError as error:
-            raise UsageError(
-                f"{name} comes through tfds, which cannot be imported ({error}). Run "
-                "`pip install tensorflow-datasets`, or pass a local copy with --data=PATH."
-            ) from error
+        from sae_jax.data.forms import tfds
+
         return tfds.read(name.removeprefix("tfds:"), request)
     if re.match(r"[A-Za-z][\w+.-]+:/", name):
         raise UsageError(f"{name} is an address. Download the data, and pass its local path.")

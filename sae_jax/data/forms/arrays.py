@@ -3,18 +3,14 @@
 import re
 from collections.abc import Mapping, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sae_jax.data.examples import as_examples, is_tabular
-from sae_jax.data.forms.contents import SPLIT_NAMES, TRAIN, Contents, Request
+from sae_jax.data.forms.contents import SPLIT_NAMES, TRAIN, Contents, Request, Values
 from sae_jax.data.limits import check_size
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
-
-if TYPE_CHECKING:
-    from sae_jax.data.forms.tables.table import Table
 
 
 def read_file(path: Path, request: Request) -> Contents:
@@ -22,9 +18,9 @@ def read_file(path: Path, request: Request) -> Contents:
     try:
         with path.open("rb") as file:
             if isinstance(loaded := np.load(file), np.ndarray):
-                return read_named({"x": loaded}, str(path), request)
+                return _read_named({"x": loaded}, str(path), request)
             check_size(sum(info.file_size for info in loaded.zip.infolist()), path)
-            return read_named(loaded, str(path), request)
+            return _read_named(loaded, str(path), request)
     except UsageError:
         raise
     except ValueError as error:
@@ -39,7 +35,7 @@ def read(data: object, request: Request) -> Contents:
         data = {"x": data[0], "y": data[1]}
     named = data if isinstance(data, Mapping) else {"x": data}
     copies = {key: _copy(raw) for key, raw in named.items() if raw is not None}
-    return read_named(copies, "The data", request)
+    return _read_named(copies, "The data", request)
 
 
 def _copy(raw: object) -> object:
@@ -52,7 +48,7 @@ def _copy(raw: object) -> object:
     return np.array(raw, object) if array.dtype.kind == "U" else array  # None stays missing.
 
 
-def read_named(arrays: Mapping[str, object], what: str, request: Request) -> Contents:
+def _read_named(arrays: Mapping[str, object], what: str, request: Request) -> Contents:
     """Arrays named as in an .npz file. They are not copied, and may be changed."""
     keys: dict[tuple[str, int], str] = {}
     for key in arrays:
@@ -69,12 +65,11 @@ def read_named(arrays: Mapping[str, object], what: str, request: Request) -> Con
     parts = [arrays[keys["x", split]] for split in splits]
     counts = dict(zip(splits, map(_length, parts), strict=True))
     has_own_labels = request.purpose == "labelled" and ("y", TRAIN) in keys
-    contents = _examples(
-        parts, what, request._replace(purpose="first view") if has_own_labels else request
-    )
+    asked = request._replace(purpose="first view") if has_own_labels else request
+    contents = _examples(parts, what, asked)
     contents.sizes = [counts.get(split, 0) for split in range(3)]
 
-    def beside_x(kind: str) -> "np.ndarray | Table | None":
+    def beside_x(kind: str) -> "Values | None":
         if not any(kind == other for other, _ in keys):
             return None
         if lone := [keys["x", split] for split in splits if (kind, split) not in keys]:
@@ -134,7 +129,7 @@ def _length(part: object) -> int:
     return len(part) if isinstance(part, Sized) and getattr(part, "shape", None) != () else 0
 
 
-def _joined(parts: list[object], what: str) -> "np.ndarray | Table":
+def _joined(parts: list[object], what: str) -> Values:
     if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
         from sae_jax.data.forms.tables.frames import to_table
 
@@ -145,7 +140,7 @@ def _joined(parts: list[object], what: str) -> "np.ndarray | Table":
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
-def _names(column: "np.ndarray | Table") -> np.ndarray:
+def _names(column: Values) -> np.ndarray:
     """Ids or groups as whole numbers or text."""
     values = column if isinstance(column, np.ndarray) else column.texts(0)
     if values.shape[1:] not in ((), (1,)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from sae_jax.data.source import Source
 if TYPE_CHECKING:
     from sae_jax.data.forms.tables.table import Table
 
+Values: TypeAlias = "np.ndarray | Table"
 TRAIN, VALIDATION, TEST = range(3)
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -39,7 +40,7 @@ class Contents:
 
     x: np.ndarray
     """Images, or a table's coded rows."""
-    y: "np.ndarray | Table | None" = None
+    y: "Values | None" = None
     """Labels or a second view, as the input has them."""
     sizes: Sequence[int] | None = None
     """The number of training, validation and test rows, which come in that order."""
@@ -76,10 +77,9 @@ class Contents:
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The values of `y`, which a table gives once each, and each row's index among them."""
-        assert self.y is not None
-        return (
-            (self.y, np.arange(len(self.y))) if isinstance(self.y, np.ndarray) else self.y.labels()
-        )
+        y = self.y
+        assert y is not None
+        return (y, np.arange(len(y))) if isinstance(y, np.ndarray) else y.labels()
 
     def keep(self, rows: np.ndarray) -> None:
         if not np.array_equal(rows, np.arange(len(self.x))):

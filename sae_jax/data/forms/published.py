@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import re
 import struct
 import tarfile
@@ -11,10 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from sae_jax.data.forms import arrays
+from sae_jax.data.examples import as_examples
 from sae_jax.data.forms.contents import Contents, Request
-from sae_jax.data.forms.streams import read_exactly, reporting_damage
-from sae_jax.data.limits import allocate, check_size, row_blocks
+from sae_jax.data.limits import check_size, read_exactly, reporting_damage
 from sae_jax.errors import UsageError
 
 NAMED_SETS = ("mnist", "fashion_mnist", "cifar10", "cifar100")
@@ -114,30 +114,39 @@ def _read_idx(files: dict[str, File], what: str, request: Request) -> Contents |
     if len({match[1] for match in found}) > 1:
         raise UsageError(f"{what} holds several IDX sets. Put the files of one in its own folder.")
     names = {(match[2].replace("test", "t10k"), match[3]): match[0] for match in found}
-    splits, kinds, named = {split for split, _ in names}, [("x", "images", 3)], {}
-    if request.purpose == "labelled":
-        splits, kinds = splits | {"train"}, [*kinds, ("y", "labels", 1)]
-    for split, use in zip(sorted(splits, reverse=True), ("train", "test"), strict=False):
-        for key, kind, rank in kinds:
+    needs_labels = request.purpose == "labelled"
+    splits = {split for split, _ in names} | ({"train"} if needs_labels else set())
+
+    def read_joined(kind: str, rank: int) -> tuple[np.ndarray, list[int]]:
+        data, shapes = bytearray(), []
+        for split in sorted(splits, reverse=True):
             if (name := names.get((split, kind))) is None:
                 raise UsageError(f"{what} lacks {split}-{kind}-idx{rank}-ubyte. Add that file.")
             with reporting_damage(f"{name} in {what}"), _open(files.pop(name)) as stream:
-                named[f"{key}_{use}"] = _idx_array(stream, (3, 4) if key == "x" else (1,), name)
-    contents = arrays.read_named(named, what, request)
-    contents.kept_order = "published"
-    return contents
+                shapes.append(_append_idx(stream, data, rank, what))
+        if shapes[0][1:] != shapes[-1][1:]:
+            raise UsageError(f"The training and test images of {what} differ in size: {shapes}.")
+        return np.frombuffer(data, np.uint8).reshape(-1, *shapes[0][1:]), [s[0] for s in shapes]
+
+    x, counts = read_joined("images", 3)
+    y, label_counts = read_joined("labels", 1) if needs_labels else (None, counts)
+    if counts != label_counts:
+        raise UsageError(f"{what} has {counts} images but {label_counts} labels. Use one set's.")
+    return Contents(as_examples(x), y, (counts[0], 0, sum(counts[1:])), kept_order="published")
 
 
-def _idx_array(stream: io.BufferedIOBase, ranks: tuple[int, ...], name: str) -> np.ndarray:
+def _append_idx(stream: io.BufferedIOBase, data: bytearray, rank: int, what: str) -> list[int]:
+    """Adds the file's values to `data`, and returns their shape. Images may have channels too."""
     is_zipped = stream.read(2) == b"\x1f\x8b"  # Browsers unzip a file and keep its name.
     stream.seek(0)
     stream = gzip.GzipFile(fileobj=stream) if is_zipped else stream
-    kind, rank = struct.unpack("3sB", read_exactly(stream, 4))
-    if kind != b"\x00\x00\x08" or rank not in ranks:
+    kind, axes = struct.unpack("3sB", read_exactly(stream, 4))
+    shape = np.frombuffer(read_exactly(stream, 4 * axes), ">u4").tolist()
+    if kind != b"\x00\x00\x08" or axes not in ((3, 4) if rank == 3 else (1,)) or 0 in shape[1:]:
         raise OSError("it does not start like an IDX file of that name")
-    array = allocate(struct.unpack(f">{rank}I", read_exactly(stream, 4 * rank)), np.uint8, name)
-    for block in row_blocks(array.reshape(-1)):
-        block[:] = np.frombuffer(read_exactly(stream, len(block)), np.uint8)
+    check_size(end := len(data) + math.prod(shape), what)
+    while len(data) < end:
+        data += read_exactly(stream, min(2**20, end - len(data)))
     if stream.read(1):  # Reaching the end also makes gzip verify its checksum.
         raise OSError("it is longer than its header says")
-    return array
+    return shape

@@ -11,10 +11,10 @@ def find_units(
     x: np.ndarray,
     y: np.ndarray | None,
     groups: np.ndarray | None,
-    rows: np.ndarray,
+    ordered: np.ndarray,
     notes: list[str],
 ) -> np.ndarray:
-    """A number for each row's unit. Runs are sought among `rows`; `y` is classes or a view."""
+    """A number for each row's unit. Runs are sought where `ordered`; `y` is classes or a view."""
     x = x.reshape(len(x), -1)
     every, originals = np.arange(len(x)), _originals(x)
     is_copy = originals != every
@@ -26,7 +26,7 @@ def find_units(
         units = _join(units, originals) if copies else units
         notes.append(f"The rows form {len(np.unique(units)):,} groups, and no split divides one.")
     else:
-        units, rows = every.copy(), rows[~is_copy[rows]]
+        units, rows = every.copy(), np.flatnonzero(ordered & ~is_copy)
         if (length := _run_length(x, y, rows)) > 1:
             units[rows] = _runs(x, y if y is not None and y.ndim == 1 else None, rows, length)
             notes.append(
@@ -40,25 +40,22 @@ def find_units(
 def _originals(x: np.ndarray) -> np.ndarray:
     """The first row that each row is a copy of. Rows that agree by chance are not copies."""
     words = x.view(np.uint32 if x[0].nbytes % 4 == 0 else np.uint8)
-    # Rows of measurements differ within their first few cells, which are quicker to hash.
-    if np.diff(np.sort(_hashes(words[:, :6]))).all():
-        return np.arange(len(x))
-    _, first, which, counts = np.unique_all(_hashes(words))
+    for width in (6, None):  # Measurements differ within their first cells, which is quick to see.
+        cells = words[:, :width]
+        weights = np.random.RandomState(0).randint(2**63, size=cells.shape[1], dtype=np.uint64) | 1
+        hashes = np.concatenate([block.astype(np.uint64) @ weights for block in row_blocks(cells)])
+        if np.diff(np.sort(hashes)).all():
+            return np.arange(len(x))
+    _, first, which, counts = np.unique_all(hashes)
     repeated, chance = np.flatnonzero(counts > 1), np.zeros(len(first))
     if x.shape[1] < _SAMPLE_COLUMNS:  # How often independent columns would make each row.
         chance[repeated] = len(x)
         for column in x.T:
             values, cells = np.sort(column), column[first[repeated]]
-            chance[repeated] *= (
-                values.searchsorted(cells, "right") - values.searchsorted(cells)
-            ) / len(x)
+            equal = values.searchsorted(cells, "right") - values.searchsorted(cells)
+            chance[repeated] *= equal / len(x)
     is_copied = (chance < 0.1) & (counts <= max(10, len(x) // 10))
     return np.where(is_copied[which], first[which], np.arange(len(x)))
-
-
-def _hashes(words: np.ndarray) -> np.ndarray:
-    weights = np.random.RandomState(0).randint(2**63, size=words.shape[1], dtype=np.uint64) | 1
-    return np.concatenate([block.astype(np.uint64) @ weights for block in row_blocks(words)])
 
 
 def _join(units: np.ndarray, originals: np.ndarray) -> np.ndarray:
@@ -101,9 +98,8 @@ def _are_alike(values: np.ndarray, here: np.ndarray, near: np.ndarray, far: np.n
         own = _sample(values, here)
         gain = np.abs(own - _sample(values, far)) - np.abs(own - _sample(values, near))
     wins, losses = (gain > 0).sum(axis=0), (gain < 0).sum(axis=0)
-    return bool(
-        (wins - losses > np.maximum(4 * np.sqrt(wins + losses), (wins + losses) / 10)).any()
-    )
+    margin = np.maximum(4 * np.sqrt(wins + losses), (wins + losses) / 10)
+    return bool((wins - losses > margin).any())
 
 
 def _sample(values: np.ndarray, rows: np.ndarray, most: int = _SAMPLE_COLUMNS) -> np.ndarray:
@@ -123,11 +119,8 @@ def _runs(x: np.ndarray, classes: np.ndarray | None, rows: np.ndarray, length: i
     # A cut inside a class's stretch flatters a model, and one at its end misleads it, as the
     # nearest training rows are then of another class. A mixture balances the two.
     if (stretch := len(rows) // starts.sum()) > 1.5 * length:
-        runs = rows[
-            np.maximum(
-                _cut(jumps, 3 * stretch // 2), np.maximum.accumulate(starts * np.arange(len(rows)))
-            )
-        ]
+        stretch_starts = np.maximum.accumulate(starts * np.arange(len(rows)))
+        runs = rows[np.maximum(stretch_starts, _cut(jumps, 3 * stretch // 2))]
     else:
         is_near = (np.arange(len(rows)) + length // 4) % length <= length // 2
         runs = rows[_cut(jumps + (starts & is_near) * (1 + jumps.max()), length)]

@@ -45,10 +45,10 @@ def _one_table(raw: Any, name: str) -> Table:
         saved_index = [j for j, key in enumerate(table.column_names) if key in keys]
         return Table(name, header, [*map(_column, table.columns)], index=saved_index)
     array = np.asarray(raw)
-    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
+    if hasattr(raw, "columns") or array.ndim not in (1, 2) or 0 in array.shape[1:]:
         raise UsageError(
             f"{name} is a {type(raw).__name__} of shape {array.shape}. Give an array of shape "
-            "(n, columns), or a data frame whose rows are in memory."
+            "(n, columns), or a data frame of pandas, polars or Arrow that is not lazy."
         )
     return Table(name, None, [*map(_column, np.atleast_2d(array.T))], is_array=True)
 

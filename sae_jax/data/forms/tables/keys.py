@@ -45,7 +45,7 @@ def evident_id(table: Table, keys: list[int]) -> int | None:
 def is_unique(table: Table, j: int) -> bool:
     """Whether the column's values could name rows: they are short, and none comes twice."""
     column = table.columns[j]
-    is_short = all(len(str(cell)) < 200 for cell in column[:100])
+    is_short = all(len(cell) < 200 for cell in table.sample(j))
     return is_short and 0 < table.count_distinct(j) == len(column) - column.null_count
 
 

@@ -1,9 +1,9 @@
 """Which parsed rows are the header and the examples, and which are titles, units and totals."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import multimode
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ _SAMPLE_ROWS, _SAMPLE_COLUMNS = 40, 60
 
 
 def usual(counts: Sequence[int]) -> int:
-    return max(Counter(counts).items(), key=lambda item: item[::-1])[0]
+    return max(multimode(counts))
 
 
 def arrange(
@@ -79,7 +79,7 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
     numbers, words = is_number[:, numeric].sum(axis=1), is_text[:, numeric].sum(axis=1)
     filled = np.array([sum(map(bool, row)) for row in rows])
     is_full = 2 * filled > usual([count for count in filled if count] or [0])
-    if request.source.header is False:
+    if (source := request.source).header is False:
         return None, int(is_full.argmax())
     start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
 
@@ -109,11 +109,7 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
         top = max(range(start + 1), key=lambda i: (named[i], filled[i]))
     elif titles and (rows[above][last] or filled[above] >= max(2, numeric.sum() - 1)):
         top = above
-    elif (
-        request.source.header
-        or is_heading(start)
-        or _has_numbered_header(rows[start:], known, name)
-    ):
+    elif source.header or is_heading(start) or _has_numbered_header(rows[start:], known, name):
         top = start
     else:
         return None, max(titles, default=-1) + 1
@@ -161,8 +157,7 @@ def _has_row_names(rows: Rows, widths: set[int], width: int) -> bool:
     """R names no column of row names, so its header is one cell short."""
     names = [row[0] for row in rows]
     are_names = len(set(names)) == len(names) and not any(re.match(r"-?\d*\.\d", n) for n in names)
-    is_short = widths == {width + 1} and any(row[-1] for row in rows)
-    return is_short and are_names
+    return are_names and widths == {width + 1} and any(row[-1] for row in rows)
 
 
 def _repeats_header(table: Table) -> np.ndarray:
@@ -187,9 +182,7 @@ def _find_end(table: Table) -> int:
         elif any(row):
             break
     if end < len(table):
-        table.notes.append(
-            f"{table.name}: totals or remarks from {table.locate(end)} are left out."
-        )
+        table.notes.append(f"{table.name}: totals or notes from {table.locate(end)} are left out.")
     return end
 
 

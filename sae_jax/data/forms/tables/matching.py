@@ -16,12 +16,11 @@ from sae_jax.errors import UsageError
 
 def read(table: Table, schema: TableSchema, id_name: str | None) -> Contents:
     contents = Contents(code(table, schema), table=schema, header=table.names)
-    used = set(_positions(table, schema))
-    named = [j for j in range(len(table.columns)) if j not in used and keys.is_key(table, j)]
-    options = [table.find(id_name), table.find(schema.id), keys.evident_id(table, named)]
-    if 0 not in used and schema.label_position != 0 and _is_text(table, 0):
-        options.append(0 if keys.is_unique(table, 0) else None)
-    options.append(table.find("id"))
+    spare = sorted({*range(len(table.columns))} - {*_positions(table, schema)})
+    evident = keys.evident_id(table, [j for j in spare if keys.is_key(table, j)])
+    has_names = 0 in spare and schema.label_position != 0 and all(map(is_word, table.sample(0)))
+    first = 0 if has_names and keys.is_unique(table, 0) else None
+    options = table.find(id_name), table.find(schema.id), evident, first, table.find("id")
     if (id_ := next((j for j in options if j is not None), None)) is not None:
         contents.ids = table.texts(id_)
     return contents
@@ -55,7 +54,7 @@ def _positions(table: Table, schema: TableSchema) -> list[int]:
     if len(plain) == len(trained):
         return plain
     if not any(column.levels for column in schema.columns) and not table.is_array:
-        numeric = [j for j in plain if not _is_text(table, j)]
+        numeric = [j for j in plain if not all(map(is_word, table.sample(j)))]
         numeric = [j for j in numeric if name_key(table.names[j]) not in keys.USUAL_LABELS]
         if len(numeric) == len(trained):
             return numeric
@@ -67,12 +66,6 @@ def _positions(table: Table, schema: TableSchema) -> list[int]:
         f"{table.name} has {len(every)} columns, but this model takes {len(trained)}: "
         f"{listed([column.name for column in schema.columns])}. Give those, in that order."
     )
-
-
-def _is_text(table: Table, j: int) -> bool:
-    """Whether the column starts with nothing but words, or is empty."""
-    cells = [cell for cell in table.columns[j][:100].to_pylist() if cell is not None]
-    return all(isinstance(cell, str) and is_word(cell) for cell in cells)
 
 
 def _code_column(table: Table, j: int, column: Column) -> np.ndarray:

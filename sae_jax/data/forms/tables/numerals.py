@@ -21,7 +21,8 @@ def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
-_MEASUREMENT = re.compile(r"([-+]?\d[\d.,]*+)\s?(?!st$|nd$|rd$|th$)((?:°|[^\W\d])[^\s\d,]{0,7})")
+_UNIT = r"(?!st$|nd$|rd$|th$|[eE][-+]?\d)(?:°|[^\W\d])[^\s\d,;|]{0,7}[23]?"  # Not 3rd, nor 1e3.
+_MEASUREMENT = re.compile(rf"([-+]?\d[\d.,]*+)\s?({_UNIT})")
 
 
 @functools.lru_cache(4096)  # The search for the header asks about each cell many times.
@@ -49,6 +50,11 @@ def split_unit(cell: str) -> tuple[str, str]:
 def marks_of(cell: str) -> list[str]:
     """The decimal marks with which the cell is a number."""
     return [mark for mark in MARKS if math.isfinite(parse(cell, mark))]
+
+
+def has_number(cell: str) -> bool:
+    """Whether the cell is a number, with or without a unit."""
+    return bool(marks_of(split_unit(cell)[0]))
 
 
 def is_word(cell: str) -> bool:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sae_jax.data.forms.contents import Contents, Request
 from sae_jax.data.forms.tables import keys
-from sae_jax.data.forms.tables.numerals import is_word, marks_of, split_unit
+from sae_jax.data.forms.tables.numerals import NO_NUMBER, has_number, is_word, split_unit
 from sae_jax.data.forms.tables.table import Table, stack
 from sae_jax.data.schemas.table import Column, TableSchema
 from sae_jax.data.spelling import listed, name_key, usual_spellings
@@ -30,9 +30,7 @@ class _Feature(NamedTuple):
 
 def read(table: Table, request: Request) -> Contents:
     source, names = request.source, table.names
-    chosen, ignored = (
-        {*map(table.find, flag)} - {None} for flag in (source.columns, source.ignore)
-    )
+    chosen, ignored = table.find_all(source.columns), table.find_all(source.ignore)
     label, group, id_ = _find_label(table, request), *map(table.find, (source.group, source.id))
     taken = {label, group, id_, *chosen, *ignored}
     named_keys = [j for j in range(len(names)) if j not in taken and keys.is_key(table, j)]
@@ -92,8 +90,8 @@ def read(table: Table, request: Request) -> Contents:
 def _find_label(table: Table, request: Request) -> int | None:
     if request.source.label is not None or request.purpose != "labelled":
         return table.find(request.source.label)
-    usual = [j for j in map(table.find, keys.USUAL_LABELS) if j is not None]
-    return usual[0] if len(usual) == 1 else None
+    usual = table.find_all(keys.USUAL_LABELS)
+    return usual.pop() if len(usual) == 1 else None
 
 
 def _describe(
@@ -112,10 +110,10 @@ def _feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
     if pa.types.is_dictionary(column.type):
         return _category(table, j, is_forced=is_forced)
     is_text = table.holds_text(j)
-    sample = [cell.strip() for cell in column.drop_null()[:200].to_pylist()] if is_text else []
-    unit = _usual_unit(sample)
-    if unit or any(map(marks_of, sample)) or not any(map(is_word, sample)):
-        values = table.parsed(j, unit)
+    if not is_text or _may_hold_numbers(table, j):
+        values, unit = table.parsed(j), ""
+        if np.isinf(values).any() and (unit := _usual_unit(table.sample(j))):
+            values = table.parsed(j, unit)
         if not (wrong := np.isinf(values)).any():
             if not is_forced and np.isnan(values[0]) and np.isnan(values).all():
                 return "empty"
@@ -123,6 +121,7 @@ def _feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
             return _COUNTER if is_counter else _Feature(values, unit=unit)
         if not is_text or _are_slips(table, j, wrong, np.isfinite(values).sum()):
             table.numbers(j, unit)  # Raises, with the place of the first wrong cell.
+    sample = table.sample(j)
     if not is_forced and 2 * sum(bool(_DATE.match(cell)) for cell in sample) > len(sample):
         return _DATES
     if not is_forced and table.count_distinct(j) > max(2, (len(table) - column.null_count) // 2):
@@ -139,6 +138,14 @@ def _category(table: Table, j: int, *, is_forced: bool = False) -> _Feature | st
     return _Feature(np.array([index.get(text, np.nan) for text in texts])[codes], tuple(index))
 
 
+def _may_hold_numbers(table: Table, j: int) -> bool:
+    """Spares the slow parsing of every cell of a column of prose."""
+    if re.fullmatch(r"[-\d.,]+\d", table.columns[j][0].as_py() or ""):
+        return True
+    sample = table.sample(j)
+    return any(map(has_number, sample)) or not any(map(is_word, sample))
+
+
 def _are_slips(table: Table, j: int, wrong: np.ndarray, numbers: int) -> bool:
     """Whether the `wrong` cells are faults among measurements, rather than a sign of text."""
     words = table.columns[j].filter(wrong)
@@ -150,5 +157,5 @@ def _are_slips(table: Table, j: int, wrong: np.ndarray, numbers: int) -> bool:
 
 def _usual_unit(cells: list[str]) -> str:
     """The unit that most of these cells have, or nothing."""
-    units = Counter(split_unit(cell)[1] for cell in cells)
-    return next((unit for unit, count in units.items() if 2 * count > len(cells)), "")
+    units = Counter(split_unit(cell)[1] for cell in cells if cell.lower() not in NO_NUMBER)
+    return next((unit for unit, count in units.items() if 2 * count > units.total()), "")

@@ -76,8 +76,15 @@ class Table:
             raise UsageError(f"{self.name} has two columns named {name!r}. Rename one.")
         return next(iter(exact or found), None)
 
+    def find_all(self, names: Sequence[str]) -> set[int]:
+        return {j for j in map(self.find, names) if j is not None}
+
     def holds_text(self, j: int) -> bool:
         return self.columns[j].type == pa.string()
+
+    def sample(self, j: int) -> list[str]:
+        """The column's first values, as text."""
+        return [str(cell).strip() for cell in self.columns[j].drop_null()[:200].to_pylist()]
 
     def count_distinct(self, j: int) -> int:
         return len(self.columns[j].drop_null().unique())

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,13 @@ from pyarrow import csv
 from sae_jax.data import limits
 from sae_jax.data.forms.contents import Request
 from sae_jax.data.forms.tables import layout
-from sae_jax.data.forms.tables.numerals import is_word, marks_of
+from sae_jax.data.forms.tables.numerals import has_number, is_word, marks_of
 from sae_jax.data.forms.tables.table import Table
 from sae_jax.errors import UsageError
 
 # In order of preference: a comma can also be a decimal mark, so it comes last.
 _SEPARATORS = "\t;|,"
-Text = bytes | pa.Buffer
+Text: TypeAlias = bytes | pa.Buffer
 """A file that needs no mending stays in Arrow's memory: a copy costs a sixth of the parse."""
 
 
@@ -102,7 +103,7 @@ def _choose_separator(text: Text, path: Path, decimal: str | None) -> tuple[str,
     def merit(separator: str | None) -> tuple[int, bool, int]:
         rows = [line.split(separator) for line in head]
         width = layout.usual([len(row) for row in rows])
-        numbers = sum(bool(marks_of(cell)) for row in rows for cell in row[:10])
+        numbers = sum(has_number(cell) for row in rows for cell in row[:10])
         return numbers * (width > 1), width > 1 and len(rows[0]) == width, width
 
     best = max(_SEPARATORS, key=merit)

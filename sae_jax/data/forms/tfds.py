@@ -1,0 +1,222 @@
+"""Sets by their tfds names, without TensorFlow. Only a named set imports this, and tfds with it."""
+
+import contextlib
+import io
+import os
+import re
+import struct
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import requests
+import tensorflow_datasets as tfds
+from google.protobuf.json_format import ParseError
+from google.protobuf.message import DecodeError
+from tensorflow_datasets.core import DatasetBuilder, DatasetInfo, read_only_builder
+from tensorflow_datasets.core.download import checksums, download_manager, extractor, resource
+from tensorflow_datasets.core.utils import gcs_utils
+
+from sae_jax.data.forms import published
+from sae_jax.data.forms.contents import Contents, Request
+from sae_jax.data.forms.images.pixels import Encoded, decode_all
+from sae_jax.data.limits import check_size, read_exactly, reporting_damage
+from sae_jax.errors import UsageError
+
+# Otherwise some releases ask Google's storage about each set, which hangs with no network.
+gcs_utils._is_gcs_disabled = True
+_PATIENCE_SECONDS = 5
+_Catalogue = Mapping[str, checksums.UrlInfo]
+
+
+def read(name: str, request: Request) -> Contents | None:
+    """Prefers the publisher's files if they are here, then a prepared copy, then a download."""
+    if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d.*]+)?", name):
+        raise UsageError(f"{name!r} is not a tfds name. Use tfds:NAME or tfds:NAME/CONFIG.")
+    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    if name not in published.NAMED_SETS:
+        return _read_prepared(_find_prepared(name, data_dir) or _prepare(name, data_dir), request)
+    # tfds's own builders for these need TensorFlow and shuffle, so read the downloads directly.
+    catalogue = tfds.builder_cls(name).url_infos
+    if _missing(name, catalogue, data_dir) and (builder := _find_prepared(name, data_dir)):
+        return _read_prepared(builder, request)
+    with _downloading(name, catalogue, data_dir):
+        paths = tfds.download.DownloadManager(
+            download_dir=data_dir / "downloads",
+            manual_dir=data_dir / "downloads" / "manual",
+            url_infos=dict(catalogue),
+            dataset_name=name,
+            force_checksums_validation=True,
+        ).download({info.filename: url for url, info in catalogue.items()})
+    if len(paths) == 1:
+        return published.read(Path(*paths.values()), request)
+    return published.read_files({key: Path(path) for key, path in paths.items()}, name, request)
+
+
+def _missing(name: str, catalogue: _Catalogue, data_dir: Path) -> list[str]:
+    """The addresses whose files are in none of the places where tfds looks."""
+    urls = []
+    for url, info in catalogue.items():
+        cached = resource.get_dl_fname(url, info.checksum)
+        places = f"{name}/{cached}", cached, f"manual/{info.filename}"
+        if not any((data_dir / "downloads" / place).is_file() for place in places):
+            urls.append(url)
+    return urls
+
+
+@contextlib.contextmanager
+def _downloading(name: str, catalogue: _Catalogue, data_dir: Path) -> Iterator[None]:
+    """Turns what can go wrong into a prompt message, and hides a needless progress bar."""
+    urls = [url for url in _missing(name, catalogue, data_dir) if url.startswith("http")]
+    check_size(sum(catalogue[url].size for url in urls), name, "Use a smaller set.")
+    wrong_checksum = download_manager.NonMatchingChecksumError
+    try:
+        _check_reachable(urls[0]) if urls else tfds.disable_progress_bar()
+        yield
+    except (OSError, tfds.download.DownloadError, wrong_checksum) as error:
+        is_changed = isinstance(error, wrong_checksum)
+        fault = "a file has the wrong checksum" if is_changed else str(error).partition("\n")[0]
+        files = ", ".join(sorted(str(info.filename) for info in catalogue.values())[:4])
+        raise UsageError(
+            f"Cannot download {name}: {fault}. Pass a local copy with --data=PATH (the "
+            f"publisher's folder or archive: {files}), or set TFDS_DATA_DIR to a folder that "
+            f"has the set (it is now {data_dir})."
+        ) from error
+    finally:
+        tfds.enable_progress_bar()
+
+
+def _check_reachable(url: str) -> None:
+    """Tries one address once. tfds itself retries for minutes, and sets no time limit."""
+    fault = "no answer"
+
+    def ask() -> None:
+        nonlocal fault
+        try:
+            with requests.get(url, stream=True, timeout=_PATIENCE_SECONDS) as response:
+                fault = "" if response.ok else f"HTTP status {response.status_code}"
+        except requests.RequestException:
+            fault = "no connection"
+
+    # A thread, because the timeout of `requests` does not cover looking up the host's name.
+    (thread := threading.Thread(target=ask, daemon=True)).start()
+    thread.join(_PATIENCE_SECONDS)
+    if fault:
+        raise OSError(f"{fault} at {url}")
+
+
+def _find_prepared(name: str, data_dir: Path) -> DatasetBuilder | None:
+    try:
+        return read_only_builder.builder_from_files(name, data_dir=str(data_dir))
+    except tfds.core.registered.DatasetNotFoundError:
+        return None
+    except (ValueError, ParseError) as error:
+        fix = "Delete it or prepare it again."
+        raise UsageError(f"{name} in {data_dir} has damaged metadata ({error}). {fix}") from error
+
+
+def _prepare(name: str, data_dir: Path) -> DatasetBuilder:
+    try:
+        # The default format, TFRecord, cannot be written without TensorFlow.
+        builder = tfds.builder(name, data_dir=str(data_dir), file_format="array_record")
+        _image_key(builder.info)
+        with _downloading(builder.name, builder.url_infos or {}, data_dir):
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=config)
+        return builder
+    except UsageError:
+        raise
+    except tfds.core.registered.DatasetNotFoundError as error:
+        raise UsageError(
+            f"tfds has no set named {name!r}, and none is prepared in {data_dir}. "
+            "Check it against tfds.list_builders(), which omits sets that need missing packages."
+        ) from error
+    # tfds asserts when files must be fetched by hand.
+    except (ImportError, ValueError, AssertionError, extractor.ExtractError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if not isinstance(cause, ImportError):
+            raise UsageError(f"tfds cannot open {name}: {' '.join(str(error).split())}") from error
+        package = (cause.name or "tensorflow").partition(".")[0]
+        install = "'sae-jax[tensorflow]'" if package == "tensorflow" else package
+        raise UsageError(
+            f"tfds needs {package} to prepare {name}. Run `pip install {install}`, or set "
+            "TFDS_DATA_DIR to a folder where the set is already prepared."
+        ) from error
+
+
+def _image_key(info: DatasetInfo) -> str:
+    if keys := _keys(info, tfds.features.Image, "image"):
+        return keys[0]
+    raise UsageError(f"tfds:{info.name} is not an image set. Save its numbers as a CSV file.")
+
+
+def _read_prepared(builder: DatasetBuilder, request: Request) -> Contents:
+    info, image = builder.info, _image_key(builder.info)
+    label_keys = _keys(info, tfds.features.ClassLabel, "label")
+    label = request.source.label or next(iter(label_keys), None)
+    is_evident = len(label_keys) < 2 or label in ("label", *(info.supervised_keys or ()))
+    if request.purpose == "labelled" and not (is_evident or request.source.label):
+        raise UsageError(f"{info.name} has several labels. Pass --label: {', '.join(label_keys)}.")
+    if info.features[image].np_dtype == np.float32:  # tfds stores a float's bytes as RGBA.
+        raise UsageError(f"{info.name} has floating-point images. Save them in an .npz file.")
+    counts = {str(name): split.num_examples for name, split in info.splits.items()}
+    training = [name for name in ("train", "unlabelled", "unlabeled") if name in counts]
+    held_out = [name for name in ("validation", "test") if name in counts and training]
+    used, labels = (training or list(counts)[:1]) + held_out, []  # A lone split has any name.
+
+    def encoded_images() -> Iterator[Encoded]:
+        decoders = {image: tfds.decode.SkipDecoding()}  # To be converted like image files.
+        for split in used:
+            for row, record in enumerate(_records(builder, split)):
+                example = info.features.deserialize_example_np(record, decoders=decoders)
+                labels.append(int(example[label]) if label in label_keys else -1)
+                yield f"{split} image {row} of {info.name}", io.BytesIO(example[image])
+
+    with reporting_damage(builder.data_dir):
+        try:
+            x = decode_all(encoded_images(), sum(map(counts.__getitem__, used)), info.name, request)
+        except (DecodeError, IndexError, RuntimeError, StopIteration) as error:
+            raise OSError(error) from error
+        if len(labels) < len(x):
+            raise EOFError(f"it has {len(labels):,} of its {len(x):,} examples")
+
+    sizes = [counts[name] if name in held_out else 0 for name in ("validation", "test")]
+    contents = Contents(x, None, [len(x) - sum(sizes), *sizes], header=label_keys)
+    contents.kept_order = "as prepared by tfds"
+    contents.notes.append("This copy was prepared by tfds, whose order is not the publisher's.")
+    if unused := [name for name in counts if name not in used]:
+        contents.notes.append(f"These splits are left out: {', '.join(unused)}.")
+    if label in label_keys and request.purpose == "labelled":
+        contents.y = np.where(np.array(labels) < 0, np.nan, labels)  # tfds marks no label by -1.
+        if (names := info.features[label].names) != [*map(str, range(len(names)))]:
+            contents.class_names = tuple(names)
+        if len(label_keys) > 1:
+            contents.columns.append(f"Label: {label} (--label takes {', '.join(label_keys)})")
+    return contents
+
+
+def _keys(info: DatasetInfo, kind: type, usual: str) -> list[str]:
+    """The features of this kind, the likeliest first."""
+    features = dict(info.features.items()) if hasattr(info.features, "items") else {}
+    supervised = [key for key in info.supervised_keys or () if isinstance(key, str)]
+    keys = dict.fromkeys([*supervised, usual, *sorted(features)])
+    return [key for key in keys if isinstance(features.get(key), kind)]
+
+
+def _records(builder: DatasetBuilder, split: str) -> Iterator[bytes]:
+    if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
+        raw = tfds.decode.DeserializeMethod.RAW_BYTES
+        source = builder.as_data_source(split, deserialize_method=raw)
+        for start in range(0, len(source), 256):
+            yield from source.__getitems__(range(start, min(start + 256, len(source))))
+        return
+    # tfds reads its default format only through TensorFlow, but the framing is simple:
+    # a length, its checksum, the record, and the record's checksum.
+    for path in map(Path, builder.info.splits[split].filepaths):
+        with path.open("rb") as file:
+            while file.tell() < (size := path.stat().st_size):
+                length, _ = struct.unpack("<QI", read_exactly(file, 12))
+                yield read_exactly(file, min(length, size) + 4)[:length]
