@@ -1,13 +1,13 @@
 """Named arrays, from NumPy's files or from memory, where data frames may stand in for them."""
 
 import re
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from pathlib import Path
 
 import numpy as np
 
 from sae_jax.data.examples import as_examples, is_tabular
-from sae_jax.data.forms.contents import SPLIT_NAMES, TRAIN, Contents, Request
+from sae_jax.data.forms.contents import SPLIT_NAMES, TRAIN, Contents, Request, Values
 from sae_jax.data.limits import check_size
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
@@ -18,9 +18,9 @@ def read_file(path: Path, request: Request) -> Contents:
     try:
         with path.open("rb") as file:
             if isinstance(loaded := np.load(file), np.ndarray):
-                return _read_named({"x": loaded}, str(path), request, np.asarray)
+                return _read_named({"x": loaded}, str(path), request)
             check_size(sum(info.file_size for info in loaded.zip.infolist()), path)
-            return _read_named(loaded, str(path), request, np.asarray)
+            return _read_named(loaded, str(path), request)
     except UsageError:
         raise
     except ValueError as error:
@@ -34,9 +34,8 @@ def read(data: object, request: Request) -> Contents:
     if isinstance(data, tuple) and len(data) == 2:
         data = {"x": data[0], "y": data[1]}
     named = data if isinstance(data, Mapping) else {"x": data}
-    return _read_named(
-        {k: v for k, v in named.items() if v is not None}, "The data", request, _copy
-    )
+    copies = {key: _copy(raw) for key, raw in named.items() if raw is not None}
+    return _read_named(copies, "The data", request)
 
 
 def _copy(raw: object) -> object:
@@ -49,9 +48,8 @@ def _copy(raw: object) -> object:
     return np.array(raw, object) if array.dtype.kind == "U" else array  # None stays missing.
 
 
-def _read_named(
-    arrays: Mapping[str, object], what: str, request: Request, own: Callable[[object], object]
-) -> Contents:
+def _read_named(arrays: Mapping[str, object], what: str, request: Request) -> Contents:
+    """Arrays named as in an .npz file. They are not copied, and may be changed."""
     keys: dict[tuple[str, int], str] = {}
     for key in arrays:
         match = re.fullmatch(r"(x|y|groups|ids)(?:_(\w+))?", str(key).lower())
@@ -64,24 +62,28 @@ def _read_named(
             f"{what} holds {listed([*map(str, arrays)]) or 'nothing'}. Name its arrays x and y, "
             "or x_train and y_train with an optional x_test and y_test."
         )
-    parts = [own(arrays[keys["x", split]]) for split in splits]
+    parts = [arrays[keys["x", split]] for split in splits]
     counts = dict(zip(splits, map(_length, parts), strict=True))
     has_own_labels = request.purpose == "labelled" and ("y", TRAIN) in keys
-    contents = _examples(
-        parts, what, request._replace(purpose="first view") if has_own_labels else request
-    )
+    asked = request._replace(purpose="first view") if has_own_labels else request
+    contents = _examples(parts, what, asked)
     contents.sizes = [counts.get(split, 0) for split in range(3)]
 
-    def beside_x(kind: str) -> object:
+    def beside_x(kind: str) -> "Values | None":
         if not any(kind == other for other, _ in keys):
             return None
         if lone := [keys["x", split] for split in splits if (kind, split) not in keys]:
             raise UsageError(f"{what} has {lone[0]} but no {kind}{lone[0][1:]}. Add it.")
-        found = [own(arrays[keys[kind, split]]) for split in splits]
+        found = [arrays[keys[kind, split]] for split in splits]
         if (lengths := [*map(_length, found)]) != [*counts.values()]:
             raise UsageError(
                 f"{what} has {[*counts.values()]} examples but {lengths} rows of {kind}. The row "
                 "counts must match, with row i of each describing the same example."
+            )
+        if any(map(_is_reordered, parts, found)):
+            raise UsageError(
+                f"{what} has x and {kind} with one index in two orders. To pair them by index, "
+                f"pass {kind}.loc[x.index]; to pair them in order, pass {kind}.to_numpy()."
             )
         return _joined(found, f"The {kind} arrays of {what}")
 
@@ -118,11 +120,16 @@ def without_index(raw: object) -> object:
     return raw.reset_index(drop=True) if hasattr(raw, "reset_index") else raw
 
 
+def _is_reordered(x: object, y: object) -> bool:
+    left, right = getattr(x, "axes", None), getattr(y, "axes", None)
+    return bool(left and right and not left[0].equals(right[0]) and left[0].isin(right[0]).all())
+
+
 def _length(part: object) -> int:
     return len(part) if isinstance(part, Sized) and getattr(part, "shape", None) != () else 0
 
 
-def _joined(parts: list[object], what: str) -> object:
+def _joined(parts: list[object], what: str) -> Values:
     if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
         from sae_jax.data.forms.tables.frames import to_table
 
@@ -133,9 +140,9 @@ def _joined(parts: list[object], what: str) -> object:
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
-def _names(column: object) -> np.ndarray:
+def _names(column: Values) -> np.ndarray:
     """Ids or groups as whole numbers or text."""
-    values = column.texts(0) if hasattr(column, "texts") else np.asarray(column)
+    values = column if isinstance(column, np.ndarray) else column.texts(0)
     if values.shape[1:] not in ((), (1,)):
         raise UsageError(f"Ids and groups need one value a row, but have shape {values.shape}.")
     return values.ravel() if values.dtype.kind in "iu" else values.ravel().astype(str)

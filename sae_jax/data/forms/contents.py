@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.source import Source
 
+if TYPE_CHECKING:
+    from sae_jax.data.forms.tables.table import Table
+
+Values: TypeAlias = "np.ndarray | Table"
 TRAIN, VALIDATION, TEST = range(3)
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -36,8 +40,8 @@ class Contents:
 
     x: np.ndarray
     """Images, or a table's coded rows."""
-    y: object = None
-    """Labels or a second view, as the input has them: an array, a data frame or a `Table`."""
+    y: "Values | None" = None
+    """Labels or a second view, as the input has them."""
     sizes: Sequence[int] | None = None
     """The number of training, validation and test rows, which come in that order."""
     ids: np.ndarray | None = None
@@ -70,6 +74,12 @@ class Contents:
         blank = np.isnan(self.x[:, 0]) if self.x.ndim == 2 else np.zeros(len(self.x), bool)
         blank[blank] = np.isnan(self.x[blank]).all(axis=tuple(range(1, self.x.ndim)))
         return blank
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values of `y`, which a table gives once each, and each row's index among them."""
+        y = self.y
+        assert y is not None
+        return (y, np.arange(len(y))) if isinstance(y, np.ndarray) else y.labels()
 
     def keep(self, rows: np.ndarray) -> None:
         if not np.array_equal(rows, np.arange(len(self.x))):

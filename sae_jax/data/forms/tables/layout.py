@@ -1,9 +1,9 @@
 """Which parsed rows are the header and the examples, and which are titles, units and totals."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import multimode
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from sae_jax.data.forms.contents import Request
 from sae_jax.data.forms.tables.keys import USUAL_LABELS
-from sae_jax.data.forms.tables.numerals import is_word, marks_of, parse
+from sae_jax.data.forms.tables.numerals import is_word, marks_of, parse, split_unit
 from sae_jax.data.forms.tables.table import Table
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import name_key
@@ -22,7 +22,7 @@ _SAMPLE_ROWS, _SAMPLE_COLUMNS = 40, 60
 
 
 def usual(counts: Sequence[int]) -> int:
-    return max(Counter(counts).items(), key=lambda item: item[::-1])[0]
+    return max(multimode(counts))
 
 
 def arrange(
@@ -74,11 +74,12 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
     """The index of the header, if there is one, and of the first example."""
     is_number = np.array([[bool(marks_of(cell)) for cell in row] for row in rows])
     is_text = np.array([[is_word(cell) for cell in row] for row in rows])
+    # Examples start at the first full row that has numbers where the rows in general do.
     numeric = is_number.sum(axis=0) > is_text[is_number.any(axis=1)].sum(axis=0)
     numbers, words = is_number[:, numeric].sum(axis=1), is_text[:, numeric].sum(axis=1)
     filled = np.array([sum(map(bool, row)) for row in rows])
     is_full = 2 * filled > usual([count for count in filled if count] or [0])
-    if request.source.header is False:
+    if (source := request.source).header is False:
         return None, int(is_full.argmax())
     start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
 
@@ -94,8 +95,11 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
         return bool(words[i] and len(names_in(i)) == is_text[i].sum())
 
     def are_units(i: int) -> bool:
-        return is_heading(i) and words[i] > 2 * numbers[i]
+        has_values = any(split_unit(cell)[1] for cell in rows[i])
+        return is_heading(i) and words[i] > 2 * numbers[i] and not has_values
 
+    # The header is the row with names that we expect; or else a row of names that is about as
+    # wide as the examples, unlike a title; or else the first row, if it is unlike those below.
     known = _known_names(request)
     named = [len(known & set(map(name_key, names_in(i)))) for i in range(start + 1)]
     titles = [i for i in range(start) if 2 * len(names_in(i)) > is_text[i].sum()]
@@ -105,11 +109,7 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
         top = max(range(start + 1), key=lambda i: (named[i], filled[i]))
     elif titles and (rows[above][last] or filled[above] >= max(2, numeric.sum() - 1)):
         top = above
-    elif (
-        request.source.header
-        or is_heading(start)
-        or _has_numbered_header(rows[start:], known, name)
-    ):
+    elif source.header or is_heading(start) or _has_numbered_header(rows[start:], known, name):
         top = start
     else:
         return None, max(titles, default=-1) + 1
@@ -157,8 +157,7 @@ def _has_row_names(rows: Rows, widths: set[int], width: int) -> bool:
     """R names no column of row names, so its header is one cell short."""
     names = [row[0] for row in rows]
     are_names = len(set(names)) == len(names) and not any(re.match(r"-?\d*\.\d", n) for n in names)
-    is_short = widths == {width + 1} and any(row[-1] for row in rows)
-    return is_short and are_names
+    return are_names and widths == {width + 1} and any(row[-1] for row in rows)
 
 
 def _repeats_header(table: Table) -> np.ndarray:
@@ -183,9 +182,7 @@ def _find_end(table: Table) -> int:
         elif any(row):
             break
     if end < len(table):
-        table.notes.append(
-            f"{table.name}: totals or remarks from {table.locate(end)} are left out."
-        )
+        table.notes.append(f"{table.name}: totals or notes from {table.locate(end)} are left out.")
     return end
 
 
