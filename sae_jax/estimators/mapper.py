@@ -38,7 +38,7 @@ class Mapper(PretrainingParameters, MultiOutputMixin, RegressorMixin, Estimator[
     _settings_class = Settings
     method: str = Settings.method
     mixup: float = Settings.mixup
-    blend: float = Settings.blend
+    blend: float | None = Settings.blend
     ridge: float | None = Settings.ridge
     gamma: float | None = Settings.gamma
     landmarks: int = Settings.landmarks

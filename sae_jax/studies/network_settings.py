@@ -17,7 +17,9 @@ class NetworkSettings(Settings):
         "none", "A Linen module of your own, before the layers.", choices=("none",), among=ENCODERS
     )
     activation: str | None = setting(
-        None, "Of the hidden units; auto is relu.", choices=("sigmoid", "relu", "tanh", "silu")
+        None,
+        "Of the hidden units; auto is relu, or silu in the mlp of map on a table.",
+        choices=("sigmoid", "relu", "tanh", "silu"),
     )
     epochs: int | None = setting(None, "Passes over the data; auto suits its size.", at_least=1)
     batch_size: int | None = setting(None, "Examples in one step; auto suits the data.", at_least=1)
@@ -28,8 +30,12 @@ class NetworkSettings(Settings):
         "decay warms up, holds to half-way, then falls to 0.",
         choices=("constant", "decay"),
     )
-    dropout: float = setting(
-        0.0, "Share of hidden units dropped in each step.", traced=True, at_least=0, below=1
+    dropout: float | None = setting(
+        None,
+        "Share of hidden units dropped; auto is 0, but map on a large table also tries 0.3.",
+        traced=True,
+        at_least=0,
+        below=1,
     )
     input_dropout: float = setting(
         0.0, "Share of inputs dropped in each step.", traced=True, at_least=0, below=1

@@ -28,7 +28,7 @@ from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
 _SHOWN_WEIGHTS, _SHOWN_EXAMPLES = 100, 12
 _UNLABELLED_SHARE = 0.75
 _NOT_FOR_LADDERS = (
-    "activation", "dropout", "input_dropout", "pretrain_epochs", "pretrain_rate", "corruption",
+    "activation", "input_dropout", "pretrain_epochs", "pretrain_rate", "corruption",
     "tied", "beta", "penalise",
 )  # fmt: skip
 """Giving one of these asks for a stacked network."""
@@ -44,7 +44,9 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
         )
     s = s if holdout.is_small(data) else s.fill(labelled=len(labels))
     is_table = not isinstance(schema, ImageSchema)
-    is_plain = all(getattr(s, name) == s.spec(name).default for name in _NOT_FOR_LADDERS)
+    is_plain = not s.dropout and all(
+        getattr(s, name) == s.spec(name).default for name in _NOT_FOR_LADDERS
+    )
     is_scarce = _UNLABELLED_SHARE * rows <= rows - len(labels[: s.labelled])
     s = s.fill(method="ladder" if is_table and is_plain and is_scarce else "stacked")
     if s.method == "ladder":
@@ -57,6 +59,7 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
         layers=(training.default_width(math.prod(schema.shape)),) * 2,
         batch_size=128 if rows > 5000 else 32,
         linear=None if is_table else 0.0,
+        dropout=0.0,
     )
     passed, batch = rows if s.method == "ladder" else len(labels[: s.labelled]), known(s.batch_size)
     s = s.fill(epochs=training.epochs_for(passed, batch, steps=2000, least=20))

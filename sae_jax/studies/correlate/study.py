@@ -48,7 +48,7 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
         training.refuse_encoder(s, "dcca or correlated_ae")
         return s
     width = training.default_width(max(widths))
-    s = s.fill(layers=(width, width), activation="relu", outputs=components)
+    s = s.fill(layers=(width, width), activation="relu", dropout=0.0, outputs=components)
     outputs, full_batch = known(s.outputs), s.solver == "lbfgs"
     s = s.fill(
         layers2=s.layers,

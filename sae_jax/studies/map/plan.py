@@ -26,6 +26,7 @@ from sae_jax.studies.training import Dropout, Optimising
 from sae_jax.studies.views import Pairs
 
 GAMMAS = (0.0625, 0.25, 0.5, 1.0, 4.0)
+DROPOUTS = (0.0, 0.3)
 _NOTHING = given("nothing", None)
 
 
@@ -42,7 +43,7 @@ class Concluding(Config):
     form: Form
     labelled: int | None
     linear: float | None
-    blend: float
+    blend: float | None
 
 
 @host_stage
@@ -60,7 +61,9 @@ def conclude(
     """Join the parts of a mapping, in the shares that validation rows or `earlier` chose."""
     if fit is not None:
         weights = Weights([*scalings], fit.params, ridge.linear if ridge else None, c.linear or 0.0)
-        weights = weights._replace(blended=kernel.mapping, blend=c.blend) if kernel else weights
+        weights = (
+            weights._replace(blended=kernel.mapping, blend=c.blend or 0.0) if kernel else weights
+        )
     elif kernel is not None:
         weights = Weights([*scalings], kernel.mapping)
     else:
@@ -75,7 +78,9 @@ def conclude(
         "validation_pairs": len(part.validation),
     }
     if earlier is not None:
-        weights = weights._replace(linear_share=earlier.weights.linear_share)
+        weights = weights._replace(
+            linear_share=earlier.weights.linear_share, blend=earlier.weights.blend
+        )
         chosen["validation_pairs"] = earlier.chosen["validation_pairs"]
         return earlier._replace(weights=weights, status=status, chosen=chosen)
 
@@ -83,12 +88,17 @@ def conclude(
         return outputs_of(Mapper(c.form, weights, part.schemas[1]), part.validation.x)
 
     metric, truth = SquaredError(), truth_of(part.validation.y)
-    if weights.linear is not None and c.linear is None:
-        own, plain = (
-            predictions(weights._replace(linear_share=end, blended=None)) for end in (0, 1)
+
+    def share(own: Weights, other: Weights) -> float:
+        return choose_share(
+            predictions(own), predictions(other), lambda mixed: metric.tally(mixed, truth)[:, 0]
         )
-        share = choose_share(own, plain, lambda mixed: metric.tally(mixed, truth)[:, 0])
-        weights = weights._replace(linear_share=share)
+
+    if weights.linear is not None and c.linear is None:
+        alone = weights._replace(blended=None)
+        weights = weights._replace(linear_share=share(alone, alone._replace(linear_share=1.0)))
+    if weights.blended is not None and c.blend is None:
+        weights = weights._replace(blend=share(weights, weights._replace(blend=1.0)))
     return Trained(
         weights,
         status,
@@ -159,6 +169,9 @@ def _pretrained(s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]]) -
 def _network_task(
     s: MapSettings, part: Part, pairs: Task[Pairs], guide: Task[object], stacks: Task[object]
 ) -> Task[Fit[Mapping]]:
+    if s.dropout is None:
+        rivals = (_network_task(s.replace(dropout=d), part, pairs, guide, stacks) for d in DROPOUTS)
+        return stages.choose_network(Nothing(), *rivals)
     (inputs, outputs), optimising = views.widths_of(part.schemas), Optimising.of(s)
     config = Regressing.of(
         s,
@@ -192,7 +205,7 @@ def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
             fit = _network_task(s, part, padded, fit, stacks)
         elif s.method == "mean":
             fit = regression.fit_mean(Nothing(), pairs)
-        if s.method == "kernel_ridge" or config.blend:
+        if s.method == "kernel_ridge" or config.blend != 0:
             kernel = _kernel_task(s, part, pairs, kernel)
         ridge = _ridge_task(s, part) if s.method == "ridge" or config.linear != 0 else _NOTHING
         inputs = fit, kernel, ridge, stacks, trained or _NOTHING

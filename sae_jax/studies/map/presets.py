@@ -38,11 +38,12 @@ PRESETS = {
         "MSE 0.0356 on MNIST halves",
         "1 min",
         {
-            "labelled": 1000,
+            "labelled_halves": 1000,
             "layers": (768, 768, 768),
             "batch_size": 100,
             "learning_rate": 0.0015,
-            "loss": "cross_entropy",
+            "loss": None,
+            "blend": None,
             "warp": None,
             "dropout": 0.1,
         },
@@ -52,7 +53,7 @@ PRESETS = {
         "MSE 0.0413 on MNIST halves",
         "1 min",
         {
-            "labelled": 1000,
+            "labelled_halves": 1000,
             "method": "ae",
             "layers": 700,
             "corruption": 0.5,

@@ -13,7 +13,7 @@ CORRELATED = ("ae_dcca", "correlated_ae")
 @dataclasses.dataclass(frozen=True)
 class MapSettings(PretrainingSettings):
     steps = {
-        "Task": "seed train_size labelled",
+        "Task": "seed train_size labelled labelled_halves",
         "Model": "method layers encoder activation linear blend",
         "Ridge methods": "ridge gamma landmarks",
         "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta",
@@ -28,8 +28,13 @@ class MapSettings(PretrainingSettings):
         "How the second view is predicted.",
         choices=(*CLOSED_FORM, "mlp", "ae", *CORRELATED),
     )
-    loss: str = setting(
-        "squared", "cross_entropy applies to images only.", choices=("squared", "cross_entropy")
+    labelled_halves: int | None = setting(
+        None, "On the halves of images, the most pairs that labelled takes by itself.", at_least=1
+    )
+    loss: str | None = setting(
+        "squared",
+        "cross_entropy is for images; auto takes it if they are mostly black or white.",
+        choices=("squared", "cross_entropy"),
     )
     warp: float | None = setting(
         0.0, "Strength of image distortions; auto falls with more pairs.", traced=True, at_least=0
@@ -37,8 +42,12 @@ class MapSettings(PretrainingSettings):
     mixup: float = setting(
         0.0, "Blend each pair with up to this share of another.", traced=True, at_least=0, at_most=1
     )
-    blend: float = setting(
-        0.0, "Share of kernel_ridge in a network's prediction.", traced=True, at_least=0, below=1
+    blend: float | None = setting(
+        0.0,
+        "Share of kernel_ridge in a network's prediction; auto chooses.",
+        traced=True,
+        at_least=0,
+        below=1,
     )
     ridge: float | None = setting(
         None, "Penalty of the ridge methods; auto chooses on validation.", traced=True, at_least=0

@@ -116,6 +116,11 @@ def stopping_point(_: Nothing, __: Report, guide: Fit[Mapping] | None) -> np.flo
     return np.float32(training.chosen_share(guide))
 
 
+@host_stage
+def choose_network(_: Nothing, __: Report, *fits: Fit[Mapping]) -> Fit[Mapping]:
+    return max(fits, key=lambda fit: (not fit.status, float(known(fit.score))))
+
+
 class Regressing(Config):
     form: Form
     optimising: Optimising

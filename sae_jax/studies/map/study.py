@@ -22,11 +22,21 @@ from sae_jax.studies.model import outputs_of
 from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
 
 _SHOWN_EXAMPLES, _SHOWN_COLUMNS, _SHOWN_POINTS = 16, 4, 400
+_SAMPLED_IMAGES, _INK_SHARE = 100, 0.75
+
+
+def _is_ink(data: Dataset) -> bool:
+    """Whether most of the target's pixels lie at an end of their range, as in handwriting."""
+    sample = data.train.y[:_SAMPLED_IMAGES]
+    pixels = holdout.scaling_of(sample, data.schemas[1]).rows(sample)
+    return bool(np.mean(np.abs(pixels - 0.5) > 0.45) > _INK_SHARE)
 
 
 def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
     rows = len(holdout.whole_part(s, holdout.smallest(data)).train)
     holdout.check_limit("labelled", s.labelled, rows, "training pairs")
+    if s.labelled_halves and views.are_halves(data.schemas) and s.labelled_halves < rows:
+        s = s.fill(labelled=s.labelled_halves)
     s, pairs = s if holdout.is_small(data) else s.fill(labelled=rows), s.labelled or rows
     if s.method != "mlp":
         training.refuse_encoder(s, "mlp")
@@ -37,6 +47,12 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
         raise UsageError(
             f"{s.named('loss')} needs a second view of images. Use {flag('loss')}=squared."
         )
+    is_ink = images[1] and _is_ink(data)
+    s = s.fill(loss="cross_entropy" if is_ink else "squared")
+    if s.method == "mlp" and not any(images):
+        s = s.fill(activation="silu")
+    if any(images) or holdout.is_small(data) or not len(data.validation):
+        s = s.fill(dropout=0.0)
     width = training.default_width(max(views.widths_of(data.schemas)))
     code = max(1, min(100, pairs // 10)) if s.method in CORRELATED else width
     s = s.fill(
@@ -44,11 +60,12 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
         batch_size=128 if pairs > 5000 else 32,
         linear=0.0 if any(images) else None,
     )
-    s = s.fill(epochs=training.epochs_for(pairs, known(s.batch_size), steps=3000, least=40))
-    # Few pairs want strong warps, many want faint ones, and a table cannot have any.
-    s = s.fill(
-        warp=round(1.2 * (1000 / max(pairs, 1000)) ** 0.3, 2) * views.are_halves(data.schemas)
-    )
+    # A table's targets are noisy, and a long run would still be at its full rate when it overfits.
+    steps, least = (3000, 40) if any(images) else (2000, 12)
+    s = s.fill(epochs=training.epochs_for(pairs, known(s.batch_size), steps, least))
+    # Few pairs want strong warps, and many want faint ones. They blur a photograph's fine detail.
+    strength = (1.2 if is_ink else 0.6) * (1000 / max(pairs, 1000)) ** 0.3
+    s = s.fill(warp=round(strength, 2) * views.are_halves(data.schemas))
     if s.method in CORRELATED:
         seen = rows if s.correlate_all_pairs else pairs
         views.check_correlation_batch(
@@ -113,7 +130,10 @@ class Map(Study[MapSettings, Trained]):
     def baselines(self, given: MapSettings, resolved: MapSettings) -> Mapping[str, MapSettings]:
         return {
             "ridge": MapSettings(
-                method="ridge", train_size=given.train_size, labelled=given.labelled
+                method="ridge",
+                train_size=given.train_size,
+                labelled=given.labelled,
+                labelled_halves=given.labelled_halves,
             )
         }
 
@@ -151,7 +171,8 @@ class Map(Study[MapSettings, Trained]):
             "The correlation stage saw every training pair, not only the labelled ones."
         ] * saw_all
         columns = result.chosen | {
-            "linear_share": 1.0 if s.method == "ridge" else weights.linear_share
+            "linear_share": 1.0 if s.method == "ridge" else weights.linear_share,
+            "kernel_share": weights.blend,
         }
         return Outcome(columns, recorded(result.history), {"predictions": guess}, shown, findings)
 
