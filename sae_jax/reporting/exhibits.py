@@ -123,7 +123,9 @@ def losses(title: str, history: Mapping[str, np.ndarray]) -> Curves:
     """A loss and each of its terms, from an optimiser's history."""
     unit = "epoch" if "epoch" in history and history["epoch"][-1] > 3 else "step"
     names = [name for name in history if name not in ("step", "epoch", "score")]
-    series = {name: (history[unit], history[name]) for name in sorted(names, key="loss".__ne__)}
+    # A term that is ever 0 would cost all the others their log scale.
+    shown = {name: np.where(history[name] == 0, np.nan, history[name]) for name in names}
+    series = {name: (history[unit], shown[name]) for name in sorted(names, key="loss".__ne__)}
     return curves(title, unit, "loss", series, log="y")
 
 

@@ -1,6 +1,7 @@
 """Digests of code, so that results from different code are never taken for the same."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -9,6 +10,7 @@ import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -41,7 +43,17 @@ def code_of(*things: object) -> str:
     It follows bytecode, not files: that works in a notebook, and a comment or a longer scan in
     the same script changes nothing.
     """
-    return _short(_parts(things, {}, followed=True))
+    homes = {getattr(thing, "__module__", None) for thing in things}
+    return _short(_parts(things, _Walk({}, homes)))
+
+
+class _Walk(NamedTuple):
+    seen: dict[int, object]
+    homes: set[str | None]
+    """Modules that count as the user's, wherever they are installed."""
+
+    def is_own(self, module: str | None) -> bool:
+        return module in self.homes or not _is_library(module)
 
 
 def _is_library(module: str | None) -> bool:
@@ -52,19 +64,33 @@ def _is_library(module: str | None) -> bool:
     return "site-packages" in path.parts or any(map(path.is_relative_to, _LIBRARIES))
 
 
-def _names(code: types.CodeType) -> list[str]:
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _names(inner))]
+    return [
+        *dis.get_instructions(code),
+        *(step for inner in nested for step in _instructions(inner)),
+    ]
+
+
+def _enclosed(function: types.FunctionType) -> list[object]:
+    return [cell.cell_contents for cell in function.__closure__ or () if not _is_empty(cell)]
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return True
+    return False
 
 
 def _used_by(function: types.FunctionType) -> list[object]:
-    names = _names(function.__code__)
-    values = [function.__globals__[name] for name in names if name in function.__globals__]
-    values += [
-        cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()
-    ]
+    steps = _instructions(function.__code__)
+    names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    attributes = [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    values = [*map(function.__globals__.get, names), *_enclosed(function)]
     modules = [v for v in values if isinstance(v, types.ModuleType) and not _is_library(v.__name__)]
-    values += [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    values += [vars(module).get(name) for module in modules for name in attributes]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, values]
 
 
@@ -81,8 +107,7 @@ def _members(kind: type) -> list[object]:
     return [kind.__bases__, defaults, own]
 
 
-def _parts(thing: object, seen: dict[int, object], followed: bool = False) -> Iterator[bytes]:
-    """With `followed`, a class or function counts as the user's wherever it is installed."""
+def _parts(thing: object, walk: _Walk) -> Iterator[bytes]:
     inner: list[object] = []
     if isinstance(thing, _PLAIN):
         yield repr(thing).encode()
@@ -91,11 +116,10 @@ def _parts(thing: object, seen: dict[int, object], followed: bool = False) -> It
         array = np.asarray(jax.random.key_data(thing) if is_key else thing)  # type: ignore[arg-type]
         yield repr((array.shape, array.dtype)).encode()
         yield repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    elif id(thing) not in seen:
-        seen[id(thing)] = thing
+    elif id(thing) not in walk.seen:
+        walk.seen[id(thing)] = thing
         if isinstance(thing, list | tuple):
-            for item in thing:
-                yield from _parts(item, seen, followed)
+            inner = list(thing)
         elif isinstance(thing, set | frozenset):
             inner = sorted(thing, key=repr)
         elif isinstance(thing, Mapping):
@@ -111,16 +135,15 @@ def _parts(thing: object, seen: dict[int, object], followed: bool = False) -> It
         elif isinstance(thing, types.ModuleType):
             inner = [thing.__name__]
         elif isinstance(thing, type):
-            is_own = followed or not _is_library(thing.__module__)
-            inner = _members(thing) if is_own else [thing.__qualname__]
+            inner = _members(thing) if walk.is_own(thing.__module__) else [thing.__qualname__]
         elif callable(thing) and inspect.unwrap(thing) is not thing:
             inner = [inspect.unwrap(thing)]
         elif isinstance(thing, types.FunctionType):
             # A library's closure, such as an optax schedule, holds the user's numbers.
-            is_own = followed or not _is_library(thing.__module__) or bool(thing.__closure__)
-            inner = _used_by(thing) if is_own else [thing.__module__, thing.__qualname__]
+            is_own = walk.is_own(thing.__module__)
+            inner = _used_by(thing) if is_own else [thing.__qualname__, _enclosed(thing)]
         else:
-            is_own = not _is_library(type(thing).__module__) or dataclasses.is_dataclass(thing)
+            is_own = walk.is_own(type(thing).__module__) or dataclasses.is_dataclass(thing)
             inner = [type(thing), getattr(thing, "__dict__", None) if is_own else None]
     for item in inner:
-        yield from _parts(item, seen)
+        yield from _parts(item, walk)

@@ -111,7 +111,7 @@ def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, P
     whole = data.whole if isinstance(data, Fold) and data.whole else both
     labels = int(np.sum(whole.y != UNLABELLED)) if data.classes else len(whole)
     room = Room(len(whole), labels) if len(whole) <= _PADDED_ROWS else None
-    return first._replace(is_refitted=True, room=room), Part(
+    return first._replace(name=f"{first.name}, to choose by", is_refitted=True, room=room), Part(
         both, both[:0], data.schemas, f"{first.name}, together", True, room
     )
 

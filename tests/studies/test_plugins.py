@@ -124,6 +124,11 @@ def test_an_edited_helper_in_a_notebook_is_other_code(study):
     run = study("correlate", **small, learning_rate=0.01, scan={"weight": [0, 1]})
     apart, close = (row["test_correlation"] for row in run.results)
     assert apart < close - 0.4
+    notebook["weight"] = "a variable that only shares a setting's name"
+    assert (
+        study("correlate", **small, learning_rate=0.01, scan={"weight": [0, 1]}).results
+        == run.results
+    )
     exec("def gap(a, b): return 0 * jnp.mean(a)", notebook)
     with pytest.raises(sae_jax.UsageError, match="objective close changed"):
         study("correlate", **small, learning_rate=0.01, scan={"weight": [0, 1]})
