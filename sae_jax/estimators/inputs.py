@@ -10,21 +10,24 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sae_jax.data.examples import is_tabular
 from sae_jax.errors import UsageError
 
 FLOATS = [np.float64, np.float32]
 """A matrix of any other type becomes the first."""
 
 
+def is_frame(x: object) -> bool:
+    return hasattr(x, "columns")
+
+
 def first_examples(estimator: BaseEstimator, x: npt.ArrayLike, **checks: object) -> npt.ArrayLike:
-    return validate_data(estimator, x, skip_check_array=is_tabular(x), **checks)
+    return validate_data(estimator, x, skip_check_array=is_frame(x), **checks)
 
 
 def new_examples(estimator: BaseEstimator, x: npt.ArrayLike, **checks: object) -> npt.ArrayLike:
     """Examples for a fitted estimator, checked against those that it was fitted on."""
     check_is_fitted(estimator)
-    if is_tabular(x) and hasattr(estimator, "feature_names_in_"):
+    if is_frame(x) and hasattr(estimator, "feature_names_in_"):
         return x
     return validate_data(estimator, x, reset=False, **checks)
 
@@ -36,7 +39,7 @@ def _require(y: npt.ArrayLike | None) -> None:
 
 def second_view(y: npt.ArrayLike) -> npt.ArrayLike:
     _require(y)
-    if is_tabular(y) and np.ndim(y) == 2:
+    if is_frame(y):
         return y
     return check_array(y, input_name="y", allow_nd=True, ensure_2d=False)
 

@@ -7,9 +7,8 @@ import numpy.typing as npt
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from sae_jax.data import from_arrays
-from sae_jax.data.examples import is_tabular
 from sae_jax.estimators.base import Estimator, parameters
-from sae_jax.estimators.inputs import first_examples, new_examples, second_view
+from sae_jax.estimators.inputs import first_examples, is_frame, new_examples, second_view
 from sae_jax.estimators.shared import PretrainingParameters
 from sae_jax.models.objectives import Objective
 from sae_jax.studies import runner
@@ -69,5 +68,5 @@ class Mapper(PretrainingParameters, MultiOutputMixin, RegressorMixin, Estimator[
         self, X: npt.ArrayLike, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
     ) -> float:
         """R squared, with the columns of a data frame `y` matched by name."""
-        truth = self.model_.schemas[1].convert(y) if is_tabular(y) and np.ndim(y) == 2 else y
+        truth = self.model_.schemas[1].convert(y) if is_frame(y) else y
         return super().score(X, truth, sample_weight)

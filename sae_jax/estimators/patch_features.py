@@ -11,7 +11,7 @@ from sae_jax.data import from_arrays
 from sae_jax.engine.scheduler import compute
 from sae_jax.errors import UsageError
 from sae_jax.estimators.base import Transformer, parameters
-from sae_jax.estimators.inputs import new_examples
+from sae_jax.estimators.inputs import is_frame, new_examples
 from sae_jax.estimators.shared import LearnerParameters
 from sae_jax.models.extraction import Extraction
 from sae_jax.models.learners import sparse_ae
@@ -73,7 +73,7 @@ class PatchFeatures(LearnerParameters, Transformer[Settings]):
     def transform(self, X: npt.ArrayLike) -> np.ndarray:
         """The pooled features, (n, regions * filters); `soft_threshold` gives two per filter."""
         x = new_examples(self, X, allow_nd=True)
-        if hasattr(self, "feature_names_in_") and hasattr(x, "columns"):
+        if hasattr(self, "feature_names_in_") and is_frame(x):
             x = _safe_indexing(x, list(self.feature_names_in_), axis=1)
         return self._extraction.extract(self._schema.convert(self._images(np.asarray(x))))
 

@@ -10,10 +10,9 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.extmath import softmax
 
 from sae_jax.data import UNLABELLED, Dataset, Split, as_examples, from_arrays
-from sae_jax.data.examples import is_tabular
 from sae_jax.errors import UsageError
 from sae_jax.estimators.base import Estimator, parameters
-from sae_jax.estimators.inputs import first_examples, new_examples, number_labels
+from sae_jax.estimators.inputs import first_examples, is_frame, new_examples, number_labels
 from sae_jax.estimators.shared import PretrainingParameters
 from sae_jax.optimize.process import recorded
 from sae_jax.studies import runner
@@ -22,9 +21,9 @@ from sae_jax.studies.classify.study import STUDY
 
 
 def _with_unlabelled(data: Dataset, x: npt.ArrayLike, more: npt.ArrayLike) -> Dataset:
-    if not is_tabular(more):
+    if not is_frame(more):
         more = check_array(more, allow_nd=True, ensure_min_samples=0, input_name="unlabelled")
-    if not is_tabular(x):
+    if not is_frame(x):
         forms = [(a.shape[1:], a.dtype == np.uint8) for a in map(as_examples, (x, more))]
         if forms[0] != forms[1]:  # Bytes joined to floats would put pixels on two scales.
             raise UsageError(

@@ -14,6 +14,7 @@ _FOLD_INFLATION = 2.0
 """Of a variance under cross-validation. Each of two rows helps to predict the other, so where
 there is no signal their errors agree, and the pooled score varies up to twice as much."""
 _PERMUTATIONS, _PERMUTED_VALUES = (199, 4999), 10**8
+_BLOCK_VALUES = 2**17
 
 
 class Units(NamedTuple):
@@ -88,9 +89,12 @@ def correlation_p_values(
     place, observed = np.arange(len(a)) - starts[unit], column_correlations(a, b)
     generator = host_generator(0, "permutations")
     null = np.empty((np.clip(_PERMUTED_VALUES // a.size, *_PERMUTATIONS), a.shape[1]))
-    for row in null:
-        partner = generator.permutation(len(sizes))[unit]
-        row[:] = column_correlations(a, b[starts[partner] + place % sizes[partner]])
+    for block in np.array_split(null, min(len(null), 1 + len(null) * a.size // _BLOCK_VALUES)):
+        shuffles = generator.permuted(np.tile(np.arange(len(sizes)), (len(block), 1)), axis=1)
+        partners = shuffles.T[unit]
+        block[:] = column_correlations(
+            a[:, None], b[starts[partners] + place[:, None] % sizes[partners]]
+        )
     if cross_validated:
         null *= _FOLD_INFLATION**0.5
     weakest_first = np.argsort(observed)

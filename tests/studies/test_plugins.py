@@ -85,7 +85,7 @@ def test_a_file_is_scanned_resumed_and_never_run_unasked(run, execute, tmp_path,
     flags = " ".join(f"--{name}={value}" for name, value in SMALL.items())
     command = f"features {flags} --plugin={plugin} --learner=hoyer --iterations=300"
     first = run(f"{command} --scan=spread=0").rows
-    finished = run(f"{command} --scan=spread=0,0.3 --report")
+    finished = run(f"{command} --scan=spread=0,3 --report")
     assert finished.column("seconds")[0] == float(first[0]["seconds"])
     dense, sparse = finished.column("active_units")
     assert sparse < dense / 2
@@ -101,9 +101,9 @@ def test_a_file_is_scanned_resumed_and_never_run_unasked(run, execute, tmp_path,
     assert execute(f"apply {finished.path} digits {tmp_path}/out.csv --plugin={plugin}") == 0
 
     plugin.write_text(f"# A comment changes nothing.\n{plugin.read_text()}")
-    run(f"{command} --scan=spread=0,0.3")
+    run(f"{command} --scan=spread=0,3")
     plugin.write_text(plugin.read_text().replace("1e-2", "1e-1"))
-    run(f"{command} --scan=spread=0,0.3,1", status=2)
+    run(f"{command} --scan=spread=0,3,1", status=2)
     assert "learner hoyer changed" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="has changed"):
         sae_jax.load(finished.path, plugins=plugin)

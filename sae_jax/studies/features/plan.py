@@ -19,7 +19,6 @@ from sae_jax.studies.features.classifier import Classifier, Head, Labelled
 from sae_jax.studies.features.filters import Learnt
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.holdout import Part, View, scale, whole_part
-from sae_jax.studies.model import outputs_of
 from sae_jax.studies.study import Predictor
 
 
@@ -68,24 +67,37 @@ def extract_training(
     return classifier.labelled(columns.rows(x, out=x), train.y[known], train.groups[known], columns)
 
 
-class Applying(Config):
-    extractor: Extractor
+@host_stage
+def extract_test(
+    extractor: Extractor,
+    report: Report,
+    images: np.ndarray,
+    scaling: Scaling,
+    learnt: Learnt | None = None,
+) -> np.ndarray:
+    return Extraction(extractor, scaling, learnt.filters if learnt else None).extract(
+        images, report
+    )
+
+
+class Deciding(Config):
     classifier: str
 
 
 @host_stage
-def extract_test(
-    c: Applying,
-    report: Report,
-    images: np.ndarray,
-    scaling: Scaling,
+def conclude(
+    c: Deciding,
+    _: Report,
     fit: Classifier,
+    test: np.ndarray,
+    scaling: Scaling,
     learnt: Learnt | None = None,
 ) -> Trained:
     weights = Weights(scaling, fit.head, learnt.filters if learnt else None)
-    scores = outputs_of(PatchClassifier(c.extractor, c.classifier, weights), images, report)
     status = Status.first_fault(learnt.status if learnt else Status.OK, fit.solution.status)
-    return Trained(weights, status, fit, learnt, scores)
+    return Trained(
+        weights, status, fit, learnt, classifier.svm_scores(c.classifier, fit.head, test)
+    )
 
 
 def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
@@ -101,5 +113,7 @@ def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
     training = extract_training(extractor, part.task, scaling, *learnt, cost=cost)
     fit = classifier.classifier_task(s, training, rows, width, len(data.classes))
     images = given(f"test images of {part.name}", data.test.x)
-    config, cost = Applying.of(s, extractor=extractor), Cost(len(data.test) * flops)
-    return extract_test(config, images, scaling, fit, *learnt, cost=cost)
+    cost = Cost(len(data.test) * flops, 4 * len(data.test) * width)
+    test = extract_test(extractor, images, scaling, *learnt, cost=cost)
+    # The SVM comes first, so that the training features are gone before the test's are made.
+    return conclude(Deciding.of(s), fit, test, scaling, *learnt)
