@@ -1,0 +1,95 @@
+"""SAELens and sparsify, each trained as its own trainer does it, on rows held in memory."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import sae_lens
+import sparsify
+import torch
+from sae_lens.config import SAETrainerConfig
+from sae_lens.training.sae_trainer import SAETrainer
+from schedulefree import ScheduleFreeWrapper
+from sparsify.sign_sgd import SignSGD
+
+Rebuild = Callable[[torch.Tensor], torch.Tensor]
+
+
+def batches(rows: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        order = torch.randperm(len(rows), generator=generator)
+        for start in range(0, len(rows) - size + 1, size):
+            yield rows[order[start : start + size]]
+
+
+@torch.no_grad()
+def unexplained(rebuild: Rebuild, rows: torch.Tensor) -> float:
+    error = sum((rebuild(part) - part).square().sum().item() for part in rows.split(1024))
+    return error / (rows - rows.mean(0)).square().sum().item()
+
+
+def train_sparsify(
+    rows: torch.Tensor,
+    *,
+    hidden: int,
+    active: int,
+    steps: int,
+    batch_size: int,
+    rate: float,
+    optimizer: str,
+    bfloat16: bool = False,
+) -> Rebuild:
+    """Its trainer needs a language model, so this is that trainer's step around its coder."""
+    torch.manual_seed(0)
+    config = sparsify.SparseCoderConfig(num_latents=hidden, k=active)
+    coder = sparsify.SparseCoder(rows.shape[1], config, rows.device)
+    coder.b_dec.data = rows.mean(0)
+    if optimizer == "adam":
+        solver = torch.optim.Adam(coder.parameters(), rate, fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            solver, lambda step: min((step + 1) / (0.02 * steps), 1, 5 * (1 - step / steps))
+        )
+    else:
+        solver = ScheduleFreeWrapper(SignSGD(coder.parameters(), rate), momentum=0.95)
+        solver.train()
+    for batch in itertools.islice(batches(rows, batch_size), steps):
+        coder.set_decoder_norm_to_unit_norm()
+        with torch.autocast(rows.device.type, torch.bfloat16, enabled=bfloat16):
+            loss = coder(batch).fvu
+        loss.backward()
+        coder.remove_gradient_parallel_to_decoder_directions()
+        solver.step()
+        solver.zero_grad()
+        if optimizer == "adam":
+            schedule.step()
+    if optimizer != "adam":
+        solver.eval()
+    return lambda x: coder(x).sae_out
+
+
+def train_saelens(
+    rows: torch.Tensor,
+    config: sae_lens.TrainingSAEConfig,
+    *,
+    steps: int,
+    batch_size: int,
+    rate: float,
+    bfloat16: bool = False,
+) -> sae_lens.TrainingSAE:
+    torch.manual_seed(0)
+    model = sae_lens.TrainingSAE.from_dict(config.to_dict()).to(rows.device)
+    model.b_dec.data = rows.mean(0)
+    training = SAETrainerConfig(
+        total_training_samples=steps * batch_size,
+        train_batch_size_samples=batch_size,
+        lr=rate,
+        lr_end=rate / 100,
+        lr_warm_up_steps=steps // 50,
+        lr_decay_steps=steps // 5,
+        dead_feature_window=steps // 10,
+        device=str(rows.device),
+        autocast=bfloat16,
+    )
+    trainer = SAETrainer(training, model, batches(rows, batch_size))
+    trainer.optimizer.param_groups[0]["fused"] = True
+    return trainer.fit()
