@@ -5,9 +5,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from sae_jax.data import Inputs, Source, TableSchema, read_inputs
+from sae_jax.data import Inputs, Source, TableSchema
 from sae_jax.errors import UsageError
 from sae_jax.storage import files, outputs
+from sae_jax.studies import study_named
 from sae_jax.studies.model import Model
 
 _CSV_CELLS = 2**18
@@ -30,17 +31,16 @@ def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> str:
 
 
 def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> str:
-    values = model.outputs(inputs.x) if model.predicts else model.predictor.features(inputs.x, view)
+    has_target = model.predicts and bool(model.classes or model.schemas[1:])
+    values = model.outputs(inputs.x) if has_target else model.predictor.features(inputs.x, view)
     leading, values = {"id": inputs.ids}, values.reshape(len(values), -1)
     if model.classes:
         leading["prediction"] = model.decide(values)
         names = [f"score_{label}" for label in model.classes]
-    elif model.predicts and isinstance(target := model.schemas[1], TableSchema):
+    elif has_target and isinstance(target := model.schemas[1], TableSchema):
         names = target.names
     else:
-        names = [
-            f"{'pixel' if model.predicts else 'feature'}_{n + 1}" for n in range(values.shape[1])
-        ]
+        names = [f"{'pixel' if has_target else 'feature'}_{n + 1}" for n in range(values.shape[1])]
     with path.open("w", encoding="utf-8", newline="") as handle:
         handle.write(files.csv_lines([[*leading, *names]]))
         for start in range(0, len(values), step := max(1, _CSV_CELLS // len(names))):
@@ -57,7 +57,7 @@ def apply(model: Model, source: Source, output: str, view: int) -> int:
     if target.exists() and Path(str(source.data)).exists() and target.samefile(str(source.data)):
         raise UsageError(f"{output} is the input, and holds other data. Name another file.")
     outputs.refuse_foreign(target)
-    inputs = read_inputs(source, model.schema(view))
+    inputs = study_named(model.study).inputs(source, model.schema(view))
     with jax.enable_x64(model.x64), outputs.output_file(target) as scratch:
         written = write(model, inputs, view, scratch)
     print(f"Wrote {written} for {len(inputs.x):,} examples to {output}")

@@ -12,6 +12,7 @@ TOOLS = {
     "presets": ("", "each preset with its study, score and run time"),
     "report": ("DIR", "rebuild a run's figures and report from what is stored"),
     "apply": ("MODEL INPUT OUTPUT", "a model's outputs for new examples, as .npz or .csv"),
+    "export": ("MODEL DIR", "a model of learn, as a folder that SAELens loads"),
 }
 _HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 

@@ -13,7 +13,11 @@ from sae_jax.studies.model import load
 from sae_jax.studies.runs import conclude
 
 _VIEW = flags.Flag("view", "0 or 1: the view that a correlate model encodes.", str, "0")
-_FLAGS = {"apply": [_VIEW, flags.PLUGIN, *flags.READING], "report": [flags.PLUGIN]}
+_FLAGS = {
+    "apply": [_VIEW, flags.PLUGIN, *flags.READING],
+    "report": [flags.PLUGIN],
+    "export": [flags.PLUGIN],
+}
 
 
 def _list_presets() -> int:
@@ -37,6 +41,9 @@ def run_tool(
         return _list_presets()
     if name == "report":
         return close(conclude(RunFolder(words[0]), report=True), drawn=True)
+    if name == "export":
+        print("Wrote", *load(words[0], values.plugin).export(words[1]), sep="\n  ")
+        return 0
     if values.view not in ("0", "1"):
         raise UsageError(f"--view={values.view} is not possible: give 0 or 1.")
     runtime.enable_compilation_cache()

@@ -12,7 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from sae_jax.engine.programs import TRIALS, Arguments, Layout, arguments, program_for
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import Task, digest
+from sae_jax.engine.tasks import Feed, Task, digest
+from sae_jax.errors import UsageError
 from sae_jax.storage.stages import Store
 
 T = TypeVar("T")
@@ -39,18 +40,18 @@ class Chunk:
     def checkpoint(self) -> str:
         return f"checkpoint-{digest([task.key for task in self.tasks], self.layout)}"
 
-    def arguments(self, read: Read) -> tuple[Arguments, Arguments]:
-        """The (own, shared) arguments of its program, on their devices."""
+    def arguments(self, read: Read) -> tuple[Arguments, Arguments, dict[int, Feed]]:
+        """The own and the shared arguments of its program, on their devices, and its feeds."""
         each = [arguments(task, read) for task in self.tasks]
-        if self.layout.width == 1:
-            return {}, jax.device_put(each[0])
+        feeds = {name: value for name, value in each[0].items() if isinstance(value, Feed)}
+        varying = self.varying if self.layout.width > 1 else frozenset()
         each += each[-1:] * (self.layout.width - len(each))
-        own = [{name: values[name] for name in self.varying} for values in each]
-        shared = {name: value for name, value in each[0].items() if name not in self.varying}
-        return self._place(jax.tree.map(_stack, *own), TRIALS), self._place(shared)
+        own = [{name: values[name] for name in varying} for values in each]
+        shared = {name: v for name, v in each[0].items() if name not in (*varying, *feeds)}
+        return self._place(jax.tree.map(_stack, *own), TRIALS), self._place(shared), feeds
 
     def _place(self, tree: T, *axes: str) -> T:
-        if self.layout.devices == 1:
+        if self.layout.devices == self.layout.shares == 1 or not jax.tree.leaves(tree):
             return jax.device_put(tree)
         return jax.device_put(tree, NamedSharding(self.layout.mesh(), PartitionSpec(*axes)))
 
@@ -65,13 +66,28 @@ class Chunk:
     ) -> tuple[list[object], float]:
         """Each task's result, and the seconds that the chunk took over all attempts."""
         started = saved = watched = time.monotonic()
-        program, given = program_for(self.tasks[0], self.layout, self.varying), self.arguments(read)
+        program = program_for(self.tasks[0], self.layout, self.varying)
+        own, shared, feeds = self.arguments(read)
+
+        def given_in(number: int) -> tuple[Arguments, Arguments]:
+            return own, shared | self._place({n: feed.read(number) for n, feed in feeds.items()})
+
+        given = given_in(0)
         (state, fractions), number = program.init(*given), 0
         if self.checkpoint in store:
             kept = store.read(self.checkpoint, Checkpoint)
-            state = jax.tree.unflatten(jax.tree.structure(state), kept.leaves)
-            state = jax.tree.map(jnp.copy, self._place(state, TRIALS))
+            leaves, structure = jax.tree.flatten(state)
+            if self.layout.devices == self.layout.shares == 1:
+                leaves = jax.device_put(kept.leaves)
+            else:
+                leaves = jax.device_put(kept.leaves, [leaf.sharding for leaf in leaves])
+            state = jax.tree.unflatten(structure, map(jnp.copy, leaves))
             number, started = kept.round, started - kept.seconds
+
+        def save() -> None:
+            if number:
+                leaves = [np.array(leaf) for leaf in jax.tree.leaves(state)]
+                store.write(self.checkpoint, Checkpoint(leaves, number, time.monotonic() - started))
 
         def show_curves() -> None:
             if progress.watch is not None and number:
@@ -83,15 +99,19 @@ class Chunk:
             for task in self.tasks:
                 progress.update(task, fraction)
             stopping = progress.stop.is_set()
-            if number and (stopping or time.monotonic() - saved >= save_seconds):
-                leaves = [np.array(leaf) for leaf in jax.tree.leaves(state)]
-                store.write(self.checkpoint, Checkpoint(leaves, number, time.monotonic() - started))
+            if stopping or time.monotonic() - saved >= save_seconds:
+                save()
                 saved = time.monotonic()
             if stopping:
                 progress.raise_if_stopped()
             if time.monotonic() - watched >= _WATCH_SECONDS:
                 show_curves()
                 watched = time.monotonic()
+            try:
+                given = given_in(number) if number else given
+            except UsageError:  # The work so far outlives a file that has gone bad.
+                save()
+                raise
             state, fractions = program.advance(*given, state, np.int32(number))
             number += 1
 

@@ -6,31 +6,45 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sae_jax.engine.tasks import Stage, Task
 from sae_jax.ops.compiler import compile_program, devices
 from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
 
-TRIALS = "trials"
+TRIALS, SHARES = "trials", "shares"
 R = TypeVar("R")
 Arguments = dict[int, object]
 """The leaves of a task's config and then its inputs, by position."""
 
 
 class Layout(NamedTuple):
-    """How a chunk is spread: `lanes` trials on each of `devices` devices."""
+    """How a chunk is spread: `lanes` trials on each of `devices` devices, or else one trial
+    in `shares` parts, with a device for each."""
 
     lanes: int = 1
     devices: int = 1
+    shares: int = 1
 
     @property
     def width(self) -> int:
         return self.lanes * self.devices
 
     def mesh(self) -> Mesh:
-        return Mesh(np.array(devices()[: self.devices]), (TRIALS,))
+        axis = SHARES if self.shares > 1 else TRIALS
+        return Mesh(np.array(devices()[: self.devices * self.shares]), (axis,))
+
+    def divided(self, state: R) -> R:
+        """Each matrix of one trial's state, split along the longest axis that divides evenly."""
+
+        def divide(leaf: jax.Array) -> jax.Array:
+            even = [size * (size % self.shares == 0) for size in leaf.shape]
+            axes = [None] * int(np.argmax(even)) + [SHARES] if len(even) > 1 and any(even) else []
+            sharding = NamedSharding(self.mesh(), PartitionSpec(*axes))
+            return jax.lax.with_sharding_constraint(leaf, sharding)
+
+        return jax.tree.map(divide, state) if self.shares > 1 else state
 
 
 class Program(NamedTuple):
@@ -55,6 +69,8 @@ def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arg
 def _spread(
     function: Callable[..., R], layout: Layout, batched: tuple[bool, ...]
 ) -> Callable[..., R]:
+    if layout.shares > 1:
+        return jax.sharding.use_abstract_mesh(layout.mesh().abstract_mesh)(function)
     if layout.width == 1:
         return function
     mapped = jax.vmap(
@@ -101,14 +117,14 @@ def _program(
         state = process.init()
         # A weakly typed leaf would come back firm from `advance`, and compile it a second time.
         state = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)
-        return state, process.progress(state)
+        return layout.divided(state), process.progress(state)
 
     def advance(
         own: Arguments, shared: Arguments, state: object, number: jax.Array
     ) -> tuple[object, jax.Array]:
         process = build(own, shared)
         state = process.advance(state, number)
-        return state, process.progress(state)
+        return layout.divided(state), process.progress(state)
 
     def finish(own: Arguments, shared: Arguments, state: object) -> object:
         return build(own, shared).finish(state)

@@ -12,8 +12,9 @@ import jax
 
 from sae_jax.engine import placement
 from sae_jax.engine.chunks import Chunk, varying_arguments
+from sae_jax.engine.programs import Layout
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import Task, walk
+from sae_jax.engine.tasks import Feed, Task, walk
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.compiler import in_this_context
 from sae_jax.storage.stages import MemoryStore, Store
@@ -131,10 +132,11 @@ class Scheduler(Generic[R]):
 
     def _placed(self, task: Task[object]) -> object:
         """A result on the device. Data that many chunks read is moved there once."""
-        if task.stage.keep:
-            return self._record(task).result
+        result = self._record(task).result
+        if task.stage.keep or isinstance(result, Feed):
+            return result
         if task.key not in self._on_device:
-            self._on_device[task.key] = jax.device_put(self._record(task).result)
+            self._on_device[task.key] = jax.device_put(result)
         return self._on_device[task.key]
 
     def _release(self, tasks: Iterable[Task[object]]) -> None:
@@ -175,6 +177,8 @@ class Scheduler(Generic[R]):
 
     def _next_chunks(self, task: Task[object]) -> list[Chunk]:
         limits = self._limits(task)
+        if task.cost.devices > 1:
+            return [Chunk([task], Layout(shares=task.cost.devices), self._varying[task.group])]
         layout = placement.layout_for(self._sizes[task.group], limits.lanes)
         count = limits.threads or placement.side_by_side(task.cost.memory, layout)
         # Trials that run one to a thread need not have one shape, so folds can keep cores busy.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Concatenate, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from sae_jax.ops.batches import Report
 from sae_jax.optimize.process import Process
@@ -23,6 +24,18 @@ class Cost(NamedTuple):
     """A rough count, for the time left."""
     memory: float = 0
     """A rough peak in bytes, inputs included, for the chunk width and for refusals."""
+    devices: int = 1
+    """How many devices divide its arrays among them. `memory` is what each one holds."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """A host stage's result that a device stage sees as an array: another one in each round.
+
+    All trials of a chunk get the same array. It must follow from the round's number alone.
+    """
+
+    read: Callable[[int], np.ndarray]
 
 
 class Nothing(Config):

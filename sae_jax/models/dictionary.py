@@ -12,8 +12,12 @@ from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import on_cpu
 
 
+def unit_length(vectors: jax.Array, axis: int) -> jax.Array:
+    return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=axis, keepdims=True) + 1e-12)
+
+
 def unit_columns(kernel: jax.Array) -> jax.Array:
-    return kernel * jax.lax.rsqrt(jnp.sum(kernel**2, axis=0) + 1e-12)
+    return unit_length(kernel, axis=0)
 
 
 def with_unit_filters(params: Params) -> Params:

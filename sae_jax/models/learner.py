@@ -1,7 +1,7 @@
 """What a learner is: its settings, its parameters, its code and its loss."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Literal, Protocol, TypeVar
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from sae_jax.models.autoencoder import Params, decoder_of, init_autoencoder, squared_error
 from sae_jax.models.networks import Layer
 from sae_jax.optimize.process import Terms
+from sae_jax.settings import Value
 
 State = dict[str, jax.Array]
 """What a learner tracks while it trains, such as how long each unit has been silent."""
@@ -46,6 +47,11 @@ class Learner(Protocol):
     """Adam's default learning rate."""
     decodes: ClassVar[bool] = True
     """Whether `decode` is fitted to the data. If not, it is measured at its best gain."""
+
+    @classmethod
+    def derived(cls, hidden: int, settings: Mapping[str, Value]) -> Mapping[str, Value]:
+        """Fields that follow from the settings, such as a shape from a traced count."""
+        return {}
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         return init_autoencoder(key, x.shape[1], self.hidden)

@@ -1,17 +1,19 @@
 """Train any learner on rows, and measure the code that it has learnt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import Learner, State
+from sae_jax.models.learner import Learner, Solver, State
 from sae_jax.ops.blocks import block_rows, sum_blocks
+from sae_jax.ops.compiler import on_cpu
 from sae_jax.ops.random import keys
 from sae_jax.optimize import lbfgs, minibatch
 from sae_jax.optimize.process import (
+    ROUND_FLOPS,
     UNRECORDED,
     Fit,
     History,
@@ -25,6 +27,9 @@ from sae_jax.optimize.process import (
 from sae_jax.settings import Chosen, Config, Scalar, known, traced
 
 _MEASURED_ROWS = 50_000
+_ROUND_VALUES = 2**24
+_SHORT_MEMORY = (0.7, 0.95)
+"""Adam's betas. A unit's rows change as it turns, so its old gradients soon mislead."""
 
 
 class Adam(Config):
@@ -68,28 +73,64 @@ def _lloyd(learner: Learner, key: jax.Array, x: jax.Array, passes: int) -> Proce
     )
 
 
-def learn(config: Learning, x: jax.Array) -> Process[Fit[Params]]:
-    learner, (init_key, key) = config.learner.build(), keys(config.seed)
+def solvers_of(kind: type[Learner]) -> list[Solver]:
+    # L-BFGS needs a cost that stays the same from step to step, and a state would change it.
+    has_cost = kind.step is Learner.step or kind.loss is not Learner.loss
+    return [solver for solver in kind.solvers if solver != "lbfgs" or has_cost]
 
-    def export(params: Params, state: State) -> Params:
-        return learner.finish(learner.constrain(params), state)
+
+def _problem(
+    learner: Learner, first: jax.Array, batch: Callable[[jax.Array], jax.Array]
+) -> minibatch.Problem[Params, State, Params]:
+    """It starts from the rows `first`, and `batch` turns row numbers into rows."""
 
     def init(key: jax.Array) -> tuple[Params, State]:
-        params = learner.init(key, x)
+        params = learner.init(key, first)
         return params, learner.start(params)
 
     def step(
         params: Params, state: State, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, State]:
-        return learner.step(learner.constrain(params), state, key, x[rows[0]])
+        return learner.step(learner.constrain(params), state, key, batch(rows[0]))
 
+    return minibatch.Problem(
+        init, step, lambda params, state: learner.finish(learner.constrain(params), state)
+    )
+
+
+def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minibatch.Schedule:
+    """Rounds short enough to stop promptly, and to hold their rows."""
+    flops = 4 * batch_size * inputs * hidden * on_cpu()
+    share = batch_size * inputs / _ROUND_VALUES
+    stream = minibatch.Fed(steps * batch_size, batch_size)
+    return minibatch.Schedule((stream,), steps, max(flops, share * ROUND_FLOPS))
+
+
+def learn_from_feed(
+    config: Learning, first: jax.Array, batch: Callable[[jax.Array], jax.Array]
+) -> Process[Fit[Params]]:
+    """Adam on the rows of each round of `fed_schedule`, which `batch` gives by number."""
+    learner, adam, steps = config.learner.build(), known(config.adam), known(config.iterations)
+    return minibatch.minimise(
+        _problem(learner, first, batch),
+        minibatch.optimizer("adam", adam.learning_rate, "decay", steps, _SHORT_MEMORY),
+        fed_schedule(steps, adam.batch_size, first.shape[1], learner.hidden),
+        keys(config.seed),
+    )
+
+
+def learn(config: Learning, x: jax.Array) -> Process[Fit[Params]]:
+    """By any solver, on rows that are all in memory."""
+    learner, (init_key, key) = config.learner.build(), keys(config.seed)
+    problem = _problem(learner, x, lambda rows: x[rows])
+    init, _, export = problem
     if not learner.solvers:
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
     steps, flops = known(config.iterations), 10 * x.shape[1] * learner.hidden
     if config.adam is not None:
         stream = minibatch.Stream(len(x), config.adam.batch_size)
         return minibatch.minimise(
-            minibatch.Problem(init, step, export),
+            problem,
             minibatch.optimizer("adam", config.adam.learning_rate, "decay", steps),
             minibatch.Schedule((stream,), steps, flops * stream.batch),
             (init_key, key),

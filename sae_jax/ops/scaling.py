@@ -85,6 +85,13 @@ def between(low: float, high: float) -> Scaling:
     )
 
 
+def shared_scaling(x: np.ndarray) -> Scaling:
+    """Centre each column, and give all one scale, so that directions and distances are kept."""
+    offset = x.mean(axis=0, dtype=np.float64)
+    squares = sum(np.sum((block - offset) ** 2) for block in _blocks(x))
+    return Scaling(offset, np.array(np.sqrt(squares / x.size) or 1.0))
+
+
 def fit_scaling(x: np.ndarray, *, bend: bool = True) -> Scaling:
     """Standardise the columns of a matrix, so that no few values decide what a model sees.
 

@@ -60,6 +60,13 @@ class Stream(NamedTuple):
         return shuffled(key, epoch, step * self.batch + jnp.arange(self.batch), self.examples)
 
 
+class Fed(Stream):
+    """One pass over rows that arrive a round at a time. Its numbers count within the round."""
+
+    def rows(self, key: jax.Array, steps: jax.Array) -> jax.Array:
+        return jnp.arange(len(steps) * self.batch).reshape(len(steps), self.batch)
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """How long to train and how often to check. The first stream's passes are the epochs."""
@@ -156,7 +163,7 @@ class State(NamedTuple, Generic[P, S, R]):
 
 
 def optimizer(
-    name: str, rate: ArrayLike, schedule: str, steps: int
+    name: str, rate: ArrayLike, schedule: str, steps: int, betas: tuple[float, float] = (0.9, 0.999)
 ) -> optax.GradientTransformation:
     """`sgd`, `momentum` or `adam`, at a rate that is `constant` or follows `decay`.
 
@@ -169,7 +176,7 @@ def optimizer(
         return rate * jnp.clip(jnp.minimum((step + 1) / (0.03 * steps), 2 - 2 * step / steps), 0, 1)
 
     if name == "adam":
-        return optax.adam(rate_at)
+        return optax.adam(rate_at, *betas)
     return optax.sgd(rate_at, momentum=0.9 if name == "momentum" else None)
 
 
@@ -253,7 +260,9 @@ def minimise(
         check_number, part = jnp.divmod(number, rounds_per_check)
         first, end = check_number * period + part * per_round, check_steps[check_number]
         stop = jnp.minimum(first + per_round, end).astype(jnp.int32)
-        state = state._replace(moving=train(state.moving, first, stop), step=stop)
+        moving = train(state.moving, first, stop)
+        lost = (check_number <= last_check) & ~all_finite(moving.sums)
+        state = state._replace(moving=moving, step=stop, diverged=state.diverged | lost)
         return jax.lax.cond(stop == end, check, lambda state, _: state, state, check_number)
 
     def history(state: State[P, S, R]) -> History:

@@ -25,6 +25,16 @@ class Metric(Protocol):
     def sign(self) -> int:
         """1 where a higher score is better, else -1."""
 
+    @property
+    def criterion(self) -> str:
+        """The column that selects among trials, in the direction of `sign`."""
+        return f"val_{self.name}"
+
+    @property
+    def beside(self) -> tuple[str, ...]:
+        """Columns without which a score cannot be read."""
+        return ()
+
     def tally(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         """What each row adds to the sums, as (n, terms)."""
 

@@ -13,6 +13,7 @@ from sae_jax.reporting.findings import findings
 from sae_jax.reporting.results import Results
 from sae_jax.reporting.scans import scan_exhibits
 from sae_jax.reporting.summary import summary_lines
+from sae_jax.reporting.tables import write_table
 from sae_jax.reporting.verdicts import gain_text, interval_text, verdicts
 from sae_jax.settings import show
 from sae_jax.storage import files
@@ -41,6 +42,7 @@ def write_report(results: Results, compare: Compare) -> None:
         for name, exhibit in _exhibits(results, compare):
             if exhibit["kind"] == "table":
                 tables.append((name, exhibit))
+                write_table(folder, name, exhibit)
                 continue
             png = draw(exhibit)
             with files.atomic(folder.path / "figures" / f"{name}.png") as scratch:

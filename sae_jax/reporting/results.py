@@ -115,7 +115,7 @@ class Results:
 
 def _rank(metric: Metric, seeds: Seeds) -> tuple[bool, bool, float]:
     """Best first by mean validation score. Settings with a failed seed come after the rest."""
-    score = seeds.mean(f"val_{metric.name}")
+    score = seeds.mean(metric.criterion)
     return seeds.failed > 0, score is None, -metric.sign * (score or 0)
 
 

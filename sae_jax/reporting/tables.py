@@ -1,5 +1,6 @@
 """results.csv, summary.csv and the copies of the selected models."""
 
+from sae_jax.reporting.exhibits import Table
 from sae_jax.reporting.metrics import Metric
 from sae_jax.reporting.results import Results, Setting, read_results
 from sae_jax.settings import show
@@ -64,6 +65,12 @@ def _write(results: Results, name: str, rows: list[Row]) -> None:
     files.write_text(results.folder.path / name, files.to_csv(shown))
 
 
+def write_table(folder: RunFolder, name: str, table: Table) -> None:
+    files.write_text(
+        folder.path / f"{name}.csv", files.csv_lines([table["header"], *table["rows"]])
+    )
+
+
 def write_results(folder: RunFolder, metric: Metric) -> Results:
     """Bring the tables, models/best and models/baseline up to date with the stored trials."""
     with folder.exclusive():
@@ -78,6 +85,5 @@ def write_results(folder: RunFolder, metric: Metric) -> Results:
                 folder.copy_trial(best.baseline.first["trial"], "baseline")
             for name, exhibit in folder.tree(best.first["trial"], "exhibits").items():
                 if exhibit["kind"] == "table":
-                    lines = files.csv_lines([exhibit["header"], *exhibit["rows"]])
-                    files.write_text(folder.path / f"{name}.csv", lines)
+                    write_table(folder, name, exhibit)
     return results

@@ -20,13 +20,20 @@ def write_model(folder: Path, card: Card, weights: object) -> None:
     trees.write_tree(folder / "weights.npz", weights)
 
 
+def _candidates(folder: Path) -> list[Path]:
+    return [place for place in (folder, folder / "models" / "best") if (place / CARD).is_file()]
+
+
+def holds_model(folder: Path) -> bool:
+    return bool(_candidates(folder))
+
+
 def read_model(folder: Path) -> tuple[Card, trees.Tree]:
     """The card and weights of a model's folder, or of the selected model in a run's folder."""
-    for candidate in (folder, folder / "models" / "best"):
-        if (candidate / CARD).is_file():
-            version, card = migrations.read_versioned(candidate / CARD)
-            weights = trees.read_tree(candidate / "weights.npz")
-            return migrations.model_of_format_1(card, weights) if version == 1 else (card, weights)
+    for candidate in _candidates(folder):
+        version, card = migrations.read_versioned(candidate / CARD)
+        weights = trees.read_tree(candidate / "weights.npz")
+        return migrations.model_of_format_1(card, weights) if version == 1 else (card, weights)
     raise UsageError(f"{folder} holds no model. Name a folder such as RUN/models/best.")
 
 

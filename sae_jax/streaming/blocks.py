@@ -38,6 +38,16 @@ class Blocks:
         before = np.cumsum(self.lengths) - self.lengths
         return np.repeat(self.starts - before, self.lengths) + np.arange(self.rows)
 
+    def at(self, positions: Numbers) -> Numbers:
+        """`numbers()[positions]`, without listing them all."""
+        before = np.cumsum(self.lengths) - self.lengths
+        block = np.searchsorted(before, positions, side="right") - 1
+        return self.starts[block] + positions - before[block]
+
+    def first(self, rows: int) -> Self:
+        lengths = np.diff(np.minimum(np.cumsum(self.lengths), rows), prepend=0)
+        return type(self)(self.starts[lengths > 0], lengths[lengths > 0])
+
     def cut(self, most: int) -> Self:
         """The same rows, in blocks of at most `most`."""
         counts = -(-self.lengths // most)

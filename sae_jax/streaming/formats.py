@@ -20,6 +20,7 @@ from sae_jax.streaming.extents import Extent, Spill, UnchangedFile
 
 Column = npt.NDArray[np.generic]
 _PIECE_BYTES = 2**24
+_MOST_LOADED_VALUES = 2**26
 _PARQUET_ROWS = 256
 _SAFETENSORS_FLOATS = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16}
 _SPLIT_KEYS = {"x_train": "train", "x_val": "validation", "x_test": "test"}
@@ -48,6 +49,14 @@ class _Array(NamedTuple):
     @property
     def holds_rows(self) -> bool:
         return len(self.shape) >= 2 and (self.dtype.kind == "f" or self.dtype == ml_dtypes.bfloat16)
+
+    @property
+    def needs_streaming(self) -> bool:
+        if not self.holds_rows or self.fortran or len(self.shape) > 3:
+            return False
+        if len(self.shape) == 3:  # Square records are gray images, and others are sequences.
+            return self.shape[1] != self.shape[2] or self.dtype.kind != "f"
+        return self.dtype.kind != "f" or math.prod(self.shape) > _MOST_LOADED_VALUES
 
     def extent(self, file: UnchangedFile | Spill, offset: int) -> Extent:
         if not self.holds_rows:
@@ -101,12 +110,17 @@ def _npz_extent(path: Path, archive: zipfile.ZipFile, key: str, spill: Spill) ->
         return array.extent(UnchangedFile(path), start + member.tell())
 
 
+def _npz_headers(archive: zipfile.ZipFile) -> dict[str, _Array]:
+    arrays = {}
+    for name in archive.namelist():
+        with archive.open(name) as member:
+            arrays[name.removesuffix(".npy")] = _npy_header(member)
+    return arrays
+
+
 def npz(path: Path, wanted: str | None, spill: Spill) -> list[Shard]:
     with zipfile.ZipFile(path) as archive:
-        arrays = {}
-        for name in archive.namelist():
-            with archive.open(name) as member:
-                arrays[name.removesuffix(".npy")] = _npy_header(member)
+        arrays = _npz_headers(archive)
         keys = [key for key in _SPLIT_KEYS if key in arrays]
         if wanted or "x_train" not in keys:
             keys = [_chosen([key for key, array in arrays.items() if array.holds_rows], wanted)]
@@ -235,6 +249,21 @@ def arrow(path: Path, wanted: str | None, spill: Spill) -> list[Shard]:
 
     mapped = range(whole.address, whole.address + whole.size)
     return _table_shard(path, arrow_batches(whole)[0], batches, wanted, spill, mapped)
+
+
+def needs_streaming(path: Path) -> bool:
+    """Whether one file holds rows that are too many for, or foreign to, the readers of `data`."""
+    read = FORMATS[path.suffix.lower()]
+    if read is tensors:
+        return True
+    if read in (parquet, arrow):
+        schema = pq.read_schema(path) if read is parquet else arrow_batches(map_file(path))[0]
+        return bool(float_lists(schema))
+    with path.open("rb") as handle:
+        arrays = (
+            _npz_headers(zipfile.ZipFile(handle)) if read is npz else {"x": _npy_header(handle)}
+        )
+    return any(array.needs_streaming for array in arrays.values())
 
 
 FORMATS: Mapping[str, Callable[[Path, str | None, Spill], list[Shard]]] = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -74,6 +75,7 @@ class ShardRows:
         self, files: Sequence[Path], column: str | None = None, id_column: str | None = None
     ) -> None:
         spill, self._id_column = Spill(), id_column
+        self._root = os.path.commonpath([file.parent for file in files])
         self.shards: list[Shard] = []
         for path in files:
             with blaming(path):
@@ -109,16 +111,23 @@ class ShardRows:
         return rows
 
     def names(self, numbers: Numbers) -> list[str]:
-        """Each row's id or text, or else its file and its place there."""
+        """Each row's id or text, or else its place."""
+        return self._labels(numbers, [self._id_column] if self._id_column else _NAMING_COLUMNS)
+
+    def places(self, numbers: Numbers) -> list[str]:
+        """Each row's file and its index there."""
+        return self._labels(numbers, ())
+
+    def _labels(self, numbers: Numbers, columns: Sequence[str]) -> list[str]:
         names = np.empty(len(numbers), object)
-        wanted = [self._id_column] if self._id_column else _NAMING_COLUMNS
         for part, places, within in _by_part(self.starts, numbers):
             shard = self.shards[part]
             records, positions = np.divmod(within, shard.rows // shard.records)
-            if name := next((name for name in wanted if name in shard.columns), None):
+            if name := next((name for name in columns if name in shard.columns), None):
                 labels = [str(label) for label in self.column(shard, name)[records]]
             else:
-                labels = [f"{shard.path.name}[{record}]" for record in records]
+                file = shard.path.relative_to(self._root).as_posix()
+                labels = [f"{file}[{record}]" for record in records]
             if shard.rows > shard.records:
                 labels = [f"{label}[{at}]" for label, at in zip(labels, positions, strict=True)]
             names[places] = labels

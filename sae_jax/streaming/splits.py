@@ -1,5 +1,7 @@
 """Hold rows of shards out, a whole group or sequence at a time."""
 
+import hashlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -78,3 +80,11 @@ def split(rows: ShardRows, column: str | None, most: int) -> dict[str, Part]:
     for done, name in enumerate(missing):
         parts[name], parts["train"] = _draw(parts["train"], wanted, len(missing) - done)
     return parts
+
+
+def fingerprint(rows: str, parts: Mapping[str, Part]) -> str:
+    """Of the rows, given their own fingerprint, and of how they are split."""
+    digest = hashlib.sha256(rows.encode())
+    for blocks, groups in parts.values():
+        digest.update(np.concatenate([blocks.starts, blocks.lengths, groups]).tobytes())
+    return digest.hexdigest()[:16]

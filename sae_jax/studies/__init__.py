@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sae_jax.studies.study import AnyStudy
 
 SUMMARIES = {
+    "learn": "sparse autoencoders on unlabelled rows, activations or images",
     "features": "learn patch filters, convolve and pool, classify",
     "classify": "pre-train autoencoders, fine-tune a classifier",
     "correlate": "correlated codes of two views",

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +18,11 @@ from sae_jax.ops.compiler import in_x64
 from sae_jax.settings import Registry, Settings
 from sae_jax.settings.components import Plugin, plug_in
 from sae_jax.settings.spec import declared
-from sae_jax.storage import files, trees
-from sae_jax.storage.models import read_model
+from sae_jax.storage import files, outputs, trees
+from sae_jax.storage.models import holds_model, read_model
 from sae_jax.storage.records import Card, Code
-from sae_jax.studies import study_named
+from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.study import AnyStudy, Predictor, Trained
-
-_ROWS_AT_ONCE = 4096
 
 
 def plugins_of(settings: Settings) -> Code:
@@ -72,6 +71,26 @@ class Model:
     def predicts(self) -> bool:
         return study_named(self.study).predicts
 
+    @property
+    def dictionary(self) -> np.ndarray:
+        """The decoder's directions (hidden, inputs), in the data's units."""
+        if (directions := self.predictor.dictionary) is None:
+            raise AttributeError(f"A {self.study} model has no dictionary.")
+        return directions
+
+    def export(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write the model as SAELens loads it. A file that another program wrote is never lost."""
+        contents = study_named(self.study).export(self.settings, self.predictor)
+        if (target := files.local_path(folder)).exists() and not target.is_dir():
+            raise UsageError(f"{folder} is a file. Name a folder to export to.")
+        paths = [target / name for name in contents]
+        for path in paths:
+            outputs.refuse_foreign(path)
+        for path in paths:
+            with outputs.output_file(path) as scratch:
+                scratch.write_bytes(contents[path.name])
+        return paths
+
     def schema(self, view: int = 0) -> Schema:
         if view not in range(count := study_named(self.study).encoded_views):
             have = "views 0 and 1" if count > 1 else "one view"
@@ -106,7 +125,7 @@ class Model:
         return self.outputs(self.schema().convert(x))
 
     def predict(self, x: Data) -> np.ndarray:
-        """The labels, or the second view in its own units (pixels in [0, 1])."""
+        """The labels, the second view (pixels in [0, 1]), or `learn`'s reconstruction."""
         if not self.predicts:
             raise UsageError(f"A {self.study} model gives features, not predictions.")
         return self.decide(self.outputs(self.schema().convert(x)))
@@ -122,20 +141,33 @@ class Model:
 
 def outputs_of(predictor: Predictor, x: np.ndarray, report: Report = lambda _: None) -> np.ndarray:
     parts = []
-    for start in range(0, len(x) or 1, _ROWS_AT_ONCE):
+    for start in range(0, len(x) or 1, predictor.examples_at_once):
         report(start / (len(x) or 1))
-        block = x[start : start + _ROWS_AT_ONCE]
+        block = x[start : start + predictor.examples_at_once]
         parts.append(predictor.outputs(block, predictor.features(block, 0)))
     return np.concatenate(parts)
+
+
+def _adopted(folder: Path) -> Model | None:
+    for study in map(study_named, SUMMARIES):
+        if found := study.adopt(folder):
+            weights = trees.plain(found.weights)
+            predictor = study.restore(found.settings, weights, found.schemas)
+            return Model(study.name, found.settings, weights, [], found.schemas, False, predictor)
+    return None
 
 
 def load(path: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) -> Model:
     """The model in a folder such as `RUN/models/best`; a run's folder gives its selected model.
 
+    A folder that SAELens saved opens as a model of `learn`.
+
     A model of your own learner or encoder needs that class, or its file, in `plugins`. Nothing
     that the model's files name is ever imported.
     """
-    card, weights = read_model(files.local_path(path))
+    if not holds_model(folder := files.local_path(path)) and (adopted := _adopted(folder)):
+        return adopted
+    card, weights = read_model(folder)
     study = study_named(card["study"])
     plug_in(plugins)
     for part in card["plugins"]:

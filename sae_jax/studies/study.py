@@ -1,13 +1,15 @@
 """What a study is: all that the runner, the report and the command line may know of one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
 
-from sae_jax.data import Dataset, Schema, Source
+from sae_jax.data import Dataset, Inputs, Schema, Source, read_inputs
 from sae_jax.engine.tasks import Task
+from sae_jax.errors import UsageError
 from sae_jax.optimize.process import Status
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.metrics import Estimate, Metric
@@ -31,6 +33,15 @@ class Trained(Protocol):
 class Predictor(Protocol):
     """A saved model's mathematics, on examples that its schemas have converted."""
 
+    @property
+    def examples_at_once(self) -> int:
+        """How many examples' features to hold, on the way to their outputs."""
+        return 4096
+
+    @property
+    def dictionary(self) -> np.ndarray | None:
+        return None
+
     def encode(self, x: jax.Array, view: int) -> jax.Array:
         """The features, as a pure function."""
 
@@ -49,6 +60,14 @@ class Scored(NamedTuple):
     outputs: np.ndarray
     truth: np.ndarray
     """What the metric compares the test rows' `outputs` with."""
+
+
+class Adopted(NamedTuple):
+    """A model that another library saved."""
+
+    settings: Settings
+    weights: object
+    schemas: Sequence[Schema]
 
 
 S = TypeVar("S", bound=Settings)
@@ -120,6 +139,10 @@ class Study(Protocol[S, R]):
 
     def load(self, source: Source, test_folds: int | None) -> Dataset: ...
 
+    def inputs(self, source: Source, schema: Schema) -> Inputs:
+        """Examples for a saved model."""
+        return read_inputs(source, schema)
+
     def resolve(self, s: S, data: Dataset) -> S:
         """The settings with `auto` filled in for all folds, or a `UsageError`."""
 
@@ -139,6 +162,14 @@ class Study(Protocol[S, R]):
     def compare(self, results: Results) -> Mapping[str, Exhibit]:
         """Its own figures of a whole run."""
         return {}
+
+    def export(self, s: S, predictor: Predictor) -> Mapping[str, bytes]:
+        """A model as the files of another library, by name."""
+        raise UsageError(f"A {self.name} model has no form that another library loads.")
+
+    def adopt(self, folder: Path) -> Adopted | None:
+        """The model in a folder of such files, if this is one."""
+        return None
 
 
 AnyStudy = Study[Any, Any]

@@ -2,10 +2,10 @@ import inspect
 
 import numpy as np
 import pytest
+from sae_jax.estimators.parameters import settings_of
 
 from sae_jax import estimators
 from sae_jax.estimators import CCA, SVM, Mapper, PretrainedClassifier, SparseAutoencoder
-from sae_jax.estimators.parameters import settings_of
 from sae_jax.studies import STUDIES
 
 STUDY_OF = {

@@ -3,9 +3,10 @@
 import functools
 import importlib
 import pkgutil
+from collections.abc import Mapping
 
 from sae_jax.models.learner import Learner
-from sae_jax.settings import Registry
+from sae_jax.settings import Chosen, Registry, Value
 
 
 @functools.cache
@@ -15,3 +16,8 @@ def _built_in() -> dict[str, type[Learner]]:
 
 
 LEARNERS = Registry[Learner]("learner", Learner, _built_in)
+
+
+def learner_named(name: str, hidden: int, settings: Mapping[str, Value]) -> Chosen[Learner]:
+    own = {key: settings.get(key, spec.default) for key, spec in LEARNERS.specs(name).items()}
+    return LEARNERS.choose(name, own, hidden=hidden, **LEARNERS[name].derived(hidden, own))

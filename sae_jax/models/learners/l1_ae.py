@@ -1,47 +1,64 @@
 """The L1-sparse autoencoder."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 
-from sae_jax.models.autoencoder import (
-    Params,
-    autoencode,
-    squared_error,
-)
-from sae_jax.models.dictionary import (
-    tied_unit_init,
-    with_unit_filters,
-)
-from sae_jax.models.learner import Learner
+from sae_jax.models.autoencoder import Params, decoder_of, squared_error
+from sae_jax.models.learner import State
+from sae_jax.models.sparse_coder import REVIVAL, TIED, SparseCoder
+from sae_jax.ops.dense import product
 from sae_jax.optimize.process import Terms
-from sae_jax.settings import Scalar, setting
+from sae_jax.settings import Scalar, Value, setting
+
+_STEERING = 0.03
+"""The most that the penalty's logarithm moves in a step."""
 
 
 @dataclasses.dataclass(frozen=True)
-class L1Autoencoder(Learner):
-    """A tied autoencoder with unit-length filters and codes h = relu(x W + b):
+class L1Autoencoder(SparseCoder):
+    """Codes h = relu(x W + b), and directions D of unit length:
 
-        mean(|h W^T + c - x|^2 / 2 + l1 sum_j h_j)
+        mean(|h D + c - x|^2 / 2 + l1 sum_j h_j)
 
-    This is the cost of sparse coding (Olshausen and Field, 1997), with a one-step encoder.
+    This is the cost of sparse coding (Olshausen and Field, 1997), with a one-step encoder. On
+    `auto`, l1 rises while rows use more than `active` units, and falls while they use fewer.
     """
 
-    l1: Scalar = setting(1.0, "Weight of the penalty on the codes.", traced=True, at_least=0)
-    rate = 0.01
+    l1: float | None = setting(
+        1.0, "Weight of the penalty on the codes; auto aims at `active`.", traced=True, at_least=0
+    )
+    tied: bool = setting(True, TIED)
+    revival: Scalar = setting(0.0, REVIVAL, traced=True, at_least=0)
+    shrinks = True
 
-    def init(self, key: jax.Array, x: jax.Array) -> Params:
-        return tied_unit_init(key, x, self.hidden)
+    @classmethod
+    def derived(cls, hidden: int, settings: Mapping[str, Value]) -> Mapping[str, Value]:
+        # A given penalty decides the sparsity, which leaves only a guess for the first weights.
+        return {} if settings["l1"] is None else {"active": 1 + hidden // 64}
 
-    def constrain(self, params: Params) -> Params:
-        return with_unit_filters(params)
+    def start(self, params: Params) -> State:
+        # A penalty acts as a soft threshold of its own size, so the first bias suggests one.
+        return super().start(params) | {"l1": 1e-3 - params["encoder"]["bias"].mean() / 2}
 
-    def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
-        codes, outputs = autoencode(params, x, "relu")
-        return {
-            "reconstruction": squared_error(outputs, x),
-            "sparsity": self.l1 * codes.sum() / len(x),
+    def step(
+        self, params: Params, state: State, key: jax.Array, x: jax.Array
+    ) -> tuple[Terms, State]:
+        encoder, decoder = params["encoder"], decoder_of(params)
+        codes = jax.nn.relu(product(x, encoder["kernel"]) + encoder["bias"])
+        rebuilt = codes @ decoder["kernel"] + decoder["bias"]
+        weight = state["l1"] if self.l1 is None else self.l1
+        revival, silence = self.revive(params, state, key, x, rebuilt, codes.sum(axis=0))
+        if self.l1 is None:
+            excess = jnp.sum(codes > 0) / (len(x) * self.active) - 1
+            state = state | {"l1": weight * jnp.exp(_STEERING * jnp.minimum(excess, 1))}
+        terms = {
+            "reconstruction": squared_error(rebuilt, x),
+            "sparsity": weight * codes.sum() / len(x),
         }
+        return terms | revival, state | silence
 
 
 LEARNER = L1Autoencoder

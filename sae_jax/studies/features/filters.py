@@ -11,7 +11,7 @@ from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.extraction import Convolution, Extractor, Filters, to_pixels
 from sae_jax.models.learner import Learner
-from sae_jax.models.learners import LEARNERS
+from sae_jax.models.learners import LEARNERS, learner_named
 from sae_jax.models.learning import Adam, Learning, Measures
 from sae_jax.models.patch_codes import PatchCode, Whitening
 from sae_jax.ops import patches as patch_ops
@@ -90,7 +90,7 @@ def learn_filters(c: Learning, sample: Sample) -> Process[Learnt]:
 
 
 def learner_of(s: FeaturesSettings) -> Chosen[Learner]:
-    return LEARNERS.choose(s.learner, s.values, hidden=s.hidden)
+    return learner_named(s.learner, s.hidden, s.values)
 
 
 def learning_of(s: FeaturesSettings) -> Learning:

@@ -4,7 +4,6 @@ import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema
 from sae_jax.errors import UsageError, flag
-from sae_jax.models.learner import Learner
 from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.compiler import bfloat16_is_faster, in_x64
 from sae_jax.ops.patches import positions
@@ -12,6 +11,7 @@ from sae_jax.ops.pooling import regions
 from sae_jax.settings import known
 from sae_jax.studies import holdout
 from sae_jax.studies.features.settings import FeaturesSettings
+from sae_jax.studies.learner_settings import with_solver
 
 _FULL_BATCH_ACTIVATIONS = 2e7
 _SAFE_EPSILON = 0.01
@@ -40,22 +40,9 @@ def check_classifier(s: FeaturesSettings, labels: np.ndarray) -> None:
 
 def resolve_learner(s: FeaturesSettings) -> FeaturesSettings:
     kind = LEARNERS[s.learner]
-    # L-BFGS needs a cost that stays the same from step to step, and a state would change it.
-    solvers = [one for one in kind.solvers if one != "lbfgs" or kind.step is Learner.step]
-    if "lloyd" in solvers or not solvers:
-        return s.fill(iterations=10 if solvers else None)
-    is_small = s.patches * s.hidden <= _FULL_BATCH_ACTIVATIONS
-    s = s.fill(
-        solver=solvers[0] if is_small or "adam" not in solvers else "adam", learning_rate=kind.rate
-    )
-    if s.solver not in solvers:
-        raise UsageError(
-            f"{s.named('learner')} cannot be trained by {s.solver}. "
-            f"Use {flag('solver')}={solvers[0]}."
-        )
-    if "active" in LEARNERS.specs(s.learner) and float(str(s.options["active"])) > s.hidden:
-        raise UsageError(f"{s.named('active')} is more than {s.named('hidden')}.")
-    return s.fill(iterations=400 if s.solver == "lbfgs" else 2000)
+    s = with_solver(s, kind, full_batch=s.patches * s.hidden <= _FULL_BATCH_ACTIVATIONS)
+    is_descent = {"adam", "lbfgs"}.intersection(kind.solvers)
+    return s.fill(iterations=2000, learning_rate=kind.rate) if is_descent else s
 
 
 def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:

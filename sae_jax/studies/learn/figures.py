@@ -1,0 +1,108 @@
+"""What the report of `learn` shows: one trial's units, and all trials together."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from sae_jax.data import Dataset, ImageSchema
+from sae_jax.models.autoencoder import decoder_of
+from sae_jax.models.survey import EXAMPLES, Survey
+from sae_jax.reporting import exhibits
+from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.reporting.results import Results, Seeds, Setting
+from sae_jax.settings import show
+from sae_jax.studies.learn.loading import Streamed
+from sae_jax.studies.learn.plan import validation_rows
+from sae_jax.studies.learn.rows import Tiling
+from sae_jax.studies.learn.scores import agreement
+
+_DRAWN_DIRECTIONS, _DRAWN_UNITS = 256, 12
+_LONGEST_EXAMPLE = 80
+_SPARSITY_SETTINGS = ("active", "l1", "rho", "beta")
+
+
+def density_histogram(density: np.ndarray) -> Exhibit:
+    logs = np.log10(density[density > 0])
+    counts, edges = np.histogram(logs, 30, (min(np.floor(logs.min(initial=0)), -1), 0))
+    outline = {"units": (10 ** edges.repeat(2), np.r_[0, counts.repeat(2), 0])}
+    title = f"Density of the {len(logs):,} live units, of {len(density):,}"
+    return exhibits.curves(
+        title, "share of validation rows that use a unit", "units", outline, log="x"
+    )
+
+
+def _row_names(data: Dataset, tiling: Tiling, rows: np.ndarray) -> np.ndarray:
+    wanted, back = np.unique(rows, return_inverse=True)
+    examples, tiles = np.divmod(wanted, tiling.count)
+    ids = data.validation.ids[examples]
+    names = data.shards.names(ids) if isinstance(data, Streamed) else [str(name) for name in ids]
+    if tiling.count > 1:
+        corners = np.stack(np.divmod(tiles, tiling.grid[1]), axis=1) * tiling.tile[:2]
+        names = [f"{name} at {y},{x}" for name, (y, x) in zip(names, corners, strict=True)]
+    return np.array([name[:_LONGEST_EXAMPLE] for name in names], object)[back.reshape(rows.shape)]
+
+
+def units_table(found: Survey, data: Dataset, tiling: Tiling) -> Exhibit:
+    peaks = np.asarray(found.peaks)
+    order = np.argsort(-peaks[:, -1], kind="stable")
+    names = np.where(peaks > 0, _row_names(data, tiling, np.asarray(found.peak_rows)), "")
+    columns = {"unit": order, "density": found.density[order], "peak": peaks[order, 0]}
+    columns |= {f"example_{rank + 1}": names[order, rank] for rank in range(EXAMPLES)}
+    return exhibits.table("Units and their strongest validation examples", columns)
+
+
+def pictures(
+    found: Survey, dictionary: np.ndarray, data: Dataset, tiling: Tiling
+) -> Iterator[tuple[str, Exhibit]]:
+    if not isinstance(schema := data.schemas[0], ImageSchema):
+        return
+    directions = dictionary.reshape(-1, *tiling.tile)
+    yield (
+        "dictionary",
+        exhibits.tiles("Directions", directions[:_DRAWN_DIRECTIONS], signed=True, compare=True),
+    )
+    units = np.argsort(-np.asarray(found.peaks)[:, -1], kind="stable")[:_DRAWN_UNITS]
+    patches = validation_rows(data, tiling)[np.asarray(found.peak_rows)[units].T]
+    patches = (patches - schema.low) / (schema.high - schema.low)
+    patches[np.asarray(found.peaks)[units].T <= 0] = 1
+    heads = dictionary[units] / (np.abs(dictionary[units]).max(axis=1, keepdims=True) + 1e-30)
+    sheet = np.concatenate([0.5 + heads[None] / 2, patches]).reshape(-1, *tiling.tile)
+    captions = [*map(str, units), *[""] * (len(sheet) - len(units))]
+    names = ["unit", *(f"example {rank + 1}" for rank in range(EXAMPLES))]
+    yield "examples", exhibits.tiles("Strongest examples", sheet, captions=captions, rows=names)
+
+
+def frontier(results: Results) -> Exhibit | None:
+    """One line for the trials that differ only in how sparse they are asked to be."""
+    lines: dict[str, list[Seeds]] = {}
+    for setting in results.settings:
+        others = (n for n in results.scanned if n not in (*_SPARSITY_SETTINGS, "learner"))
+        label = [str(setting.first["settings"]["learner"])]
+        label += [f"{name}={show(setting.values[name])}" for name in others]
+        lines.setdefault(", ".join(label), []).append(setting)
+    lines["baseline: pca"] = [s.baseline for s in results.settings if s.baseline]
+    series = {}
+    for name, members in lines.items():
+        points = {(seeds.mean("l0"), seeds.mean(results.test)) for seeds in members}
+        if known := sorted((l0, fvu) for l0, fvu in points if l0 is not None and fvu is not None):
+            series[name] = [l0 for l0, _ in known], [fvu for _, fvu in known]
+    return exhibits.curves("Frontier", "L0", "test FVU", series, log="xy") if series else None
+
+
+def _seed_agreement(results: Results, setting: Setting) -> float:
+    def directions(trial: int | str) -> np.ndarray:
+        return np.asarray(decoder_of(results.folder.tree(trial, "weights")["params"])["kernel"])
+
+    each = (directions(result["trial"]) for result in setting.good)
+    return float(np.mean([agreement(*pair) for pair in itertools.pairwise(each)]))
+
+
+def agreement_table(results: Results) -> Exhibit | None:
+    repeated: Sequence[Setting] = [setting for setting in results.settings if len(setting.good) > 1]
+    columns = {
+        "trial": [results.label(setting) for setting in repeated],
+        "seeds": [len(setting.good) for setting in repeated],
+        "mean_cosine": [_seed_agreement(results, setting) for setting in repeated],
+    }
+    return exhibits.table("Agreement between seeds", columns) if repeated else None

@@ -1,0 +1,181 @@
+"""The stages of `learn`: sample and scale, feed, train, and survey the validation rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sae_jax.data import Dataset
+from sae_jax.engine.tasks import Cost, Feed, Nothing, Task, device_stage, given, host_stage, kept
+from sae_jax.models import learning
+from sae_jax.models.autoencoder import Params, decoder_of
+from sae_jax.models.learner import Learner
+from sae_jax.models.learning import Adam, Learning
+from sae_jax.models.survey import Survey, survey
+from sae_jax.ops.batches import Report
+from sae_jax.ops.compiler import in_this_context
+from sae_jax.ops.random import host_generator
+from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
+from sae_jax.optimize.process import Fit, History, Process, Status, once
+from sae_jax.settings import Chosen, Config, known
+from sae_jax.streaming.shuffle import ReadAhead, Shuffle
+from sae_jax.studies.learn.coder import Weights, learner_of
+from sae_jax.studies.learn.loading import most_held
+from sae_jax.studies.learn.rows import Tiling, Training, training_rows
+from sae_jax.studies.learn.settings import PCA, LearnSettings
+
+_STARTING_ROWS = 8192
+
+
+class Sampling(Config):
+    rows: int
+    scale: str
+
+
+class Sample(NamedTuple):
+    """Scaled training rows in random order."""
+
+    rows: np.ndarray
+    scaling: Scaling
+
+
+class Feeding(Config):
+    rows_a_round: int
+
+
+class Surveying(Config):
+    learner: Chosen[Learner]
+
+
+class Trained(NamedTuple):
+    weights: Weights
+    status: Status
+    history: History
+    survey: Survey | None
+    """None where there are no validation rows."""
+
+
+@host_stage
+def sample_rows(c: Sampling, _: Report, training: Training) -> Sample:
+    count = min(c.rows, training.blocks.rows)
+    positions = host_generator(0, "sample").choice(training.blocks.rows, count, replace=False)
+    rows = training.rows.take(training.blocks.at(positions))
+    rows = rows if rows.itemsize >= 4 else rows.astype(np.float32)
+    scaling = fit_scaling(rows) if c.scale == "columns" else shared_scaling(rows)
+    return Sample(scaling.rows(rows), scaling)
+
+
+@host_stage
+def feed_rows(c: Feeding, _: Report, training: Training, sample: Sample) -> Feed:
+    shuffle = Shuffle(*training)
+
+    def read(number: int) -> np.ndarray:
+        rows = shuffle.read(number * c.rows_a_round, c.rows_a_round)
+        # Narrow values travel as they are, since the host is slow to widen them.
+        is_narrow = rows.itemsize < 4 and not np.isfinite(sample.scaling.high).any()
+        return rows if is_narrow else sample.scaling.rows(rows)
+
+    return Feed(ReadAhead(in_this_context(read)))
+
+
+@kept
+@device_stage
+def train_on_feed(c: Learning, sample: Sample, fed: jax.Array) -> Process[Fit[Params]]:
+    def batch(numbers: jax.Array) -> jax.Array:
+        rows = fed[numbers]
+        if fed.dtype.itemsize >= 4:
+            return rows
+        return (rows.astype(float) - sample.scaling.offset) / sample.scaling.scale
+
+    return learning.learn_from_feed(c, jnp.asarray(sample.rows), batch)
+
+
+@kept
+@device_stage
+def train_on_sample(c: Learning, sample: Sample) -> Process[Fit[Params]]:
+    learner, rows = c.learner.build(), jnp.asarray(sample.rows)
+
+    def with_best_gain(fit: Fit[Params]) -> Fit[Params]:
+        some = rows[:_STARTING_ROWS]
+        rebuilt = learner.decode(fit.params, learner.encode(fit.params, some))
+        gain = jnp.sum(rebuilt * some) / (jnp.sum(rebuilt**2) + 1e-30)
+        decoder = {name: gain * part for name, part in decoder_of(fit.params).items()}
+        return fit._replace(params=fit.params | {"decoder": decoder})
+
+    process = learning.learn(c, rows)
+    return process if learner.decodes else process.then(with_best_gain)
+
+
+@host_stage
+def scale_held_out(_: Nothing, __: Report, rows: np.ndarray, sample: Sample) -> Sample:
+    return Sample(sample.scaling.rows(rows), sample.scaling)
+
+
+@device_stage
+def survey_units(c: Surveying, fit: Fit[Params], held_out: Sample) -> Process[Survey]:
+    rows, scale = jnp.asarray(held_out.rows), jnp.asarray(held_out.scaling.scale)
+    return once(lambda: survey(c.learner.build(), fit.params, rows, scale))
+
+
+@host_stage
+def gather(
+    _: Nothing, __: Report, sample: Sample, fit: Fit[Params], surveyed: Survey | None = None
+) -> Trained:
+    history = {name: curve for name, curve in fit.history.items() if name != "epoch"}
+    return Trained(Weights(fit.params, sample.scaling), Status(int(fit.status)), history, surveyed)
+
+
+def validation_rows(data: Dataset, tiling: Tiling) -> np.ndarray:
+    return tiling.rows(data.validation.x[: max(1, most_held(tiling.width) // tiling.count)])
+
+
+def learning_of(s: LearnSettings) -> Learning:
+    learner = learner_of(s)
+    solvers = learner.kind.solvers
+    adam = Adam.of(s) if s.solver == "adam" and "adam" in solvers else None
+    iterations = s.iterations if solvers else None
+    return Learning(
+        learner=learner, seed=s.seed * bool(s.learner != PCA), iterations=iterations, adam=adam
+    )
+
+
+def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[Fit[Params]]]:
+    config, tiling = learning_of(s), Tiling.of(data.schemas[0], s.patch_size)
+    training, width, hidden = (
+        training_rows(data, tiling, s.train_size),
+        tiling.width,
+        known(s.hidden),
+    )
+    name = f"{data.description['fingerprint']}, {s.train_size} examples, {tiling.tile}"
+    source, steps = given(name, training), config.iterations or 1
+    count = max(_STARTING_ROWS, hidden) if config.adam else 2 * most_held(width)
+    count = min(count, training.blocks.rows)
+    sampling = Sampling(rows=count, scale=known(s.scale))
+    sample = sample_rows(sampling, source, cost=Cost(100 * count * width, 12 * count * width))
+    if config.adam is None:
+        live = count if s.solver == "lbfgs" else min(count, _STARTING_ROWS)
+        memory = 4 * count * width + 12 * live * hidden + 16 * width * (width + hidden)
+        cost = Cost(6 * steps * count * width * hidden, memory / s.devices, s.devices)
+        return sample, train_on_sample(config, sample, cost=cost)
+    batch = config.adam.batch_size
+    schedule = learning.fed_schedule(steps, batch, width, hidden)
+    feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
+    # Two matrices, each with two moments, a gradient, a form in effect and a kept copy.
+    memory = 56 * width * hidden + 16 * batch * hidden
+    cost = Cost(4 * steps * batch * width * hidden, memory / s.devices, s.devices)
+    return sample, train_on_feed(config, sample, feed, cost=cost)
+
+
+def plan(s: LearnSettings, data: Dataset) -> Task[Trained]:
+    sample, fit = training_tasks(s, data)
+    if not len(data.validation):
+        return gather(Nothing(), sample, fit)
+    tiling = Tiling.of(data.schemas[0], s.patch_size)
+    rows = validation_rows(data, tiling)
+    name = f"{data.description['fingerprint']}, validation, {tiling.tile}"
+    held_out = scale_held_out(Nothing(), given(name, rows), sample)
+    size = tiling.width * known(s.hidden)
+    cost = Cost(4 * len(rows) * size, 4 * rows.size + 16 * size)
+    surveyed = survey_units(Surveying(learner=learner_of(s)), fit, held_out, cost=cost)
+    return gather(Nothing(), sample, fit, surveyed)

@@ -1,0 +1,67 @@
+"""Settings of the `learn` study."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Self
+
+from sae_jax.models.learners import LEARNERS
+from sae_jax.models.sparse_coder import REVIVAL, TIED
+from sae_jax.settings import Settings, setting
+
+PCA = "pca"
+SHARED = ("active", "tied", "revival", "l1")
+"""Learners declare these too, with defaults that suit the patches of `features`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnSettings(Settings):
+    steps = {
+        "Task": "seed train_size",
+        "Rows": "patch_size scale",
+        "Dictionary": "learner hidden active tied revival l1",
+        "Training": "solver iterations batch_size learning_rate devices",
+    }
+
+    patch_size: int | None = setting(
+        None, "Side of an image's patches; auto is 8, or all of a small image.", at_least=1
+    )
+    scale: str | None = setting(
+        None,
+        "One scale for all columns, or one each; auto is columns for a table in mixed units.",
+        choices=("shared", "columns"),
+    )
+
+    learner: str = setting("topk_ae", "What learns the dictionary.", choices=(PCA,), among=LEARNERS)
+    hidden: int | None = setting(
+        None, "Number of units; auto is 8 an input, or fewer if rows are few.", at_least=1
+    )
+    active: int | None = setting(
+        None,
+        "The L0 to aim at; auto is 32, or an eighth of the inputs if less.",
+        traced=True,
+        at_least=1,
+    )
+    tied: bool | None = setting(None, f"{TIED} Auto is false.")
+    revival: float | None = setting(None, f"{REVIVAL} Auto is 0.25.", traced=True, at_least=0)
+    l1: float | None = setting(
+        None, "Weight of l1_ae's penalty; auto steers it to `active`.", traced=True, at_least=0
+    )
+
+    solver: str | None = setting(
+        None, "Auto is adam, which alone streams its rows.", choices=("adam", "lbfgs")
+    )
+    iterations: int | None = setting(
+        None, "Adam steps; auto is one pass over the rows, and at least 1,000.", at_least=1
+    )
+    batch_size: int | None = setting(
+        None, "Rows in one step; auto is 1,024, or less if rows are few.", at_least=2
+    )
+    learning_rate: float | None = setting(
+        None, "Adam's rate; auto suits the learner and the steps.", traced=True, above=0
+    )
+    devices: int = setting(1, "Devices that each trial is divided among.", at_least=1)
+
+    @classmethod
+    def of(cls, values: Mapping[str, object]) -> Self:
+        others = super().of({name: value for name, value in values.items() if name not in SHARED})
+        return dataclasses.replace(others, **{name: values.get(name) for name in SHARED})  # type: ignore[arg-type]

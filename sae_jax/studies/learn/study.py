@@ -1,0 +1,120 @@
+"""The `learn` study: a sparse dictionary of unlabelled rows, judged on held-out ones."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from sae_jax.data import Dataset, Inputs, Schema, Source
+from sae_jax.engine.tasks import Task
+from sae_jax.errors import UsageError, flag
+from sae_jax.optimize.process import recorded
+from sae_jax.reporting import exhibits
+from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.reporting.results import Results
+from sae_jax.settings import known
+from sae_jax.storage.trees import Tree, named
+from sae_jax.studies.learn import figures, loading, plan, resolve, saelens
+from sae_jax.studies.learn.coder import Coder, Weights, learner_of
+from sae_jax.studies.learn.plan import Trained
+from sae_jax.studies.learn.presets import PRESETS
+from sae_jax.studies.learn.rows import Tiling
+from sae_jax.studies.learn.scores import UnexplainedVariance, description_bits
+from sae_jax.studies.learn.settings import PCA, LearnSettings
+from sae_jax.studies.study import Adopted, HeldOut, Outcome, Predictor, Scored, Study
+
+_DENSE = 0.1
+"""A unit that more than this share of rows use is dense."""
+_FEWEST_FIRINGS = 5
+
+
+def _coder(s: LearnSettings, weights: Weights, schema: Schema) -> Coder:
+    return Coder(learner_of(s), weights, Tiling.of(schema, s.patch_size), schema.shape)
+
+
+class Learn(Study[LearnSettings, Trained]):
+    name = "learn"
+    settings = LearnSettings
+    presets = PRESETS
+    metric = UnexplainedVariance()
+    sizes = ("hidden", "batch_size")
+    task = ("train_size", "patch_size")
+    phases = {"learn_seconds": ("sample_rows", "feed_rows", "train_on_feed", "train_on_sample")}
+
+    def load(self, source: Source, test_folds: int | None) -> Dataset:
+        if test_folds not in (None, 1):
+            raise UsageError(f"learn holds its test rows out once. Omit {flag('test_folds')}.")
+        data = loading.load(source)
+        if min(len(data.validation), len(data.test)) < 2:
+            raise UsageError(
+                f"{data.description['source']} has too few rows to measure a variance on those "
+                "that are held out. Give more."
+            )
+        return data
+
+    def inputs(self, source: Source, schema: Schema) -> Inputs:
+        return loading.inputs(source, schema)
+
+    def resolve(self, s: LearnSettings, data: Dataset) -> LearnSettings:
+        return resolve.resolve(s, data)
+
+    def baselines(
+        self, given: LearnSettings, resolved: LearnSettings
+    ) -> Mapping[str, LearnSettings]:
+        same = {name: getattr(resolved, name) for name in (*self.task, "scale", "active")}
+        return {PCA: LearnSettings.of({"learner": PCA, **same})}
+
+    def plan(self, s: LearnSettings, data: Dataset) -> Task[Trained]:
+        return plan.plan(s, data)
+
+    def restore(self, s: LearnSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
+        return _coder(s, named(Weights, weights), schemas[0])
+
+    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
+        coder = cast(Coder, predictor)
+        rows, shape = coder.tiling.rows(data.test.x), (len(data.test), coder.tiling.count, -1)
+        fvu = float(known(result.survey).fvu)
+        outputs, truth = coder.rebuilt(rows).reshape(shape), rows.reshape(shape)
+        return Scored(fvu if np.isfinite(fvu) else None, outputs, truth)
+
+    def describe(
+        self, s: LearnSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+    ) -> Outcome:
+        found, coder = known(result.survey), _coder(s, result.weights, data.schemas[0])
+        density, tiling = np.asarray(found.density, np.float64), coder.tiling
+        hidden, rows = len(density), len(plan.validation_rows(data, tiling))
+        l0, dead, dense = round(density.sum(), 3), np.sum(density == 0), np.sum(density > _DENSE)
+        bits = description_bits(float(found.fvu), l0, hidden, tiling.width)
+        columns = {"l0": l0, "dead_units": dead, "dense_units": dense, "val_bits": bits}
+        findings = [
+            f"On {rows:,} validation rows, a row uses {l0:.3g} of the {hidden:,} units; {dead:,} "
+            f"are dead, and {dense:,} fire on more than a tenth of the rows."
+        ]
+        if dead and rows * l0 < _FEWEST_FIRINGS * hidden:
+            findings.append("With so few validation rows, a rare unit may only look dead.")
+        shown = {
+            "density": figures.density_histogram(density),
+            "units": figures.units_table(found, data, tiling),
+            **dict(figures.pictures(found, coder.dictionary, data, tiling)),
+        }
+        if history := recorded(result.history):
+            shown["cost"] = exhibits.losses("The learner's cost", history)
+        errors = self.metric.tally(held_out.outputs, held_out.truth)[:, 0]
+        return Outcome(columns, {"learner": history}, {"squared_error": errors}, shown, findings)
+
+    def compare(self, results: Results) -> Mapping[str, Exhibit]:
+        made = {
+            "frontier": figures.frontier(results),
+            "agreement": figures.agreement_table(results),
+        }
+        return {name: exhibit for name, exhibit in made.items() if exhibit}
+
+    def export(self, s: LearnSettings, predictor: Predictor) -> Mapping[str, bytes]:
+        return saelens.export(s, cast(Coder, predictor))
+
+    def adopt(self, folder: Path) -> Adopted | None:
+        return saelens.adopt(folder)
+
+
+STUDY = Learn()

@@ -1,0 +1,31 @@
+"""The settings that every study of a `Learner` resolves alike."""
+
+from typing import TypeVar
+
+from sae_jax.errors import UsageError, flag
+from sae_jax.models.learner import Learner
+from sae_jax.models.learning import solvers_of
+from sae_jax.settings import Settings
+from sae_jax.settings.spec import declared
+
+S = TypeVar("S", bound=Settings)
+
+
+def with_solver(s: S, kind: type[Learner], *, full_batch: bool) -> S:
+    """`solver` filled in, and `iterations` for any but Adam.
+
+    A learner that prefers L-BFGS gets it where a `full_batch` is cheap.
+    """
+    solvers = solvers_of(kind)
+    if "lloyd" in solvers or not solvers:
+        return s.fill(iterations=10 if solvers else None)
+    s = s.fill(solver=solvers[0] if full_batch or "adam" not in solvers else "adam")
+    values = s.values
+    if values["solver"] not in solvers:
+        raise UsageError(
+            f"{s.named('learner')} cannot be trained by {values['solver']}. "
+            f"Use {flag('solver')}={solvers[0]}."
+        )
+    if "active" in declared(kind) and float(str(values["active"])) > float(str(values["hidden"])):
+        raise UsageError(f"{s.named('active')} is more than {s.named('hidden')}.")
+    return s.fill(iterations=400) if values["solver"] == "lbfgs" else s
