@@ -70,7 +70,12 @@ def _spread(
     function: Callable[..., R], layout: Layout, batched: tuple[bool, ...]
 ) -> Callable[..., R]:
     if layout.shares > 1:
-        return jax.sharding.use_abstract_mesh(layout.mesh().abstract_mesh)(function)
+
+        def divided(*arguments: object) -> R:
+            with jax.sharding.use_abstract_mesh(layout.mesh().abstract_mesh):
+                return function(*arguments)
+
+        return divided
     if layout.width == 1:
         return function
     mapped = jax.vmap(

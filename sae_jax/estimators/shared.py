@@ -50,7 +50,7 @@ class LearnerParameters:
     rho: Scalar = sparse_ae.LEARNER.rho
     beta: Scalar = sparse_ae.LEARNER.beta
     weight_decay: Scalar = sparse_ae.LEARNER.weight_decay
-    l1: Scalar = l1_ae.LEARNER.l1
+    l1: float | None = l1_ae.LEARNER.l1
     corruption: Scalar = denoising_ae.LEARNER.corruption
     active: int = topk_ae.LEARNER.active
     solver: str | None = Features.solver

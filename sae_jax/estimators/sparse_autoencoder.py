@@ -1,85 +1,87 @@
 """A sparse code for the rows of any matrix."""
 
-from typing import Self
+import os
+from typing import Self, cast
 
-import jax
 import numpy as np
 import numpy.typing as npt
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from sae_jax.data import from_arrays
-from sae_jax.engine.scheduler import compute
-from sae_jax.engine.tasks import Cost, device_stage, given
+from sae_jax.data import Dataset, ImageSchema, Source, from_arrays
 from sae_jax.errors import UsageError
 from sae_jax.estimators.base import Transformer, parameters
 from sae_jax.estimators.inputs import FLOATS, first_examples, new_examples
 from sae_jax.estimators.shared import LearnerParameters
 from sae_jax.models import learning
-from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import Learner
 from sae_jax.models.learners import LEARNERS
-from sae_jax.ops.batches import in_batches
-from sae_jax.ops.scaling import fit_scaling
-from sae_jax.optimize.process import Fit, Process, Status, recorded
-from sae_jax.settings import Chosen
-from sae_jax.studies.features.filters import learning_of
-from sae_jax.studies.features.resolve import resolve_learner
-from sae_jax.studies.features.settings import FeaturesSettings as Settings
+from sae_jax.ops.compiler import compile_program
+from sae_jax.optimize.process import recorded
+from sae_jax.settings import known
+from sae_jax.studies import runner
+from sae_jax.studies.learn.coder import Coder
+from sae_jax.studies.learn.plan import learning_of
+from sae_jax.studies.learn.rows import training_size
+from sae_jax.studies.learn.settings import LearnSettings as Settings
+from sae_jax.studies.learn.study import STUDY
+from sae_jax.studies.learner_settings import with_solver
 
-
-@device_stage
-def learn_code(
-    c: learning.Learning, rows: jax.Array
-) -> Process[tuple[Fit[Params], learning.Measures]]:
-    return learning.learn(c, rows).then(lambda fit: (fit, learning.measure(c, fit.params, rows)))
-
-
-def _encode(model: tuple[Chosen[Learner], Params], rows: jax.Array) -> jax.Array:
-    return model[0].build().encode(model[1], rows)
-
-
-def _decode(model: tuple[Chosen[Learner], Params], codes: jax.Array) -> jax.Array:
-    return model[0].build().decode(model[1], codes)
+_measure = compile_program(learning.measure)
 
 
 @parameters
 class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
-    """A learner of the `features` study, on rows in place of patches.
+    """The `learn` study's autoencoders, on a matrix or on the path of shards too large for one.
 
-    It scales each column itself, and `inverse_transform` gives the data's own units back. The
-    `learner` must have a decoder. After `fit`, `params_` acts on `scaling_.rows(X)`, `history_`
-    has the cost by step, and `measures_` the final cost, dead units and so on.
+    It scales each column itself, and `inverse_transform` gives the data's own units back. For a
+    network's activations, pass `scale="shared"`. The `learner` must have a decoder.
+
+    After `fit`, `dictionary_` has the directions in the data's units, `params_` acts on
+    `scaling_.rows(X)`, `history_` has the cost by step, and `measures_` the final cost, dead units
+    and so on. `model_.export(folder)` writes what SAELens loads.
     """
 
     _settings_class = Settings
+    scale: str | None = "columns"
+    tied: bool | None = Settings.tied
+    revival: float | None = Settings.revival
+    devices: int = Settings.devices
 
-    def fit(self, X: npt.ArrayLike, y: object = None) -> Self:
-        x = first_examples(self, X, dtype=FLOATS, ensure_min_samples=2)
-        data = from_arrays(x, None, paired=False, validation=False)
-        s = self._settings(patches=len(data.train))
-        if s.learner not in (
-            decoding := [name for name in LEARNERS.names if LEARNERS[name].decodes]
-        ):
+    def _data(self, X: npt.ArrayLike | os.PathLike[str]) -> Dataset:
+        if not isinstance(X, str | os.PathLike):
+            x = first_examples(self, X, dtype=FLOATS, ensure_min_samples=2)
+            return from_arrays(x, None, paired=False, validation=False)
+        data = STUDY.load(Source(os.fspath(X)), None)
+        if isinstance(data.schemas[0], ImageSchema):
+            raise UsageError(f'{X} holds images. Use PatchFeatures, or sae_jax.run("learn", ...).')
+        vars(self).pop("feature_names_in_", None)
+        self.n_features_in_ = data.validation.x.shape[1]
+        return data
+
+    def fit(self, X: npt.ArrayLike | os.PathLike[str], y: object = None) -> Self:
+        s, decoding = self._settings(), [name for name in LEARNERS.names if LEARNERS[name].decodes]
+        if s.learner not in decoding:
             raise UsageError(f"learner={s.learner} has no decoder. Use {', '.join(decoding)}.")
-        s, scaling = resolve_learner(s), fit_scaling(data.train.x)
-        rows, config = scaling.rows(data.train.x), learning_of(s)
-        cost = Cost(1, rows.nbytes + 12 * len(rows) * s.hidden)
-        fit, measures = compute(learn_code(config, given("rows", rows), cost=cost))
-        self._accept(s, Status(int(fit.status)))
-        self.scaling_, self.params_, self.history_ = scaling, fit.params, recorded(fit.history)
-        self.measures_ = {name: value.item() for name, value in measures._asdict().items()}
-        self._schema, self._learner, self._n_features_out = (
-            data.schemas[0],
-            config.learner,
-            s.hidden,
+        data = self._data(X)
+        s = with_solver(s, LEARNERS[s.learner], rows=training_size(data))
+        model, result = runner.fit(STUDY, s, data)
+        self._accept(model.settings, result.status)
+        self.model_, self.dictionary_, self.history_ = (
+            model,
+            model.dictionary,
+            recorded(result.history),
         )
+        self.params_, self.scaling_ = result.weights
+        rows = self.scaling_.rows((data.train or data.validation).x[: learning.MEASURED_ROWS])
+        measures = _measure(learning_of(self.settings_), self.params_, rows)
+        self.measures_ = {name: value.item() for name, value in measures._asdict().items()}
+        self._n_features_out = known(self.settings_.hidden)
         return self
 
     def transform(self, X: npt.ArrayLike) -> np.ndarray:
         """The codes, (n, hidden)."""
-        x, model = new_examples(self, X, dtype=FLOATS), (self._learner, self.params_)
-        return in_batches(_encode, model, self._schema.convert(x), prepare=self.scaling_.rows)
+        x = new_examples(self, X, dtype=FLOATS)
+        return self.model_.features(x)
 
     def inverse_transform(self, X: npt.ArrayLike) -> np.ndarray:
         """The rows that these codes stand for."""
@@ -87,4 +89,11 @@ class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
         codes, hidden = check_array(X, dtype=FLOATS), self.settings_.hidden
         if codes.shape[1] != hidden:
             raise UsageError(f"Codes have {hidden} columns, but X has {codes.shape[1]}.")
-        return self.scaling_.restore(in_batches(_decode, (self._learner, self.params_), codes))
+        return cast(Coder, self.model_.predictor).decoded(codes)
+
+    def score(self, X: npt.ArrayLike, y: object = None) -> float:
+        """The share of the variance that the reconstruction explains: 1 - FVU."""
+        x = new_examples(self, X, dtype=FLOATS)
+        rows = self.model_.schema().convert(x)
+        rebuilt = cast(Coder, self.model_.predictor).rebuilt(rows)
+        return 1 - known(STUDY.metric.score(rebuilt[:, None], rows[:, None]))

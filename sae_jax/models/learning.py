@@ -26,7 +26,7 @@ from sae_jax.optimize.process import (
 )
 from sae_jax.settings import Chosen, Config, Scalar, known, traced
 
-_MEASURED_ROWS = 50_000
+MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
 _SHORT_MEMORY = (0.7, 0.95)
 """Adam's betas. A unit's rows change as it turns, so its old gradients soon mislead."""
@@ -151,7 +151,7 @@ def measure(config: Learning, params: Params, x: jax.Array) -> Measures:
     A unit is active on a row above a tenth of the code's typical peak, and dead if its largest
     value stays under a hundredth of that peak.
     """
-    learner, x = config.learner.build(), x[:_MEASURED_ROWS]
+    learner, x = config.learner.build(), x[:MEASURED_ROWS]
     peak = jnp.abs(learner.encode(params, x[:1000])).max(axis=1).mean()
 
     def part(block: jax.Array, fresh: jax.Array) -> dict[str, jax.Array]:

@@ -9,17 +9,19 @@ from sae_jax.settings import Settings
 from sae_jax.settings.spec import declared
 
 S = TypeVar("S", bound=Settings)
+_FULL_BATCH_ACTIVATIONS = 2e7
 
 
-def with_solver(s: S, kind: type[Learner], *, full_batch: bool) -> S:
+def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
     """`solver` filled in, and `iterations` for any but Adam.
 
-    A learner that prefers L-BFGS gets it where a `full_batch` is cheap.
+    A learner that prefers L-BFGS gets it where a full batch of `rows` is cheap.
     """
     solvers = solvers_of(kind)
     if "lloyd" in solvers or not solvers:
         return s.fill(iterations=10 if solvers else None)
-    s = s.fill(solver=solvers[0] if full_batch or "adam" not in solvers else "adam")
+    is_small = rows * float(str(s.values["hidden"])) <= _FULL_BATCH_ACTIVATIONS
+    s = s.fill(solver=solvers[0] if is_small or "adam" not in solvers else "adam")
     values = s.values
     if values["solver"] not in solvers:
         raise UsageError(

@@ -13,7 +13,6 @@ from sae_jax.studies import holdout
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.learner_settings import with_solver
 
-_FULL_BATCH_ACTIVATIONS = 2e7
 _SAFE_EPSILON = 0.01
 """Whitening with a smaller epsilon would magnify the rounding of bfloat16."""
 
@@ -40,7 +39,7 @@ def check_classifier(s: FeaturesSettings, labels: np.ndarray) -> None:
 
 def resolve_learner(s: FeaturesSettings) -> FeaturesSettings:
     kind = LEARNERS[s.learner]
-    s = with_solver(s, kind, full_batch=s.patches * s.hidden <= _FULL_BATCH_ACTIVATIONS)
+    s = with_solver(s, kind, rows=s.patches)
     is_descent = {"adam", "lbfgs"}.intersection(kind.solvers)
     return s.fill(iterations=2000, learning_rate=kind.rate) if is_descent else s
 

@@ -1,1 +1,1 @@
-"""Sparse dictionaries of unlabelled rows."""
+"""The `learn` study."""

@@ -82,24 +82,28 @@ class Coder(Predictor):
 
     @property
     def examples_at_once(self) -> int:
-        return max(1, _CODES_AT_ONCE // (self._hidden * self.tiling.count))
+        return max(1, _CODES_AT_ONCE // (self._hidden * self.tiling.tiles))
 
     @property
     def dictionary(self) -> np.ndarray:
-        return np.float32(decoder_of(self.weights.params)["kernel"] * self.weights.scaling.scale)
+        directions = decoder_of(self.weights.params)["kernel"]
+        return np.asarray(directions * self.weights.scaling.scale, directions.dtype)
 
     def encode(self, x: jax.Array, view: int) -> jax.Array:
         codes = _encode(self._coding, self.weights.scaling.traced(self.tiling.rows(x)))
-        return codes.reshape(len(x), self._hidden * self.tiling.count)
+        return codes.reshape(len(x), self._hidden * self.tiling.tiles)
 
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
         scale = self.weights.scaling.rows
         codes = in_batches(_encode, self._coding, self.tiling.rows(x), prepare=scale)
-        return codes.reshape(len(x), self._hidden * self.tiling.count)
+        return codes.reshape(len(x), self._hidden * self.tiling.tiles)
 
     def outputs(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
-        rows = self._restored(in_batches(_decode, self._coding, features.reshape(-1, self._hidden)))
+        rows = self.decoded(features.reshape(-1, self._hidden))
         return self.tiling.examples(rows).reshape(len(features), *self.shape)
+
+    def decoded(self, codes: np.ndarray) -> np.ndarray:
+        return self._restored(in_batches(_decode, self._coding, codes))
 
     def rebuilt(self, rows: np.ndarray) -> np.ndarray:
         """Rows in the data's units, through their codes, of which only a batch is held at once."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import numpy.typing as npt
 
 from sae_jax.data import Dataset, ImageSchema
 from sae_jax.models.autoencoder import decoder_of
@@ -34,10 +35,10 @@ def density_histogram(density: np.ndarray) -> Exhibit:
 
 def _row_names(data: Dataset, tiling: Tiling, rows: np.ndarray) -> np.ndarray:
     wanted, back = np.unique(rows, return_inverse=True)
-    examples, tiles = np.divmod(wanted, tiling.count)
+    examples, tiles = np.divmod(wanted, tiling.tiles)
     ids = data.validation.ids[examples]
     names = data.shards.names(ids) if isinstance(data, Streamed) else [str(name) for name in ids]
-    if tiling.count > 1:
+    if tiling.tiles > 1:
         corners = np.stack(np.divmod(tiles, tiling.grid[1]), axis=1) * tiling.tile[:2]
         names = [f"{name} at {y},{x}" for name, (y, x) in zip(names, corners, strict=True)]
     return np.array([name[:_LONGEST_EXAMPLE] for name in names], object)[back.reshape(rows.shape)]
@@ -100,7 +101,7 @@ def _seed_agreement(results: Results, setting: Setting) -> float:
 
 def agreement_table(results: Results) -> Exhibit | None:
     repeated: Sequence[Setting] = [setting for setting in results.settings if len(setting.good) > 1]
-    columns = {
+    columns: dict[str, npt.ArrayLike] = {
         "trial": [results.label(setting) for setting in repeated],
         "seeds": [len(setting.good) for setting in repeated],
         "mean_cosine": [_seed_agreement(results, setting) for setting in repeated],

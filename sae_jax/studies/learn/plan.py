@@ -127,7 +127,7 @@ def gather(
 
 
 def validation_rows(data: Dataset, tiling: Tiling) -> np.ndarray:
-    return tiling.rows(data.validation.x[: max(1, most_held(tiling.width) // tiling.count)])
+    return tiling.rows(data.validation.x[: max(1, most_held(tiling.width) // tiling.tiles)])
 
 
 def learning_of(s: LearnSettings) -> Learning:

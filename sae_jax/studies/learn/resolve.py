@@ -64,13 +64,13 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     if s.learner == PCA:
         return s
     kind = LEARNERS[s.learner]
-    s = with_solver(s, kind, full_batch=False)
+    s = with_solver(s, kind, rows=np.inf)
     if s.solver != "adam" or "adam" not in kind.solvers:
         return s
     s = s.fill(batch_size=int(np.clip(rows // 8, 16, 1024)))
     s = s.replace(batch_size=max(2, min(known(s.batch_size), rows)))
     one_pass = rows // known(s.batch_size)
-    most = _MOST_PATCH_STEPS if tiling.count > 1 else one_pass
+    most = _MOST_PATCH_STEPS if tiling.tiles > 1 else one_pass
     s = s.fill(iterations=max(_FEWEST_STEPS, min(one_pass, most)))
     calm = min(1, _TUNED_STEPS / known(s.iterations)) ** 0.5
     return s.fill(learning_rate=float(f"{kind.rate * calm:.2g}"))

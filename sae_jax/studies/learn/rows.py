@@ -38,12 +38,12 @@ class Tiling(NamedTuple):
         return -(-self.example[0] // self.tile[0]), -(-self.example[1] // self.tile[1])
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return math.prod(self.grid)
 
     def rows(self, x: Array) -> Array:
-        """(examples * count, width)."""
-        if self.count == 1:
+        """(examples * tiles, width)."""
+        if self.tiles == 1:
             return x.reshape(len(x), self.width)
         (down, across), (height, width, channels) = self.grid, self.tile
         x = x[:, np.arange(down * height).clip(max=self.example[0] - 1)]

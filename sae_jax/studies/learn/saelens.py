@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
 import numpy as np
@@ -9,7 +10,7 @@ import safetensors.numpy
 
 from sae_jax.data import TableSchema
 from sae_jax.errors import UsageError
-from sae_jax.models.autoencoder import decoder_of
+from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner, is_affine
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.sparse_coder import Thresholded
@@ -98,12 +99,14 @@ def adopt(folder: Path) -> Adopted | None:
         return None
     config = files.read_json(folder / CONFIG)
     with blaming(folder / WEIGHTS):
-        found = {n: np.float32(t) for n, t in safetensors.numpy.load_file(folder / WEIGHTS).items()}
+        found = {
+            n: t.astype("f4") for n, t in safetensors.numpy.load_file(folder / WEIGHTS).items()
+        }
     try:
         if not isinstance(config, dict):
             raise ValueError(f"{CONFIG} holds no settings")
         architecture, k = _architecture(config, set(found))
-        inputs, hidden = found.get("W_enc", np.empty((1, 1))).shape
+        inputs, hidden = (found[name].size if name in found else 0 for name in ("b_dec", "b_enc"))
         shapes = {"W_enc": (inputs, hidden), "W_dec": (hidden, inputs), "b_dec": (inputs,)}
         shapes |= dict.fromkeys(["b_enc", *["threshold"] * (architecture == "jumprelu")], (hidden,))
         for name, shape in shapes.items():
@@ -124,5 +127,5 @@ def adopt(folder: Path) -> Adopted | None:
     }
     values = {"learner": _LEARNERS[architecture], "hidden": hidden, "active": k or 1}
     settings = LearnSettings.of(values | {"tied": False, "revival": 0.0, "scale": "shared"})
-    weights = Weights(params, Scaling(np.float64(offset), np.array(1.0)))
+    weights = Weights(cast(Params, params), Scaling(offset.astype("f8"), np.array(1.0)))
     return Adopted(settings, weights, (TableSchema.numbered(inputs),))

@@ -73,7 +73,7 @@ class Learn(Study[LearnSettings, Trained]):
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
         coder = cast(Coder, predictor)
-        rows, shape = coder.tiling.rows(data.test.x), (len(data.test), coder.tiling.count, -1)
+        rows, shape = coder.tiling.rows(data.test.x), (len(data.test), coder.tiling.tiles, -1)
         fvu = float(known(result.survey).fvu)
         outputs, truth = coder.rebuilt(rows).reshape(shape), rows.reshape(shape)
         return Scored(fvu if np.isfinite(fvu) else None, outputs, truth)

@@ -1,0 +1,94 @@
+"""Each sparse learner's step against its equation, written densely in NumPy."""
+
+import jax
+import numpy as np
+import pytest
+
+from sae_jax.models.learners import learner_named
+from sae_jax.ops.random import keys
+
+ROWS, HIDDEN, ACTIVE = 40, 48, 6
+KEY = keys(0)[0]
+
+
+@pytest.fixture
+def x(rng):
+    return rng.normal(size=(ROWS, 10)).astype(np.float32)
+
+
+def started(name, x, **settings):
+    learner = learner_named(name, HIDDEN, {"active": ACTIVE, "tied": False, **settings}).build()
+    params = jax.jit(lambda x: learner.constrain(learner.init(KEY, x)))(x)
+    return learner, jax.tree.map(np.array, params)
+
+
+def drive(params, x):
+    return x @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+
+
+def error(params, codes, x):
+    rebuilt = codes @ params["decoder"]["kernel"][: codes.shape[1]] + params["decoder"]["bias"]
+    return pytest.approx(np.sum((rebuilt - x) ** 2) / (2 * len(x)), rel=1e-4)
+
+
+def step(learner, params, x):
+    return jax.jit(learner.step)(params, learner.start(params), KEY, x)
+
+
+def test_topk_keeps_the_largest_of_each_row(x):
+    learner, params = started("topk_ae", x)
+    z = drive(params, x)
+    codes = z * (z >= np.sort(z)[:, -ACTIVE, None])
+    assert step(learner, params, x)[0]["reconstruction"] == error(params, codes, x)
+    np.testing.assert_allclose(learner.encode(params, x), codes, atol=1e-5)
+    np.testing.assert_allclose(np.linalg.norm(params["decoder"]["kernel"], axis=1), 1, rtol=1e-5)
+
+
+def test_matryoshka_keeps_the_largest_of_the_batch_and_scores_each_prefix(x):
+    learner, params = started("matryoshka_ae", x, prefixes=(0.25, 0.5))
+    z = drive(params, x)
+    codes = z * (z >= np.sort(z, axis=None)[-ACTIVE * ROWS])
+    terms, state = step(learner, params, x)
+    for name, size in (("reconstruction", HIDDEN), ("first_12", 12), ("first_24", 24)):
+        assert terms[name] == error(params, codes[:, :size], x)
+    # Its threshold, after one batch, must give that batch the same codes.
+    found = learner.encode(learner.finish(params, state), x)
+    assert np.sum(np.abs(found - codes) > 1e-4) <= 1
+
+
+def test_jumprelu_has_the_straight_through_gradient_of_the_paper(x):
+    learner, params = started("jumprelu_ae", x)
+    params["encoder"]["threshold"] *= 0.9
+    z, threshold, decoder = drive(params, x), params["encoder"]["threshold"], params["decoder"]
+    codes, width = z * (z > threshold), 0.4 * threshold.mean()
+    excess = np.sum(codes > 0) / ROWS - ACTIVE
+    terms, _ = step(learner, params, x)
+    assert terms["reconstruction"] == error(params, codes, x)
+    assert terms["sparsity"] == pytest.approx(8 * threshold[0] ** 2 * excess**2 / ACTIVE, rel=1e-3)
+
+    by_code = (codes @ decoder["kernel"] + decoder["bias"] - x) @ decoder["kernel"].T
+    by_gate = (z * by_code + 16 * threshold[0] ** 2 * excess / ACTIVE) / ROWS
+    expected = -np.sum(by_gate * (np.abs(z - threshold) < width / 2), axis=0) / width
+    found = jax.jit(jax.grad(lambda p: sum(learner.loss(p, KEY, x).values())))(params)
+    np.testing.assert_allclose(found["encoder"]["threshold"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("shift", "direction"), [(0.5, 1), (-0.5, -1)])
+def test_an_automatic_l1_rises_while_codes_are_too_dense(x, shift, direction):
+    learner, params = started("l1_ae", x, l1=None)
+    before = learner.start(params)
+    params["encoder"]["bias"] += shift
+    codes = np.maximum(drive(params, x), 0)
+    terms, after = jax.jit(learner.step)(params, before, KEY, x)
+    assert terms["reconstruction"] == error(params, codes, x)
+    assert terms["sparsity"] == pytest.approx(before["l1"] * codes.sum() / ROWS, rel=1e-4)
+    assert np.sign(after["l1"] - before["l1"]) == direction
+
+
+def test_revival_moves_the_dead_units_and_no_others(x):
+    learner, params = started("topk_ae", x, revival=1.0)
+    params["encoder"]["bias"][:3] = -100
+    state = {"silence": np.where(np.arange(HIDDEN) < 3, 1e6, 0).astype(np.float32)}
+    gradient = jax.jit(jax.grad(lambda p: learner.step(p, state, KEY, x)[0]["revival"]))(params)
+    moved = np.abs(gradient["encoder"]["kernel"]).sum(axis=0) > 0
+    np.testing.assert_array_equal(moved, np.arange(HIDDEN) < 3)
