@@ -36,7 +36,7 @@ def train_sparsify(
     steps: int,
     batch_size: int,
     rate: float,
-    optimizer: str,
+    optimizer: str = "adam",
     bfloat16: bool = False,
 ) -> Rebuild:
     """Its trainer needs a language model, so this is that trainer's step around its coder."""

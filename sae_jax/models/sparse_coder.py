@@ -42,8 +42,9 @@ class SparseCoder(Learner):
     Untied, the filters are g (D + E), with E starting at zero and a fixed gain g. A filter thus
     follows its direction as that turns, and only has to learn how the two should differ.
 
-    Revival adds revival * mean(|relu(x W + b)_dead D_dead - r|^2) / 2 for the detached residual r
-    (Gao et al., "Scaling and evaluating sparse autoencoders", 2024), for some dead units each step.
+    Dead units learn from the detached residual r, as in Gao et al., "Scaling and evaluating sparse
+    autoencoders" (2024). Here each row goes to the dead unit j with the largest z = x W + b, at a
+    cost of revival * ((z_j - |r|)^2 + ||r| D_j - r|^2) / 2. That lifts the unit until it competes.
     """
 
     active: int = setting(5, "Units to use for each row.", traced=True, at_least=1)
@@ -105,10 +106,13 @@ class SparseCoder(Learner):
         )
         x, residual = x[:_REVIVING_ROWS], jax.lax.stop_gradient(x - rebuilt)[:_REVIVING_ROWS]
         filters, bias = params["encoder"]["kernel"].T[units], params["encoder"]["bias"][units]
-        # A bias that shuts a unit off must not shut off its gradient too.
-        codes = jax.nn.relu(x @ filters.T + bias - jax.lax.stop_gradient(bias)) * dead[units]
-        fitted = codes @ decoder_of(params)["kernel"][units]
-        return {"revival": self.revival * squared_error(fitted, residual)}, {"silence": silence}
+        drives = x @ filters.T + bias
+        ranked = jnp.where(dead[units], drives, -jnp.inf)
+        won = dead[units] & (ranked == ranked.max(axis=1, keepdims=True))
+        size = jnp.linalg.norm(residual, axis=1, keepdims=True)
+        overlaps = residual @ decoder_of(params)["kernel"][units].T
+        gaps = (drives - size) ** 2 / 2 + size * (size - overlaps)
+        return {"revival": self.revival * jnp.sum(won * gaps) / len(x)}, {"silence": silence}
 
 
 @dataclasses.dataclass(frozen=True)

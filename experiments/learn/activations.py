@@ -1,8 +1,7 @@
 """Take a Hugging Face model's activations for `sae-jax learn`, and judge what was learnt.
 
-    python -m experiments.activations --model=openai-community/gpt2 --data=valid.txt --out=gpt2
-    python -m experiments.activations --model=facebook/dinov2-small --data=cifar10 --out=dino
-    python -m experiments.activations --model=openai-community/gpt2 --data=test.txt --judge=RUN
+    python -m experiments.learn.activations --model=MODEL --data=DATA --out=FOLDER
+    python -m experiments.learn.activations --model=MODEL --data=TEXT --judge=RUN
 
 `--out` writes Parquet shards of the residual stream after `--layer` blocks, one row a token.
 `--judge` puts a trained model's reconstruction in that stream's place, and prints the share of

@@ -1,0 +1,79 @@
+"""`learn` beside sparsify and SAELens, on shards that experiments.learn.activations.py wrote."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import sae_lens
+import torch
+
+from experiments.benchmarks import dictionary_peers as peers
+from experiments.benchmarks.harness import Data, Row, cold, timed
+from experiments.benchmarks.peers import DEVICE
+from sae_jax.data import Source
+from sae_jax.engine.scheduler import compute
+from sae_jax.ops.compiler import bfloat16_is_faster
+from sae_jax.ops.scaling import shared_scaling
+from sae_jax.studies.learn.coder import Weights
+from sae_jax.studies.learn.loading import Streamed
+from sae_jax.studies.learn.plan import training_tasks
+from sae_jax.studies.learn.study import STUDY
+
+HIDDEN, ACTIVE, BATCH, STEPS = 4096, 32, 1024, 500
+
+
+class Tuned(NamedTuple):
+    """All chosen on validation rows; docs/learn.md lists what was tried."""
+
+    sparsify_rate: float
+    saelens_rate: float
+    our_steps: int
+    """The fewest with which our defaults reach sparsify's FVU."""
+
+
+TUNED = {"gpt2": Tuned(0.003, 0.002, 270), "dinov2": Tuned(0.005, 0.005, 310)}
+
+
+def ours(data: Streamed, steps: int) -> tuple[float, float]:
+    """Seconds and test FVU. The time counts compiling, and reading the shards."""
+    sizes = {"hidden": HIDDEN, "active": ACTIVE, "batch_size": BATCH, "iterations": steps}
+    s = STUDY.resolve(STUDY.settings.of(sizes), data)
+    sample, training = training_tasks(s, data)
+    seconds, fit = cold(lambda: compute(training))
+    weights = Weights(fit.params, compute(sample).scaling)._asdict()
+    coder = STUDY.restore(s, weights | {"scaling": weights["scaling"]._asdict()}, data.schemas)
+    return seconds, STUDY.metric.score(coder.rebuilt(data.test.x)[:, None], data.test.x[:, None])
+
+
+def in_memory(data: Streamed) -> list[torch.Tensor]:
+    """Training and test rows for the peers, centred and scaled beforehand."""
+    rows = data.shards.take(data.training.numbers()).astype(np.float32)
+    scaling = shared_scaling(rows)
+    return [torch.from_numpy(scaling.rows(x)).to(DEVICE) for x in (rows, data.test.x)]
+
+
+def dictionaries(data: Data) -> Iterator[Row]:
+    for name, tuned in TUNED.items():
+        if not (data.folder and (data.folder / name).exists()):
+            print(f"(no activations in {name}: left out)")
+            continue
+        streamed = STUDY.load(Source(str(data.folder / name)), None)
+        rows, test = in_memory(streamed)
+        config = sae_lens.TopKTrainingSAEConfig(
+            d_in=rows.shape[1], d_sae=HIDDEN, k=ACTIVE, use_sparse_activations=DEVICE == "cpu"
+        )
+        trainers = {
+            "sparsify": functools.partial(
+                peers.train_sparsify, hidden=HIDDEN, active=ACTIVE, rate=tuned.sparsify_rate
+            ),
+            "SAELens": functools.partial(peers.train_saelens, config=config, rate=tuned.saelens_rate),
+        }
+        mine = {steps: ours(streamed, steps) for steps in (tuned.our_steps, STEPS)}
+        for peer, train in trainers.items():
+            sizes = {"steps": STEPS, "batch_size": BATCH, "bfloat16": bfloat16_is_faster()}
+            theirs, rebuild = timed(functools.partial(train, rows, **sizes))
+            fvu = peers.unexplained(rebuild, test)
+            for steps, (seconds, own) in mine.items():
+                work = f"TopK on {name}, {steps} steps against {STEPS}"
+                yield Row(work, seconds, peer, theirs, f"FVU {own:.4f} against {fvu:.4f}")
