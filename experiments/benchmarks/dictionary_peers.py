@@ -37,9 +37,13 @@ def train_sparsify(
     batch_size: int,
     rate: float,
     optimizer: str = "adam",
+    decay: float = 0.2,
     bfloat16: bool = False,
 ) -> Rebuild:
-    """Its trainer needs a language model, so this is that trainer's step around its coder."""
+    """Its trainer needs a language model, so this is that trainer's step around its coder.
+
+    Adam's rate falls to zero over the last `decay` of the steps.
+    """
     torch.manual_seed(0)
     config = sparsify.SparseCoderConfig(num_latents=hidden, k=active)
     coder = sparsify.SparseCoder(rows.shape[1], config, rows.device)
@@ -47,7 +51,7 @@ def train_sparsify(
     if optimizer == "adam":
         solver = torch.optim.Adam(coder.parameters(), rate, fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            solver, lambda step: min((step + 1) / (0.02 * steps), 1, 5 * (1 - step / steps))
+            solver, lambda step: min((step + 1) / (0.02 * steps), 1, (1 - step / steps) / decay)
         )
     else:
         solver = ScheduleFreeWrapper(SignSGD(coder.parameters(), rate), momentum=0.95)

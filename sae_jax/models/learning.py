@@ -28,7 +28,7 @@ from sae_jax.settings import Chosen, Config, Scalar, known, traced
 
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
-_SHORT_MEMORY = (0.7, 0.95)
+_SHORT_MEMORY = (0.6, 0.9)
 """Adam's betas. A unit's rows change as it turns, so its old gradients soon mislead."""
 
 

@@ -12,7 +12,7 @@ from sae_jax.models.dictionary import tied_unit_init, unit_length, with_unit_fil
 from sae_jax.models.learner import Learner, State, drive, unitwise
 from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import is_off
-from sae_jax.ops.sparse_codes import Sparse, as_drive, combine, cut_for, largest, unit_sums
+from sae_jax.ops.sparse_codes import Sparse, in_halves, as_drive, combine, cut_for, largest, unit_sums
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting
 
@@ -26,7 +26,7 @@ _CORRECTION_PACE = 0.33
 """How fast a filter leaves its direction, compared with how fast that turns."""
 FIRST_ROWS = 256
 _REVIVED_UNITS, _REVIVING_ROWS = 64, 256
-_PATIENCE = 100
+_PATIENCE = 80
 """A unit is dead after a silence in which an average unit would have fired this often."""
 _FEWEST_SLOTS = 64
 _MOST_SHARES = 4
@@ -49,7 +49,7 @@ class SparseCoder(Learner):
 
     active: int = setting(5, "Units to use for each row.", traced=True, at_least=1)
     tied: bool = setting(False, TIED)
-    revival: Scalar = setting(0.25, REVIVAL, traced=True, at_least=0)
+    revival: Scalar = setting(0.2, REVIVAL, traced=True, at_least=0)
     rate = 0.01
     shrinks: ClassVar[bool] = False
     """Whether the bias alone keeps units silent."""
@@ -132,7 +132,7 @@ class Selector(SparseCoder):
 
     def strongest(self, params: Params, x: jax.Array, times: int = 1) -> Sparse:
         """Each row's largest positive pre-activations, `times * active` of them at most."""
-        chosen = largest(drive(params, x), times * self.room, times * self.active)
+        chosen = in_halves(lambda x: largest(drive(params, x), times * self.room, times * self.active), x)
         filters, bias = params["encoder"]["kernel"].T, params["encoder"]["bias"]
         return chosen._replace(values=as_drive(chosen, x, filters, bias))
 

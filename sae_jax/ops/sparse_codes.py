@@ -5,8 +5,9 @@ follow the sparsity. An accelerator would ask the host at every turn, so it take
 """
 
 import math
+import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ from sae_jax.ops.compiler import on_cpu
 _TILE = 8
 """Rows, and slots."""
 _BISECTIONS = 24
+_FEWEST_HALVED = 512
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Sparse(NamedTuple):
@@ -41,6 +45,16 @@ class Sparse(NamedTuple):
 def _in_loops() -> bool:
     # Where one trial is divided among devices, each turn of a loop would pass messages.
     return on_cpu() and not jax.sharding.get_abstract_mesh().auto_axes
+
+
+def in_halves(function: Callable[[T], R], rows: T) -> R:
+    """`function(rows)`. XLA runs one loop on one core, but two loops side by side."""
+    count = len(jax.tree.leaves(rows)[0])
+    if count < _FEWEST_HALVED or not _in_loops():
+        return function(rows)
+    halves = slice(count // 2), slice(count // 2, None)
+    results = [function(jax.tree.map(operator.itemgetter(half), rows)) for half in halves]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
 
 
 def _grouped(scores: jax.Array, size: int) -> jax.Array:
@@ -198,19 +212,20 @@ def unit_sums(codes: Sparse, hidden: int) -> jax.Array:
 @jax.custom_vjp
 def combine(codes: Sparse, directions: jax.Array) -> jax.Array:
     """`codes.dense(hidden) @ directions`."""
-    return _weighted_sum(codes, directions)
+    return in_halves(lambda half: _weighted_sum(half, directions), codes)
 
 
 def _combine_backward(
     saved: tuple[Sparse, jax.Array], cotangent: jax.Array
 ) -> tuple[Sparse, jax.Array]:
     codes, directions = saved
-    slopes = jnp.where(codes.live, _overlaps(codes, directions, cotangent), 0)
+    overlaps = in_halves(lambda half: _overlaps(half[0], directions, half[1]), (codes, cotangent))
+    slopes = jnp.where(codes.live, overlaps, 0)
     by_direction = _transposed_product(codes, cotangent, len(directions))
     return Sparse(slopes, None, None), by_direction  # type: ignore[arg-type]
 
 
-combine.defvjp(lambda *given: (_weighted_sum(*given), given), _combine_backward)
+combine.defvjp(lambda *given: (combine(*given), given), _combine_backward)
 
 
 @jax.custom_vjp

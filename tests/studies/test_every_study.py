@@ -10,7 +10,7 @@ from sae_jax.data import Source
 from sae_jax.engine.programs import Layout, arguments, program_for
 from sae_jax.engine.tasks import walk
 from sae_jax.ops import compiler
-from sae_jax.studies import jobs, study_named
+from sae_jax.studies import SUMMARIES, jobs, study_named
 from sae_jax.studies.runs import trials_of
 
 ONE_STEP = "--epochs=1 --batch_size=2000 --optimizer=sgd --schedule=constant --learning_rate=0.1"
@@ -91,7 +91,7 @@ def test_a_saved_model_repeats_its_run(run, execute, study, digits, save, tmp_pa
     assert np.abs(gradient).max() > 0
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", SUMMARIES)
 def test_every_preset_fits_its_data(name, rng):
     study, shape = study_named(name), (32, 32, 3) if name == "features" else (28, 28)
     x = np.zeros((26_000 if name == "features" else 2000, *shape), np.uint8)

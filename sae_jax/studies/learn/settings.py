@@ -42,7 +42,7 @@ class LearnSettings(Settings):
         at_least=1,
     )
     tied: bool | None = setting(None, f"{TIED} Auto is false.")
-    revival: float | None = setting(None, f"{REVIVAL} Auto is 0.25.", traced=True, at_least=0)
+    revival: float | None = setting(None, f"{REVIVAL} Auto is 0.2.", traced=True, at_least=0)
     l1: float | None = setting(
         None, "Weight of l1_ae's penalty; auto steers it to `active`.", traced=True, at_least=0
     )
