@@ -67,7 +67,9 @@ def dictionaries(data: Data) -> Iterator[Row]:
             "sparsify": functools.partial(
                 peers.train_sparsify, hidden=HIDDEN, active=ACTIVE, rate=tuned.sparsify_rate
             ),
-            "SAELens": functools.partial(peers.train_saelens, config=config, rate=tuned.saelens_rate),
+            "SAELens": functools.partial(
+                peers.train_saelens, config=config, rate=tuned.saelens_rate
+            ),
         }
         mine = {steps: ours(streamed, steps) for steps in (tuned.our_steps, STEPS)}
         for peer, train in trainers.items():

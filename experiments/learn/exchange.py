@@ -36,7 +36,15 @@ def main(scratch: Path) -> bool:
     x = np.float32(5 + 3 * (rng.random((20_000, 64)) < 0.06) @ rng.normal(size=(64, 32)))
     sizes, checks = {"hidden": 96, "active": 4, "iterations": 200, "batch_size": 128}, []
     for learner in LEARNERS:
-        run = sae_jax.run("learn", x, learner=learner, out=scratch / learner, baseline=False, report=False, **sizes)
+        run = sae_jax.run(
+            "learn",
+            x,
+            learner=learner,
+            out=scratch / learner,
+            baseline=False,
+            report=False,
+            **sizes,
+        )
         run.model.export(folder := scratch / f"{learner} exported")
         checks.append(agree(f"export of {learner}", run.model, folder, x[:500]))
     for config in PEERS:

@@ -19,7 +19,12 @@ def main(scratch: Path) -> None:
     for number in range(SHARDS):
         np.save(scratch / "shards" / f"{number:02}.npy", rows + rng.random(INPUTS, "f4"))
     started = time.monotonic()
-    flags = [f"--data={scratch / 'shards'}", f"--out={scratch / 'run'}", "--hidden=256", "--active=8"]
+    flags = [
+        f"--data={scratch / 'shards'}",
+        f"--out={scratch / 'run'}",
+        "--hidden=256",
+        "--active=8",
+    ]
     subprocess.run([sys.executable, "-m", "sae_jax", "learn", *flags], check=True)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     size, seconds = SHARDS * rows.nbytes, time.monotonic() - started

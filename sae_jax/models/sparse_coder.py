@@ -12,7 +12,15 @@ from sae_jax.models.dictionary import tied_unit_init, unit_length, with_unit_fil
 from sae_jax.models.learner import Learner, State, drive, unitwise
 from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import is_off
-from sae_jax.ops.sparse_codes import Sparse, in_halves, as_drive, combine, cut_for, largest, unit_sums
+from sae_jax.ops.sparse_codes import (
+    Sparse,
+    in_halves,
+    as_drive,
+    combine,
+    cut_for,
+    largest,
+    unit_sums,
+)
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting
 
@@ -132,7 +140,9 @@ class Selector(SparseCoder):
 
     def strongest(self, params: Params, x: jax.Array, times: int = 1) -> Sparse:
         """Each row's largest positive pre-activations, `times * active` of them at most."""
-        chosen = in_halves(lambda x: largest(drive(params, x), times * self.room, times * self.active), x)
+        chosen = in_halves(
+            lambda x: largest(drive(params, x), times * self.room, times * self.active), x
+        )
         filters, bias = params["encoder"]["kernel"].T, params["encoder"]["bias"]
         return chosen._replace(values=as_drive(chosen, x, filters, bias))
 

@@ -19,6 +19,12 @@ from sae_jax.streaming.rows import Matrix, Numbers
 
 _PIECE_VALUES = 2**22
 _NAMING_COLUMNS = ("text", "id", "ids")
+_SPLIT_FOLDERS = {
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+}
 _READ_ERRORS = (
     OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, pa.ArrowException,
     safetensors.SafetensorError,
@@ -80,6 +86,9 @@ class ShardRows:
         for path in files:
             with blaming(path):
                 found = FORMATS[path.suffix.lower()](path, column, spill)
+            top, *below = path.relative_to(self._root).parts
+            if below and (split := _SPLIT_FOLDERS.get(top.lower())):
+                found = [shard._replace(split=split) for shard in found]
             self.shards += [shard for shard in found if shard.rows]
         self._extents = [(s.path, extent) for s in self.shards for extent in s.extents]
         if not self._extents or not self._extents[0][1].width:

@@ -58,7 +58,7 @@ def _draw(part: Part, wanted: int, spare: int) -> tuple[Part, Part]:
     sizes = np.bincount(group, part.blocks.lengths)
     if len(sizes) <= spare:
         raise UsageError(
-            "There are too few rows, sequences or groups to hold some out: it takes at least 3."
+            "There are too few training rows, sequences or groups to hold some out. Give more."
         )
     order = np.random.default_rng(len(sizes)).permutation(len(sizes))
     count = min(np.searchsorted(sizes[order].cumsum(), wanted) + 1, len(sizes) - spare)

@@ -132,3 +132,11 @@ def test_given_test_rows_are_the_test_split(tmp_path):
     parts = split(rows, None, 99)
     np.testing.assert_array_equal(rows.take(parts["test"].blocks.numbers()), X[50:])
     assert (parts["train"].blocks.rows, parts["validation"].blocks.rows) == (45, 5)
+
+
+def test_a_folder_named_test_is_the_test_split(tmp_path):
+    for name, x in (("train", X[:50]), ("test", X[50:])):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "0.npy", x)
+    rows = opened(tmp_path)
+    np.testing.assert_array_equal(rows.take(split(rows, None, 99)["test"].blocks.numbers()), X[50:])

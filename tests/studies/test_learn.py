@@ -159,7 +159,10 @@ def test_a_run_that_loses_a_shard_resumes_to_the_same_weights(shards, run, tmp_p
 
 @pytest.mark.parametrize("learner", ["jumprelu_ae", "matryoshka_ae", "l1_ae"])
 def test_each_learner_meets_its_l0_and_exports_its_codes(shards, tmp_path, learner):
-    run = sae_jax.run("learn", shards, learner=learner, out=tmp_path / "run", **SMALL, **QUIET)
+    given = SMALL | {"data": shards, "learner": learner, "out": tmp_path / "run"}
+    flags = [f"--{name}={value}" for name, value in given.items()]
+    assert execute(["learn", "--nobaseline", "--noreport", *flags]) == 0
+    run = sae_jax.open_run(tmp_path / "run")
     assert selected(run)["l0"] == pytest.approx(3, rel=0.2)
     assert matched_cosine(run.model.dictionary, PLANTED) > 0.85
     run.model.export(tmp_path / "out")

@@ -29,5 +29,8 @@ class ClassifySettings(PretrainingSettings):
     )
     noise: float = setting(0.3, "Deviation of the ladder's noise.", traced=True, at_least=0)
     denoising: float | None = setting(
-        None, "Weight of the ladder's reconstruction error; auto is 1000, or 100 on a table.", traced=True, at_least=0
+        None,
+        "Weight of the ladder's reconstruction error; auto is 1000, or 100 on a table.",
+        traced=True,
+        at_least=0,
     )

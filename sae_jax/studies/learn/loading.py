@@ -1,6 +1,7 @@
 """The data of `learn`: shards that stay on disk, or whatever the other studies read."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from sae_jax.data import (
     read_inputs,
 )
 from sae_jax.data.forms.images import SUFFIXES as IMAGE_SUFFIXES
+from sae_jax.data.source import name_of
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.random import host_generator
 from sae_jax.streaming import splits
@@ -45,21 +47,29 @@ def most_held(width: int) -> int:
     return max(_FEWEST_HELD, _HELD_VALUES // width)
 
 
-def _shards(source: Source) -> ShardRows | None:
-    if not isinstance(source.data, str | Path):
-        return None
-    path = Path(source.data).expanduser()
-    if not (files := shard_files(path) if path.exists() else []):
-        return None
-    if path.is_dir():
-        if any(file.name.lower().endswith(IMAGE_SUFFIXES) for file in path.rglob("*")):
-            return None
-    else:
+def _files_to_stream(path: Path) -> list[Path]:
+    """None, if the readers of `data` are the ones for this path."""
+    if not path.exists() or not (files := shard_files(path)):
+        return []
+    if not path.is_dir():
         with blaming(path):
-            if not needs_streaming(path):
-                return None
+            return files if needs_streaming(path) else []
+    # A run that was stored among the shards holds arrays and figures of its own.
+    runs = [file.parent for file in path.rglob("config.json") if file.with_name("stages").is_dir()]
+    images = (file for file in path.rglob("*") if file.name.lower().endswith(IMAGE_SUFFIXES))
+    files, pictures = (
+        [file for file in found if not any(map(file.is_relative_to, runs))]
+        for found in (files, images)
+    )
+    return files if len(pictures) <= len(files) else []
+
+
+def _shards(source: Source) -> ShardRows | None:
+    is_path = isinstance(source.data, str | os.PathLike)
+    if not (is_path and (files := _files_to_stream(Path(name_of(source.data)).expanduser()))):
+        return None
     for field in dataclasses.fields(source):
-        if field.name not in _READ_FOR_SHARDS and getattr(source, field.name) != field.default:
+        if field.name not in _READ_FOR_SHARDS and getattr(source, field.name) not in (None, (), []):
             raise UsageError(f"{flag(field.name)} does not apply to shards such as {files[0]}.")
     if len(source.columns) > 1:
         raise UsageError(f"For shards, {flag('columns')} names the one that holds the rows.")
@@ -91,7 +101,7 @@ def _streamed(source: Source, shards: ShardRows) -> Streamed:
             "them with the shape (n, height, width, 1)."
         )
     description = Description(
-        source=str(source.data),
+        source=name_of(source.data),
         fingerprint=splits.fingerprint(fingerprint, parts),
         order="shuffled across all shards",
         sizes={"train": training.rows, "validation": len(validation), "test": len(test)},
