@@ -1,5 +1,6 @@
 """Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
 
+import functools
 import math
 import re
 import unicodedata
@@ -20,8 +21,11 @@ def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
+_UNIT = r"(?!st$|nd$|rd$|th$|[eE][-+]?\d)(?:°|[^\W\d])[^\s\d,;|]{0,7}[23]?"  # Not 3rd, nor 1e3.
+_MEASUREMENT = re.compile(rf"([-+]?\d[\d.,]*+)\s?({_UNIT})")
 
 
+@functools.lru_cache(4096)  # The search for the header asks about each cell many times.
 def parse(cell: str, decimal: str) -> float:
     """The cell's value with this decimal mark: NaN for a gap, and infinity for anything else."""
     cell = unicodedata.normalize("NFKC", cell).translate(_CURRENCY).strip()
@@ -37,9 +41,20 @@ def parse(cell: str, decimal: str) -> float:
     return value if sign in ("", "+") else -value
 
 
+def split_unit(cell: str) -> tuple[str, str]:
+    """`5 kg` as its number and its unit. Any other cell has no unit."""
+    match = _MEASUREMENT.fullmatch(cell.strip())
+    return (match[1], match[2]) if match else (cell, "")
+
+
 def marks_of(cell: str) -> list[str]:
     """The decimal marks with which the cell is a number."""
     return [mark for mark in MARKS if math.isfinite(parse(cell, mark))]
+
+
+def has_number(cell: str) -> bool:
+    """Whether the cell is a number, with or without a unit."""
+    return bool(marks_of(split_unit(cell)[0]))
 
 
 def is_word(cell: str) -> bool:
