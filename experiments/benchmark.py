@@ -1,6 +1,7 @@
 """Time sae-jax beside its peers: python -m experiments.benchmark --data_dir=DIR [--only=A,B].
 
-DIR holds cifar-10-batches-bin and mnist. Run it alone on the machine, with the `bench` extra.
+DIR holds cifar-10-batches-bin and mnist, and the activations gpt2 and dinov2 (see docs/learn.md).
+Run it alone on the machine, with the `bench` extra.
 """
 
 import sys
@@ -11,6 +12,7 @@ from absl import app, flags
 
 from experiments.benchmarks import (
     commands,
+    dictionaries,
     estimators,
     features,
     learners,
@@ -32,6 +34,7 @@ GROUPS = {
         networks.deep_cca,
         scans.scans,
         learners.learners,
+        dictionaries.dictionaries,
         estimators.scikit_learn,
         readers.readers,
         commands.commands,

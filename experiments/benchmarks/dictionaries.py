@@ -15,6 +15,7 @@ from sae_jax.data import Source
 from sae_jax.engine.scheduler import compute
 from sae_jax.ops.compiler import bfloat16_is_faster
 from sae_jax.ops.scaling import shared_scaling
+from sae_jax.storage import trees
 from sae_jax.studies.learn.coder import Weights
 from sae_jax.studies.learn.loading import Streamed
 from sae_jax.studies.learn.plan import training_tasks
@@ -41,8 +42,8 @@ def ours(data: Streamed, steps: int) -> tuple[float, float]:
     s = STUDY.resolve(STUDY.settings.of(sizes), data)
     sample, training = training_tasks(s, data)
     seconds, fit = cold(lambda: compute(training))
-    weights = Weights(fit.params, compute(sample).scaling)._asdict()
-    coder = STUDY.restore(s, weights | {"scaling": weights["scaling"]._asdict()}, data.schemas)
+    weights = trees.plain(Weights(fit.params, compute(sample).scaling))
+    coder = STUDY.restore(s, weights, data.schemas)
     return seconds, STUDY.metric.score(coder.rebuilt(data.test.x)[:, None], data.test.x[:, None])
 
 

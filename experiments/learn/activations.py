@@ -21,7 +21,7 @@ import transformers
 from absl import app, flags
 
 import sae_jax
-from sae_jax.data import Source, load_labelled
+from sae_jax.data import Source, load_unlabelled
 
 _MODEL = flags.DEFINE_string("model", None, "A causal language model, or a vision transformer.")
 _DATA = flags.DEFINE_string("data", None, "A text file, or images as `--data` takes them.")
@@ -100,7 +100,7 @@ def text_tables(name: str, path: Path) -> Iterator[pa.Table]:
 def image_tables(name: str, source: str) -> Iterator[pa.Table]:
     model = transformers.AutoModel.from_pretrained(name).eval()
     count = _TOKENS.value // (IMAGE_SIDE // model.config.patch_size) ** 2
-    images = load_labelled(Source(source), validation=False).train.x[:count]
+    images = load_unlabelled(Source(source), validation=False).train.x[:count]
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
     pixels = ((torch.tensor(images) / 255 - mean) / deviation).permute(0, 3, 1, 2)
     for number, batch in enumerate(pixels.split(_SEQUENCES_A_BATCH)):

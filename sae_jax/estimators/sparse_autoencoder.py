@@ -3,6 +3,7 @@
 import os
 from typing import Self, cast
 
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from sklearn.utils import check_array
@@ -54,7 +55,7 @@ class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
         data = STUDY.load(Source(os.fspath(X)), None)
         if isinstance(data.schemas[0], ImageSchema):
             raise UsageError(f'{X} holds images. Use PatchFeatures, or sae_jax.run("learn", ...).')
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         self.n_features_in_ = data.validation.x.shape[1]
         return data
 
@@ -73,7 +74,7 @@ class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
         )
         self.params_, self.scaling_ = result.weights
         rows = self.scaling_.rows((data.train or data.validation).x[: learning.MEASURED_ROWS])
-        measures = _measure(learning_of(self.settings_), self.params_, rows)
+        measures = _measure(learning_of(self.settings_), self.params_, jnp.asarray(rows))
         self.measures_ = {name: value.item() for name, value in measures._asdict().items()}
         self._n_features_out = known(self.settings_.hidden)
         return self

@@ -14,10 +14,10 @@ from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.sparse_codes import (
     Sparse,
-    in_halves,
     as_drive,
     combine,
     cut_for,
+    in_halves,
     largest,
     unit_sums,
 )
@@ -109,9 +109,9 @@ class SparseCoder(Learner):
             return {}, {"silence": state["silence"]}
         silence = jnp.where(usage > 0, 0, state["silence"] + len(x))
         dead = silence > _PATIENCE * self.hidden / self.active
-        _, units = jax.lax.top_k(
-            dead + jax.random.uniform(key, dead.shape), min(_REVIVED_UNITS, self.hidden)
-        )
+        # A new draw at each step, or a few hopeless units would keep all the places.
+        claims = dead + jax.random.uniform(key, dead.shape)
+        _, units = jax.lax.top_k(claims, min(_REVIVED_UNITS, self.hidden))
         x, residual = x[:_REVIVING_ROWS], jax.lax.stop_gradient(x - rebuilt)[:_REVIVING_ROWS]
         filters, bias = params["encoder"]["kernel"].T[units], params["encoder"]["bias"][units]
         drives = x @ filters.T + bias

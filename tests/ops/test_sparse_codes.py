@@ -11,6 +11,7 @@ from sae_jax.ops import sparse_codes
 @pytest.fixture(params=[True, False], ids=["cpu", "accelerator"], autouse=True)
 def form(request, monkeypatch):
     monkeypatch.setattr(sparse_codes, "on_cpu", lambda: request.param)
+    monkeypatch.setattr(sparse_codes, "_FEWEST_HALVED", 16)
 
 
 def top(scores, count):
@@ -28,7 +29,7 @@ def test_the_largest_are_those_of_a_full_sort(rng, hidden, slots):
 
 def test_values_and_gradients_are_those_of_dense_codes(rng):
     shapes = (19, 7), (50, 7), (50,), (50, 7)
-    x, filters, bias, directions = given = [jnp.float32(rng.normal(size=s)) for s in shapes]
+    x, filters, bias, _ = given = [jnp.float32(rng.normal(size=s)) for s in shapes]
     kept = top(np.asarray(x @ filters.T + bias), 11) & (np.arange(50) % 3 > 0)
 
     def sparse(x, filters, bias, directions):

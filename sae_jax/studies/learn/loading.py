@@ -48,7 +48,7 @@ def most_held(width: int) -> int:
 
 
 def _files_to_stream(path: Path) -> list[Path]:
-    """None, if the readers of `data` are the ones for this path."""
+    """Empty, if the readers of `data` are the ones for this path."""
     if not path.exists() or not (files := shard_files(path)):
         return []
     if not path.is_dir():
