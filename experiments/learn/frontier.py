@@ -15,7 +15,7 @@ from sae_jax.studies.learn.study import STUDY
 
 SIZES = {"hidden": 1024, "batch_size": 256, "iterations": 600, "report": False}
 ACTIVE = 32
-KL_SCAN = {"rho": [0.01, 0.03], "beta": [3, 30]}
+KL_SCAN = {"rho": [0.003, 0.01, 0.03], "beta": [1, 3, 30]}
 
 
 def cut_fvu(model: sae_jax.Model, usual: np.ndarray, x: np.ndarray) -> float:

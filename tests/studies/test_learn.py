@@ -241,14 +241,14 @@ def program_for(task, layout, varying):
     return program._replace(advance=advance)
 
 chunks.program_for = program_for
-sae_jax.run("learn", sys.argv[1], out=sys.argv[2], devices=4, baseline=False, report=False,
+sae_jax.run("learn", sys.argv[1], out=sys.argv[2], devices=2, baseline=False, report=False,
             hidden=64, active=3, batch_size=128, iterations=600)
-assert shapes == {(16, 32)}, shapes
+assert shapes == {(32, 32)}, shapes
 """
 
 
 def test_one_trial_is_divided_among_devices(shards, run, tmp_path):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", _DIVIDED, shards, tmp_path], env=environment, check=True)
     divided = sae_jax.open_run(tmp_path)
     assert selected(divided)["val_fvu"] == pytest.approx(selected(run)["val_fvu"], rel=0.1)

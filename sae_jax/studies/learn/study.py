@@ -88,7 +88,7 @@ class Learn(Study[LearnSettings, Trained]):
         bits = description_bits(float(found.fvu), l0, hidden, tiling.width)
         columns = {"l0": l0, "dead_units": dead, "dense_units": dense, "val_bits": bits}
         findings = [
-            f"On {rows:,} validation rows, a row uses {l0:.3g} of the {hidden:,} units; {dead:,} "
+            f"On {rows:,} validation rows, a row uses {l0:,.1f} of the {hidden:,} units; {dead:,} "
             f"are dead, and {dense:,} fire on more than a tenth of the rows."
         ]
         if dead and rows * l0 < _FEWEST_FIRINGS * hidden:
