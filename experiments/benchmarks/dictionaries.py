@@ -33,7 +33,7 @@ class Tuned(NamedTuple):
     """The fewest with which our defaults reach sparsify's FVU."""
 
 
-TUNED = {"gpt2": Tuned(0.003, 0.002, 270), "dinov2": Tuned(0.005, 0.005, 310)}
+TUNED = {"gpt2": Tuned(0.003, 0.004, 290), "dinov2": Tuned(0.005, 0.005, 325)}
 
 
 def ours(data: Streamed, steps: int) -> tuple[float, float]:
