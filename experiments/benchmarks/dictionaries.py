@@ -25,12 +25,13 @@ HIDDEN, ACTIVE, BATCH, STEPS = 4096, 32, 1024, 500
 
 
 class Tuned(NamedTuple):
-    """All chosen on validation rows; docs/learn.md lists what was tried."""
+    """From validation rows; docs/learn.md lists what was tried."""
 
     sparsify_rate: float
     saelens_rate: float
+    """Not tuned: it is the slower peer at any rate."""
     our_steps: int
-    """The fewest with which our defaults reach sparsify's FVU."""
+    """About as many as our defaults need to reach sparsify's FVU."""
 
 
 TUNED = {"gpt2": Tuned(0.003, 0.004, 290), "dinov2": Tuned(0.005, 0.005, 325)}

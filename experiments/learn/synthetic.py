@@ -30,7 +30,7 @@ PEERS = {
         0.003,
     ),
 }
-"""Each with its best learning rate."""
+"""Each with the better of two learning rates."""
 
 
 def generator() -> synthetic.SyntheticModel:
