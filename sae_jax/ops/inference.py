@@ -13,6 +13,8 @@ CONFIDENCE = 0.95
 _FOLD_INFLATION = 2.0
 """Of a variance under cross-validation. Each of two rows helps to predict the other, so where
 there is no signal their errors agree, and the pooled score varies up to twice as much."""
+_PERMUTED_INFLATION = 1.5
+"""The same for a permuted correlation, which simulations put well short of that bound."""
 _PERMUTATIONS, _PERMUTED_VALUES = (199, 4999), 10**8
 _BLOCK_VALUES = 2**17
 
@@ -96,7 +98,7 @@ def correlation_p_values(
             a[:, None], b[starts[partners] + place[:, None] % sizes[partners]]
         )
     if cross_validated:
-        null *= _FOLD_INFLATION**0.5
+        null *= _PERMUTED_INFLATION**0.5
     weakest_first = np.argsort(observed)
     largest = np.maximum.accumulate(null[:, weakest_first], axis=1)
     chances = (1 + np.sum(largest >= observed[weakest_first] - 1e-6, axis=0)) / (1 + len(null))
