@@ -55,16 +55,23 @@ def test_a_folder_of_other_files_is_left_alone(run, tmp_path, name):
     assert [path.name for path in (tmp_path / "run").iterdir()] == [name]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("study", ["features", "classify", "correlate", "map"])
-def test_runs_of_every_format_open(execute, tmp_path, study, version, open_run):
-    stored = open_run(shutil.copytree(STORED / f"format_{version}" / study, tmp_path / study))
+@pytest.mark.parametrize(
+    "folder", sorted(STORED.glob("format_*/*")), ids=lambda p: f"{p.parent.name}-{p.name}"
+)
+def test_runs_of_every_format_open(execute, tmp_path, folder, open_run):
+    study = folder.name
+    stored = open_run(shutil.copytree(folder, tmp_path / study))
     rows = stored.rows
     assert execute(f"report {stored.path}") == 0
     assert stored.rows == rows
     assert sae_jax.open_run(stored.path).results[0]["seconds"] == float(rows[0]["seconds"])
     model, x = sae_jax.load(stored.path), study_named(study).load(Source(), 1).test.x
-    if model.predicts:
+    if study == "learn":
+        errors = (model.predict(x) - x / 255) ** 2
+        assert errors.sum() == pytest.approx(
+            stored.predictions(name="squared_error").sum(), rel=1e-3
+        )
+    elif model.predicts:
         np.testing.assert_allclose(model.predict(x), stored.predictions(), atol=1e-4)
     else:
         np.testing.assert_allclose(

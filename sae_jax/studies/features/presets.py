@@ -51,7 +51,7 @@ PRESETS = {
     ),
     "fast": Preset(
         "Autoencoder filters with a soft threshold, soon",
-        "79.8% on CIFAR-10",
+        "80.1% on CIFAR-10",
         "2 min",
         _IMPROVED | {"hidden": 400, "patches": 200_000, "iterations": 1000},
     ),
