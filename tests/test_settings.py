@@ -10,7 +10,7 @@ from sae_jax.studies.classify.settings import ClassifySettings
 from sae_jax.studies.runs import trials_of
 
 
-@pytest.mark.parametrize("study", map(study_named, SUMMARIES), ids=SUMMARIES)
+@pytest.mark.parametrize("study", [*map(study_named, SUMMARIES)], ids=SUMMARIES)
 def test_defaults_survive_the_command_line_and_json(study):
     for spec in study.settings.specs().values():
         assert spec.parse(show(spec.default)) == spec.default

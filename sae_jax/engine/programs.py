@@ -1,6 +1,7 @@
 """Compile a stage for one trial, for a vmapped chunk, or for a chunk sharded over devices."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +15,8 @@ from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
 
 TRIALS, SHARES = "trials", "shares"
+_BUILDING = threading.Lock()
+"""Or two threads could each miss the cache, and each compile a program of its own."""
 R = TypeVar("R")
 Arguments = dict[int, object]
 """The leaves of a task's config and then its inputs, by position."""
@@ -101,7 +104,8 @@ def program_for(
     off = {i for i, leaf in enumerate(leaves) if type(leaf) is float and leaf == 0} - varying
     # To find a NaN, JAX runs a program again, and that needs the state that it was given.
     donated = () if jax.debug_nans.value else (2,)
-    return _program(task.stage, structure, frozenset(off), layout, donated)
+    with _BUILDING:
+        return _program(task.stage, structure, frozenset(off), layout, donated)
 
 
 @functools.lru_cache(maxsize=64)

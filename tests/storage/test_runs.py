@@ -67,7 +67,7 @@ def test_runs_of_every_format_open(execute, tmp_path, folder, open_run):
     assert sae_jax.open_run(stored.path).results[0]["seconds"] == float(rows[0]["seconds"])
     model, x = sae_jax.load(stored.path), study_named(study).load(Source(), 1).test.x
     if study == "learn":
-        errors = (model.predict(x) - x / 255) ** 2
+        errors = (model.predict(x) - x) ** 2
         assert errors.sum() == pytest.approx(
             stored.predictions(name="squared_error").sum(), rel=1e-3
         )

@@ -35,7 +35,7 @@ PRESETS = {
     ),
     "best": Preset(
         "A deep network on warped images",
-        "MSE 0.0356 on MNIST halves",
+        "MSE 0.0353 on MNIST halves",
         "1 min",
         {
             "labelled_halves": 1000,
