@@ -10,6 +10,7 @@ import numpy as np
 from flax.typing import VariableDict
 
 from sae_jax.data import Split
+from sae_jax.engine.placement import blas_threads
 from sae_jax.engine.tasks import device_stage, host_stage, kept
 from sae_jax.models import networks
 from sae_jax.models.encoders import Network, Weights
@@ -90,7 +91,8 @@ def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> Lin
         ).sum()
 
     paths = [whole if fit is train else cca_path(fit.x, fit.y, c.components) for fit, _ in splits]
-    ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
+    with blas_threads(20 * min(*train.x.shape, train.y.shape[1]) ** 3):
+        ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
     return LinearCodes(whole(ridge), float(ridge))
 
 
