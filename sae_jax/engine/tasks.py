@@ -126,6 +126,10 @@ def given(name: str, value: R) -> Task[R]:
     return typing.cast(Task[R], _given(_Given(name=name, value=value)))
 
 
+ABSENT = given("nothing", None)
+"""Stands in for an input that a stage can do without."""
+
+
 def walk(
     tasks: Iterable[Task[object]], skip: Callable[[Task[object]], bool] = lambda _: False
 ) -> Iterator[Task[object]]:

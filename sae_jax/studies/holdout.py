@@ -23,7 +23,6 @@ _FEWEST_TO_CHOOSE = 30
 """Validation rows. With fewer, the last epoch is a better bet than any that they would choose."""
 _PADDED_ROWS = 5000
 _INNER_FOLDS = 5
-_PATIENCE = 3
 
 
 class Room(NamedTuple):
@@ -83,10 +82,7 @@ class Part(NamedTuple):
 
 
 def whole_part(s: Settings, data: Dataset) -> Part:
-    if s.train_size is not None and s.train_size > len(data.train):
-        raise UsageError(
-            f"{s.named('train_size')} is more than the {len(data.train):,} training examples."
-        )
+    check_limit("train_size", s.train_size, len(data.train), "training examples")
     name = f"{data.description['fingerprint']}, {s.train_size} and {len(data.validation)} rows"
     return Part(data.train[: s.train_size], data.validation, data.schemas, name)
 
@@ -100,14 +96,12 @@ def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, P
         held = np.isin(data.train.groups, data.folds[0].test.groups)
         known = held & (data.train.y != UNLABELLED) if data.classes else held
         choosing = dataclasses.replace(data, train=data.train[~held], validation=data.train[known])
-        first, both = whole_part(s, choosing), data.train
     else:
-        first = whole_part(s, data)
-        if limited or s.train_size is not None or not is_small(data):
-            return first, None
-        both = data.train.joined(data.validation)
-    if limited or s.train_size is not None:
+        choosing = data
+    first = whole_part(s, choosing)
+    if limited or s.train_size is not None or not is_small(data):
         return first, None
+    both = data.train if data.folds else data.train.joined(data.validation)
     whole = data.whole if isinstance(data, Fold) and data.whole else both
     labels = int(np.sum(whole.y != UNLABELLED)) if data.classes else len(whole)
     room = Room(len(whole), labels) if len(whole) <= _PADDED_ROWS else None
@@ -150,7 +144,7 @@ def choose_penalty(
     paths: Sequence[Callable[[float], M]],
     loss: Callable[[list[M]], float],
     report: Report,
-    patience: int = _PATIENCE,
+    patience: int,
 ) -> tuple[float, float]:
     """The penalty with the least held-out loss, and that loss. `paths` has one model a fold.
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema
-from sae_jax.engine.tasks import Cost, Nothing, Task, given, host_stage
+from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
 from sae_jax.models import encoders, networks
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.encoders import Network
@@ -155,7 +155,7 @@ def _network_task(
 
 def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
     first, together = parts(s, data, limited=s.labelled is not None)
-    schema, nothing = data.schemas[0], given("nothing", None)
+    schema = data.schemas[0]
     width, network = math.prod(schema.shape), network_of(s, schema.shape, len(data.classes))
     scaling, labels = scale(View(), first.task), FirstLabels.of(s, classes=len(data.classes))
 
@@ -171,13 +171,13 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
 
     def fitted(part: Part, guide: Task[object]) -> Task[object]:
         if network is None:
-            return nothing
+            return ABSENT
         known_labels = stages.labels(labels, part.task, scaling, guide)
         inputs = examples(part), known_labels, *stack
         return _network_task(s, part, network, inputs)
 
     def concluded(part: Part, fit: Task[object], chosen: Task[object]) -> Task[Trained]:
-        rows, logistic = len(labels.rows(part.train)), nothing
+        rows, logistic = len(labels.rows(part.train)), ABSENT
         if network is None or s.linear != 0:
             rank = min(rows, width)
             cost = Cost(rows * width * (6 * rank + 20_000), 12 * rows * width + 32 * rank**2)
@@ -185,6 +185,6 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
         config = Concluding(network=network, linear=s.linear if network else 1.0, labels=labels)
         return conclude(config, part.task, scaling, fit, logistic, chosen, *stack)
 
-    fit = fitted(first, nothing)
-    chosen = concluded(first, fit, nothing)
+    fit = fitted(first, ABSENT)
+    chosen = concluded(first, fit, ABSENT)
     return chosen if together is None else concluded(together, fitted(together, fit), chosen)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from sae_jax.data import Dataset, Schema
-from sae_jax.engine.tasks import Cost, Nothing, Task, given, host_stage
+from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
 from sae_jax.models.encoders import Network
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.ops import kernels
@@ -162,5 +162,5 @@ def plan(s: CorrelateSettings, data: Dataset) -> Task[Trained]:
         codes = _codes(s, part, scalings, guide)
         return codes, conclude(networks, part.task, codes, *scalings)
 
-    codes, chosen = trained(first, given("nothing", None))
+    codes, chosen = trained(first, ABSENT)
     return chosen if together is None else refitted(Nothing(), chosen, trained(together, codes)[1])

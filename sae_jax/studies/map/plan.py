@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema
-from sae_jax.engine.tasks import Cost, Nothing, Task, given, host_stage
+from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
 from sae_jax.models import encoders
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.ops.batches import Report
@@ -27,7 +27,6 @@ from sae_jax.studies.views import Pairs
 
 GAMMAS = (0.0625, 0.25, 0.5, 1.0, 4.0)
 DROPOUTS = (0.0, 0.3)
-_NOTHING = given("nothing", None)
 
 
 class Trained(NamedTuple):
@@ -192,11 +191,11 @@ def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
     # Squared error is in the target's own units, so its scale must stay straight.
     scalings = [scale(View(view=view, bend=not view), first.task) for view in (0, 1)]
     is_network = s.method not in CLOSED_FORM
-    stacks = _pretrained(s, first, scalings) if is_network and s.method != "mlp" else _NOTHING
+    stacks = _pretrained(s, first, scalings) if is_network and s.method != "mlp" else ABSENT
     shares = {} if is_network else {"linear": 0.0, "blend": 0.0}
     config = Concluding.of(s, form=form_of(s, data.schemas), **shares)
-    fit: Task[object] = _NOTHING
-    kernel: Task[object] = _NOTHING
+    fit: Task[object] = ABSENT
+    kernel: Task[object] = ABSENT
     trained = None
     for part in filter(None, (first, together)):
         pairs = views.pairs_task(part, s.labelled, scalings)
@@ -207,7 +206,7 @@ def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
             fit = regression.fit_mean(Nothing(), pairs)
         if s.method == "kernel_ridge" or config.blend != 0:
             kernel = _kernel_task(s, part, pairs, kernel)
-        ridge = _ridge_task(s, part) if s.method == "ridge" or config.linear != 0 else _NOTHING
-        inputs = fit, kernel, ridge, stacks, trained or _NOTHING
+        ridge = _ridge_task(s, part) if s.method == "ridge" or config.linear != 0 else ABSENT
+        inputs = fit, kernel, ridge, stacks, trained or ABSENT
         trained = conclude(config, part.task, *inputs, *scalings)
     return known(trained)
