@@ -4,8 +4,8 @@ from typing import TypeVar
 
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.learner import Learner
-from sae_jax.models.learning import solvers_of
-from sae_jax.settings import Settings
+from sae_jax.models.learning import Adam, Learning, solvers_of
+from sae_jax.settings import Chosen, Settings
 from sae_jax.settings.spec import declared
 
 S = TypeVar("S", bound=Settings)
@@ -31,3 +31,11 @@ def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
     if "active" in declared(kind) and float(str(values["active"])) > float(str(values["hidden"])):
         raise UsageError(f"{s.named('active')} is more than {s.named('hidden')}.")
     return s.fill(iterations=400) if values["solver"] == "lbfgs" else s
+
+
+def learning_with(s: Settings, learner: Chosen[Learner], *, seed: int) -> Learning:
+    """Leaves out the settings of any solver that `learner` does not use."""
+    solvers, values = learner.kind.solvers, s.values
+    adam = Adam.of(s) if values["solver"] == "adam" and "adam" in solvers else None
+    iterations = values["iterations"] if solvers else None
+    return Learning.of(s, learner=learner, seed=seed, iterations=iterations, adam=adam)

@@ -11,8 +11,8 @@ from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.extraction import Convolution, Extractor, Filters, to_pixels
 from sae_jax.models.learner import Learner
-from sae_jax.models.learners import LEARNERS, learner_named
-from sae_jax.models.learning import Adam, Learning, Measures
+from sae_jax.models.learners import learner_named
+from sae_jax.models.learning import Learning, Measures
 from sae_jax.models.patch_codes import PatchCode, Whitening
 from sae_jax.ops import patches as patch_ops
 from sae_jax.ops.batches import Report
@@ -23,6 +23,7 @@ from sae_jax.optimize.process import Fit, History, Process
 from sae_jax.settings import Chosen, Config, known
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.holdout import Part, View, scale
+from sae_jax.studies.learner_settings import learning_with
 
 _SHOWN_PATCHES = 100
 
@@ -94,10 +95,7 @@ def learner_of(s: FeaturesSettings) -> Chosen[Learner]:
 
 
 def learning_of(s: FeaturesSettings) -> Learning:
-    solvers = LEARNERS[s.learner].solvers
-    adam = Adam.of(s) if s.solver == "adam" and "adam" in solvers else None
-    iterations = s.iterations if solvers else None
-    return Learning(learner=learner_of(s), seed=s.seed, iterations=iterations, adam=adam)
+    return learning_with(s, learner_of(s), seed=s.seed)
 
 
 def patch_width(s: FeaturesSettings, part: Part) -> int:

@@ -11,7 +11,7 @@ from sae_jax.engine.tasks import Cost, Feed, Nothing, Task, device_stage, given,
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner
-from sae_jax.models.learning import Adam, Learning
+from sae_jax.models.learning import Learning
 from sae_jax.models.survey import Survey, survey
 from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import in_this_context
@@ -24,6 +24,7 @@ from sae_jax.studies.learn.coder import Weights, learner_of
 from sae_jax.studies.learn.loading import most_held
 from sae_jax.studies.learn.rows import Tiling, Training, training_rows
 from sae_jax.studies.learn.settings import PCA, LearnSettings
+from sae_jax.studies.learner_settings import learning_with
 
 _STARTING_ROWS = 8192
 
@@ -131,13 +132,7 @@ def validation_rows(data: Dataset, tiling: Tiling) -> np.ndarray:
 
 
 def learning_of(s: LearnSettings) -> Learning:
-    learner = learner_of(s)
-    solvers = learner.kind.solvers
-    adam = Adam.of(s) if s.solver == "adam" and "adam" in solvers else None
-    iterations = s.iterations if solvers else None
-    return Learning(
-        learner=learner, seed=s.seed * bool(s.learner != PCA), iterations=iterations, adam=adam
-    )
+    return learning_with(s, learner_of(s), seed=s.seed * bool(s.learner != PCA))
 
 
 def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[Fit[Params]]]:
