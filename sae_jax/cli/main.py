@@ -1,5 +1,7 @@
 """The `sae-jax` program. It imports JAX only once it knows the command."""
 
+import atexit
+import os
 import signal
 import sys
 import warnings
@@ -66,4 +68,14 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(execute(sys.argv[1:]))
+    status = 0
+
+    # Registered first, so that it runs after every other library has tidied up.
+    @atexit.register
+    def leave_abandoned_work() -> None:
+        """A stop may leave a thread inside BLAS or XLA, whose teardown would wait or crash."""
+        if status > 128:
+            sys.stdout.flush()
+            os._exit(status)
+
+    sys.exit(status := execute(sys.argv[1:]))

@@ -1,17 +1,22 @@
 """A progress bar on a terminal, plain lines in a log, and the request to stop."""
 
+import contextvars
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from concurrent import futures
+from typing import NoReturn, TypeVar
 
 import tqdm
 
 from sae_jax.engine.tasks import Task
+from sae_jax.ops.compiler import in_this_context
 from sae_jax.optimize.process import History
 
+R = TypeVar("R")
 _LOG_SECONDS = 30
+_GRACE_SECONDS, _POLL_SECONDS = 0.5, 0.1
 
 
 class Interrupted(Exception):
@@ -23,6 +28,7 @@ class Progress:
 
     def __init__(self, visible: bool = False, stop: threading.Event | None = None) -> None:
         self.stop = stop or threading.Event()
+        self._can_stop = stop is not None
         self.watch: Callable[[Task[object], History], None] | None = None
         """Gets each task's curves every few seconds, and at its end."""
         self._visible = visible
@@ -59,6 +65,29 @@ class Progress:
     def raise_if_stopped(self) -> None:
         if self.stop.is_set():
             raise Interrupted
+
+    def unless_stopped(self, work: Callable[[], R]) -> R:
+        """The result of `work`, which has nothing to save and may be deep in one library call.
+
+        Nothing can interrupt such a call, so it runs in a thread that a stop leaves behind.
+        """
+        if not self._can_stop:
+            return work()
+        outcome = futures.Future[R]()
+
+        @in_this_context
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=contextvars.copy_context().run, args=[attempt], daemon=True).start()
+        while not (outcome.done() or self.stop.is_set()):
+            futures.wait([outcome], _POLL_SECONDS)
+        if not futures.wait([outcome], _GRACE_SECONDS).done:
+            raise Interrupted
+        return outcome.result()
 
     def close(self) -> None:
         if self._bar is not None:

@@ -212,8 +212,10 @@ class Scheduler(Generic[R]):
         started = time.monotonic()
         inputs = [self._record(parent).result for parent in task.inputs]
         with placement.blas_threads(task.cost.flops):
-            result = task.stage.function(task.config, report, *inputs)
-        self._finish(task, jax.block_until_ready(result), time.monotonic() - started)
+            result = self._progress.unless_stopped(
+                lambda: jax.block_until_ready(task.stage.function(task.config, report, *inputs))
+            )
+        self._finish(task, result, time.monotonic() - started)
 
     def _run_chunks(self, chunks: list[Chunk]) -> None:
         parents = {p.key: p for chunk in chunks for task in chunk.tasks for p in task.inputs}
