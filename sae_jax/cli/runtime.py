@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import jax
 
-from sae_jax.storage.outputs import cache_folder
+from sae_jax.host.resources import cache_folder
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

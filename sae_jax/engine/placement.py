@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import os
-from pathlib import Path
 
 import jax
-import psutil
 import threadpoolctl
 
 from sae_jax.engine.programs import Layout
+from sae_jax.host import resources
 from sae_jax.ops.compiler import cores, devices, on_cpu
 
 _MOST_LANES = 64
@@ -18,31 +16,17 @@ _HEADROOM = 0.5
 """The share of free memory that a chunk plans to fill, since a task's estimate is rough."""
 
 
-def _host_limit() -> int:
-    """A batch job's own limit, which the machine's totals do not show."""
-    limit = psutil.virtual_memory().total
-    cgroup = Path("/sys/fs/cgroup/memory.max")
-    if cgroup.exists() and cgroup.read_text().strip().isdigit():
-        limit = min(limit, int(cgroup.read_text()))
-    per_node, per_cpu, cpus = (
-        int(os.environ.get(f"SLURM_{name}", 0))
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
-    )
-    # Slurm counts in MiB, and --mem=0 asks for the whole node.
-    return min(limit, 2**20 * (per_node or per_cpu * cpus) or limit)
-
-
 def total_memory() -> int:
     """The bytes that one device could give a task."""
     stats = devices()[0].memory_stats()
-    return stats["bytes_limit"] if stats and not on_cpu() else _host_limit()
+    return stats["bytes_limit"] if stats and not on_cpu() else resources.total_memory()
 
 
 def _free_memory() -> int:
     stats = devices()[0].memory_stats()
     if stats and not on_cpu():
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return min(psutil.virtual_memory().available, _host_limit())
+    return resources.free_memory()
 
 
 def _fitting(task_memory: float) -> int:
@@ -69,9 +53,17 @@ def side_by_side(task_memory: float, layout: Layout) -> int:
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
+def _blas_threads() -> int:
+    """As many as BLAS chose or was told, within a CPU quota, which it does not see."""
+    pools = _thread_pools().select(user_api="blas").info()
+    return min(cores(), max((pool["num_threads"] for pool in pools), default=1))
+
+
 def blas_threads(flops: float) -> contextlib.AbstractContextManager[object]:
     """On a busy machine, small NumPy products wait far longer for threads than they compute."""
-    return _thread_pools().limit(limits=1 if flops < _THREADED_FLOPS else None, user_api="blas")
+    return _thread_pools().limit(
+        limits=1 if flops < _THREADED_FLOPS else _blas_threads(), user_api="blas"
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

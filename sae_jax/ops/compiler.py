@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+
+from sae_jax.host.resources import cores as cores
 
 A = ParamSpec("A")
 R = TypeVar("R")
@@ -66,11 +67,6 @@ def devices() -> list[jax.Device]:  # type: ignore[valid-type]
 def on_cpu() -> bool:
     chosen = jax.default_device.value or jax.default_backend()
     return getattr(chosen, "platform", chosen) == "cpu"
-
-
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def bfloat16_is_faster() -> bool:

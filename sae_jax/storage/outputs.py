@@ -7,11 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sae_jax.errors import UsageError
+from sae_jax.host.resources import cache_folder
 from sae_jax.storage import files
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sae-jax"
 
 
 def _receipt(path: Path) -> Path:

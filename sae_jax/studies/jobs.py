@@ -2,20 +2,38 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from sae_jax.data import Dataset
 from sae_jax.engine import placement
 from sae_jax.engine.scheduler import Plan
-from sae_jax.engine.tasks import digest, walk
+from sae_jax.engine.tasks import Task, digest, walk
 from sae_jax.errors import UsageError, flag
+from sae_jax.host import resources
 from sae_jax.settings import Settings, Value
 from sae_jax.studies.holdout import folds_of
 from sae_jax.studies.study import AnyStudy, Trained
 
 _BASELINE_FACTOR, _CHEAP_FLOPS = 5, 2e12
 """A baseline is left out if it would cost this many times its trial, and more than this."""
+
+
+class Memory(NamedTuple):
+    """The bytes that a host stage may take, and those of a device stage."""
+
+    host: float = math.inf
+    device: float = math.inf
+
+    @classmethod
+    def here(cls) -> "Memory":
+        return cls(resources.total_memory(), placement.total_memory())
+
+    def tightest(self, plan: Plan[object]) -> tuple[Task[object], float]:
+        """The task that fills most of the memory that it runs in, and the size of that."""
+        rooms = ((task, self.host if task.stage.on_host else self.device) for task in walk(plan))
+        return max(rooms, key=lambda pair: pair[0].cost.memory / pair[1])
 
 
 class Asked(NamedTuple):
@@ -55,16 +73,16 @@ class Job:
     """By where they are stored. Trials with the same task and seed share theirs."""
 
 
-def planned(study: AnyStudy, asked: Asked, data: Dataset, memory: float) -> Trial:
+def planned(study: AnyStudy, asked: Asked, data: Dataset, memory: Memory) -> Trial:
     """A trial with its tasks, unless they cannot fit in `memory`."""
     settings = study.resolve(asked.settings, data)
     plan = [study.plan(settings, fold) for fold in (data, *folds_of(data))]
-    largest = max(walk(plan), key=lambda task: task.cost.memory)
-    if largest.cost.memory > memory:
+    largest, room = memory.tightest(plan)
+    if largest.cost.memory > room:
         *others, last = map(flag, study.sizes)
         raise UsageError(
             f"One trial needs about {largest.cost.memory / 1e9:,.1f} GB in the stage "
-            f"{largest.stage.name}, and there is {memory / 1e9:,.1f} GB. "
+            f"{largest.stage.name}, and there is {room / 1e9:,.1f} GB. "
             f"Lower {', '.join(others)} or {last}."
         )
     return Trial(asked.name, asked.settings, settings, plan)
@@ -75,7 +93,7 @@ def _effects(job: Job, name: str, values: Sequence[Value]) -> Iterator[bool]:
     for trial, value in itertools.product(job.trials, values):
         try:
             changed = Asked(trial.name, trial.given.replace(**{name: value}))
-            other = planned(job.study, changed, job.data, float("inf"))
+            other = planned(job.study, changed, job.data, Memory())
         except UsageError:
             yield True
             continue
@@ -95,7 +113,7 @@ def _refuse_unread(job: Job, name: str) -> None:
     )
 
 
-def _add_baselines(job: Job, baselines: dict[str, Trial], memory: float) -> None:
+def _add_baselines(job: Job, baselines: dict[str, Trial], memory: Memory) -> None:
     for trial in job.trials:
         for name, settings in job.study.baselines(trial.given, trial.settings).items():
             try:
@@ -120,7 +138,7 @@ def prepare(
     *,
     baseline: bool,
 ) -> Job:
-    memory, baselines = placement.total_memory(), dict[str, Trial]()
+    memory, baselines = Memory.here(), dict[str, Trial]()
     job = Job(study, data, [planned(study, one, data, memory) for one in asked], baselines)
     for name in scanned:
         # Every study takes a seed, so that one scan of seeds can cover all of a preset's trials.

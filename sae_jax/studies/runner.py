@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import sae_jax
 from sae_jax.data import Dataset
-from sae_jax.engine import placement
 from sae_jax.engine.cluster import Slice
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.scheduler import Options, Scheduler, compute, sharing_order
@@ -23,7 +22,7 @@ from sae_jax.storage.records import Command, Listed, RunConfig, TrialId, Values
 from sae_jax.storage.registration import register
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.evaluation import code_of_trial, store_trial
-from sae_jax.studies.jobs import Asked, Job, Trial, planned
+from sae_jax.studies.jobs import Asked, Job, Memory, Trial, planned
 from sae_jax.studies.model import Model
 from sae_jax.studies.study import R, S, Study
 
@@ -42,7 +41,7 @@ class Conditions(NamedTuple):
 
 def fit(study: Study[S, R], settings: S, data: Dataset) -> tuple[Model, R]:
     """One trial's model and the result of its plan, with nothing stored."""
-    resolved = planned(study, Asked("", settings), data, placement.total_memory()).settings
+    resolved = planned(study, Asked("", settings), data, Memory.here()).settings
     result = compute(study.plan(resolved, data))  # type: ignore[arg-type]
     return Model.trained(study, resolved, result, data), result
 

@@ -1,4 +1,7 @@
+import threading
+import time
 import weakref
+from unittest.mock import ANY
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -7,13 +10,14 @@ import optax
 import pytest
 
 import sae_jax
-from sae_jax.engine import placement
 from sae_jax.engine.chunks import Chunk
+from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import Options, Scheduler
-from sae_jax.engine.tasks import device_stage, given, host_stage
+from sae_jax.engine.tasks import Cost, Nothing, device_stage, given, host_stage, kept
 from sae_jax.optimize.process import once
 from sae_jax.settings import Config, traced
 from sae_jax.storage.stages import MemoryStore
+from sae_jax.studies.jobs import Memory
 
 
 class Number(Config):
@@ -76,6 +80,27 @@ def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting):
             products(scheduler)
 
 
+def test_a_stop_does_not_wait_for_a_host_stage_that_never_reports():
+    stop, released, store = threading.Event(), threading.Event(), MemoryStore()
+
+    @kept
+    @host_stage
+    def first(_, report) -> int:
+        return 1
+
+    @host_stage
+    def endless(_, report, one):
+        stop.set()
+        released.wait(30)
+
+    task, started = first(Nothing()), time.monotonic()
+    with pytest.raises(Interrupted):
+        list(Scheduler([[endless(Nothing(), task)]], store=store, progress=Progress(stop=stop)))
+    released.set()
+    assert time.monotonic() - started < 3
+    assert list(store.values) == [task.key]
+
+
 def test_a_linen_module_of_ones_own_is_scanned(rng, compilations):
     x = rng.normal(size=(64, 3))
 
@@ -101,10 +126,12 @@ def test_a_linen_module_of_ones_own_is_scanned(rng, compilations):
     assert sum("custom_advance" in name for name in compilations) == 2
 
 
-@pytest.mark.parametrize(
-    "variables", [{"MEM_PER_NODE": 600}, {"MEM_PER_CPU": 150, "CPUS_ON_NODE": 4}]
-)
-def test_a_slurm_job_plans_within_its_own_memory(monkeypatch, variables):
-    for name, value in variables.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert placement.total_memory() == 600 * 2**20
+def test_each_stage_is_held_to_the_memory_that_it_runs_in():
+    def plan(on_host, on_device):
+        made = source(Number(value=1.0), given("log", print), cost=Cost(memory=on_host))
+        return [times(Number(value=1.0), made, cost=Cost(memory=on_device))]
+
+    memory = Memory(host=100e9, device=16e9)
+    assert memory.tightest(plan(50e9, 10e9)) == (ANY, 16e9)
+    task, room = memory.tightest(plan(120e9, 17e9))
+    assert (task.stage.name, room) == ("source", 100e9)

@@ -1,0 +1,1 @@
+"""What this machine gives a job: cores, memory and a folder for caches."""

@@ -1,0 +1,59 @@
+"""The limits that Linux's control groups, of version 1 or 2, put on this process."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+_PROCESS = Path("/proc/self")
+
+
+class MemoryLimit(NamedTuple):
+    most: int
+    used: int
+    """By the group's processes, without the page cache, which the kernel gives back."""
+
+
+def _lines(path: Path) -> list[str]:
+    """None for a missing file, which is how a system says that it has no such limit."""
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """An unlimited amount reads `max` or -1, and is left out."""
+    words = " ".join(line for path in paths for line in _lines(path)).split()
+    return [int(word) for word in words if word.isdecimal()]
+
+
+def _folders(controller: str) -> Iterator[Path]:
+    """This process's group and each one above it, since all their limits bind."""
+    memberships = (line.split(":", 2) for line in _lines(_PROCESS / "cgroup"))
+    groups = {name: group for _, names, group in memberships for name in names.split(",")}
+    for line in _lines(_PROCESS / "mountinfo"):
+        _, _, _, root, mount, *_, kind, _, options = line.split(" ")
+        # Version 2 has one tree for all controllers, and lists it under no name.
+        name = "" if kind == "cgroup2" else controller
+        has_controller = kind == "cgroup2" or (kind == "cgroup" and name in options.split(","))
+        if has_controller and name in groups and PurePosixPath(groups[name]).is_relative_to(root):
+            group = PurePosixPath(groups[name]).relative_to(root)
+            yield from (Path(mount, level) for level in (group, *group.parents))
+
+
+def memory_limits() -> Iterator[MemoryLimit]:
+    for folder in _folders("memory"):
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        if limits := _numbers(*(folder / name for name in names)):
+            counts = dict(map(str.split, _lines(folder / "memory.stat")))
+            yield MemoryLimit(min(limits), int(counts.get("anon") or counts.get("total_rss") or 0))
+
+
+def core_quotas() -> Iterator[int]:
+    """Each group's share of time, as a number of cores, rounded up."""
+    for folder in _folders("cpu"):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match _numbers(*(folder / name for name in names)):
+            case [quota, period]:
+                yield math.ceil(quota / period)
