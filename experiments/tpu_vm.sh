@@ -1,8 +1,9 @@
 #!/bin/bash
 # Run a scan on every host of an existing Cloud TPU VM slice, from a checkout:
-#     experiments/tpu_vm.sh NAME ZONE classify --data=DIR --scan=... --out=SHARED/run
-# Every host needs Python 3.11 or later (name it in TPU_PYTHON), and must see the same folder on
-# a file system that supports flock, such as NFS. After a pre-emption, run the same command again.
+#     experiments/tpu_vm.sh NAME ZONE classify --data=gs://BUCKET/data --out=gs://BUCKET/run ...
+# The hosts share no disk, so --out is a bucket that their service account may write to.
+# Every host needs Python 3.11 or later (name it in TPU_PYTHON). TFDS_DATA_DIR is passed on.
+# After a pre-emption, run the same command again.
 set -euo pipefail
 
 if (($# < 3)); then
@@ -19,7 +20,10 @@ python3 -m pip wheel --quiet --no-deps --wheel-dir "$wheels" "$(dirname "$0")/..
 wheel=$(basename "$wheels"/*.whl)
 
 gcloud compute tpus tpu-vm scp "$wheels/$wheel" "$name:" "${where[@]}"
+# pip skips a wheel whose version it has, so the second install puts this code in place.
 gcloud compute tpus tpu-vm ssh "$name" "${where[@]}" --command="
     ${TPU_PYTHON:-python3} -m venv sae-jax-env &&
     sae-jax-env/bin/pip install --quiet './${wheel}[tpu]' &&
+    sae-jax-env/bin/pip install --quiet --force-reinstall --no-deps './$wheel' &&
+    TFDS_DATA_DIR=$(printf '%q' "${TFDS_DATA_DIR:-}") \
     sae-jax-env/bin/sae-jax $(printf '%q ' "$@") --distributed"
