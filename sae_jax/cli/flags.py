@@ -48,7 +48,7 @@ _TRIALS = (
     Flag("x64", "Compute in float64.", bool, False),
 )
 _OUTPUT = (
-    Flag("out", "The run's folder; the same command resumes it."),
+    Flag("out", "The run's folder or bucket address; the same command resumes it."),
     Flag("report", "Draw the figures and report.html.", bool, True),
     Flag("tensorboard", "Write curves to the run's folder as they train.", bool, False),
     Flag("checkpoint_seconds", "Time between checkpoints.", float, 60),
@@ -67,7 +67,7 @@ def run_groups(study: AnyStudy) -> Groups:
     """The flags that are not settings."""
     data = Flag(
         "data",
-        "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, or a path.",
+        "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, a path, gs://... or s3://...",
         str,
         "digits",
     )

@@ -68,14 +68,10 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    status = 0
-
-    # Registered first, so that it runs after every other library has tidied up.
-    @atexit.register
-    def leave_abandoned_work() -> None:
-        """A stop may leave a thread inside BLAS or XLA, whose teardown would wait or crash."""
-        if status > 128:
-            sys.stdout.flush()
-            os._exit(status)
-
-    sys.exit(status := execute(sys.argv[1:]))
+    status = execute(sys.argv[1:])
+    if status > 128:
+        # A stop may leave threads at work, for which Python, BLAS and XLA would all wait.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

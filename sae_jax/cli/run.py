@@ -5,17 +5,13 @@ import sys
 import threading
 from collections.abc import Sequence
 
-import jax
-
-from sae_jax.cli import flags, runtime
+from sae_jax.cli import compilation_cache, flags, runtime
 from sae_jax.engine.grid import split_scans
 from sae_jax.engine.progress import Interrupted
 from sae_jax.errors import UsageError
 from sae_jax.settings.components import plug_in
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.runs import Run, run
-
-_GRACE_SECONDS = 15
 
 
 def _image_size(text: str | None) -> tuple[int, ...] | None:
@@ -47,13 +43,12 @@ def run_study(name: str, arguments: Sequence[str], *, wants_help: bool) -> int:
     keywords |= flags.given_settings(study, values)
     del keywords["plugin"]
 
-    runtime.enable_compilation_cache()
+    compilation_cache.enable()
     stop = threading.Event()
     with runtime.stop_on_signal(stop) as signals:
         try:
             return close(run(name, **keywords, verbose=True, stop=stop), drawn=values.report)
         except Interrupted:
             print("Stopped and saved. The same command continues the run.", file=sys.stderr)
-            if jax.distributed.is_initialized():
-                signal.alarm(_GRACE_SECONDS)  # hosts that got no signal must not hold this one
-            return 128 + signals[0]
+            # With no signal here, it was another host that got one.
+            return 128 + next(iter(signals), signal.SIGTERM)

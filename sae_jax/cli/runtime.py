@@ -1,26 +1,11 @@
 """What the command line sets for its whole process, and a library must not."""
 
 import contextlib
-import os
 import signal
 import threading
-import warnings
 from collections.abc import Iterator
 
-import jax
-
-from sae_jax.host.resources import cache_folder
-
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-def enable_compilation_cache() -> None:
-    """Keep compiled programs between commands, in `JAX_COMPILATION_CACHE_DIR` if that is set."""
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # A cache that is read-only, full or cut short by a kill only means compiling again.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
 @contextlib.contextmanager

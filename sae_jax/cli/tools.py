@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sae_jax.cli import flags, runtime
+from sae_jax.cli import compilation_cache, flags
 from sae_jax.cli.apply import apply
 from sae_jax.cli.run import close
 from sae_jax.data import Source
@@ -46,6 +46,6 @@ def run_tool(
         return 0
     if values.view not in ("0", "1"):
         raise UsageError(f"--view={values.view} is not possible: give 0 or 1.")
-    runtime.enable_compilation_cache()
+    compilation_cache.enable()
     source = Source(words[1], **{flag.name: getattr(values, flag.name) for flag in flags.READING})
     return apply(load(words[0], values.plugin), source, words[2], int(values.view))

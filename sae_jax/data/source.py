@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy.typing as npt
 
+from sae_jax.buckets.addresses import locate
 from sae_jax.errors import UsageError
 
 Data = str | os.PathLike[str] | npt.ArrayLike | tuple[object, object] | Mapping[str, object]
@@ -31,6 +32,9 @@ class Source:
     def __post_init__(self) -> None:
         if isinstance(self.data, str) and not self.data:
             raise UsageError("--data is empty. Give the name of a set, such as digits, or a path.")
+        for data in (self.data, self.data2):
+            if isinstance(data, str | os.PathLike):
+                locate(data)  # An address with a secret in it must reach no message.
         size = self.image_size
         if size is not None and (len(size) not in (1, 2) or min(size) < 1):
             raise UsageError("--image_size takes one positive number, or HEIGHT:WIDTH.")

@@ -1,14 +1,14 @@
 """Several jobs on one run: each takes a slice of the trials, and the folder joins them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import jax
-
+from sae_jax.engine.hosts import Hosts
 from sae_jax.errors import UsageError, flag
-
-_WEEK = 7 * 24 * 3600
-"""How long a host that has finished waits for the rest; JAX would give up after five minutes."""
+from sae_jax.storage.runs import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,26 +31,30 @@ class Slice:
         return order[start:stop]
 
 
-def slice_of(
-    index: int | None, count: int | None, distributed: bool, coordinator: str | None
-) -> Slice:
-    if distributed:
-        return _join_hosts(coordinator, index, count)
-    if (index is None) != (count is None):
+class Team(NamedTuple):
+    """This job's slice and, under `jax.distributed`, its line to the others."""
+
+    part: Slice
+    hosts: Hosts | None = None
+
+    def check_shared(self, folder: RunFolder) -> None:
+        if self.hosts:
+            self.hosts.check_shared(folder)
+
+
+@contextlib.contextmanager
+def joined(
+    index: int | None,
+    count: int | None,
+    distributed: bool,
+    coordinator: str | None,
+    stop: threading.Event,
+) -> Iterator[Team]:
+    """Hosts leave the block together, and an array's tasks each in their own time."""
+    if distributed or coordinator:
+        with (hosts := Hosts(coordinator, index, count, stop)).together():
+            yield Team(Slice(hosts.index, hosts.count), hosts)
+    elif (index is None) != (count is None):
         raise UsageError(f"{flag('task_index')} and {flag('task_count')} go together. Give both.")
-    return Slice(index or 0, count or 1)
-
-
-def _join_hosts(coordinator: str | None, index: int | None, count: int | None) -> Slice:
-    """Start `jax.distributed`. JAX finds what is left unset on Slurm, Open MPI and Cloud TPU."""
-    # JAX's own SIGTERM handler would swallow the signal that tells this job to save and exit.
-    jax.config.update("jax_enable_preemption_service", False)
-    try:
-        if not jax.distributed.is_initialized():
-            jax.distributed.initialize(coordinator, count, index, shutdown_timeout_seconds=_WEEK)
-    except ValueError as error:
-        raise UsageError(
-            f"No cluster was found ({error}). Give {flag('coordinator')}, "
-            f"{flag('task_index')} and {flag('task_count')}."
-        ) from None
-    return Slice(jax.process_index(), jax.process_count())
+    else:
+        yield Team(Slice(index or 0, count or 1))

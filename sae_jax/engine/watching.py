@@ -2,23 +2,29 @@
 
 import collections
 import threading
+import time
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from sae_jax.engine.scheduler import Plan
 from sae_jax.engine.tasks import Task, walk
 from sae_jax.optimize.process import History
+from sae_jax.storage.runs import RunFolder
+
+_FOLDER = "tensorboard"
+_PUBLISH_SECONDS = 30
 
 
 class Board:
     """One folder of events for each trial. A stage that trials share appears in each of them."""
 
-    def __init__(self, folder: Path, plans: Mapping[str, Plan[object]]) -> None:
+    def __init__(self, folder: RunFolder, plans: Mapping[str, Plan[object]]) -> None:
         from tensorboardX import SummaryWriter
 
-        self._open = lambda trial: SummaryWriter(str(folder / trial), flush_secs=1)
+        self._folder, self._published = folder, time.monotonic()
+        events = folder.volume.root / _FOLDER
+        self._open = lambda trial: SummaryWriter(str(events / trial), flush_secs=1)
         self._writers: dict[str, SummaryWriter] = {}
         self._lock = threading.Lock()
         self._written: dict[tuple[str, str], int] = collections.defaultdict(int)
@@ -44,6 +50,15 @@ class Board:
                 self._written[task.key, name] = steps[fresh].max(
                     initial=self._written[task.key, name]
                 )
+            if time.monotonic() - self._published > _PUBLISH_SECONDS:
+                self._published = time.monotonic()
+                self._publish(*self._writers)
+
+    def _publish(self, *trials: str) -> None:
+        volume = self._folder.volume
+        paths = (path for trial in trials for path in (volume.root / _FOLDER / trial).iterdir())
+        with self._folder.deferring(_FOLDER):
+            volume.publish(path.relative_to(volume.root).as_posix() for path in paths)
 
     def close(self, *trials: str) -> None:
         """Finish these trials' files, or all of them."""
@@ -51,3 +66,4 @@ class Board:
             for trial in trials or list(self._writers):
                 if trial in self._writers:
                     self._writers.pop(trial).close()
+                    self._publish(trial)

@@ -16,7 +16,6 @@ from sae_jax.reporting.summary import summary_lines
 from sae_jax.reporting.tables import write_table
 from sae_jax.reporting.verdicts import gain_text, interval_text, verdicts
 from sae_jax.settings import show
-from sae_jax.storage import files
 
 _MOST_COMPARED, _MOST_LISTED, _MOST_TABLE_ROWS = 12, 200, 20
 Compare = Callable[[Results], Mapping[str, Exhibit]]
@@ -38,15 +37,14 @@ def _exhibits(results: Results, compare: Compare) -> Iterator[tuple[str, Exhibit
 def write_report(results: Results, compare: Compare) -> None:
     """Draw the figures and the page. `compare` gives a study's own figures of the whole run."""
     folder, figures, tables = results.folder, [], []
-    with folder.exclusive():
+    with folder.volume.exclusive():
         for name, exhibit in _exhibits(results, compare):
             if exhibit["kind"] == "table":
                 tables.append((name, exhibit))
                 write_table(folder, name, exhibit)
                 continue
             png = draw(exhibit)
-            with files.atomic(folder.path / "figures" / f"{name}.png") as scratch:
-                scratch.write_bytes(png)
+            folder.write_derived(f"figures/{name}.png", png)
             figures.append({"title": exhibit["title"], "png": base64.b64encode(png).decode()})
         template = jinja2.Template(
             Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True
@@ -65,4 +63,4 @@ def write_report(results: Results, compare: Compare) -> None:
             most_rows=_MOST_TABLE_ROWS,
             flags=[f"--{name}={show(value)}" for name, value in settings.items()],
         )
-        files.write_text(folder.path / "report.html", page)
+        folder.write_derived("report.html", page.encode())

@@ -134,14 +134,16 @@ def _drifting(config: RunConfig, finished: Sequence[tuple[Listed, Result]]) -> l
 
 
 def read_results(folder: RunFolder, metric: Metric) -> Results:
+    folder.volume.refresh()
     config = folder.config()
+    places = {place for listed in config["trials"] for place in listed["baselines"].values()}
+    stored = set(folder.finished([*range(len(config["trials"])), *places]))
     finished = [
         (listed, folder.result(number))
         for number, listed in enumerate(config["trials"])
-        if folder.has_result(number)
+        if number in stored
     ]
-    places = {place for listed in config["trials"] for place in listed["baselines"].values()}
-    plain = {place: folder.result(place) for place in places if folder.has_result(place)}
+    plain = {place: folder.result(place) for place in places if place in stored}
     drifting, points = _drifting(config, finished), dict[str, list[tuple[Listed, Result]]]()
     tasks = _differing(config["task"], [result for _, result in finished])
     for listed, result in finished:

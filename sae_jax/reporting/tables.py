@@ -62,28 +62,39 @@ def _write(results: Results, name: str, rows: list[Row]) -> None:
         row | {n: show(row[n]) for n in results.scanned if not isinstance(row[n], float)}
         for row in rows
     ]
-    files.write_text(results.folder.path / name, files.to_csv(shown))
+    results.folder.write_derived(name, files.to_csv(shown).encode())
 
 
 def write_table(folder: RunFolder, name: str, table: Table) -> None:
-    files.write_text(
-        folder.path / f"{name}.csv", files.csv_lines([table["header"], *table["rows"]])
-    )
+    folder.write_derived(f"{name}.csv", files.csv_lines([table["header"], *table["rows"]]).encode())
 
 
-def write_results(folder: RunFolder, metric: Metric) -> Results:
-    """Bring the tables, models/best and models/baseline up to date with the stored trials."""
-    with folder.exclusive():
-        results = read_results(folder, metric)
-        if rows := trial_rows(results):
-            _write(results, "results.csv", rows)
-        if len(results.settings) < len(rows):
-            _write(results, "summary.csv", [_summary_row(results, s) for s in results.settings])
-        if (best := results.best) is not None:
-            folder.copy_trial(best.first["trial"], "best")
-            if best.baseline:
-                folder.copy_trial(best.baseline.first["trial"], "baseline")
-            for name, exhibit in folder.tree(best.first["trial"], "exhibits").items():
-                if exhibit["kind"] == "table":
-                    write_table(folder, name, exhibit)
+def _write_all(results: Results) -> None:
+    if rows := trial_rows(results):
+        _write(results, "results.csv", rows)
+    if len(results.settings) < len(rows):
+        _write(results, "summary.csv", [_summary_row(results, s) for s in results.settings])
+    if (best := results.best) is not None:
+        results.folder.copy_trial(best.first["trial"], "best")
+        if best.baseline:
+            results.folder.copy_trial(best.baseline.first["trial"], "baseline")
+        for name, exhibit in results.folder.tree(best.first["trial"], "exhibits").items():
+            if exhibit["kind"] == "table":
+                write_table(results.folder, name, exhibit)
+
+
+def _extent(results: Results) -> tuple[int, int, int]:
+    return len(results.config["trials"]), results.missing, results.missing_baselines
+
+
+def write_results(folder: RunFolder, metric: Metric, *, final: bool = False) -> Results:
+    """Bring the tables, models/best and models/baseline up to date with the stored trials.
+
+    Where the lock does not reach other machines, an older view may overwrite a newer one. So a
+    job's `final` write is repeated until no trial has arrived during it.
+    """
+    with folder.volume.exclusive():
+        _write_all(results := read_results(folder, metric))
+        while final and _extent(latest := read_results(folder, metric)) != _extent(results):
+            _write_all(results := latest)
     return results

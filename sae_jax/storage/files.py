@@ -7,29 +7,29 @@ import json
 import os
 import re
 import shutil
+import socket
+import time
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from sae_jax.buckets.addresses import locate
 from sae_jax.errors import UsageError
 from sae_jax.settings import show
 from sae_jax.storage.trees import Tree
 
 _PARTIAL = ".sae-jax.partial"
+_ABANDONED_SECONDS = 24 * 3600
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    # A `Path` has already folded the two slashes into one.
-    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):
-        raise UsageError(
-            f"{path} is an address, and only local paths are supported. Give a local path, such "
-            "as a mounted bucket's."
-        )
-    return Path(path).expanduser()
+    if not isinstance(found := locate(path), Path):
+        raise UsageError(f"{found} is in a bucket, and this output must be a local path.")
+    return found
 
 
 def _remove(path: Path) -> None:
@@ -43,7 +43,7 @@ def _remove(path: Path) -> None:
 def scratch_for(path: Path) -> Iterator[Path]:
     """A path beside `path`, which is gone after the block."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{_host_mark()}{_PARTIAL}")
     try:
         yield scratch
     finally:
@@ -62,10 +62,20 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
 
 
+def _host_mark() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
 def remove_leftovers(folder: Path) -> None:
-    """The scratch files of killed jobs, and nothing else."""
+    """The scratch files of killed jobs, given that no other job is at work on this machine.
+
+    Locks may not reach other machines, so what those left must be too old to be in use.
+    """
     for leftover in list(folder.rglob(f".*{_PARTIAL}")):
-        _remove(leftover)
+        with contextlib.suppress(FileNotFoundError):
+            age = time.time() - leftover.stat().st_mtime
+            if leftover.name.endswith(_host_mark() + _PARTIAL) or age > _ABANDONED_SECONDS:
+                _remove(leftover)
 
 
 def is_whole(path: Path, *, thorough: bool = False) -> bool:

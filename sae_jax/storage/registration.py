@@ -1,8 +1,10 @@
 """Add a command's trials to a run, unless they do not belong with those that it holds."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator
 
+from sae_jax.buckets.copies import Conflict
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings import show
 from sae_jax.storage.records import Listed, RunConfig, Values
@@ -15,21 +17,29 @@ def register(
     folder: RunFolder, config: RunConfig, *, mix_code: bool, resolve: Resolve | None = None
 ) -> list[int]:
     """Record the command, and give each of its trials its number in the run."""
-    with folder.exclusive():
-        merged = config.copy()
-        merged["trials"] = []
-        if folder.started:
-            merged = folder.config()
-            merged["scanned"] = list(dict.fromkeys(merged["scanned"] + config["scanned"]))
-            _refuse_changes(folder, merged, config, mix_code, resolve)
-            merged["code"] |= config["code"]
-        known = merged["trials"]
-        numbers = {_identity(trial): number for number, trial in enumerate(known)}
-        for trial in config["trials"]:
-            if (number := numbers.setdefault(_identity(trial), len(known))) == len(known):
-                known.append(trial)
-            known[number]["baselines"] = trial["baselines"] or known[number]["baselines"]
-        folder.write_config(merged)
+    while True:
+        with contextlib.suppress(Conflict), folder.volume.exclusive():
+            return _merge(folder, config, mix_code, resolve)
+        folder.volume.refresh()
+
+
+def _merge(
+    folder: RunFolder, config: RunConfig, mix_code: bool, resolve: Resolve | None
+) -> list[int]:
+    merged = config.copy()
+    merged["trials"] = []
+    if folder.started:
+        merged = folder.config()
+        merged["scanned"] = list(dict.fromkeys(merged["scanned"] + config["scanned"]))
+        _refuse_changes(folder, merged, config, mix_code, resolve)
+        merged["code"] |= config["code"]
+    known = merged["trials"]
+    numbers = {_identity(trial): number for number, trial in enumerate(known)}
+    for trial in config["trials"]:
+        if (number := numbers.setdefault(_identity(trial), len(known))) == len(known):
+            known.append(trial)
+        known[number]["baselines"] = trial["baselines"] or known[number]["baselines"]
+    folder.write_config(merged)
     return [numbers[_identity(trial)] for trial in config["trials"]]
 
 

@@ -1,11 +1,13 @@
 """Where the engine keeps shared stages, checkpoints and chunk widths."""
 
-from pathlib import Path
+import re
 from typing import Protocol, TypeVar, cast
 
-from sae_jax.storage import files, trees
+from sae_jax.storage import trees
+from sae_jax.storage.volumes import Volume, local_file, writing
 
 T = TypeVar("T")
+_FOLDER, _CHECKPOINT = "stages", "checkpoint-"
 
 
 class Store(Protocol):
@@ -35,23 +37,42 @@ class MemoryStore:
 
 
 class FolderStore:
-    """One file per name. What other `code` stored is never read, nor is a file cut short."""
+    """One file per name. What other `code` stored is never read, nor is a file cut short.
 
-    def __init__(self, folder: Path, code: str) -> None:
-        self._folder, self._code = folder, code
+    Jobs may train one stage at the same time, so each has checkpoints of its own: those are the
+    names that start with `checkpoint-`.
+    """
 
-    def _path(self, name: str) -> Path:
-        return self._folder / f"{name}-{self._code}.npz"
+    def __init__(self, volume: Volume, code: str, index: int = 0, count: int = 1) -> None:
+        self._volume, self._code, self._count = volume, code, count
+        self._job = f"{index}-of-{count}"
+        # No job of another split runs beside this one, so their checkpoints are free to take up.
+        self._inherited = {
+            found[1]: f"{_FOLDER}/{found[0]}"
+            for name in volume.names(_FOLDER)
+            if (found := re.fullmatch(rf"({_CHECKPOINT}.*)-{code}\.\d+-of-(\d+)\.npz", name))
+            and int(found[2]) != count
+        }
+
+    def _own(self, name: str) -> str:
+        job = f".{self._job}" if name.startswith(_CHECKPOINT) else ""
+        return f"{_FOLDER}/{name}-{self._code}{job}.npz"
+
+    def _file(self, name: str) -> str:
+        is_inherited = name in self._inherited and not self._volume.is_whole(self._own(name))
+        return self._inherited[name] if is_inherited else self._own(name)
 
     def __contains__(self, name: str) -> bool:
-        return files.is_whole(self._path(name))
+        return self._volume.is_whole(self._file(name))
 
     def read(self, name: str, kind: type[T]) -> T:
-        return trees.named(kind, trees.read_tree(self._path(name)))
+        return trees.named(kind, trees.read_tree(local_file(self._volume, self._file(name))))
 
     def write(self, name: str, value: object) -> None:
-        with files.atomic(self._path(name)) as scratch:
+        with writing(self._volume, self._own(name)) as scratch:
             trees.write_tree(scratch, value)
 
     def drop(self, name: str) -> None:
-        self._path(name).unlink(missing_ok=True)
+        self._volume.remove(self._own(name))
+        if self._count == 1 and name in self._inherited:
+            self._volume.remove(self._inherited.pop(name))

@@ -74,7 +74,7 @@ def _write_table(folder: RunFolder, trials: Sequence[Trial[P]]) -> None:
         {"trial": n, **t["settings"], "status": t["status"], "loss": t["loss"], "score": t["score"]}
         for n, t in enumerate(trials)
     ]
-    files.write_text(folder.path / "results.csv", files.to_csv(rows))
+    folder.write_derived("results.csv", files.to_csv(rows).encode())
 
 
 def train(
@@ -177,9 +177,7 @@ def train(
                 folder, {"code": code, "data": code_of(jax.tree.leaves(data)), **lengths}
             )
         if folder and tensorboard:
-            board = progress.watch = Board(
-                folder.path / "tensorboard", {str(n): p for n, p in enumerate(plans)}
-            )
+            board = progress.watch = Board(folder, {str(n): p for n, p in enumerate(plans)})
             stack.callback(board.close)
         options, store = Options(chunk, checkpoint_seconds), folder.stages if folder else None
         finished = Scheduler(plans, store=store, options=options, progress=progress)

@@ -19,7 +19,7 @@ from sae_jax.settings import Registry, Settings
 from sae_jax.settings.components import Plugin, plug_in
 from sae_jax.settings.spec import declared
 from sae_jax.storage import files, outputs, trees
-from sae_jax.storage.models import holds_model, read_model
+from sae_jax.storage.models import local_model, read_model
 from sae_jax.storage.records import Card, Code
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.study import AnyStudy, Predictor, Trained
@@ -165,9 +165,11 @@ def load(path: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) 
     A model of your own learner or encoder needs that class, or its file, in `plugins`. Nothing
     that the model's files name is ever imported.
     """
-    if not holds_model(folder := files.local_path(path)) and (adopted := _adopted(folder)):
-        return adopted
-    card, weights = read_model(folder)
+    if not (stored := read_model(folder := local_model(path))):
+        if adopted := _adopted(folder):
+            return adopted
+        raise UsageError(f"{path} holds no model. Name a folder such as RUN/models/best.")
+    card, weights = stored
     study = study_named(card["study"])
     plug_in(plugins)
     for part in card["plugins"]:

@@ -85,24 +85,27 @@ def _compute(
     ids: list[TrialId] = [*trials]
     listed = list(trials.values())
     plans = [trial.plan for trial in listed]
-    pending = [i for i in how.part.of(sharing_order(plans)) if not folder.has_trial(ids[i])]
+    share = how.part.of(sharing_order(plans))
+    stored = set(filter(folder.has_trial, folder.finished(ids[i] for i in share)))
+    pending = [i for i in share if ids[i] not in stored]
     scheduler = Scheduler(
         plans, pending, store=folder.stages, options=how.options, progress=how.progress
     )
     with contextlib.ExitStack() as stack:
         board = None
         if how.tensorboard:
-            board = Board(folder.path / "tensorboard", {str(ids[i]): plans[i] for i in pending})
+            board = Board(folder, {str(ids[i]): plans[i] for i in pending})
             stack.callback(board.close)
-        how.progress.watch, tabled = board, time.monotonic()
+        how.progress.watch, tables_due = board, time.monotonic() + _TABLE_SECONDS
         for finished in scheduler:
             number = ids[finished.position]
             store_trial(job, folder, number, listed[finished.position], finished)
             if board:
                 board.close(str(number))
-            if time.monotonic() - tabled > _TABLE_SECONDS:
+            if (started := time.monotonic()) > tables_due:
                 write_results(folder, job.study.metric)
-                tabled = time.monotonic()
+                # The tables of a large scan are slow to write, and get a tenth of the time at most.
+                tables_due = started + max(_TABLE_SECONDS, 10 * (time.monotonic() - started))
 
 
 def carry_out(job: Job, command: Command, folder: RunFolder, how: Conditions) -> None:

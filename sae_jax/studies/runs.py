@@ -1,5 +1,6 @@
 """`sae_jax.run` and `sae_jax.open_run`: a study from Python."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import jax
 
+from sae_jax.buckets.addresses import Address
 from sae_jax.data import Data, Source
 from sae_jax.engine import grid
-from sae_jax.engine.cluster import slice_of
+from sae_jax.engine.cluster import Slice, joined
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import Options
 from sae_jax.engine.tasks import digest
@@ -40,7 +42,7 @@ class Run:
     stored: Results = dataclasses.field(repr=False)
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Path | Address:
         return self.stored.folder.path
 
     @functools.cached_property
@@ -76,14 +78,16 @@ def open_run(folder: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] 
     return Run(read_results(stored, _study_of(stored).metric))
 
 
-def conclude(folder: RunFolder, *, report: bool) -> Run:
+def conclude(folder: RunFolder, *, report: bool, part: Slice = Slice()) -> Run:  # noqa: B008
     """Bring a run's tables, and with `report` its figures and page, up to date."""
     study = _study_of(folder)
-    results = tables.write_results(folder, study.metric)
-    if report:
+    results = tables.write_results(folder, study.metric, final=True)
+    # Of several jobs, only one that finds the run complete needs to draw it.
+    if report and not (part.count > 1 and (results.missing or results.missing_baselines)):
         from sae_jax.reporting.page import write_report  # matplotlib takes half a second
 
         write_report(results, study.compare)
+    folder.raise_deferred()
     return Run(results)
 
 
@@ -179,11 +183,14 @@ def run(
         if name not in scan
     }
     command = Command(preset=preset, flags=flags, scanned=list(scan))
-    part = slice_of(task_index, task_count, distributed or bool(coordinator), coordinator)
+    options, progress = Options(chunk, checkpoint_seconds), Progress(verbose, stop)
+    peers = joined(task_index, task_count, distributed, coordinator, progress.stop)
 
-    with jax.enable_x64(x64 or in_x64()):
-        loaded = chosen.load(source, test_folds)
-        job = jobs.prepare(chosen, loaded, asked, list(scan), baseline=baseline)
+    with peers as team, jax.enable_x64(x64 or in_x64()):
+        loaded = progress.unless_stopped(lambda: chosen.load(source, test_folds))
+        job = progress.unless_stopped(
+            lambda: jobs.prepare(chosen, loaded, asked, list(scan), baseline=baseline)
+        )
         code = code_of_trial(job.trials[0].settings)
         name = digest(
             preset,
@@ -194,23 +201,18 @@ def run(
             code,
         )
         folder = folder or RunFolder(f"runs/{study}-{name[:8]}")
+        team.check_shared(folder)
         if verbose:
             _announce(job, folder)
         for check in checks:
             print(check(job.trials[0].settings, loaded))
-        options, progress = Options(chunk, checkpoint_seconds), Progress(verbose, stop)
+        how = runner.Conditions(team.part, options, progress, tensorboard, mix_code)
         try:
-            runner.carry_out(
-                job,
-                command,
-                folder,
-                runner.Conditions(part, options, progress, tensorboard, mix_code),
-            )
+            runner.carry_out(job, command, folder, how)
         except (Interrupted, KeyboardInterrupt):
-            conclude(folder, report=False)
+            with contextlib.suppress(OSError):
+                conclude(folder, report=False)
             raise
-    # Of several jobs, only one that finds the run complete needs to draw it.
-    so_far = read_results(folder, chosen.metric) if part.count > 1 else None
-    return conclude(
-        folder, report=report and not (so_far and (so_far.missing or so_far.missing_baselines))
-    )
+        finished = conclude(folder, report=report, part=team.part)
+    # Other jobs may have finished while this one waited.
+    return Run(read_results(folder, chosen.metric)) if team.part.count > 1 else finished

@@ -70,13 +70,6 @@ def test_help_lists_one_study_by_step(execute, capsys):
     assert "--patch_size" not in text
 
 
-@pytest.mark.parametrize("address", ["gs://bucket/run", "s3://bucket/run"])
-def test_an_address_never_becomes_a_local_folder(execute, tmp_path, monkeypatch, address):
-    monkeypatch.chdir(tmp_path)
-    assert execute(f"map --method=mean --out={address}") == 2
-    assert list(tmp_path.iterdir()) == []
-
-
 def test_presets_are_listed_with_their_figures(execute, capsys):
     assert execute("presets") == 0
     lines = capsys.readouterr().out.splitlines()

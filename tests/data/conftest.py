@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from tests.loopback_store import bucket  # noqa: F401
+
 
 class Published(NamedTuple):
     folder: Path

@@ -1,6 +1,4 @@
-import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,13 +186,3 @@ def test_one_view_needs_no_labels(npz):
     data = load_unlabelled(Source(npz(x=noise(50, 3), ids=np.arange(50) * 7)), validation=False)
     assert_array_equal(data.test.x, noise(50, 3)[data.test.ids // 7])
     assert data.test.y.tolist() == [UNLABELLED] * 10
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="no folder can have a colon in its name")
-@pytest.mark.parametrize("address", ["gs://bucket/a.npz", Path("gs://bucket/a.npz")])
-def test_an_address_is_never_a_local_path(tmp_path, monkeypatch, address):
-    monkeypatch.chdir(tmp_path)
-    Path("gs:/bucket").mkdir(parents=True)
-    np.savez("gs:/bucket/a.npz", x=noise(5, 2))
-    with pytest.raises(UsageError, match="is an address"):
-        read_inputs(Source(address))

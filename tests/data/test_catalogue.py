@@ -211,6 +211,40 @@ def test_another_set_is_prepared_once(monkeypatch):
     check_shaded_squares(load("tfds:shaded_squares"))
 
 
+@needs_array_record
+def test_the_data_directory_may_be_a_bucket(bucket, mnist, publish, server, data_dir, monkeypatch):
+    publish("mnist", mnist.folder.iterdir())
+    go_offline(server)
+    bucket.upload(mnist.folder, "tfds/downloads/manual")
+    bucket.upload(prepare_as_tfrecords(data_dir, "squares"), "tfds/squares/3.0.1")
+    bucket.store.put("tfds/imagenet/1.0.0/huge", b"...")
+    monkeypatch.setenv("TFDS_DATA_DIR", f"{bucket.address}/tfds")
+    assert_array_equal(load("mnist").test.y, mnist.y[50:])
+    check_shaded_squares(load("tfds:squares"))
+    assert "huge" not in bucket.downloads
+
+
+class SizedSquares(ShadedSquares):
+    """Each config downloads one file, which is named after it."""
+
+    BUILDER_CONFIGS = [tfds.core.BuilderConfig(name=name) for name in ("small", "large")]
+
+    def _split_generators(self, dl_manager):
+        dl_manager.download([u for u in self.url_infos if u.endswith(self.builder_config.name)])
+        return super()._split_generators(dl_manager)
+
+
+@needs_array_record
+def test_only_the_chosen_config_counts_towards_the_size_limit(publish, tmp_path, monkeypatch):
+    (tmp_path / "large").write_bytes(bytes(20_000))
+    (tmp_path / "small").write_bytes(bytes(10))
+    publish("sized_squares", [tmp_path / "large", tmp_path / "small"])
+    monkeypatch.setattr("sae_jax.data.limits.MAX_ARRAY_BYTES", 10_000)
+    check_shaded_squares(load("tfds:sized_squares/small"))
+    with pytest.raises(UsageError, match="Use a smaller set"):
+        load("tfds:sized_squares/large")
+
+
 class Masks(tfds.core.GeneratorBasedBuilder):
     """Images of 0 and 1, with two labels and nothing to choose between them."""
 

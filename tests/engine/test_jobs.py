@@ -4,7 +4,6 @@ import errno
 import os
 import random
 import signal
-import socket
 import time
 
 import pytest
@@ -102,12 +101,8 @@ def test_an_uneven_grid_on_eight_devices(spawn, undisturbed, tmp_path, open_run)
     assert sharded.column("test_accuracy")[::2] == pytest.approx(expected, abs=0.015)
 
 
-@pytest.mark.parametrize("distributed", [False, True])
-def test_two_processes_merge_into_one_table(spawn, undisturbed, tmp_path, open_run, distributed):
+def test_two_processes_merge_into_one_table(spawn, undisturbed, tmp_path, open_run):
     flags = f"--task_count=2 --out={tmp_path}"
-    if distributed:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            flags += f" --coordinator=127.0.0.1:{free.getsockname()[1]}"
     for child in [spawn(f"{SCAN} {flags} --task_index={index}") for index in range(2)]:
         assert "\r" not in finish(child)
     assert_same_run(open_run(tmp_path), undisturbed)

@@ -1,11 +1,11 @@
 """Chooses the reader for a name, a path, or data in memory."""
 
 import os
-import re
 from pathlib import Path
 
 import numpy as np
 
+from sae_jax.buckets.inputs import local_input
 from sae_jax.data.examples import check_finite
 from sae_jax.data.forms import arrays, images, published
 from sae_jax.data.forms.contents import Contents, Request
@@ -43,9 +43,7 @@ def _read_named(name: str, data: object, request: Request) -> Contents | None:
         from sae_jax.data.forms import tfds
 
         return tfds.read(name.removeprefix("tfds:"), request)
-    if re.match(r"[A-Za-z][\w+.-]+:/", name):
-        raise UsageError(f"{name} is an address. Download the data, and pass its local path.")
-    if not (path := Path(name).expanduser()).exists():
+    if not (path := local_input(name)).exists():
         raise UsageError(
             f"There is no file, folder or set named {name}. Give digits, "
             f"{', '.join(published.NAMED_SETS)}, tfds:NAME, or the path of {_PATH_FORMS}."

@@ -1,14 +1,16 @@
 """Sets by their tfds names, without TensorFlow. Only a named set imports this, and tfds with it."""
 
 import contextlib
+import functools
 import io
 import os
 import re
 import struct
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import jax
 import numpy as np
 import requests
 import tensorflow_datasets as tfds
@@ -18,6 +20,8 @@ from tensorflow_datasets.core import DatasetBuilder, DatasetInfo, read_only_buil
 from tensorflow_datasets.core.download import checksums, download_manager, extractor, resource
 from tensorflow_datasets.core.utils import gcs_utils
 
+from sae_jax.buckets.addresses import Address, locate
+from sae_jax.buckets.inputs import local_copy
 from sae_jax.data.forms import published
 from sae_jax.data.forms.contents import Contents, Request
 from sae_jax.data.forms.images.pixels import Encoded, decode_all
@@ -34,14 +38,15 @@ def read(name: str, request: Request) -> Contents | None:
     """Prefers the publisher's files if they are here, then a prepared copy, then a download."""
     if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d.*]+)?", name):
         raise UsageError(f"{name!r} is not a tfds name. Use tfds:NAME or tfds:NAME/CONFIG.")
-    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     if name not in published.NAMED_SETS:
-        return _read_prepared(_find_prepared(name, data_dir) or _prepare(name, data_dir), request)
+        return _read_prepared(_find_prepared(name) or _prepare(name, _data_dir()), request)
     # tfds's own builders for these need TensorFlow and shuffle, so read the downloads directly.
     catalogue = tfds.builder_cls(name).url_infos
-    if _missing(name, catalogue, data_dir) and (builder := _find_prepared(name, data_dir)):
+    data_dir = _data_dir(*(at for url in catalogue for at in _places(name, url, catalogue[url])))
+    if _missing(name, catalogue, data_dir) and (builder := _find_prepared(name)):
         return _read_prepared(builder, request)
-    with _downloading(name, catalogue, data_dir):
+    with _downloading(name, catalogue):
+        _check_downloads(name, catalogue, data_dir)
         paths = tfds.download.DownloadManager(
             download_dir=data_dir / "downloads",
             manual_dir=data_dir / "downloads" / "manual",
@@ -54,25 +59,61 @@ def read(name: str, request: Request) -> Contents | None:
     return published.read_files({key: Path(path) for key, path in paths.items()}, name, request)
 
 
+def _named_dir() -> Path | Address:
+    return locate(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+
+
+def _data_dir(*wanted: str) -> Path:
+    """A bucket is only read: what is `wanted` of it is copied, and tfds works in the copy."""
+    named = _named_dir()
+    return named if isinstance(named, Path) else local_copy(named, wanted)
+
+
+def _places(name: str, url: str, info: checksums.UrlInfo) -> list[str]:
+    """Where tfds looks for a download."""
+    cached = resource.get_dl_fname(url, info.checksum)
+    return [f"downloads/{at}" for at in (f"{name}/{cached}", cached, f"manual/{info.filename}")]
+
+
 def _missing(name: str, catalogue: _Catalogue, data_dir: Path) -> list[str]:
-    """The addresses whose files are in none of the places where tfds looks."""
-    urls = []
-    for url, info in catalogue.items():
-        cached = resource.get_dl_fname(url, info.checksum)
-        places = f"{name}/{cached}", cached, f"manual/{info.filename}"
-        if not any((data_dir / "downloads" / place).is_file() for place in places):
-            urls.append(url)
-    return urls
+    return [
+        url
+        for url, info in catalogue.items()
+        if not any((data_dir / place).is_file() for place in _places(name, url, info))
+    ]
+
+
+def _check_downloads(name: str, catalogue: _Catalogue, data_dir: Path) -> None:
+    """Refuses what is too large or out of reach, and hides a needless progress bar."""
+    urls = [url for url in _missing(name, catalogue, data_dir) if url.startswith("http")]
+    check_size(sum(catalogue[url].size for url in urls), name, "Use a smaller set.")
+    _check_reachable(urls[0]) if urls else tfds.disable_progress_bar()
+
+
+def _check_each_request(builder: DatasetBuilder, data_dir: Path) -> None:
+    """A catalogue mixes the files of all configs, so each request is checked as it comes."""
+    catalogue, make_manager = builder.url_infos or {}, builder._make_download_manager
+
+    def checked(download: Callable[[object], object], url_or_urls: object) -> object:
+        urls = [str(getattr(leaf, "url", leaf)) for leaf in jax.tree.leaves(url_or_urls)]
+        own = {url: catalogue[url] for url in urls if url in catalogue}
+        _check_downloads(builder.name, own, data_dir)
+        return download(url_or_urls)
+
+    def checking_manager(**options: object) -> tfds.download.DownloadManager:
+        manager = make_manager(**options)
+        for method in ("download", "download_and_extract"):
+            setattr(manager, method, functools.partial(checked, getattr(manager, method)))
+        return manager
+
+    builder._make_download_manager = checking_manager
 
 
 @contextlib.contextmanager
-def _downloading(name: str, catalogue: _Catalogue, data_dir: Path) -> Iterator[None]:
-    """Turns what can go wrong into a prompt message, and hides a needless progress bar."""
-    urls = [url for url in _missing(name, catalogue, data_dir) if url.startswith("http")]
-    check_size(sum(catalogue[url].size for url in urls), name, "Use a smaller set.")
+def _downloading(name: str, catalogue: _Catalogue) -> Iterator[None]:
+    """Turns what can go wrong into a message that says how to do without the download."""
     wrong_checksum = download_manager.NonMatchingChecksumError
     try:
-        _check_reachable(urls[0]) if urls else tfds.disable_progress_bar()
         yield
     except (OSError, tfds.download.DownloadError, wrong_checksum) as error:
         is_changed = isinstance(error, wrong_checksum)
@@ -81,7 +122,7 @@ def _downloading(name: str, catalogue: _Catalogue, data_dir: Path) -> Iterator[N
         raise UsageError(
             f"Cannot download {name}: {fault}. Pass a local copy with --data=PATH (the "
             f"publisher's folder or archive: {files}), or set TFDS_DATA_DIR to a folder that "
-            f"has the set (it is now {data_dir})."
+            f"has the set (it is now {_named_dir()})."
         ) from error
     finally:
         tfds.enable_progress_bar()
@@ -106,14 +147,17 @@ def _check_reachable(url: str) -> None:
         raise OSError(f"{fault} at {url}")
 
 
-def _find_prepared(name: str, data_dir: Path) -> DatasetBuilder | None:
+def _find_prepared(name: str) -> DatasetBuilder | None:
+    data_dir = _data_dir(name.partition(":")[0])
     try:
         return read_only_builder.builder_from_files(name, data_dir=str(data_dir))
     except tfds.core.registered.DatasetNotFoundError:
         return None
     except (ValueError, ParseError) as error:
         fix = "Delete it or prepare it again."
-        raise UsageError(f"{name} in {data_dir} has damaged metadata ({error}). {fix}") from error
+        raise UsageError(
+            f"{name} in {_named_dir()} has damaged metadata ({error}). {fix}"
+        ) from error
 
 
 def _prepare(name: str, data_dir: Path) -> DatasetBuilder:
@@ -121,7 +165,8 @@ def _prepare(name: str, data_dir: Path) -> DatasetBuilder:
         # The default format, TFRecord, cannot be written without TensorFlow.
         builder = tfds.builder(name, data_dir=str(data_dir), file_format="array_record")
         _image_key(builder.info)
-        with _downloading(builder.name, builder.url_infos or {}, data_dir):
+        _check_each_request(builder, data_dir)
+        with _downloading(builder.name, builder.url_infos or {}):
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=config)
         return builder
@@ -129,7 +174,7 @@ def _prepare(name: str, data_dir: Path) -> DatasetBuilder:
         raise
     except tfds.core.registered.DatasetNotFoundError as error:
         raise UsageError(
-            f"tfds has no set named {name!r}, and none is prepared in {data_dir}. "
+            f"tfds has no set named {name!r}, and none is prepared in {_named_dir()}. "
             "Check it against tfds.list_builders(), which omits sets that need missing packages."
         ) from error
     # tfds asserts when files must be fetched by hand.

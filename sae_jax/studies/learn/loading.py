@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sae_jax.buckets.inputs import local_input
 from sae_jax.data import (
     UNLABELLED,
     Dataset,
@@ -66,7 +67,7 @@ def _files_to_stream(path: Path) -> list[Path]:
 
 def _shards(source: Source) -> ShardRows | None:
     is_path = isinstance(source.data, str | os.PathLike)
-    if not (is_path and (files := _files_to_stream(Path(name_of(source.data)).expanduser()))):
+    if not (is_path and (files := _files_to_stream(local_input(name_of(source.data))))):
         return None
     for field in dataclasses.fields(source):
         if field.name not in _READ_FOR_SHARDS and getattr(source, field.name) not in (None, (), []):

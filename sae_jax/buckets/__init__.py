@@ -1,0 +1,1 @@
+"""Folders in gs:// and s3:// buckets, used through a local copy."""

@@ -1,0 +1,153 @@
+"""A local copy of a bucket's folder, whose files are fetched and sent one by one."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from sae_jax.buckets.addresses import Address
+
+if TYPE_CHECKING:
+    from obstore import PutMode, UpdateVersion
+    from obstore.store import ClientConfig
+
+TRANSFERS = 16
+_PIECE_BYTES = 2**24
+# The default limit of 30 seconds covers a whole download, however large. Plain HTTP comes into use
+# only if the user names such an endpoint.
+_CLIENT: "ClientConfig" = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
+_REASON = re.compile(r"<Message>(.*?)</Message>", re.S)
+
+
+class Conflict(OSError):
+    """Another job changed a file after this one read it."""
+
+
+class Listed(NamedTuple):
+    tag: str | None
+    """Changes whenever the content does."""
+    size: int
+
+
+class Copy:
+    """Names are relative to `address`, and the empty name is the address itself."""
+
+    def __init__(self, address: Address, root: Path) -> None:
+        from obstore import store  # Only a job that names a bucket needs the library.
+
+        self.address, self.root = address, root
+        self.listed: dict[str, Listed] = {}
+        """What the bucket held when last asked, with this copy's own changes."""
+        self.held: dict[str, UpdateVersion] = {}
+        """The version of each file that is here."""
+        with self._explaining():
+            self._store = store.from_url(
+                f"{address.scheme}://{address.bucket}", client_options=_CLIENT
+            )
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """The library's errors run to pages, and a server's may quote a request's credentials."""
+        from obstore import exceptions
+
+        try:
+            yield
+        except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+            raise Conflict(f"Another job has just changed {self.address}") from None
+        except exceptions.BaseError as error:
+            told = _REASON.search(str(error))
+            reason = told[1] if told else str(error).partition("\n")[0].partition("<?xml")[0]
+            raise OSError(f"Cannot use {self.address}: {reason.rstrip('.: ')}") from None
+
+    def _key(self, name: str) -> str:
+        return (self.address / name).key
+
+    def _name(self, key: str) -> str:
+        return key.removeprefix(self.address.key).lstrip("/")
+
+    def look_at(self, name: str) -> dict[str, Listed]:
+        """The file `name`, or else every file in the folder of that name."""
+        with self._explaining(), contextlib.suppress(FileNotFoundError):
+            if key := self._key(name):
+                found = self._store.head(key)
+                return {name: Listed(found["e_tag"], found["size"])}
+        return self.files_in(name)
+
+    def files_in(self, folder: str, *, deep: bool = True) -> dict[str, Listed]:
+        """Empty objects are left out: consoles make them to stand for folders."""
+        with self._explaining():
+            key = self._key(folder)
+            if deep:
+                found = self._store.list(key).collect()
+            else:
+                found = self._store.list_with_delimiter(key)["objects"]
+        return {self._name(f["path"]): Listed(f["e_tag"], f["size"]) for f in found if f["size"]}
+
+    def outdated(self, names: Iterable[str]) -> list[str]:
+        return [
+            name
+            for name in names
+            if name in self.listed
+            and not (
+                name in self.held
+                and self.held[name]["e_tag"] == self.listed[name].tag
+                and (self.root / name).is_file()
+            )
+        ]
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Make these files here what `listed` says, which for some is absent."""
+        names = list(names)
+        _side_by_side(self._download, self.outdated(names))
+        for name in names:
+            if name not in self.listed:
+                self.forget(name)
+
+    def _download(self, name: str) -> None:
+        (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        scratch = path.with_name(f".{path.name}.partial")
+        try:
+            with self._explaining(), scratch.open("wb") as file:
+                found = self._store.get(self._key(name))
+                about = found.meta
+                file.writelines(found.stream(_PIECE_BYTES))
+            scratch.replace(path)
+            self._note(name, about["e_tag"], about["version"])
+        except FileNotFoundError:
+            self.listed.pop(name, None)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    def _note(self, name: str, tag: str | None, version: str | None) -> None:
+        self.held[name] = {"e_tag": tag, "version": version} if version else {"e_tag": tag}
+        self.listed[name] = Listed(tag, (self.root / name).stat().st_size)
+
+    def send(self, names: Iterable[str], *, if_unchanged: bool = False) -> None:
+        """Each appears whole. With `if_unchanged`, a file that another job wrote is a conflict."""
+
+        def upload(name: str) -> None:
+            before = self.held.pop(name, None)
+            mode: PutMode = (before or "create") if if_unchanged else "overwrite"
+            with self._explaining():
+                sent = self._store.put(self._key(name), self.root / name, mode=mode)
+            self._note(name, sent["e_tag"], sent["version"])
+
+        _side_by_side(upload, list(names))
+
+    def forget(self, name: str) -> None:
+        """Give up the local file alone."""
+        if self.held.pop(name, None):
+            (self.root / name).unlink(missing_ok=True)
+
+    def delete(self, name: str) -> None:
+        self.forget(name)
+        if self.listed.pop(name, None):
+            with self._explaining(), contextlib.suppress(FileNotFoundError):
+                self._store.delete(self._key(name))
+
+
+def _side_by_side(transfer: Callable[[str], None], names: list[str]) -> None:
+    with ThreadPoolExecutor(TRANSFERS) as threads:
+        list(threads.map(transfer, names))

@@ -1,0 +1,1 @@
+from tests.loopback_store import bucket  # noqa: F401
