@@ -7,7 +7,7 @@ from sae_jax.storage import trees
 from sae_jax.storage.volumes import Volume, local_file, writing
 
 T = TypeVar("T")
-_FOLDER, _CHECKPOINT = "stages", "checkpoint-"
+_FOLDER, _CHECKPOINT, _PART = "stages", "checkpoint-", "part-"
 
 
 class Store(Protocol):
@@ -39,8 +39,8 @@ class MemoryStore:
 class FolderStore:
     """One file per name. What other `code` stored is never read, nor is a file cut short.
 
-    Jobs may train one stage at the same time, so each has checkpoints of its own: those are the
-    names that start with `checkpoint-`.
+    Jobs may work on one stage at the same time, so each has its own file for unfinished work: a
+    name that starts with `checkpoint-`, or with `part-`, which only continues the same job's parts.
     """
 
     def __init__(self, volume: Volume, code: str, index: int = 0, count: int = 1) -> None:
@@ -55,7 +55,7 @@ class FolderStore:
         }
 
     def _own(self, name: str) -> str:
-        job = f".{self._job}" if name.startswith(_CHECKPOINT) else ""
+        job = f".{self._job}" if name.startswith((_CHECKPOINT, _PART)) else ""
         return f"{_FOLDER}/{name}-{self._code}{job}.npz"
 
     def _file(self, name: str) -> str:

@@ -136,9 +136,9 @@ class BucketVolume:
 
     def publish(self, names: Iterable[str], *, if_unchanged: bool = False) -> None:
         self._copy.send(names := list(names), if_unchanged=if_unchanged)
-        # A scan's models may outgrow the local disk, and few of them are read again.
+        # A scan's arrays may outgrow the local disk, and few of them are read again.
         for name in names:
-            if name.startswith("models/") and name.endswith(".npz"):
+            if name.endswith(".npz"):
                 self._copy.forget(name)
 
     def remove(self, name: str) -> None:

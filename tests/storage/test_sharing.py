@@ -24,6 +24,8 @@ def test_jobs_share_results_but_not_checkpoints(tmp_path):
     for number, stages in enumerate([first, second]):
         stages.write("checkpoint-a", number)
     first.write("filters-a", 7)
+    first.write("part-a-0", 8)
+    assert "part-a-0" not in second
     first.drop("checkpoint-a")
     assert "checkpoint-a" not in first
     assert (second.read("checkpoint-a", int), second.read("filters-a", int)) == (1, 7)
