@@ -9,14 +9,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sae_jax.engine.tasks import Stage, Task
-from sae_jax.ops.compiler import compile_program, devices
+from sae_jax.engine.tasks import Cost, Stage, Task
+from sae_jax.ops.compiler import Effort, compile_program, devices, on_cpu
 from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
 
 TRIALS, SHARES = "trials", "shares"
 _BUILDING = threading.Lock()
 """Or two threads could each miss the cache, and each compile a program of its own."""
+_SMALL = Cost(flops=3e10, memory=2e8)
+"""Below both, all of a task but its rounds takes a few milliseconds."""
 R = TypeVar("R")
 Arguments = dict[int, object]
 """The leaves of a task's config and then its inputs, by position."""
@@ -105,7 +107,15 @@ def program_for(
     # To find a NaN, JAX runs a program again, and that needs the state that it was given.
     donated = () if jax.debug_nans.value else (2,)
     with _BUILDING:
-        return _program(task.stage, structure, frozenset(off), layout, donated)
+        return _program(task.stage, structure, frozenset(off), layout, donated, _efforts(task.cost))
+
+
+def _efforts(cost: Cost) -> tuple[Effort, Effort]:
+    """For the rounds, and for the other parts. They follow from one trial, as rounding may."""
+    if not on_cpu():
+        return Effort.FULL, Effort.FULL
+    is_small = cost.flops < _SMALL.flops and 0 < cost.memory < _SMALL.memory
+    return Effort.TRAINING, Effort.LEAST if is_small else Effort.TRAINING
 
 
 @functools.lru_cache(maxsize=64)
@@ -115,6 +125,7 @@ def _program(
     off: frozenset[int],
     layout: Layout,
     donated: tuple[int, ...],
+    efforts: tuple[Effort, Effort],
 ) -> Program:
     def build(own: Arguments, shared: Arguments) -> Process[object]:
         values = [value for _, value in sorted((own | shared | dict.fromkeys(off, 0.0)).items())]
@@ -143,9 +154,10 @@ def _program(
 
     for part in (init, advance, finish, history):
         part.__name__ = f"{stage.name}_{part.__name__}"
+    rounds, others = efforts
     return Program(
-        compile_program(_spread(init, layout, (True, False))),
-        compile_program(_spread(advance, layout, (True, False, True, False)), donated),
-        compile_program(_spread(finish, layout, (True, False, True))),
-        compile_program(_spread(history, layout, (True, False, True))),
+        compile_program(_spread(init, layout, (True, False)), effort=others),
+        compile_program(_spread(advance, layout, (True, False, True, False)), donated, rounds),
+        compile_program(_spread(finish, layout, (True, False, True)), effort=others),
+        compile_program(_spread(history, layout, (True, False, True)), effort=others),
     )

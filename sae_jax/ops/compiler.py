@@ -1,6 +1,7 @@
 """How this package asks XLA to compile, and what the hardware is good at."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -30,9 +31,24 @@ exact_dot = functools.partial(jnp.matmul, precision="highest")
 """A matrix product that accelerators do not round to fewer bits."""
 
 
-def compile_program(function: Callable[A, R], donated: tuple[int, ...] = ()) -> Callable[A, R]:
+class Effort(enum.Enum):
+    """How hard LLVM works on a CPU program's own kernels. Matrix products are compiled already."""
+
+    FULL = {}  # noqa: RUF012
+    TRAINING = {"xla_backend_optimization_level": 1}  # noqa: RUF012
+    """A training step's many small kernels run no faster for more."""
+    LEAST = {"xla_backend_optimization_level": 0} | (
+        # The older emitters, which later releases lack, take a third of the time.
+        {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    )
+    """For a program that takes far longer to compile than to run."""
+
+
+def compile_program(
+    function: Callable[A, R], donated: tuple[int, ...] = (), effort: Effort = Effort.FULL
+) -> Callable[A, R]:
     """`jax.jit` for an outermost program; JAX refuses compiler options on a nested one."""
-    return jax.jit(function, compiler_options=_OPTIONS, donate_argnums=donated)
+    return jax.jit(function, compiler_options=_OPTIONS | effort.value, donate_argnums=donated)
 
 
 def in_this_context(function: Callable[A, R]) -> Callable[A, R]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend.core import Jaxpr, subjaxprs
 from jax.typing import ArrayLike
 
 from sae_jax.ops.compiler import on_cpu
@@ -160,7 +161,18 @@ class Best(NamedTuple, Generic[R]):
     loss: jax.Array
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Anatomy:
+    """What only tracing a step reveals. The state carries it, so that it is traced once."""
+
+    terms: tuple[str, ...]
+    is_looped: bool
+    """Inside a loop, XLA's CPU backend takes ten times as long over a convolution's gradient."""
+
+
 class State(NamedTuple, Generic[P, S, R]):
+    anatomy: Anatomy
     moving: Moving[P, S]
     step: jax.Array
     best: Best[R]
@@ -186,6 +198,11 @@ def optimizer(
     return optax.sgd(rate_at, momentum=0.9 if name == "momentum" else None)
 
 
+def _convolves(program: Jaxpr) -> bool:
+    own = any(step.primitive.name == "conv_general_dilated" for step in program.eqns)
+    return own or any(map(_convolves, subjaxprs(program)))
+
+
 def minimise(
     problem: Problem[P, S, R],
     optimizer: optax.GradientTransformation,
@@ -205,21 +222,23 @@ def minimise(
     check_ends = np.minimum(np.arange(1, schedule.checks + 1) * period, schedule.steps)
     check_steps = jnp.asarray(check_ends, jnp.int32)
     last_check = jnp.maximum(jnp.round(jnp.asarray(until) * schedule.checks), 1).astype(int) - 1
-    shapes = jax.eval_shape(problem.init, keys[0])
-    no_rows = [jnp.zeros(stream.batch, jnp.int32) for stream in schedule.streams]
-    program, (names, _) = jax.make_jaxpr(problem.step, return_shape=True)(
-        *shapes, step_key, no_rows
-    )
-    # Inside a loop, XLA's CPU backend takes ten times as long over a convolution's gradient.
-    is_looped = not (on_cpu() and "conv_general_dilated" in str(program))
-    per_round = schedule.round_steps if is_looped else 1
-    rounds_per_check = -(-period // per_round)
+
+    def dissect(params: P, state: S) -> Anatomy:
+        no_rows = [jnp.zeros(stream.batch, jnp.int32) for stream in schedule.streams]
+        trace = jax.make_jaxpr(problem.step, return_shape=True)
+        program, (terms, _) = trace(params, state, step_key, no_rows)
+        return Anatomy(tuple(terms), not (on_cpu() and _convolves(program.jaxpr)))
+
+    def round_steps(anatomy: Anatomy) -> int:
+        return schedule.round_steps if anatomy.is_looped else 1
 
     def begin() -> State[P, S, R]:
         (params, state), zero = problem.init(keys[0]), jnp.zeros(())
-        sums = jnp.zeros((schedule.checks * per_check, len(names)))
+        anatomy = dissect(params, state)
+        sums = jnp.zeros((schedule.checks * per_check, len(anatomy.terms)))
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(problem.export, params, state))
         return State(
+            anatomy,
             Moving(params, state, optimizer.init(params), zero, sums),
             jnp.int32(0),
             Best(blank, zero - jnp.inf, jnp.int32(0), zero + UNRECORDED),
@@ -227,7 +246,10 @@ def minimise(
             jnp.array(False),
         )
 
-    def train(moving: Moving[P, S], first: jax.Array, stop: jax.Array) -> Moving[P, S]:
+    def train(
+        anatomy: Anatomy, moving: Moving[P, S], first: jax.Array, stop: jax.Array
+    ) -> Moving[P, S]:
+        per_round = round_steps(anatomy)
         steps = first + jnp.arange(per_round)
         rows = [s.rows(k, steps) for s, k in zip(schedule.streams, stream_keys, strict=True)]
         points = schedule.point_of(steps)
@@ -240,7 +262,7 @@ def minimise(
 
             (value, (terms, state)), gradient = jax.value_and_grad(loss, has_aux=True)(now.params)
             updates, moments = optimizer.update(gradient, now.optimizer, now.params)  # type: ignore[arg-type]
-            sums = now.sums[points[index]] + jnp.stack([terms[name] for name in names])
+            sums = now.sums[points[index]] + jnp.stack([terms[name] for name in anatomy.terms])
             return Moving(
                 jax.tree.map(lambda p, u: (p + u).astype(p.dtype), now.params, updates),
                 state,
@@ -249,7 +271,7 @@ def minimise(
                 jax.lax.dynamic_update_index_in_dim(now.sums, sums, points[index], 0),
             )
 
-        if not is_looped:
+        if not anatomy.is_looped:
             return step(jnp.int32(0), moving)
         return jax.lax.fori_loop(0, per_round if schedule.even else stop - first, step, moving)
 
@@ -271,16 +293,17 @@ def minimise(
     def advance(state: State[P, S, R], number: jax.Array) -> State[P, S, R]:
         # The steps follow from the round's number, which vmap does not batch, so that the loop
         # and the branch below stay plain ones in a scan.
-        check_number, part = jnp.divmod(number, rounds_per_check)
+        per_round = round_steps(state.anatomy)
+        check_number, part = jnp.divmod(number, -(-period // per_round))
         first, end = check_number * period + part * per_round, check_steps[check_number]
         stop = jnp.minimum(first + per_round, end).astype(jnp.int32)
-        moving = train(state.moving, first, stop)
+        moving = train(state.anatomy, state.moving, first, stop)
         lost = (check_number <= last_check) & ~all_finite(moving.sums)
         state = state._replace(moving=moving, step=stop, diverged=state.diverged | lost)
         return jax.lax.cond(stop == end, check, lambda state, _: state, state, check_number)
 
     def history(state: State[P, S, R]) -> History:
-        counts = np.diff(schedule.point_ends, prepend=0)
+        counts, names = np.diff(schedule.point_ends, prepend=0), state.anatomy.terms
         filled = np.flatnonzero(counts)
         ends, means = schedule.point_ends[filled], state.moving.sums[filled] / counts[filled, None]
         curves = {"loss": means.sum(axis=1)}
