@@ -4,12 +4,16 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import drive
+from sae_jax.models.networks import Layer
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import on_cpu
+
+Elementwise = Callable[[jax.Array], jax.Array]
+_COLUMNS = 32
 
 
 def unit_length(vectors: jax.Array, axis: int) -> jax.Array:
@@ -41,16 +45,33 @@ def winner(scores: jax.Array) -> jax.Array:
     return (scores == scores.max(axis=-1, keepdims=True)).astype(scores.dtype)
 
 
+def best_units(score: Elementwise, encoder: Layer, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each row, the unit whose pre-activation has the highest `score`, and that pre-activation.
+
+    `argmax` is several times slower than `max` on a CPU. So the units form a table, in which `max`
+    finds each column's leader, and `argmax` sees only the leaders and then one column.
+    """
+    hidden, rows = len(encoder["bias"]), jnp.arange(len(x))
+    table = (np.arange(hidden + -hidden % _COLUMNS) % hidden).reshape(-1, _COLUMNS)
+    products = (x @ encoder["kernel"][:, table.ravel()]).reshape(len(x), *table.shape)
+    bias = encoder["bias"][table]
+    column = score(products + bias).max(axis=1).argmax(axis=1)
+    drives = jnp.take_along_axis(products, column[:, None, None], axis=2)[..., 0] + bias.T[column]
+    line = score(drives).argmax(axis=1)
+    return (line * _COLUMNS + column) % hidden, drives[rows, line]
+
+
 def assignment_sums(
-    choose: Callable[[jax.Array], tuple[jax.Array, jax.Array]], params: Params, patches: jax.Array
+    score: Elementwise, code: Elementwise, params: Params, patches: jax.Array
 ) -> tuple[jax.Array, ...]:
     """Over all patches: patches^T codes, each unit's squared codes, and the mean cost.
 
-    `choose` turns pre-activations into each patch's one unit, and that unit's code.
+    A patch goes to the unit with the highest `score` of its pre-activation, which gives its `code`.
     """
 
     def part(block: jax.Array, fresh: jax.Array) -> tuple[jax.Array, ...]:
-        units, codes = choose(drive(params, block))
+        units, drives = best_units(score, params["encoder"], block)
+        codes = code(drives)
         terms = jnp.column_stack([block, codes]) * (codes * fresh)[:, None]
         if on_cpu():
             sums = jax.ops.segment_sum(terms, units, kernel.shape[1])

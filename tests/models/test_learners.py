@@ -1,9 +1,11 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.cluster import KMeans
 
 from sae_jax.models import ladder, learning, networks
+from sae_jax.models.dictionary import best_units
 from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.random import keys
 from sae_jax.studies.features.filters import learning_of
@@ -40,6 +42,16 @@ def test_kmeans_takes_the_steps_of_scikit_learn(patches):
     np.testing.assert_allclose(once["encoder"]["kernel"].T, peer.cluster_centers_, atol=1e-4)
     cost = kmeans.refit(once, patches)[1]["reconstruction"]
     assert cost == pytest.approx(peer.inertia_ / 1200, rel=1e-3)
+
+
+@pytest.mark.parametrize("hidden", [1, 32, 75])
+@pytest.mark.parametrize("score", [jnp.positive, jnp.abs])
+def test_the_best_unit_is_numpys(score, hidden, patches, rng):
+    encoder = {"kernel": rng.normal(size=(16, hidden)), "bias": rng.normal(size=hidden) - 9}
+    units, drives = jax.jit(best_units, static_argnums=0)(score, encoder, patches)
+    expected = patches @ encoder["kernel"] + encoder["bias"]
+    np.testing.assert_array_equal(units, np.argmax(score(expected), axis=1))
+    np.testing.assert_allclose(drives, expected[np.arange(600), units], atol=1e-4)
 
 
 def test_a_dead_unit_is_counted(patches):

@@ -24,10 +24,6 @@ def _from_centroids(centroids: jax.Array) -> Params:
     return filters_only(centroids, -0.5 * jnp.sum(centroids**2, axis=0))
 
 
-def _nearest(drive: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return drive.argmax(axis=1), jnp.ones_like(drive[:, 0])
-
-
 @dataclasses.dataclass(frozen=True)
 class KMeans(Learner):
     """Minimises mean(min_j |x - c_j|^2) / 2. Its code is the hard assignment.
@@ -45,7 +41,7 @@ class KMeans(Learner):
         return winner(drive)
 
     def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
-        sums, counts, cost = assignment_sums(_nearest, params, x)
+        sums, counts, cost = assignment_sums(jnp.positive, jnp.ones_like, params, x)
         means = jnp.where(counts > 0, sums / jnp.maximum(counts, 1), params["encoder"]["kernel"])
         return _from_centroids(means), {"reconstruction": cost}
 

@@ -19,11 +19,6 @@ from sae_jax.models.networks import Layer
 from sae_jax.optimize.process import Terms
 
 
-def _best_match(drive: jax.Array) -> tuple[jax.Array, jax.Array]:
-    units = jnp.abs(drive).argmax(axis=1)
-    return units, drive[jnp.arange(len(drive)), units]
-
-
 @dataclasses.dataclass(frozen=True)
 class MatchingPursuit(Learner):
     """Minimises mean(min_j |x - (x . w_j) w_j|^2) / 2 over unit-length filters.
@@ -43,7 +38,7 @@ class MatchingPursuit(Learner):
         return drive * winner(jnp.abs(drive))
 
     def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
-        sums, weights, cost = assignment_sums(_best_match, params, x)
+        sums, weights, cost = assignment_sums(jnp.abs, jnp.positive, params, x)
         kernel = unit_columns(jnp.where(weights > 0, sums, params["encoder"]["kernel"]))
         return filters_only(kernel), {"reconstruction": cost}
 
