@@ -22,6 +22,15 @@ _NOISE_SHARE = 0.5
 """The variance of the visible units, as a share of the data's own."""
 
 
+@jax.custom_jvp
+def _with_gradient_of(surrogate: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`. Nothing reads the surrogate's own value, so it is never computed."""
+    return value
+
+
+_with_gradient_of.defjvp(lambda given, tangents: (given[1], tangents[0]))
+
+
 @dataclasses.dataclass(frozen=True)
 class BoltzmannMachine(Learner):
     """Gaussian visible and binary hidden units, by one step of contrastive divergence.
@@ -55,23 +64,25 @@ class BoltzmannMachine(Learner):
     def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
         """Its value is the one-step reconstruction error; the divergence has no useful one."""
 
-        def energy(visible: jax.Array) -> jax.Array:
-            hidden = jax.nn.softplus(drive(params, visible)).sum(axis=1)
-            return -jnp.mean(hidden + visible @ params["decoder"]["bias"])
+        def energy(visible: jax.Array, drives: jax.Array) -> jax.Array:
+            """It has the gradient of F, with no logarithm to take."""
+            hidden = jnp.sum(jax.lax.stop_gradient(jax.nn.sigmoid(drives)) * drives)
+            return -hidden / len(x) - visible.mean(axis=0) @ params["decoder"]["bias"]
 
         hidden_key, visible_key = jax.random.split(key)
-        chances = self.encode(params, x)
+        drives = drive(params, x)
+        chances = self.activate(params["encoder"], drives)
         mean = self.decode(params, jax.random.bernoulli(hidden_key, chances).astype(x.dtype))
         deviation = jnp.sqrt(params["noise"]["variance"])
         noise = deviation * jax.random.normal(visible_key, mean.shape, mean.dtype)
+        dream = jax.lax.stop_gradient(mean + noise)
         surrogate = (
-            energy(x)
-            - energy(jax.lax.stop_gradient(mean + noise))
+            energy(x, drives)
+            - energy(dream, drive(params, dream))
             + self.beta * sparsity(params, x, chances, self.rho)
             + self.weight_decay * squared_weights({"encoder": params["encoder"]})
         )
-        error = squared_error(mean, x)
-        return {"reconstruction": surrogate + jax.lax.stop_gradient(error - surrogate)}
+        return {"reconstruction": _with_gradient_of(surrogate, squared_error(mean, x))}
 
 
 LEARNER = BoltzmannMachine
