@@ -73,6 +73,9 @@ class Chunk:
             return own, shared | self._place({n: feed.read(number) for n, feed in feeds.items()})
 
         given = given_in(0)
+        # On several devices, only running one part tells where the next one's arrays lie.
+        if self.layout.devices == self.layout.shares == 1:
+            program.compile_together(*given)
         (state, fractions), number = program.init(*given), 0
         if self.checkpoint in store:
             kept = store.read(self.checkpoint, Checkpoint)

@@ -7,10 +7,12 @@ import jax
 import threadpoolctl
 
 from sae_jax.engine.programs import Layout
+from sae_jax.engine.tasks import Cost
 from sae_jax.host import resources
 from sae_jax.ops.compiler import cores, devices, on_cpu
 
-_MOST_LANES = 64
+_MOST_LANES, _CPU_LANES = 64, 8
+_SMALL_STEP_FLOPS = 4e6
 _THREADED_FLOPS = 5e10
 _HEADROOM = 0.5
 """The share of free memory that a chunk plans to fill, since a task's estimate is rough."""
@@ -33,9 +35,18 @@ def _fitting(task_memory: float) -> int:
     return max(1, int(_HEADROOM * _free_memory() // max(task_memory, 1)))
 
 
-def widest_lanes(task_memory: float) -> int:
-    """Trials to vmap on one device. On a CPU, vmap is slower than running them side by side."""
-    return 1 if on_cpu() else min(_MOST_LANES, _fitting(task_memory))
+def widest_lanes(cost: Cost, trials: int) -> int:
+    """Trials to vmap on one device, or on one core of a CPU.
+
+    There it pays only for steps so small that starting their kernels is much of their time.
+    """
+    if not on_cpu():
+        return min(_MOST_LANES, _fitting(cost.memory))
+    each = min(trials, _fitting(cost.memory)) // cores()
+    if cost.step_flops > _SMALL_STEP_FLOPS or each < _CPU_LANES // 2:
+        return 1
+    turns = -(-trials // (cores() * min(each, _CPU_LANES)))
+    return -(-trials // (cores() * turns))
 
 
 def layout_for(trials: int, widest: int) -> Layout:
@@ -47,7 +58,8 @@ def layout_for(trials: int, widest: int) -> Layout:
 
 def side_by_side(task_memory: float, layout: Layout) -> int:
     """Chunks to run at once, in threads: a small trial cannot keep several cores busy."""
-    return min(cores(), _fitting(task_memory)) if on_cpu() and layout.width == 1 else 1
+    is_one_cpu = on_cpu() and layout.devices == 1
+    return min(cores(), _fitting(task_memory * layout.lanes)) if is_one_cpu else 1
 
 
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)

@@ -1,22 +1,24 @@
 """Compile a stage for one trial, for a vmapped chunk, or for a chunk sharded over devices."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sae_jax.engine.tasks import Cost, Stage, Task
-from sae_jax.ops.compiler import Effort, compile_program, devices, on_cpu
+from sae_jax.ops.compiler import Effort, compile_program, devices, in_this_context, on_cpu
 from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
 
 TRIALS, SHARES = "trials", "shares"
 _BUILDING = threading.Lock()
-"""Or two threads could each miss the cache, and each compile a program of its own."""
+"""Or two threads could each miss the cache, and each trace a program of its own."""
 _SMALL = Cost(flops=3e10, memory=2e8)
 """Below both, all of a task but its rounds takes a few milliseconds."""
 R = TypeVar("R")
@@ -64,6 +66,21 @@ class Program(NamedTuple):
     finish: Callable[[Arguments, Arguments, object], object]
     history: Callable[[Arguments, Arguments, object], History]
 
+    def compile_together(self, own: Arguments, shared: Arguments) -> None:
+        """Fill JAX's caches, compiling each part while the next is traced.
+
+        Whatever fails to compile here fails again when it is called.
+        """
+        init, advance, finish = (cast(jax.stages.Wrapped, part) for part in self[:3])
+        with ThreadPoolExecutor() as pool, _BUILDING:
+            lowered = init.lower(own, shared)
+            state, _ = lowered.out_info
+            if not jax.tree.leaves(state):  # It has no rounds.
+                return
+            pool.submit(in_this_context(lowered.compile))
+            pool.submit(in_this_context(advance.lower(own, shared, state, np.int32(0)).compile))
+            pool.submit(in_this_context(finish.lower(own, shared, state).compile))
+
 
 def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arguments:
     leaves = jax.tree.leaves(task.config)
@@ -71,8 +88,20 @@ def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arg
     return dict(enumerate([*scalars, *map(read, task.inputs)]))
 
 
+def _in_turn(function: Callable[..., R], batched: tuple[bool, ...]) -> Callable[..., R]:
+    """As `vmap`, but a loop."""
+
+    def looped(*arguments: object) -> R:
+        def lane(own: dict[int, object]) -> R:
+            return function(*(own.get(place, value) for place, value in enumerate(arguments)))
+
+        return jax.lax.map(lane, dict(itertools.compress(enumerate(arguments), batched)))
+
+    return looped
+
+
 def _spread(
-    function: Callable[..., R], layout: Layout, batched: tuple[bool, ...]
+    function: Callable[..., R], layout: Layout, batched: tuple[bool, ...], in_turn: bool = False
 ) -> Callable[..., R]:
     if layout.shares > 1:
 
@@ -83,8 +112,9 @@ def _spread(
         return divided
     if layout.width == 1:
         return function
-    mapped = jax.vmap(
-        function, tuple(0 if flag else None for flag in batched), axis_size=layout.lanes
+    axes = tuple(0 if flag else None for flag in batched)
+    mapped = (
+        _in_turn(function, batched) if in_turn else jax.vmap(function, axes, axis_size=layout.lanes)
     )
     if layout.devices == 1:
         return mapped
@@ -155,9 +185,14 @@ def _program(
     for part in (init, advance, finish, history):
         part.__name__ = f"{stage.name}_{part.__name__}"
     rounds, others = efforts
+    # A result is often measured on all rows, and one trial's temporaries fill a CPU's cache.
+    in_turn = on_cpu() and layout.width > 1
     return Program(
         compile_program(_spread(init, layout, (True, False)), effort=others),
         compile_program(_spread(advance, layout, (True, False, True, False)), donated, rounds),
-        compile_program(_spread(finish, layout, (True, False, True)), effort=others),
+        compile_program(
+            _spread(finish, layout, (True, False, True), in_turn),
+            effort=rounds if in_turn else others,
+        ),
         compile_program(_spread(history, layout, (True, False, True)), effort=others),
     )

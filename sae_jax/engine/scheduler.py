@@ -171,7 +171,8 @@ class Scheduler(Generic[R]):
         """The widest chunk for this family. It is stored, since rounding depends on it."""
         name = f"width-{task.family}"
         if name not in self._store:
-            lanes = self._options.chunk or placement.widest_lanes(task.cost.memory)
+            trials = self._sizes[task.group]
+            lanes = self._options.chunk or placement.widest_lanes(task.cost, trials)
             self._store.write(name, Limits(lanes))
         return self._store.read(name, Limits)
 

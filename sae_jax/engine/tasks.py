@@ -26,6 +26,8 @@ class Cost(NamedTuple):
     """A rough peak in bytes, inputs included, for the chunk width and for refusals."""
     devices: int = 1
     """How many devices divide its arrays among them. `memory` is what each one holds."""
+    step_flops: float = np.inf
+    """Of one step, where many trials of a small size run faster vmapped even on a CPU."""
 
 
 @dataclasses.dataclass(frozen=True)

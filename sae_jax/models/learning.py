@@ -122,7 +122,7 @@ def learn_from_feed(
 def learn(config: Learning, x: jax.Array) -> Process[Fit[Params]]:
     """By any solver, on rows that are all in memory."""
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
-    problem = _problem(learner, x, lambda rows: x[rows])
+    problem = _problem(learner, x, lambda rows: x.at[rows].get(mode="promise_in_bounds"))
     init, _, export = problem
     if not learner.solvers:
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))

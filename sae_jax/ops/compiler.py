@@ -34,8 +34,8 @@ exact_dot = functools.partial(jnp.matmul, precision="highest")
 class Effort(enum.Enum):
     """How hard LLVM works on a CPU program's own kernels. Matrix products are compiled already."""
 
-    FULL = {}  # noqa: RUF012
-    TRAINING = {"xla_backend_optimization_level": 1}  # noqa: RUF012
+    FULL = dict[str, int]()
+    TRAINING = {"xla_backend_optimization_level": 1}
     """A training step's many small kernels run no faster for more."""
     LEAST = {"xla_backend_optimization_level": 0} | (
         # The older emitters, which later releases lack, take a third of the time.

@@ -20,6 +20,11 @@ def _log_with_slope(x: jax.Array, margin: float) -> jax.Array:
     return jnp.log(jnp.where(small, margin, x)) + jnp.where(small, x / margin - 1, 0)
 
 
+def _nearness(x: jax.Array, margin: float) -> jax.Array:
+    """From 0 at the margin to 1 at half of it. The gradient of `clip` takes four more kernels."""
+    return jnp.where(x < margin / 2, 1, jnp.where(x < margin, 2 - 2 / margin * x, 0))
+
+
 @jax.jit
 def kl_sparsity(activations: jax.Array, rho: ArrayLike) -> jax.Array:
     """The sum over units of KL(rho || mean activation), for activations of shape (n, units).
@@ -45,6 +50,6 @@ def sigmoid_kl_sparsity(activations: jax.Array, drive: jax.Array, rho: ArrayLike
     """
     mean = activations.mean(axis=0)
     low, high = _margins(mean)
-    dead = jnp.clip(2 - 2 * mean / low, 0, 1) * jax.nn.relu(math.log(low) - drive)
-    saturated = jnp.clip(2 - 2 * (1 - mean) / high, 0, 1) * jax.nn.relu(math.log(high) + drive)
+    dead = _nearness(mean, low) * jax.nn.relu(math.log(low) - drive)
+    saturated = _nearness(1 - mean, high) * jax.nn.relu(math.log(high) + drive)
     return kl_sparsity(activations, rho) + jnp.sum(rho * dead + (1 - rho) * saturated)

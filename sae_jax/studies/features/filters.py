@@ -117,6 +117,7 @@ def filters_task(s: FeaturesSettings, part: Part) -> Task[Learnt]:
     cost = Cost(
         flops=(6 if is_lloyd else 16) * (config.iterations or 0) * rows * width * s.hidden,
         memory=4 * s.patches * width + 12 * live_rows * s.hidden + 240 * width * s.hidden,
+        step_flops=10 * rows * width * s.hidden if config.adam else np.inf,
     )
     return learn_filters(config, sample_task(s, part), cost=cost)
 
