@@ -1,6 +1,7 @@
 """The columns of a view, and how each becomes features."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ class TableSchema:
     def names(self) -> list[str]:
         return [name for column in self.columns for name in column.features]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return (len(self.names),)
 
@@ -120,4 +121,5 @@ class TableSchema:
 
     def to_json(self) -> dict[str, object]:
         columns = [column._asdict() | {"levels": list(column.levels)} for column in self.columns]
-        return {"kind": "table", **vars(self), "columns": columns}
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"kind": "table", **own, "columns": columns}
