@@ -41,6 +41,9 @@ def in_batches(
     One program serves any number of rows, and no row's result depends on its company. Batches go
     to every device in turn or, on a CPU, to a thread for each core.
     """
+    if not len(x):  # There is nothing to compile for.
+        blank = jax.eval_shape(function, weights, prepare(np.zeros((1, *x.shape[1:]), x.dtype)))
+        return np.empty((0, *blank.shape[1:]), blank.dtype)
     copies = [jax.device_put(weights, device) for device in devices()[: 1 + len(x) // size]]
 
     @in_this_context
