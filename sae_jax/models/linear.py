@@ -4,7 +4,7 @@ They run on the host in float64: a covariance squares the condition number, and 
 loses what collinear columns, such as spectra, have to tell. The cost follows the smaller side.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,95 +15,152 @@ from sae_jax.ops.correlation import Projection
 _BLOCK_ROWS = 4096
 _NEGLIGIBLE = 1e-14
 """Of the largest variance: below it lies the rounding of float32 inputs."""
+_SAFE_SQUARE = 1e-8
+"""Of the largest: a smaller squared singular value has too few digits left for its vectors."""
+_FACTORED_RATIO = 2
 _LOGISTIC_ITERATIONS = 100
 
 
 class Affine(NamedTuple):
     kernel: np.ndarray
     bias: np.ndarray
+    basis: np.ndarray | None = None
+    """What `x` is multiplied by first, where the two factors are far smaller than their product."""
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
+        x = x if self.basis is None else x @ self.basis.astype(x.dtype)
         return x @ self.kernel.astype(x.dtype) + self.bias
 
 
 class Spectrum(NamedTuple):
-    """The principal axes (columns, rank) of some rows, and the variance along each."""
+    """The principal axes of some rows, and the variance along each."""
 
     mean: np.ndarray
     variances: np.ndarray
-    axes: np.ndarray
+    vectors: np.ndarray
+    """The axes (columns, rank) or, on a wide table, each as a mix of `centred` (rows, rank)."""
+    centred: np.ndarray | None = None
+    """A wide table's rows. Forming its axes from them would cost twice as much as the rest."""
+
+    def along(self, x: np.ndarray) -> np.ndarray:
+        """The principal components of any rows."""
+        x = x - self.mean
+        return (x if self.centred is None else x @ self.centred.T) @ self.vectors
+
+    @property
+    def components(self) -> np.ndarray:
+        """`along` of a wide table's own rows."""
+        return self.vectors * (self.variances * (len(self.vectors) - 1))
+
+    def to_columns(self, weights: np.ndarray) -> np.ndarray:
+        """The kernel that does to centred rows what `weights` does to their components."""
+        mixed = self.vectors @ weights
+        return mixed if self.centred is None else self.centred.T @ mixed
 
 
 def _covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    means, sums = [v.mean(axis=0, dtype=float) for v in (a, b)], np.zeros((a.shape[1], b.shape[1]))
+    a_mean, sums = a.mean(axis=0, dtype=float), np.zeros((a.shape[1], b.shape[1]))
+    b_mean = a_mean if b is a else b.mean(axis=0, dtype=float)
     for start in range(0, len(a), _BLOCK_ROWS):
-        left = a[start : start + _BLOCK_ROWS] - means[0]
-        sums += left.T @ (left if b is a else b[start : start + _BLOCK_ROWS] - means[1])
+        left = a[start : start + _BLOCK_ROWS] - a_mean
+        sums += left.T @ (left if b is a else b[start : start + _BLOCK_ROWS] - b_mean)
     return sums / max(len(a) - 1, 1)
 
 
 def spectrum(x: np.ndarray) -> Spectrum:
-    mean, wide = x.mean(axis=0, dtype=float), x.shape[1] > len(x)
-    centred = (x - mean) / max(len(x) - 1, 1) ** 0.5 if wide else x
-    variances, axes = np.linalg.eigh(centred @ centred.T if wide else _covariance(x, x))
+    mean, degrees = x.mean(axis=0, dtype=float), max(len(x) - 1, 1)
+    centred = x - mean if x.shape[1] > len(x) else None
+    matrix = _covariance(x, x) if centred is None else centred @ centred.T / degrees
+    variances, vectors = np.linalg.eigh(matrix)
     kept = variances > _NEGLIGIBLE * variances[-1]
-    variances, axes = variances[kept], axes[:, kept]
-    return Spectrum(mean, variances, centred.T @ (axes / variances**0.5) if wide else axes)
-
-
-def _along(x: np.ndarray, own: Spectrum) -> np.ndarray:
-    return (x - own.mean) @ own.axes
+    variances, vectors = variances[kept], vectors[:, kept]
+    lengths = 1 if centred is None else np.sqrt(degrees * variances)
+    return Spectrum(mean, variances, vectors / lengths, centred)
 
 
 def narrowed(x: np.ndarray) -> np.ndarray:
     """The rows in no more columns than there are rows. No penalised fit can tell the difference."""
-    return _along(x, spectrum(x)).astype(x.dtype) if x.shape[1] > len(x) else x
+    return spectrum(x).components.astype(x.dtype) if x.shape[1] > len(x) else x
 
 
 def _cross(x: np.ndarray, own: Spectrum, y: np.ndarray) -> np.ndarray:
     """The covariance of the principal components of `x` with `y`."""
-    if x.shape[1] > len(x):
-        return _covariance(_along(x, own), y)
-    return own.axes.T @ _covariance(x, y)
+    if own.centred is not None:
+        return _covariance(own.components, y)
+    return own.vectors.T @ _covariance(x, y)
 
 
-def ridge_path(x: np.ndarray, y: np.ndarray) -> Callable[[float], Affine]:
-    """The map that minimises mean |x W + b - y|^2 + ridge |W|^2, as a function of the ridge."""
-    own = spectrum(x)
-    cross, y_mean = _cross(x, own, y), y.mean(axis=0, dtype=float)
+class RidgePath:
+    """The map that minimises mean |x W + b - y|^2 + ridge |W|^2, at any ridge."""
 
-    def solve(ridge: float) -> Affine:
-        kernel = own.axes @ (cross / (own.variances + ridge)[:, None])
-        return Affine(kernel, y_mean - own.mean @ kernel)
+    def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
+        self._own = spectrum(x)
+        self._cross, self._y_mean = _cross(x, self._own, y), y.mean(axis=0, dtype=float)
 
-    return solve
+    def at(self, ridge: float) -> Affine:
+        own, (rank, outputs) = self._own, self._cross.shape
+        weights = self._cross / (own.variances + ridge)[:, None]
+        if _FACTORED_RATIO * rank * (len(own.mean) + outputs) < len(own.mean) * outputs:
+            axes = own.to_columns(np.eye(rank))
+            return Affine(weights, self._y_mean - own.mean @ axes @ weights, axes)
+        kernel = own.to_columns(weights)
+        return Affine(kernel, self._y_mean - own.mean @ kernel)
+
+    def predictions(self, x: np.ndarray) -> Callable[[float], np.ndarray]:
+        """For these rows, as a function of the ridge. It never forms a map."""
+        components, cross, y_mean, variances = (
+            part.astype(x.dtype)
+            for part in (self._own.along(x), self._cross, self._y_mean, self._own.variances)
+        )
+        return lambda ridge: components / (variances + float(ridge)) @ cross + y_mean
 
 
-def cca_path(a: np.ndarray, b: np.ndarray, components: int) -> Callable[[float], list[Projection]]:
-    """Each view's map to its leading canonical variates, as a function of the ridge.
+def _leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first left and right singular vectors. A few of many come sooner from the square."""
+    if 4 * count < min(matrix.shape):
+        from scipy.linalg import eigh
+
+        wanted = len(matrix) - count, len(matrix) - 1
+        squares, left = eigh(matrix @ matrix.T, subset_by_index=wanted, check_finite=False)
+        if len(squares) == count and squares[0] > _SAFE_SQUARE * squares[-1]:
+            return left[:, ::-1], (matrix.T @ left / squares**0.5)[:, ::-1]
+    u, _, vt = np.linalg.svd(matrix, full_matrices=False)
+    return u[:, :count], vt[:count].T
+
+
+class CCAPath:
+    """Each view's map to its leading canonical variates, at any ridge.
 
     They are the singular vectors of (Saa + ridge)^(-1/2) Sab (Sbb + ridge)^(-1/2): Hotelling's
     CCA (1936), with Vinod's ridge (1976). Components past a view's rank are 0.
     """
-    spectra = spectrum(a), spectrum(b)
-    if b.shape[1] > len(b):
-        cross = _cross(a, spectra[0], _along(b, spectra[1]))
-    else:
-        cross = _cross(a, spectra[0], b) @ spectra[1].axes
 
-    def solve(ridge: float) -> list[Projection]:
-        gains = [(own.variances + ridge) ** -0.5 for own in spectra]
-        u, _, vt = np.linalg.svd(gains[0][:, None] * cross * gains[1], full_matrices=False)
-        maps = []
-        for own, gain, vectors in zip(spectra, gains, (u, vt.T), strict=True):
-            weights = gain[:, None] * vectors[:, :components]
+    def __init__(self, a: np.ndarray, b: np.ndarray, components: int) -> None:
+        self._components = components
+        self._spectra = first, second = spectrum(a), spectrum(b)
+        if second.centred is not None:
+            self._cross = _cross(a, first, second.components)
+        else:
+            self._cross = _cross(a, first, b) @ second.vectors
+
+    def _weights(self, ridge: float) -> Iterator[np.ndarray]:
+        """Of each view's principal components."""
+        gains = [(own.variances + ridge) ** -0.5 for own in self._spectra]
+        pairs = _leading_pairs(gains[0][:, None] * self._cross * gains[1], self._components)
+        for own, gain, vectors in zip(self._spectra, gains, pairs, strict=True):
+            weights = gain[:, None] * vectors
             # Unit variance whatever the ridge, so that the codes of several folds can be pooled.
-            kernel = own.axes @ (weights / np.sqrt(own.variances @ weights**2))
-            kernel = np.pad(kernel, ((0, 0), (0, components - kernel.shape[1])))
-            maps.append(Projection(own.mean, kernel))
-        return maps
+            weights /= np.sqrt(own.variances @ weights**2)
+            yield np.pad(weights, ((0, 0), (0, self._components - weights.shape[1])))
 
-    return solve
+    def at(self, ridge: float) -> list[Projection]:
+        pairs = zip(self._spectra, self._weights(ridge), strict=True)
+        return [Projection(own.mean, own.to_columns(weights)) for own, weights in pairs]
+
+    def codes(self, views: Sequence[np.ndarray]) -> Callable[[float], list[np.ndarray]]:
+        """Of these pairs, as a function of the ridge. It never forms a map."""
+        components = list(map(Spectrum.along, self._spectra, views))
+        return lambda ridge: list(map(np.matmul, components, self._weights(ridge)))
 
 
 def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[float], Affine]:
@@ -115,7 +172,10 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[
 
     own, rows = spectrum(x), np.arange(len(x))
     z = np.ones((len(x), len(own.variances) + 1), np.float32)
-    z[:, :-1] = (x - own.mean.astype(x.dtype)) @ own.axes.astype(x.dtype)
+    if own.centred is None:
+        z[:, :-1] = (x - own.mean.astype(x.dtype)) @ own.vectors.astype(x.dtype)
+    else:
+        z[:, :-1] = own.components
     weights = np.zeros((z.shape[1], classes))
 
     def solve(ridge: float) -> Affine:
@@ -136,7 +196,7 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[
             objective, (weights / gains).ravel(), jac=True, method="L-BFGS-B", options=options
         )
         weights[:] = gains * found.x.reshape(weights.shape)
-        kernel = own.axes @ weights[:-1]
+        kernel = own.to_columns(weights[:-1])
         return Affine(kernel, weights[-1] - own.mean @ kernel)
 
     return solve

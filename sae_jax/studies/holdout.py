@@ -178,15 +178,18 @@ def choose_share(
     return round(float(shares @ weights / weights.sum()), 2)
 
 
-def held_out_splits(train: Split, validation: Split) -> list[tuple[Split, Split]]:
+def held_out_splits(
+    train: Split, validation: Split, *, narrow_both: bool = False
+) -> list[tuple[Split, Split]]:
     """What a linear model fits and is scored on: the validation rows, or else inner folds.
 
-    `x` is scaled already.
+    `x` is scaled already, and folds have it narrowed. So is `y`, for `narrow_both`.
     """
     if len(validation) > 1:
         return [(train, validation)]
     folds = inner_folds(train.groups if len(np.unique(train.groups)) > 1 else np.arange(len(train)))
-    train = dataclasses.replace(train, x=narrowed(train.x))
+    y = narrowed(train.y) if narrow_both else train.y
+    train = dataclasses.replace(train, x=narrowed(train.x), y=y)
     return [(train[folds != k], train[folds == k]) for k in np.unique(folds)]
 
 

@@ -106,7 +106,7 @@ def test_a_baseline_that_fails_leaves_the_trial(study, monkeypatch):
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr("sae_jax.studies.map.regression.ridge_path", exhausted)
+    monkeypatch.setattr("sae_jax.studies.map.regression.RidgePath", exhausted)
     run = study("map", method="mean", baseline=True)
     assert run.results[0]["status"] == "ok"
     assert (run.folder / "models/best/model.json").exists()

@@ -14,7 +14,7 @@ from sae_jax.engine.placement import blas_threads
 from sae_jax.engine.tasks import device_stage, host_stage, kept
 from sae_jax.models import networks
 from sae_jax.models.encoders import Network, Weights
-from sae_jax.models.linear import cca_path
+from sae_jax.models.linear import CCAPath
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
@@ -76,24 +76,20 @@ def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> Lin
         return Split(scalings[0].rows(split.x), scalings[1].rows(split.y), split.ids, split.groups)
 
     train = scaled(part.train)
-    whole = cca_path(train.x, train.y, c.components)
+    whole = CCAPath(train.x, train.y, c.components)
     if c.ridge is not None:
-        return LinearCodes(whole(float(c.ridge)), float(c.ridge))
-    splits = held_out_splits(train, scaled(part.validation))
+        return LinearCodes(whole.at(float(c.ridge)), float(c.ridge))
+    paths = [
+        (whole if fit is train else CCAPath(fit.x, fit.y, c.components)).codes(held.views)
+        for fit, held in held_out_splits(train, scaled(part.validation), narrow_both=True)
+    ]
 
-    def shortfall(models: list[list[Projection]]) -> float:
-        codes = [
-            [(v - cca.mean) @ cca.projection for cca, v in zip(ccas, held.views, strict=True)]
-            for ccas, (_, held) in zip(models, splits, strict=True)
-        ]
-        return -column_correlations(
-            *(np.concatenate(view) for view in zip(*codes, strict=True))
-        ).sum()
+    def shortfall(codes: list[list[np.ndarray]]) -> float:
+        return -column_correlations(*map(np.concatenate, zip(*codes, strict=True))).sum()
 
-    paths = [whole if fit is train else cca_path(fit.x, fit.y, c.components) for fit, _ in splits]
     with blas_threads(20 * min(*train.x.shape, train.y.shape[1]) ** 3):
         ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
-    return LinearCodes(whole(ridge), float(ridge))
+    return LinearCodes(whole.at(ridge), float(ridge))
 
 
 class Kernel(Config):

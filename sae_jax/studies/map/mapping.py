@@ -53,6 +53,7 @@ class Form(Config):
 
     def head(self, layer: networks.Layer, features: jax.Array) -> jax.Array:
         """The scaled second view. Pixels stay in [0, 1]: by a network's sigmoid, or by clipping."""
+        features = features @ layer["basis"] if "basis" in layer else features
         outputs = features @ layer["kernel"] + layer["bias"]
         if not self.bounded:
             return outputs

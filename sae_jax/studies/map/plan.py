@@ -67,7 +67,8 @@ def conclude(
         weights = Weights([*scalings], kernel.mapping)
     else:
         linear = known(ridge).linear
-        weights = Weights(linear.scalings, Mapping(encoders.Weights([linear.affine._asdict()])))
+        layer = {name: part for name, part in linear.affine._asdict().items() if part is not None}
+        weights = Weights(linear.scalings, Mapping(encoders.Weights([layer])))
     status = Status.first_fault(*(one.status for one in (earlier, stacks, fit, kernel) if one))
     chosen: dict[str, object] = {
         "best_epoch": fit.epoch if fit else None,
@@ -134,8 +135,8 @@ def _kernel_task(
 def _ridge_task(s: MapSettings, part: Part) -> Task[LinearFit]:
     (inputs, outputs), rows = views.widths_of(part.schemas), s.labelled or len(part.train)
     rank = min(rows, inputs)
-    flops = (8 * rows + 100 * outputs + 60 * rank) * inputs * rank
-    cost = Cost(flops, 8 * (rows * (inputs + outputs) + inputs * (3 * rank + 2 * outputs)))
+    flops = (8 * rows * inputs + 60 * min(rows, 5000) * outputs + 60 * rank**2) * rank
+    cost = Cost(flops, 8 * (inputs + outputs) * (rows + 4 * rank))
     config = Ridge(labelled=s.labelled, ridge=s.ridge if s.method == "ridge" else None)
     return regression.fit_ridge(config, part.task, cost=cost)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
 from sae_jax.models import encoders, networks
-from sae_jax.models.linear import Affine, ridge_path
+from sae_jax.models.linear import RidgePath
 from sae_jax.models.ridge import ridge_solver
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
@@ -67,25 +67,25 @@ def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
             dataclasses.replace(split, x=first.rows(split.x))
             for split in (part.train[: c.labelled], part.validation[:_SCORED_ROWS])
         )
-        whole = ridge_path(train.x, second.rows(train.y))
+        whole = RidgePath(train.x, second.rows(train.y))
         if c.ridge is not None and sum(map(len, options)) == 2:
-            return 0.0, LinearFit(Linear([first, second], whole(float(c.ridge))), float(c.ridge))
-        splits = held_out_splits(train, validation)
-        paths = [
-            whole if fit is train else ridge_path(fit.x, second.rows(fit.y)) for fit, _ in splits
-        ]
-        held = [(split.x[:_SCORED_ROWS], truth_of(split.y[:_SCORED_ROWS])) for _, split in splits]
+            return 0.0, LinearFit(Linear([first, second], whole.at(float(c.ridge))), float(c.ridge))
+        paths, truths = [], []
+        for fit, held in held_out_splits(train, validation):
+            path = whole if fit is train else RidgePath(fit.x, second.rows(fit.y))
+            paths.append(path.predictions(held.x[:_SCORED_ROWS]))
+            truths.append(truth_of(held.y[:_SCORED_ROWS]))
 
-        def error(models: list[Affine]) -> float:
+        def error(predictions: list[np.ndarray]) -> float:
             misses = (
-                in_units(f(x), second, part.schemas[1]) - y
-                for f, (x, y) in zip(models, held, strict=True)
+                in_units(scaled, second, part.schemas[1]) - y
+                for scaled, y in zip(predictions, truths, strict=True)
             )
             return sum(float(np.sum(miss**2, dtype=float)) for miss in misses)
 
         ridges = _RIDGES if c.ridge is None else [float(c.ridge)]
         ridge, loss = choose_penalty(ridges, paths, error, report, patience=len(ridges))
-        return loss, LinearFit(Linear([first, second], whole(ridge)), float(ridge))
+        return loss, LinearFit(Linear([first, second], whole.at(ridge)), float(ridge))
 
     return min(itertools.starmap(tuned, itertools.product(*options)), key=lambda found: found[0])[1]
 
