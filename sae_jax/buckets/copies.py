@@ -19,6 +19,7 @@ _PIECE_BYTES = 2**24
 # only if the user names such an endpoint.
 _CLIENT: "ClientConfig" = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
 _REASON = re.compile(r"<Message>(.*?)</Message>", re.S)
+_LOGIN = re.compile(r"//\S*@")
 
 
 class Conflict(OSError):
@@ -59,6 +60,7 @@ class Copy:
         except exceptions.BaseError as error:
             told = _REASON.search(str(error))
             reason = told[1] if told else str(error).partition("\n")[0].partition("<?xml")[0]
+            reason = _LOGIN.sub("//", reason)
             raise OSError(f"Cannot use {self.address}: {reason.rstrip('.: ')}") from None
 
     def _key(self, name: str) -> str:
