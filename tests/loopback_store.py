@@ -14,10 +14,13 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 _numbers = itertools.count()
 
 
-def _with_generations(s3, downloads):
+def _with_generations(s3, downloads, outage):
     """Cloud Storage states its conditions in generations, for which the tags stand in here."""
 
     def application(request, respond):
+        if outage:
+            respond(outage.pop(), [])
+            return []
         for name in ("RAW_URI", "REQUEST_URI"):  # Its client escapes more than S3's does.
             path, mark, query = request[name].partition("?")
             request[name] = quote(unquote(path)) + mark + query
@@ -44,8 +47,8 @@ class _Quiet(WSGIRequestHandler):
 
 
 class Bucket:
-    def __init__(self, address, downloads):
-        self.address, self.downloads = address, downloads
+    def __init__(self, address, downloads, outage):
+        self.address, self.downloads, self.outage = address, downloads, outage
         self.store = obstore.store.from_url(address, client_options={"allow_http": True})
 
     def names(self):
@@ -64,7 +67,7 @@ class Bucket:
 def bucket(request, monkeypatch, tmp_path):
     """Every look-up of credentials is answered by a dummy, and every address is the loopback."""
     s3, downloads, name = create_backend_app("s3"), [], f"bucket{next(_numbers)}"
-    application = _with_generations(s3, downloads)
+    application = _with_generations(s3, downloads, outage := [])
     server = make_server("127.0.0.1", 0, application, request_handler=_Quiet)
     endpoint = f"http://127.0.0.1:{server.port}"
     key = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
@@ -85,5 +88,5 @@ def bucket(request, monkeypatch, tmp_path):
         monkeypatch.setenv(variable, value)
     assert s3.test_client().put(f"/{name}", base_url=endpoint).status_code == 200
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield Bucket(f"{getattr(request, 'param', 's3')}://{name}", downloads)
+    yield Bucket(f"{getattr(request, 'param', 's3')}://{name}", downloads, outage)
     server.shutdown()

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,13 +12,14 @@ from sae_jax.buckets.addresses import Address
 
 if TYPE_CHECKING:
     from obstore import PutMode, UpdateVersion
-    from obstore.store import ClientConfig
+    from obstore.store import ClientConfig, RetryConfig
 
 TRANSFERS = 16
 _PIECE_BYTES = 2**24
 # The default limit of 30 seconds covers a whole download, however large. Plain HTTP comes into use
 # only if the user names such an endpoint.
 _CLIENT: "ClientConfig" = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
+_PATIENCE: "RetryConfig" = {"max_retries": 1000, "retry_timeout": timedelta(minutes=3)}
 _REASON = re.compile(r"<Message>(.*?)</Message>", re.S)
 _LOGIN = re.compile(r"//\S*@")
 
@@ -36,16 +38,22 @@ class Copy:
     """Names are relative to `address`, and the empty name is the address itself."""
 
     def __init__(self, address: Address, root: Path) -> None:
-        from obstore import store  # Only a job that names a bucket needs the library.
-
         self.address, self.root = address, root
         self.listed: dict[str, Listed] = {}
         """What the bucket held when last asked, with this copy's own changes."""
         self.held: dict[str, UpdateVersion] = {}
         """The version of each file that is here."""
+        self.connect(patient=False)
+
+    def connect(self, *, patient: bool) -> None:
+        """A wrong address should fail in seconds, but a job under way should outlast an outage."""
+        from obstore import store  # Only a job that names a bucket needs the library.
+
         with self._explaining():
             self._store = store.from_url(
-                f"{address.scheme}://{address.bucket}", client_options=_CLIENT
+                f"{self.address.scheme}://{self.address.bucket}",
+                client_options=_CLIENT,
+                retry_config=_PATIENCE if patient else None,
             )
 
     @contextlib.contextmanager

@@ -148,6 +148,7 @@ class BucketVolume:
         return contextlib.nullcontext()
 
     def claim(self, index: int, count: int) -> contextlib.AbstractContextManager[None]:
+        self._copy.connect(patient=True)
         return contextlib.nullcontext()
 
 

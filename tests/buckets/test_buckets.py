@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import threading
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from PIL import Image
 
 import sae_jax
+from sae_jax.buckets import copies
 from sae_jax.buckets.copies import Copy
 from sae_jax.buckets.inputs import local_input
 from sae_jax.cli import main
@@ -102,6 +104,15 @@ def test_jobs_that_register_at_once_keep_their_trials_apart(bucket, monkeypatch,
     rows = ridge(out, [1]).results
     assert [row["ridge"] for row in rows] == [*before, 2, 1]
     assert RunFolder(out).result(len(rows) - 1)["settings"]["ridge"] == 1
+
+
+def test_a_job_under_way_outlasts_an_outage(bucket, monkeypatch):
+    quick = {"init_backoff": timedelta(milliseconds=1), "max_backoff": timedelta(milliseconds=2)}
+    monkeypatch.setitem(copies._PATIENCE, "backoff", quick)
+    with (folder := RunFolder(bucket.address)).claim(0, 1):
+        bucket.outage += ["503 Slow Down"] * 30
+        folder.stages.write("filters", 7)
+    assert RunFolder(bucket.address).stages.read("filters", int) == 7
 
 
 def test_the_last_task_of_an_array_completes_the_tables_and_the_page(bucket):
