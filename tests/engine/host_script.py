@@ -23,7 +23,11 @@ def main(index, coordinator, folder, bucket):
 
         runner.store_trial = store
         hosts = {"coordinator": coordinator, "task_index": index, "task_count": 2}
-        scan = {"method": "ridge", "scan": {"ridge": [100, 10, 1, 0.1]}}
+        scan = {
+            "data": f"{folder}/pairs.npz",
+            "method": "ridge",
+            "scan": {"ridge": [100, 10, 1, 0.1]},
+        }
         try:
             run = sae_jax.run(
                 "map", out=out, baseline=False, report=False, **hosts | scan | keywords
@@ -40,7 +44,7 @@ def main(index, coordinator, folder, bucket):
         stop.set() if index == 1 else stop.wait(30)
 
     attempt("apart", f"{folder}/own{index}")
-    attempt("no data", f"{folder}/run", data=["digits", f"{folder}/none.csv"][index])
+    attempt("no data", f"{folder}/run", data=f"{folder}/{['pairs.npz', 'none.csv'][index]}")
     attempt("slow", f"{bucket}/run", lambda: time.sleep(0.5 * index))
     attempt("failed", f"{folder}/failed", fail)
     attempt("stopped", f"{folder}/stopped", stop_one, stop=(stop := threading.Event()))

@@ -10,7 +10,8 @@ from pathlib import Path
 import sae_jax
 
 
-def test_hosts_start_stop_and_leave_together(bucket, tmp_path):
+def test_hosts_start_stop_and_leave_together(bucket, tmp_path, save, rng):
+    save("pairs", x=(x := rng.normal(size=(1500, 3))), y=2 * x)
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     script = [sys.executable, Path(__file__).with_name("host_script.py")]

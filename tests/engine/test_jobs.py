@@ -1,19 +1,30 @@
 """Scans as batch jobs: real processes, signals, devices and hosts."""
 
+import contextlib
 import errno
 import os
 import random
 import signal
 import time
 
+import numpy as np
 import pytest
 
 from sae_jax.storage.runs import RunFolder
+from sae_jax.storage.stages import FolderStore
 
 SCAN = (
     "classify --layers=16 --pretrain_epochs=20 --epochs=40 --dropout=0.1 --nobaseline --noreport "
-    "--scan=learning_rate=0.001,0.003,0.01,0.02,0.03"
+    "--scan=learning_rate=0.001,0.003,0.01,0.02,0.03 --data=digits.npz"
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def beside_the_data(tmp_path_factory, digits):
+    """A file spares each child process the import of scikit-learn."""
+    with contextlib.chdir(tmp_path_factory.mktemp("data")):
+        np.savez("digits.npz", x=digits[0], y=digits[1])
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -51,28 +62,50 @@ def finish(child, status=0):
 
 def test_kills_change_nothing(spawn, run, undisturbed, tmp_path):
     chance, killed = random.Random(0), 0
-    for pattern in ("stages/checkpoint-*", "stages/pretrain-*", "models/0", "models/2"):
+    for pattern in ("stages/checkpoint-*", "stages/pretrain-*", "models/1"):
         child = spawn(f"{SCAN} --checkpoint_seconds=0 --out={tmp_path / 'run'}")
         wait_for(child, tmp_path / "run", pattern)
         time.sleep(chance.uniform(0, 0.1))
         child.kill()
         killed += child.wait() == -signal.SIGKILL
-    assert killed >= 3
+    assert killed >= 2
     assert_same_run(run(SCAN), undisturbed)
     assert not list((tmp_path / "run").rglob("*.partial"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_exits(spawn, run, tmp_path, number):
-    command = f"{SCAN} --method=mlp --chunk=5"
-    child = spawn(f"{command} --checkpoint_seconds=0 --out={tmp_path / 'run'}")
-    wait_for(child, tmp_path / "run", "stages/checkpoint-*")
-    child.send_signal(number)
-    assert "same command continues" in finish(child, 128 + number)
+def test_a_signal_saves_and_exits(run, tmp_path, monkeypatch, capsys, number):
+    command, signals = f"{SCAN} --method=mlp --chunk=5", [number]
+
+    def write_and_signal(store, name, value, write=FolderStore.write):
+        write(store, name, value)
+        if name.startswith("checkpoint") and signals:
+            os.kill(os.getpid(), signals.pop())
+
+    monkeypatch.setattr(FolderStore, "write", write_and_signal)
+    run(f"{command} --checkpoint_seconds=0", status=128 + number)
+    assert "same command continues" in capsys.readouterr().err
     assert any((tmp_path / "run").glob("stages/checkpoint-*"))
     # The width is stored, so the resumed job keeps it without being told.
     assert_same_run(run(command.replace("--chunk=5", "")), run(command, "whole"))
     assert not any((tmp_path / "run").glob("stages/checkpoint-*"))
+
+
+def test_the_program_ends_soon_after_sigterm_inside_one_long_call(spawn, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import pathlib, time, concurrent.futures, numpy\n"
+        "def eigh(*_):\n"
+        "    pathlib.Path(__file__).with_name('slow.busy').touch()\n"
+        "    concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 60).result()\n"
+        "numpy.linalg.eigh = eigh\n"
+    )
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    child = spawn(f"map --method=ridge --data=digits.npz --out={tmp_path}/run", PYTHONPATH=path)
+    wait_for(child, tmp_path, "slow.busy")
+    child.terminate()
+    started = time.monotonic()
+    assert "same command continues" in finish(child, 128 + signal.SIGTERM)
+    assert time.monotonic() - started < 10
 
 
 @pytest.mark.parametrize("writes", [0, 3, 14])

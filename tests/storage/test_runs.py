@@ -120,19 +120,20 @@ def test_a_damaged_model_is_mended(run, digits, trial, name, damage):
     assert json.loads((path.parent / "result.json").read_text())["trial"] == 0
 
 
-def test_an_edit_of_the_package_adds_no_trials_unawares(tmp_path):
+def test_an_edit_of_the_package_adds_no_trials_unawares(run, save, rng, tmp_path):
+    data = save("pairs", x=rng.random((1500, 2)), y=rng.random((1500, 2)))
+    run(command := f"map --method=ridge --data={data} --scan=ridge=1")
     package = shutil.copytree(Path(sae_jax.__file__).parent, tmp_path / "sae_jax")
-
-    def command(flags):
-        words = f"{sys.executable} -m sae_jax map --method=ridge --noreport --out=run {flags}"
-        return subprocess.run(words.split(), cwd=tmp_path, capture_output=True, text=True)
-
-    assert command("--scan=ridge=1").returncode == 0
     source = package / "models" / "linear.py"
-    source.write_text(source.read_text().replace("variances + ridge", "variances + 2 * ridge"))
-    refused = command("--scan=ridge=1,2")
-    assert (refused.returncode, "--mix_code" in refused.stderr) == (2, True)
-    assert "different code" in command("--scan=ridge=1,2 --mix_code").stdout
+    source.write_text(source.read_text() + "EDITED = True\n")
+    words = f"{command},2 --nobaseline --noreport --out=run".split()
+    code = "from sae_jax.cli.main import execute; "
+    code += f"print(execute({words}), execute({[*words, '--mix_code']}))"
+    edited = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (edited.stdout.split()[-2:], "--mix_code" in edited.stderr) == (["2", "0"], True)
+    assert "different code" in edited.stdout
     assert len({row["code"] for row in sae_jax.open_run(tmp_path / "run").results}) == 2
 
 
