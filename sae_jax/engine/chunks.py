@@ -72,11 +72,13 @@ class Chunk:
         def given_in(number: int) -> tuple[Arguments, Arguments]:
             return own, shared | self._place({n: feed.read(number) for n, feed in feeds.items()})
 
-        given = given_in(0)
+        given, number = given_in(0), 0
         # On several devices, only running one part tells where the next one's arrays lie.
         if self.layout.devices == self.layout.shares == 1:
-            program.compile_together(*given)
-        (state, fractions), number = program.init(*given), 0
+            progress.unless_stopped(lambda: program.compile_together(*given))
+        state, fractions = progress.unless_stopped(
+            lambda: jax.block_until_ready(program.init(*given))
+        )
         if self.checkpoint in store:
             kept = store.read(self.checkpoint, Checkpoint)
             leaves, structure = jax.tree.flatten(state)
