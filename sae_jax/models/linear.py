@@ -15,6 +15,8 @@ from sae_jax.ops.correlation import Projection
 _BLOCK_ROWS = 4096
 _NEGLIGIBLE = 1e-14
 """Of the largest variance: below it lies the rounding of float32 inputs."""
+_MOST_FOR_SCIPY = 2500
+"""SciPy's `eigh` holds Python's lock, so a larger one would keep a job from hearing SIGTERM."""
 _SAFE_SQUARE = 1e-8
 """Of the largest: a smaller squared singular value has too few digits left for its vectors."""
 _FACTORED_RATIO = 2
@@ -121,7 +123,10 @@ def _leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarr
         from scipy.linalg import eigh
 
         wanted = len(matrix) - count, len(matrix) - 1
-        squares, left = eigh(matrix @ matrix.T, subset_by_index=wanted, check_finite=False)
+        if len(square := matrix @ matrix.T) <= _MOST_FOR_SCIPY:
+            squares, left = eigh(square, subset_by_index=wanted, check_finite=False)
+        else:
+            squares, left = (part[..., -count:] for part in np.linalg.eigh(square))
         if len(squares) == count and squares[0] > _SAFE_SQUARE * squares[-1]:
             return left[:, ::-1], (matrix.T @ left / squares**0.5)[:, ::-1]
     u, _, vt = np.linalg.svd(matrix, full_matrices=False)

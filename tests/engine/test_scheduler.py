@@ -14,6 +14,7 @@ from sae_jax.engine.chunks import Chunk
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import Options, Scheduler
 from sae_jax.engine.tasks import Cost, Nothing, device_stage, given, host_stage, kept
+from sae_jax.models import linear
 from sae_jax.optimize.process import once
 from sae_jax.settings import Config, traced
 from sae_jax.storage.stages import MemoryStore
@@ -135,3 +136,15 @@ def test_each_stage_is_held_to_the_memory_that_it_runs_in():
     assert memory.tightest(plan(50e9, 10e9)) == (ANY, 16e9)
     task, room = memory.tightest(plan(120e9, 17e9))
     assert (task.stage.name, room) == ("source", 100e9)
+
+
+def test_a_large_cca_avoids_the_call_that_no_signal_gets_past(rng, monkeypatch):
+    matrix = rng.normal(size=(30, 40))
+    monkeypatch.setattr(linear, "_MOST_FOR_SCIPY", 29)
+    monkeypatch.delattr("numpy.linalg.svd")
+    monkeypatch.setattr("scipy.linalg.eigh", None)
+    left, right = linear._leading_pairs(matrix, 3)
+    monkeypatch.undo()
+    np.testing.assert_allclose(
+        left.T @ matrix @ right, np.diag(np.linalg.svdvals(matrix)[:3]), atol=1e-9
+    )
