@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.linalg
 
 import sae_jax
 from sae_jax.engine.chunks import Chunk
@@ -142,7 +143,7 @@ def test_a_large_cca_avoids_the_call_that_no_signal_gets_past(rng, monkeypatch):
     matrix = rng.normal(size=(30, 40))
     monkeypatch.setattr(linear, "_MOST_FOR_SCIPY", 29)
     monkeypatch.delattr("numpy.linalg.svd")
-    monkeypatch.setattr("scipy.linalg.eigh", None)
+    monkeypatch.setattr(scipy.linalg, "eigh", None)
     left, right = linear._leading_pairs(matrix, 3)
     monkeypatch.undo()
     np.testing.assert_allclose(
