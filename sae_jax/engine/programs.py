@@ -19,8 +19,8 @@ from sae_jax.settings import Config
 TRIALS, SHARES = "trials", "shares"
 _BUILDING = threading.Lock()
 """Or two threads could each miss the cache, and each trace a program of its own."""
-_SMALL = Cost(flops=3e10, memory=2e8)
-"""Below both, all of a task but its rounds takes a few milliseconds."""
+_SMALL_MEMORY = 3e8
+"""Outside its rounds, a smaller task takes longer to compile kernels than to run the slowest."""
 R = TypeVar("R")
 Arguments = dict[int, object]
 """The leaves of a task's config and then its inputs, by position."""
@@ -144,8 +144,7 @@ def _efforts(cost: Cost) -> tuple[Effort, Effort]:
     """For the rounds, and for the other parts. They follow from one trial, as rounding may."""
     if not on_cpu():
         return Effort.FULL, Effort.FULL
-    is_small = cost.flops < _SMALL.flops and 0 < cost.memory < _SMALL.memory
-    return Effort.TRAINING, Effort.LEAST if is_small else Effort.TRAINING
+    return Effort.TRAINING, Effort.LEAST if 0 < cost.memory < _SMALL_MEMORY else Effort.TRAINING
 
 
 @functools.lru_cache(maxsize=64)

@@ -35,10 +35,11 @@ class Whitened(NamedTuple):
 
 def _factor(view: jax.Array, ridge: ArrayLike) -> jax.Array:
     matrix = covariance(view, view)
-    variances = jnp.diagonal(matrix)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     # The least that keeps a singular covariance factorable, in each column's own units.
-    rounding = 8 * view.shape[1] ** 0.5 * jnp.finfo(matrix.dtype).eps * variances
-    return jnp.linalg.cholesky(matrix + jnp.diag(ridge + rounding + (variances + ridge == 0)))
+    rounding = 8 * view.shape[1] ** 0.5 * jnp.finfo(matrix.dtype).eps * matrix
+    raised = matrix + identity * (ridge + rounding + (matrix + ridge == 0))
+    return jax.lax.linalg.cholesky(raised, symmetrize_input=False)
 
 
 def _whiten(a: jax.Array, b: jax.Array, ridges: tuple[ArrayLike, ArrayLike]) -> Whitened:

@@ -22,7 +22,6 @@ from sae_jax.optimize.process import (
     Process,
     Terms,
     all_finite,
-    select,
     status_if,
     total,
 )
@@ -284,8 +283,10 @@ def minimise(
         wanted = number <= last_check
         diverged = state.diverged | (wanted & ~(tame & all_finite((candidate, mean_loss, value))))
         better = wanted & ~diverged & (value >= state.best.score)
+        found = Best(candidate, value, number, mean_loss)
         return state._replace(
-            best=select(better, Best(candidate, value, number, mean_loss), state.best),
+            # Unlike `select`, this compiles no kernel for each array.
+            best=jax.lax.cond(better, lambda: found, lambda: state.best),
             scores=state.scores.at[number].set(jnp.where(diverged, UNRECORDED, value)),
             diverged=diverged,
         )

@@ -102,7 +102,8 @@ def select(condition: jax.Array, chosen: P, otherwise: P) -> P:
 
 
 def all_finite(tree: object) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    """A sum shows any value that is not, and needs no kernel of its own to be compiled."""
+    return jnp.isfinite(sum(jnp.sum(leaf, dtype=float) for leaf in jax.tree.leaves(tree)))
 
 
 def status_if(healthy: jax.Array, status: int | jax.Array = Status.OK) -> jax.Array:
