@@ -41,7 +41,7 @@ def settings(data: Data, preset: str, **changes: Any) -> Any:
 
 
 def filters_task(s: Any, data: Data) -> Task:
-    return filters.filters_task(s, whole_part(s, data.cifar))
+    return filters.filters_tasks(s, whole_part(s, data.cifar))[0]
 
 
 def patches(s: Any, data: Data) -> np.ndarray:
@@ -54,7 +54,7 @@ def start_of(s: Any, x: Any) -> dict[str, Any]:
 
 def extraction_of(s: Any, data: Data) -> Extraction:
     learnt = compute([filters_task(s, data)])[0]
-    return Extraction(filters.extractor_of(s), between(0, 255), learnt.filters)
+    return Extraction(filters.extractor_of(s, (32, 32, 3)), between(0, 255), [learnt.filters])
 
 
 def sparse_autoencoder(data: Data) -> Iterator[Row]:

@@ -81,7 +81,8 @@ class Examples:
             x = _reordered(view.x, order) if in_place else view.x[order]
             if x.ndim == 4:
                 resized = i == 0 and self.source.image_size is not None
-                image = ImageSchema(x.shape[1:], resized=resized).fitted(x[:count])
+                image = ImageSchema(x.shape[1:], resized=resized, framed=view.framed)
+                image = image.fitted(x[:count])
                 parts = [replace(image, half=h) for h in (0, 1)] if self.in_halves else [image]
                 schemas, arrays = [*schemas, *parts], arrays + [part.encode(x) for part in parts]
                 lines += view.columns

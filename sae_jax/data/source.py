@@ -28,6 +28,8 @@ class Source:
     group: str | None = None
     header: bool | None = None
     encoding: str | None = None
+    shrink: bool = False
+    """Whether large images get a working size. A study decides that, and no flag."""
 
     def __post_init__(self) -> None:
         if isinstance(self.data, str) and not self.data:

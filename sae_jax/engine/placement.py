@@ -24,7 +24,7 @@ def total_memory() -> int:
     return stats["bytes_limit"] if stats and not on_cpu() else resources.total_memory()
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
     stats = devices()[0].memory_stats()
     if stats and not on_cpu():
         return stats["bytes_limit"] - stats["bytes_in_use"]
@@ -32,7 +32,7 @@ def _free_memory() -> int:
 
 
 def _fitting(task_memory: float) -> int:
-    return max(1, int(_HEADROOM * _free_memory() // max(task_memory, 1)))
+    return max(1, int(_HEADROOM * free_memory() // max(task_memory, 1)))
 
 
 def widest_lanes(cost: Cost, trials: int) -> int:

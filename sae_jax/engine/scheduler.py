@@ -12,6 +12,7 @@ import jax
 
 from sae_jax.engine import placement
 from sae_jax.engine.chunks import Chunk, varying_arguments
+from sae_jax.engine.journal import Journal
 from sae_jax.engine.programs import Layout
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Feed, Task, walk
@@ -122,6 +123,7 @@ class Scheduler(Generic[R]):
                 del records, results
                 self._release(plan)
                 self._drop_checkpoints()
+                self._drop_journals(plan)
         finally:
             self._progress.close()
 
@@ -149,6 +151,14 @@ class Scheduler(Generic[R]):
     def _drop_checkpoints(self) -> None:
         while self._checkpoints:
             self._store.drop(self._checkpoints.pop())
+
+    def _journal(self, task: Task[object]) -> Journal:
+        return Journal(task, self._store, self._progress, self._options.checkpoint_seconds)
+
+    def _drop_journals(self, plan: Plan[object]) -> None:
+        for task in walk(plan):
+            if task.stage.has_journal and not self._readers[task.key]:
+                self._journal(task).drop()
 
     def _compute(self, task: Task[object]) -> None:
         while task.key in self._waiting[task.family]:
@@ -213,9 +223,12 @@ class Scheduler(Generic[R]):
         started = time.monotonic()
         inputs = [self._record(parent).result for parent in task.inputs]
         with placement.blas_threads(task.cost.flops):
-            result = self._progress.unless_stopped(
-                lambda: jax.block_until_ready(task.stage.function(task.config, report, *inputs))
-            )
+            if task.stage.has_journal:
+                result = task.stage.function(task.config, self._journal(task), *inputs)
+            else:
+                result = self._progress.unless_stopped(
+                    lambda: jax.block_until_ready(task.stage.function(task.config, report, *inputs))
+                )
         self._finish(task, result, time.monotonic() - started)
 
     def _run_chunks(self, chunks: list[Chunk]) -> None:

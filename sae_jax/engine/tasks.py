@@ -14,6 +14,9 @@ from sae_jax.ops.batches import Report
 from sae_jax.optimize.process import Process
 from sae_jax.settings import Config
 
+if typing.TYPE_CHECKING:
+    from sae_jax.engine.journal import Journal
+
 C = TypeVar("C", bound=Config)
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -51,6 +54,7 @@ class Stage(Generic[C, R]):
     function: Callable[..., Any]
     on_host: bool
     keep: bool
+    has_journal: bool = False
 
     @property
     def name(self) -> str:
@@ -74,6 +78,11 @@ def device_stage(function: Callable[Concatenate[C, ...], Process[R]]) -> Stage[C
 def host_stage(function: Callable[Concatenate[C, Report, ...], R]) -> Stage[C, R]:
     """Mark `function(config, report, *inputs) -> result`, which runs as plain Python."""
     return Stage(function, on_host=True, keep=False)
+
+
+def resumable_stage(function: Callable[Concatenate[C, "Journal", ...], R]) -> Stage[C, R]:
+    """Mark a host stage that takes a `Journal` in place of the report, and heeds it often."""
+    return Stage(function, on_host=True, keep=False, has_journal=True)
 
 
 def kept(stage: Stage[C, R]) -> Stage[C, R]:

@@ -8,9 +8,9 @@ from sklearn.utils import Tags, _safe_indexing
 from sklearn.utils.validation import validate_data
 
 from sae_jax.data import from_arrays
-from sae_jax.engine.scheduler import compute
+from sae_jax.engine.scheduler import Scheduler
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import Transformer, parameters
+from sae_jax.estimators.base import PerLayer, Transformer, parameters
 from sae_jax.estimators.inputs import is_frame, new_examples
 from sae_jax.estimators.shared import LearnerParameters
 from sae_jax.models.extraction import Extraction
@@ -28,13 +28,13 @@ class PatchFeatures(LearnerParameters, Transformer[Settings]):
 
     `X` is images, (n, height, width) or (n, height, width, channels), or flat rows with
     `image_shape`. After `fit`, `filters_` holds the filters as images, `history_` the learner's
-    cost by step, and `measures_` its final cost, dead units and so on.
+    cost by step, and `measures_` its final cost, dead units and so on; all are the first layer's.
     """
 
     _settings_class = Settings
     patch_size: int | None = Settings.patch_size
     stride: int | None = Settings.stride
-    patches: int = Settings.patches
+    patches: int | tuple[int, ...] = Settings.patches
     patch_images: int | None = Settings.patch_images
     grayscale: bool = Settings.grayscale
     normalise: str = Settings.normalise
@@ -43,27 +43,31 @@ class PatchFeatures(LearnerParameters, Transformer[Settings]):
     whiten_epsilon: float | None = Settings.whiten_epsilon
     decoder: str = sparse_ae.LEARNER.decoder
     encoder: str = Settings.encoder
-    threshold: float = Settings.threshold
-    pool: int | None = Settings.pool
+    threshold: float | tuple[float, ...] = Settings.threshold
+    pool: PerLayer = Settings.pool
     pool_overlap: float = Settings.pool_overlap
     pool_by: str = Settings.pool_by
     pool_power: float = Settings.pool_power
     flip: bool = Settings.flip
     precision: str | None = Settings.precision
+    map_size: PerLayer = Settings.map_size
+    map_channels: PerLayer = Settings.map_channels
+    map_patch_size: int = Settings.map_patch_size
+    map_directions: PerLayer = Settings.map_directions
+    map_whiten: float = Settings.map_whiten
     image_shape: tuple[int, ...] | None = None
 
     def fit(self, X: npt.ArrayLike, y: object = None) -> Self:
         images = self._images(validate_data(self, X, allow_nd=True))
         data = from_arrays(images, None, paired=False, validation=False)
         s, schema = resolve_filters(self._settings(), data.schemas[0]), data.schemas[0]
-        learnt = (
-            None if s.learner == "pixels" else compute(filters.filters_task(s, whole_part(s, data)))
-        )
-        self._accept(s, Status(int(learnt.status) if learnt else 0))
-        extractor, scaling = filters.extractor_of(s), scaling_of(data.train.x, schema)
-        self._extraction = Extraction(extractor, scaling, learnt.filters if learnt else None)
+        (finished,) = Scheduler([filters.filters_tasks(s, whole_part(s, data))])
+        layers, learnt = finished.results, next(iter(finished.results), None)
+        self._accept(s, Status.first_fault(*(layer.status for layer in layers)))
+        extractor, scaling = filters.extractor_of(s, schema.shape), scaling_of(data.train.x, schema)
+        self._extraction = Extraction(extractor, scaling, [layer.filters for layer in layers])
         self._schema, self._n_features_out = schema, extractor.width(schema.shape)
-        self.filters_ = filters.filter_images(s, learnt, s.hidden) if learnt else None
+        self.filters_ = filters.filter_images(s, learnt) if learnt else None
         self.history_ = recorded(learnt.history if learnt else {})
         self.measures_ = (
             {n: v.item() for n, v in learnt.measures._asdict().items()} if learnt else {}

@@ -46,15 +46,15 @@ class PretrainingParameters(NetworkParameters):
 class LearnerParameters:
     random_state: RandomState = Features.seed
     learner: str | type[Learner] = Features.learner
-    hidden: int = Features.hidden
+    hidden: int | tuple[int, ...] = Features.hidden
     rho: Scalar = sparse_ae.LEARNER.rho
     beta: Scalar = sparse_ae.LEARNER.beta
     weight_decay: Scalar = sparse_ae.LEARNER.weight_decay
     l1: float | None = l1_ae.LEARNER.l1
     corruption: Scalar = denoising_ae.LEARNER.corruption
     active: int = topk_ae.LEARNER.active
-    solver: str | None = Features.solver
-    iterations: int | None = Features.iterations
+    solver: str | tuple[str, ...] | None = Features.solver
+    iterations: PerLayer = Features.iterations
     batch_size: int = Features.batch_size
     learning_rate: float | None = Features.learning_rate
     options: Mapping[str, Value] | None = None

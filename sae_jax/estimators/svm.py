@@ -31,7 +31,7 @@ class SVM(ClassifierMixin, Estimator[Settings]):
     classifier: str = Settings.classifier
     svm_c: float | None = Settings.svm_c
     gamma: float | None = Settings.gamma
-    landmarks: int = Settings.landmarks
+    landmarks: int | None = Settings.landmarks
     folds: int = Settings.folds
     standardise: bool = True
 

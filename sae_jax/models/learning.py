@@ -124,7 +124,7 @@ def learn(config: Learning, x: jax.Array) -> Process[Fit[Params]]:
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
     problem = _problem(learner, x, lambda rows: x.at[rows].get(mode="promise_in_bounds"))
     init, _, export = problem
-    if not learner.solvers:
+    if not (learner.solvers and config.iterations):
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
     steps, flops = known(config.iterations), 10 * x.shape[1] * learner.hidden
     if config.adam is not None:

@@ -1,5 +1,6 @@
 """From normalised patches to the activations that are pooled."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -35,8 +36,19 @@ class Whitening(NamedTuple):
     mean: jax.Array
     matrix: jax.Array
 
-    def __call__(self, patches: jax.Array) -> jax.Array:
-        return exact_dot(patches - self.mean, self.matrix)
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[1]
+
+    def __call__(
+        self, patches: jax.Array, product: Callable[[jax.Array, jax.Array], jax.Array] = exact_dot
+    ) -> jax.Array:
+        return product(patches - self.mean, self.matrix)
+
+    def before(self, layer: Layer) -> Layer:
+        """One layer that does this and then `layer`."""
+        kernel = exact_dot(self.matrix, layer["kernel"])
+        return {"kernel": kernel, "bias": layer["bias"] - exact_dot(self.mean, kernel)}
 
 
 class PatchCode(Config):
@@ -54,34 +66,27 @@ class PatchCode(Config):
     def unitwise(self) -> bool:
         return is_unitwise(self.learner.build()) if self.learner else self.encoder != "triangle"
 
-    def folded(self, params: Params, whitening: Whitening) -> Layer:
-        """The layer that takes patches, before whitening, straight to the drive of `maps`."""
-        layer = params["encoder"]
-        kernel, bias = layer["kernel"], layer["bias"]
+    def layer(self, params: Params, unit: Scalar) -> Layer:
+        """From whitened patches to the drive of `maps`. A soft threshold counts in `unit`s."""
+        kernel, bias = params["encoder"]["kernel"], params["encoder"]["bias"]
         if self.encoder == "soft_threshold":
-            layer, kernel, bias = {}, unit_columns(kernel), jnp.zeros_like(bias)
+            kernel, bias = unit_columns(kernel) / unit, jnp.zeros_like(bias)
         elif self.encoder == "triangle":
-            layer, kernel, bias = {}, -2 * kernel, jnp.sum(kernel**2, axis=0)
-        kernel = exact_dot(whitening.matrix, kernel)
-        return layer | {"kernel": kernel, "bias": bias - exact_dot(whitening.mean, kernel)}
+            kernel, bias = -2 * kernel, jnp.sum(kernel**2, axis=0)
+        return {"kernel": kernel, "bias": bias}
 
     def maps(
-        self,
-        params: Params,
-        whitening: Whitening,
-        patches: jax.Array,
-        units: Layer,
-        drive: jax.Array,
+        self, params: Params, whitened: jax.Array, units: Layer, drive: jax.Array
     ) -> list[jax.Array]:
         """The activations, one array for each sign. `units` is the `encoder` of those driven."""
         if self.threshold is not None:
             return soft_threshold(drive, self.threshold)
         if self.learner is None:
-            squares = drive + jnp.sum(whitening(patches) ** 2, axis=-1, keepdims=True)
+            squares = drive + jnp.sum(whitened**2, axis=-1, keepdims=True)
             return [triangle(jnp.sqrt(jnp.maximum(squares, 0)))]
         learner = self.learner.build()
         if is_affine(learner):
             codes = learner.activate(units, drive.reshape(-1, drive.shape[-1]))
         else:
-            codes = learner.encode(params, whitening(patches).reshape(-1, patches.shape[-1]))
+            codes = learner.encode(params, whitened.reshape(-1, whitened.shape[-1]))
         return [codes.reshape(drive.shape)]

@@ -1,27 +1,23 @@
-"""A one-versus-all linear SVM with the squared hinge, and C by cross-validation.
+"""A one-versus-all SVM with the squared hinge, and C by cross-validation.
 
 Each class minimises |w|^2 / 2 + C sum max(0, 1 - y (x w + b))^2, with the bias counted among the
 weights. That is the objective of scikit-learn's `LinearSVC`.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from sae_jax.ops.blocks import block_rows, sum_blocks
-from sae_jax.ops.compiler import exact_dot
-from sae_jax.ops.spectrum import leading_spectrum
-from sae_jax.optimize import lbfgs
-from sae_jax.optimize.process import UNRECORDED, Process, Status, select, status_if
+from sae_jax.models import hinge
+from sae_jax.models.svm_spaces import Columns, KernelRows, Point, Space, Spectrum
+from sae_jax.optimize.lbfgs import iterations_per_round
+from sae_jax.optimize.process import UNRECORDED, Process, Status, all_finite, select, status_if
 
-PRECONDITIONER_RANK = 1024
-_ACTIVE_SHARE = 0.25
-"""About how many rows lie inside the margin, and so count toward the Hessian."""
-_TOLERANCES = {"searching": 1e-6, "given": 1e-8}
-"""On the relative gap in the objective. A search for C needs only the accuracy to settle."""
+_LARGE_VALUES = 2**25
+_TOLERANCES = {"large": 1e-3, "searching": 1e-5, "given": 1e-7}
+"""On the relative gap in the objective. The accuracy settles long before the loosest is met."""
 _MOST_ITERATIONS = 5000
 _MOST_FITS = 16
 _FEWEST_FITS = 3
@@ -60,47 +56,22 @@ class Solution(NamedTuple):
 
 
 class State(NamedTuple):
-    values: jax.Array
-    vectors: jax.Array
-    solver: lbfgs.State
+    spectrum: Spectrum
+    first_c: jax.Array
+    solver: hinge.State
     search: Search
 
 
-def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
-    """Scores (n, classes) from `weights` (columns + 1, classes), whose last row is the bias."""
-    return exact_dot(x, weights[:-1]) + weights[-1]
+def _signs(data: Examples, classes: int, folds: int) -> jax.Array:
+    """For one model per fold and a last one on all rows, which all share each read of the rows."""
+    signs = jnp.where(data.labels[:, None] == jnp.arange(classes), 1.0, -1.0)
+    model = jnp.arange(folds + 1)
+    trains = (data.fold[:, None] != model) | (model == folds)
+    return (trains[..., None] * signs[:, None]).reshape(len(signs), -1)
 
 
-def _objective(
-    data: Examples, classes: int, folds: int, c: jax.Array
-) -> Callable[[jax.Array], jax.Array]:
-    """The sum of the objectives of one model per fold and a last one on all rows.
-
-    Fitting them as one problem reads the features once per step for all of them, and each block
-    gives its gradient while it is still in the cache.
-    """
-
-    def with_gradient(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def part(block: Examples, fresh: jax.Array) -> tuple[jax.Array, ...]:
-            signs = jnp.where(block.labels[:, None] == jnp.arange(classes), 1, -1)[:, None]
-            model = jnp.arange(folds + 1)
-            trains = ((block.fold[:, None] != model) | (model == folds)) & fresh[:, None]
-            scores = decision(weights, block.x).reshape(-1, folds + 1, classes)
-            slack = jax.nn.relu(1 - signs * scores) * trains[..., None]
-            pull = jax.lax.optimization_barrier((signs * slack).reshape(len(slack), -1).T)
-            return jnp.sum(slack**2), exact_dot(pull, block.x), pull.sum(axis=1)
-
-        hinge, kernel, bias = sum_blocks(part, data, block_rows(data.x.shape[1]))
-        gradient = weights - 2 * c * jnp.vstack([kernel.T, bias])
-        return 0.5 * jnp.sum(weights**2) + c * hinge, gradient
-
-    objective = jax.custom_vjp(lambda weights: with_gradient(weights)[0])
-    objective.defvjp(with_gradient, lambda gradient, cotangent: (cotangent * gradient,))
-    return objective
-
-
-def _held_out_accuracy(data: Examples, classes: int, folds: int, weights: jax.Array) -> jax.Array:
-    guesses = decision(weights, data.x).reshape(-1, folds + 1, classes).argmax(axis=-1)
+def _held_out_accuracy(data: Examples, folds: int, scores: jax.Array) -> jax.Array:
+    guesses = scores.reshape(len(scores), folds + 1, -1).argmax(axis=-1)
     held_out = data.fold[:, None] == jnp.arange(folds)
     return jnp.sum(held_out & (guesses[:, :folds] == data.labels[:, None])) / jnp.sum(held_out)
 
@@ -120,52 +91,46 @@ def _record(search: Search, score: jax.Array, weights: jax.Array, status: jax.Ar
     return Search(place, fits, places, scores, best, weights, status, done)
 
 
-def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Process[Solution]:
-    """Fit at `c`, or search for the C with the best accuracy over the first `folds` folds."""
-    rows, width = data.x.shape
-    shape = (width + 1, (folds + 1) * classes)
-    tolerance = _TOLERANCES["searching" if c is None else "given"]
-    per_round = lbfgs.iterations_per_round(4 * rows * width * max(shape[1], 40))
+def fit(
+    data: Examples, classes: int, folds: int, c: ArrayLike | None, *, is_kernel: bool = False
+) -> Process[Solution]:
+    """Fit at `c`, or search for the C with the best accuracy over the first `folds` folds.
+
+    With `is_kernel`, `data.x` is the kernel between its rows.
+    """
+    space: Space = KernelRows(data.x) if is_kernel else Columns(data.x)
+    (rows, width), columns = data.x.shape, (folds + 1) * classes
+    kind = "large" if data.x.size > _LARGE_VALUES else "searching" if c is None else "given"
+    per_round = iterations_per_round(8 * rows * width * max(columns, 40))
 
     def c_at(state: State, place: jax.Array) -> jax.Array:
-        return (
-            jnp.asarray(c, float) if c is not None else 4 * _GRID_RATIO**place / state.values.sum()
-        )
-
-    def precondition(state: State, matrix: jax.Array, power: float) -> jax.Array:
-        """Multiply by a power of the Hessian's estimate; L-BFGS works where it is the identity."""
-        curvature = 2 * _ACTIVE_SHARE * rows * c_at(state, state.search.place)
-        gains = (1 + curvature * state.values) ** power
-        along = exact_dot(state.vectors.T, matrix) * (gains - gains[0])[:, None]
-        return gains[0] * matrix + exact_dot(state.vectors, along)
-
-    def weights_at(state: State, point: jax.Array) -> jax.Array:
-        return precondition(state, point.reshape(shape), -0.5)
+        return state.first_c * _GRID_RATIO**place
 
     def begin() -> State:
         none, zero = jnp.full(_MOST_FITS, UNRECORDED, float), jnp.int32(0)
-        weights = jnp.zeros((width + 1, classes))
+        weights = jnp.zeros((space.size, classes))
         search = Search(jnp.zeros(()), zero, none, none, zero, weights, zero, jnp.array(False))
-        spectrum = leading_spectrum(data.x, PRECONDITIONER_RANK)
-        return State(*spectrum, lbfgs.start(jnp.zeros(shape).ravel()), search)
+        first_c = 4 / space.mean_square() if c is None else jnp.asarray(c, float)
+        point = Point(jnp.zeros((space.size, columns)), jnp.zeros((rows, columns)))
+        return State(space.spectrum(), first_c, hinge.start(point), search)
 
     def next_fit(state: State) -> State:
-        weights = weights_at(state, state.solver.point)
-        score = _held_out_accuracy(data, classes, folds, weights) if folds else UNRECORDED
+        point = state.solver.point
+        score = _held_out_accuracy(data, folds, point.scores) if folds else UNRECORDED
         status = jnp.where(state.solver.stopped, int(Status.OK), int(Status.UNCONVERGED))
-        status = status_if(jnp.isfinite(state.solver.value), status)
-        search = _record(state.search, jnp.asarray(score, float), weights[:, -classes:], status)
-        state = state._replace(search=search._replace(done=search.done | (c is not None)))
-        return state._replace(solver=lbfgs.start(precondition(state, weights, 0.5).ravel()))
+        status = status_if(all_finite(point), status)
+        weights = point.weights[:, -classes:]
+        search = _record(state.search, jnp.asarray(score, float), weights, status)
+        search = search._replace(done=search.done | (c is not None))
+        return state._replace(search=search, solver=hinge.start(point))
 
     def advance(state: State, _: jax.Array) -> State:
-        objective = _objective(data, classes, folds, c_at(state, state.search.place))
+        signs = _signs(data, classes, folds)
+        problem = hinge.Problem(space, state.spectrum, signs, c_at(state, state.search.place))
         until = jnp.where(state.search.done, 0, state.solver.iteration + per_round)
         solver = jax.lax.while_loop(
             lambda solver: ~solver.stopped & (solver.iteration < until),
-            lambda solver: lbfgs.iterate(
-                lambda point: objective(weights_at(state, point)), solver, tolerance
-            ),
+            lambda solver: hinge.iterate(problem, solver, _TOLERANCES[kind]),
             state.solver,
         )
         ended = (solver.stopped | (solver.iteration >= _MOST_ITERATIONS)) & ~state.search.done
@@ -180,6 +145,7 @@ def fit(data: Examples, classes: int, folds: int, c: ArrayLike | None) -> Proces
         search = state.search
         tried = jnp.where(search.places < UNRECORDED, c_at(state, search.places), UNRECORDED)
         best, curve = search.best, {"c": tried, "score": search.scores}
-        return Solution(search.weights, tried[best], search.scores[best], search.status, curve)
+        weights = space.exported(search.weights)
+        return Solution(weights, tried[best], search.scores[best], search.status, curve)
 
     return Process(begin, advance, progress, finish)

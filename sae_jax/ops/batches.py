@@ -1,9 +1,10 @@
 """Feed a compiled program any number of rows from the host."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
@@ -27,44 +28,67 @@ def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def batches(
+    function: Callable[[W, jax.Array], jax.Array],
+    weights: W,
+    x: np.ndarray | jax.Array,
+    *,
+    prepare: Callable[[np.ndarray], np.ndarray] | None = None,
+    size: int = 1024,
+) -> Iterator[jax.Array | np.ndarray]:
+    """`function(weights, prepare(x))` at full precision, `size` rows at a time and in order.
+
+    One program serves any number of rows, and no row's result depends on its company. Batches go
+    to every device in turn or, on a CPU, to a thread for each core. Results stay on their device.
+    """
+    places = devices()[: 1 + len(x) // size]
+    copies = [(device, jax.device_put(weights, device)) for device in places]
+    rows = np.asarray(x) if on_cpu() or prepare else x
+
+    @in_this_context
+    def compute(start: int, device: object, weights: W) -> jax.Array | np.ndarray:
+        batch = rows[start : start + size]
+        batch = prepare(np.asarray(batch)) if prepare else batch
+        count, pad = len(batch), (np if isinstance(batch, np.ndarray) else jax.numpy).pad
+        if count < size:
+            batch = pad(batch, [(0, size - count)] + [(0, 0)] * (batch.ndim - 1))
+        with jax.default_matmul_precision("highest"):
+            result = _compiled(function)(weights, jax.device_put(batch, device))
+        return (np.asarray(result) if on_cpu() else result.block_until_ready())[:count]
+
+    yield compute(0, *copies[0])  # Alone, so that only one thread compiles.
+    threads = ThreadPoolExecutor(count := cores() if on_cpu() else 2 * len(copies))
+    pending = collections.deque[Future[jax.Array | np.ndarray]]()
+    try:
+        for start, copy in zip(range(size, len(x), size), itertools.cycle(copies)):
+            pending.append(threads.submit(compute, start, *copy))
+            if len(pending) > 2 * count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
 def in_batches(
     function: Callable[[W, jax.Array], jax.Array],
     weights: W,
-    x: np.ndarray,
+    x: np.ndarray | jax.Array,
     *,
-    prepare: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    prepare: Callable[[np.ndarray], np.ndarray] | None = None,
     size: int = 1024,
     report: Report = lambda _: None,
 ) -> np.ndarray:
-    """`function(weights, prepare(x))` at full precision, `size` rows at a time.
-
-    One program serves any number of rows, and no row's result depends on its company. Batches go
-    to every device in turn or, on a CPU, to a thread for each core.
-    """
+    """All of `batches`, as one array on the host."""
     if not len(x):  # There is nothing to compile for.
-        blank = jax.eval_shape(function, weights, prepare(np.zeros((1, *x.shape[1:]), x.dtype)))
+        row = np.zeros((1, *x.shape[1:]), x.dtype)
+        blank = jax.eval_shape(function, weights, prepare(row) if prepare else row)
         return np.empty((0, *blank.shape[1:]), blank.dtype)
-    copies = [jax.device_put(weights, device) for device in devices()[: 1 + len(x) // size]]
-
-    @in_this_context
-    def compute(start: int, weights: W) -> np.ndarray:
-        batch = prepare(x[start : start + size])
-        padded = np.pad(batch, [(0, size - len(batch))] + [(0, 0)] * (batch.ndim - 1))
-        with jax.default_matmul_precision("highest"):
-            return np.asarray(_compiled(function)(weights, padded))[: len(batch)]
-
-    first = compute(0, copies[0])
+    results = batches(function, weights, x, prepare=prepare, size=size)
+    first = next(results)
     out = aligned_empty((len(x), *first.shape[1:]), first.dtype)
     out[:size] = first
-
-    def fill(start: int, weights: W) -> int:
-        out[start : start + size] = compute(start, weights)
-        return start
-
-    threads = ThreadPoolExecutor(cores() if on_cpu() else 2 * len(copies))
-    try:
-        for start in threads.map(fill, range(size, len(x), size), itertools.cycle(copies)):
-            report(start / len(x))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    for start, result in zip(itertools.count(size, size), results):
+        out[start : start + size] = result
+        report(start / len(x))
     return out

@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from sae_jax.ops.blocks import map_blocks
 from sae_jax.ops.compiler import exact_dot
+from sae_jax.ops.packing import unpack
 
 POLY_DEGREE = 3
 _BLOCK_ROWS = 2048
+_SQUARE_ROWS = 1000
 
 
 class Basis(NamedTuple):
@@ -29,7 +32,7 @@ class Space(NamedTuple):
 
 def similarities(x: jax.Array, kind: str, basis: Basis) -> jax.Array:
     """The kernel between each row of `x` and each landmark of `basis`."""
-    x, landmarks = x - basis.centre, basis.landmarks
+    x, landmarks = unpack(x) - basis.centre, basis.landmarks
     products = exact_dot(x, landmarks.T)
     if kind == "poly":
         # Dividing by 2 keeps the diagonal near 1, as RBF's is, so that one C suits both.
@@ -38,18 +41,40 @@ def similarities(x: jax.Array, kind: str, basis: Basis) -> jax.Array:
     return jnp.exp(-basis.gamma * jnp.maximum(squares - 2 * products, 0))
 
 
+def basis_of(rows: jax.Array, gamma: ArrayLike) -> Basis:
+    """`gamma` is relative: 1 stands for the reciprocal of the total variance of the rows."""
+    rows = unpack(rows)
+    centre, spread = rows.mean(axis=0), rows.var(axis=0).sum()
+    return Basis(centre, rows - centre, jnp.asarray(gamma) / jnp.where(spread > 0, spread, 1))
+
+
+def gram_matrix(kind: str, basis: Basis) -> jax.Array:
+    """The kernel between all the landmarks. Each square block above the diagonal is mirrored."""
+    count = -(-len(rows := basis.landmarks) // _SQUARE_ROWS)
+    size = -(-len(rows) // count)
+    starts = np.minimum(np.arange(count) * size, len(rows) - size)
+
+    def write(gram: jax.Array, corner: jax.Array) -> tuple[jax.Array, None]:
+        top, left = (jax.lax.dynamic_slice_in_dim(rows, start, size) for start in corner)
+        block = similarities(top, kind, Basis(jnp.zeros(()), left, basis.gamma))
+        # Or XLA would compute the block once for each of its places.
+        block, mirrored = jax.lax.optimization_barrier((block, block.T))
+        gram = jax.lax.dynamic_update_slice(gram, block, (corner[0], corner[1]))
+        return jax.lax.dynamic_update_slice(gram, mirrored, (corner[1], corner[0])), None
+
+    corners = jnp.asarray(starts[np.column_stack(np.triu_indices(count))])
+    return jax.lax.scan(write, jnp.zeros((len(rows), len(rows)), rows.dtype), corners)[0]
+
+
 def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> Space:
     """The features of `x`, and their basis.
 
     The landmarks are the first rows, so with as many landmarks as rows the kernel is exact.
-    `gamma` is relative: 1 stands for the reciprocal of the total variance of the landmarks.
     """
-    chosen = x[:landmarks]
-    centre, spread = chosen.mean(axis=0), chosen.var(axis=0).sum()
-    basis = Basis(centre, chosen - centre, jnp.asarray(gamma) / jnp.where(spread > 0, spread, 1))
-    gram = similarities(chosen, kind, basis)
+    basis = basis_of(x[:landmarks], gamma)
+    gram = similarities(x[:landmarks], kind, basis)
     # Enough to factor the matrix when landmarks repeat: rounding grows with its norm.
-    jitter = 4 * jnp.finfo(x.dtype).eps * (jnp.abs(gram).sum(axis=1).max() + 8 * gram.max())
+    jitter = 4 * jnp.finfo(gram.dtype).eps * (jnp.abs(gram).sum(axis=1).max() + 8 * gram.max())
     factor = jnp.linalg.cholesky(gram + jitter * jnp.eye(len(gram)), symmetrize_input=False)
 
     def embed(block: jax.Array) -> jax.Array:

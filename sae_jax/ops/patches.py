@@ -28,11 +28,20 @@ def positions(length: int, size: int, stride: int) -> int:
     return (length - size) // stride + 1
 
 
-def sample_patches(images: np.ndarray, size: int, count: int, seed: int) -> np.ndarray:
-    """`count` patches (count, size, size, channels), from every position with equal chance."""
+def random_places(sizes: tuple[int, ...], count: int, seed: int) -> np.ndarray:
+    """`count` times an (image, row, column) below `sizes`, all equally likely."""
+    return host_generator(seed).integers(sizes, size=(count, 3))
+
+
+def patches_at(images: np.ndarray, size: int, corners: np.ndarray) -> np.ndarray:
+    """(count, size, size, channels), from each (image, top row, left column)."""
     windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
-    image, row, column = host_generator(seed).integers(windows.shape[:3], size=(count, 3)).T
-    return np.moveaxis(windows, 3, -1)[image, row, column]
+    return np.moveaxis(windows, 3, -1)[tuple(corners.T)]
+
+
+def sample_patches(images: np.ndarray, size: int, count: int, seed: int) -> np.ndarray:
+    rows, columns = (positions(n, size, 1) for n in images.shape[1:3])
+    return patches_at(images, size, random_places((len(images), rows, columns), count, seed))
 
 
 def all_patches(image: jax.Array, size: int, stride: int) -> jax.Array:

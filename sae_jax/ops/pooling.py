@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.ops.compiler import exact_dot
+from sae_jax.settings import Config
 
 Regions = tuple[tuple[int, int], ...]
 _WIDEST_CELL = 4
+_MAP_OVERLAP = 0.375
+"""Gives the Gaussians of a map a deviation of 0.4 times their distance."""
 
 
 def regions(length: int, count: int, overlap: float) -> Regions:
@@ -63,13 +66,52 @@ def bells(length: int, count: int, overlap: float) -> tuple[int, np.ndarray]:
     return side, np.exp(-0.5 * ((middles - centres[:, None]) / deviation) ** 2)
 
 
+def _cell_sums(activations: jax.Array, down: int, across: int) -> jax.Array:
+    images, height, width, units = activations.shape
+    padded = jnp.pad(activations, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
+    cells = padded.reshape(images, -1, down, -(-width // across), across, units)
+    # Added slices fuse with the encoder, where a reduction would store every activation.
+    return jnp.asarray(sum(cells[:, :, i, :, j] for i in range(down) for j in range(across)))
+
+
 def pool_smoothly(activations: jax.Array, count: int, overlap: float) -> jax.Array:
     """Gaussian-weighted sums, in the layout of `pool`. Summing cells first saves most products."""
     images, height, width, units = activations.shape
     (down, rows), (across, columns) = (bells(n, count, overlap) for n in (height, width))
-    padded = jnp.pad(activations, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
-    cells = padded.reshape(images, -1, down, columns.shape[1], across, units)
-    # Added slices fuse with the encoder, where a reduction would store every activation.
-    sums = jnp.asarray(sum(cells[:, :, i, :, j] for i in range(down) for j in range(across)))
     weights = np.kron(rows, columns).astype(activations.dtype)
-    return exact_dot(weights, sums.reshape(images, -1, units))
+    return exact_dot(weights, _cell_sums(activations, down, across).reshape(images, -1, units))
+
+
+def smooth_onto(activations: jax.Array, height: int, width: int) -> jax.Array:
+    """Gaussian-weighted means on a coarser grid, (n, height, width, units), an axis at a time."""
+    sizes = zip(activations.shape[1:3], (height, width), strict=True)
+    (down, rows), (across, columns) = (bells(n, count, _MAP_OVERLAP) for n, count in sizes)
+    sums = _cell_sums(activations, down, across)
+    rows, columns = (
+        (weights / (side * weights.sum(axis=1, keepdims=True))).astype(sums.dtype)
+        for side, weights in ((down, rows), (across, columns))
+    )
+    tall = exact_dot(rows, sums.reshape(*sums.shape[:2], -1))
+    return exact_dot(columns, tall.reshape(len(sums), height, *sums.shape[2:]))
+
+
+def signed_power(x: jax.Array, power: float) -> jax.Array:
+    if power == 1:
+        return x
+    # A root has no slope at 0, so a silent region stays out of it.
+    size = jnp.where(x == 0, 1, jnp.abs(x))
+    return jnp.sign(x) * (jnp.sqrt(size) if power == 0.5 else size**power)
+
+
+class Pooling(Config):
+    pool: int
+    pool_overlap: float
+    pool_by: str
+    pool_power: float
+
+    def regions(self, activations: jax.Array) -> jax.Array:
+        """(n, rows, columns, units) to (n, regions, units), before the power."""
+        if self.pool_by == "gaussian":
+            return pool_smoothly(activations, self.pool, self.pool_overlap)
+        rows, columns = (regions(n, self.pool, self.pool_overlap) for n in activations.shape[1:3])
+        return pool(activations, rows, columns, self.pool_by)

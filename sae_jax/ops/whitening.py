@@ -26,3 +26,9 @@ def whitening_matrix(x: jax.Array, kind: str, epsilon: ArrayLike) -> jax.Array:
     floor = jnp.finfo(x.dtype).eps * variances[-1]
     scaled = axes * jax.lax.rsqrt(jnp.maximum(variances, floor) + epsilon)
     return scaled[:, ::-1] if kind == "pca" else exact_dot(scaled, axes.T)
+
+
+def principal_axes(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The `count` largest variances of the rows of `x`, and their axes as columns."""
+    variances, axes = jnp.linalg.eigh(covariance(x, x))
+    return variances[::-1][:count], axes[:, ::-1][:, :count]

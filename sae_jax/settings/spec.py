@@ -14,7 +14,7 @@ import numpy as np
 
 from sae_jax.errors import UsageError, flag
 
-Value = bool | int | float | str | tuple[int, ...] | tuple[float, ...] | None
+Value = bool | int | float | str | tuple[int, ...] | tuple[float, ...] | tuple[str, ...] | None
 """What a setting holds. None is `auto`."""
 
 AUTO = "auto"
@@ -65,6 +65,8 @@ class Spec:
     kind: type
     per_layer: bool = False
     optional: bool = False
+    bare: bool = False
+    """Whether a per-layer setting holds a single value as it is, and not in a tuple."""
     help: str = ""
     traced: bool = False
     words: tuple[str, ...] = ()
@@ -103,7 +105,8 @@ class Spec:
         items = [np.asarray(i).item() if getattr(i, "shape", None) == () else i for i in items]
         if not items or (len(items) > 1 and not self.per_layer) or not all(map(self._fits, items)):
             raise self._refusal(show(value))
-        return tuple(map(self.kind, items)) if self.per_layer else self.kind(items[0])
+        is_tuple = self.per_layer and (len(items) > 1 or not self.bare)
+        return tuple(map(self.kind, items)) if is_tuple else self.kind(items[0])
 
     def _parse_one(self, text: str) -> Value:
         if self.kind is bool:
@@ -134,13 +137,15 @@ def _spec_of(field: "dataclasses.Field[Value]") -> Spec | None:
             types.GenericAlias(tuple, type(default[0])) if type(default) is tuple else type(default)
         )
     optional = type(None) in typing.get_args(kind)
-    if typing.get_origin(kind) in (types.UnionType, typing.Union):
-        kind = typing.get_args(kind)[0]
-    per_layer = typing.get_origin(kind) is tuple
-    kind = typing.get_args(kind)[0] if per_layer else kind
+    is_union = typing.get_origin(kind) in (types.UnionType, typing.Union)
+    kind, *others = typing.get_args(kind) if is_union else [kind]
+    bare = any(typing.get_origin(other) is tuple for other in others)
+    per_layer = bare or typing.get_origin(kind) is tuple
+    kind = typing.get_args(kind)[0] if per_layer and not bare else kind
     if field.default is dataclasses.MISSING or not isinstance(kind, type) or kind not in _ACCEPTED:
         return None
-    return Spec(field.name, default, kind, per_layer, optional, **field.metadata.get("setting", {}))
+    declaration = field.metadata.get("setting", {})
+    return Spec(field.name, default, kind, per_layer, optional, bare, **declaration)
 
 
 def _declared(kind: type) -> dict[str, Spec]:

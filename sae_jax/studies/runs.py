@@ -32,7 +32,7 @@ from sae_jax.studies.presets import named_trials
 from sae_jax.studies.study import AnyStudy
 
 Scan = Mapping[str, str | Iterable[object]]
-_SOURCE_NAMES = [field.name for field in dataclasses.fields(Source)]
+_SOURCE_NAMES = [field.name for field in dataclasses.fields(Source) if field.name != "shrink"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,9 +172,8 @@ def run(
     classes = [v for values in scan.values() if isinstance(values, list) for v in values]
     plug_in(plugins)
     plug_in([value for value in [*keywords.values(), *classes] if isinstance(value, type)])
-    asked = trials_of(
-        chosen, keywords, preset, [only] if isinstance(only, str) else only, scan, random
-    )
+    only, named = [only] if isinstance(only, str) else only, [*keywords, *scan]
+    asked = trials_of(chosen, keywords, preset, only, scan, random)
     if chunk is not None and chunk < 1:
         raise UsageError(f"{flag('chunk')} must be at least 1.")
     flags = {
@@ -182,12 +181,16 @@ def run(
         for name, value in keywords.items()
         if name not in scan
     }
-    command = Command(preset=preset, flags=flags, scanned=list(scan))
     options, progress = Options(chunk, checkpoint_seconds), Progress(verbose, stop)
     peers = joined(task_index, task_count, distributed, coordinator, progress.stop)
 
     with peers as team, jax.enable_x64(x64 or in_x64()):
+        source = chosen.reading(source, named)
         loaded = progress.unless_stopped(lambda: chosen.load(source, test_folds))
+        if preset is None and (preset := chosen.default_preset(loaded, named)):
+            asked = trials_of(chosen, keywords, preset, (), scan, random)
+            loaded.description["notes"].append(f"These are run with {flag('preset')}={preset}.")
+        command = Command(preset=preset, flags=flags, scanned=list(scan))
         job = progress.unless_stopped(
             lambda: jobs.prepare(chosen, loaded, asked, list(scan), baseline=baseline)
         )

@@ -1,6 +1,6 @@
 """What a study is: all that the runner, the report and the command line may know of one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -136,6 +136,14 @@ class Study(Protocol[S, R]):
     """Columns of seconds, each with the names of its stages."""
     checks: Mapping[str, Callable[[S, Dataset], str]] = {}
     """Flags that check something before training. Each function's docstring is its help."""
+
+    def reading(self, source: Source, named: Collection[str]) -> Source:
+        """How to read the data, for a command that gives or scans the `named` settings."""
+        return source
+
+    def default_preset(self, data: Dataset, named: Collection[str]) -> str | None:
+        """For such a command, if it names none."""
+        return None
 
     def load(self, source: Source, test_folds: int | None) -> Dataset: ...
 

@@ -98,11 +98,9 @@ def test_exif_rotation(tmp_path):
     assert_array_equal(read_inputs(str(tmp_path)).x[..., 0], [upright, upright])
 
 
-def test_mixed_sizes_need_image_size(tmp_path):
+def test_mixed_sizes_take_a_given_size(tmp_path):
     fill(tmp_path / "a", 10)
     fill(tmp_path / "b", 200, size=(30, 9))
-    with pytest.raises(UsageError, match=r"differ in size.*--image_size"):
-        load(tmp_path)
     data = load(tmp_path, image_size=(5, 7))
     assert data.test.x.shape == (4, 5, 7, 1)
     assert_array_equal(data.test.x[:, 0, 0, 0], np.array([10, 200])[data.test.y])

@@ -5,7 +5,8 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import sae_jax
-from sae_jax.models.extraction import Extraction, Filters
+from sae_jax.models.convolution import Filters
+from sae_jax.models.extraction import Extraction
 from sae_jax.models.patch_codes import Whitening
 from sae_jax.ops.pooling import pool_smoothly
 from sae_jax.ops.scaling import between
@@ -88,14 +89,17 @@ CASES = {
 }
 
 
-def extract(e, w, images):
+def extract(e, w, images, *later):
     params = {"encoder": {name: w[name] for name in ("kernel", "bias", "cut") if name in w}}
     filters = Filters(w["deviation"], Whitening(w["mean"], w["whitening"]), params)
-    return Extraction(extractor_of(e), between(0, 255), filters).extract(images)
+    return Extraction(
+        extractor_of(e, images.shape[1:]), between(0, 255), [filters, *later]
+    ).extract(images)
 
 
 def setup(rng, filters, **settings):
     e = FeaturesSettings.of({"patch_size": 3, "stride": 1, "pool": 2, "hidden": filters} | settings)
+    filters = e.layers[0].hidden
     width = 9 * (1 if e.grayscale else 3)
     shapes = {"kernel": (width, filters), "bias": filters, "mean": width, "whitening": (width,) * 2}
     weights = {name: 0.3 * rng.normal(size=shape) for name, shape in shapes.items()}
@@ -135,3 +139,40 @@ def test_bfloat16_stays_close(rng):
     e, weights, images = setup(rng, 5, precision="full")
     reduced = extract(e.replace(precision="bfloat16"), weights, images)
     np.testing.assert_allclose(reduced, extract(e, weights, images), rtol=0.01)
+
+
+def test_two_layers_against_a_loop_over_places(rng):
+    settings = {"encoder": "soft_threshold", "threshold": (0.1, 0.5), "pool": 1, "pool_power": 0.5}
+    e, w, images = setup(rng, (5, 700), **settings, map_size=4, precision="full")
+    channels = Whitening(rng.normal(size=10), rng.normal(size=(10, 3)))
+    whitening, kernel = (
+        Whitening(rng.normal(size=27), rng.normal(size=(27, 6))),
+        rng.normal(size=(6, 700)),
+    )
+    second = Filters(
+        2.0, whitening, {"encoder": {"kernel": kernel, "bias": np.ones(700)}}, channels
+    )
+
+    def bells(length, count):
+        centres = (np.arange(count)[:, None] + 0.5) * length / count
+        weights = norm.pdf(np.arange(length) + 0.5, centres, 0.4 * length / count)
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    def expected(image):
+        codes = [
+            [encode(e.layers[0], w, image[y : y + 3, x : x + 3].ravel() / 255) for x in range(7)]
+            for y in range(9)
+        ]
+        means = np.einsum("ri,cj,ijk->rck", bells(9, 5), bells(7, 4), codes)
+        maps = np.pad((np.sqrt(means) - channels.mean) @ channels.matrix, [(1, 1), (1, 1), (0, 0)])
+        rows = np.array([maps[y : y + 3, x : x + 3].ravel() for y, x in np.ndindex(5, 4)])
+        z = (
+            (rows - whitening.mean)
+            @ whitening.matrix
+            @ (kernel / np.linalg.norm(kernel, axis=0))
+            / 2
+        )
+        return np.sqrt(np.r_[means.sum(axis=(0, 1)), np.maximum(np.c_[z, -z] - 0.5, 0).sum(axis=0)])
+
+    found = extract(e, w, images, second)
+    np.testing.assert_allclose(found**2, [expected(i) ** 2 for i in images], rtol=1e-4, atol=1e-3)

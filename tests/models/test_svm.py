@@ -1,10 +1,13 @@
 import jax
 import numpy as np
 import pytest
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.svm import LinearSVC
 
 from sae_jax.models import svm
+from sae_jax.ops import kernels
+from sae_jax.ops.packing import pack, unpack
 from sae_jax.optimize.process import Status
 
 
@@ -40,3 +43,22 @@ def test_the_grid_extends_until_the_best_c_is_inside_it(rng):
     peer = LinearSVC(C=float(result.c), tol=1e-8)
     guesses = cross_val_predict(peer, x, y, cv=PredefinedSplit(np.arange(600) % 3))
     assert result.score == pytest.approx(np.mean(guesses == y), abs=0.005)
+
+
+def test_a_kernel_gives_the_scores_of_its_explicit_features(digits):
+    x, y = digits[0][:1100].reshape(1100, -1) / 255, digits[1][:1100]
+    kernel = kernels.gram_matrix("rbf", kernels.basis_of(jax.numpy.asarray(x), 1.0))
+    exact = rbf_kernel(x, gamma=1 / x.var(axis=0).sum())
+    np.testing.assert_allclose(kernel, exact, atol=1e-5)
+    data = svm.Examples(kernel[:400, :400], y[:400], np.zeros(400, int))
+    ours = jax.jit(lambda data: svm.fit(data, 10, 0, 3.0, is_kernel=True).run())(data).weights
+    features = np.linalg.cholesky(exact[:400, :400])
+    theirs = LinearSVC(C=3.0, tol=1e-8, dual=False).fit(features, y[:400])
+    scores = exact[:400, :400] @ ours[:-1] + ours[-1]
+    np.testing.assert_allclose(scores, theirs.decision_function(features), atol=0.01)
+
+
+def test_packed_rows_give_the_solution_of_their_values(digits):
+    x, y = pack(jax.numpy.asarray(digits[0][:500].reshape(500, -1) / 255)), digits[1][:500]
+    packed, plain = fit(x, y, 0, 0.01), fit(unpack(x), y, 0, 0.01)
+    np.testing.assert_allclose(packed.weights, plain.weights, atol=1e-4)

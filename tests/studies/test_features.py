@@ -1,12 +1,30 @@
 import re
+import threading
 
+import jax
 import numpy as np
 import pytest
 
 import sae_jax
+from sae_jax.engine import matrix
+from sae_jax.engine.progress import Interrupted
 from sae_jax.models.extraction import Extraction
+from sae_jax.studies.features import matrices
 
 SMALL = "features --hidden=16 --patches=2000 --iterations=30"
+
+
+@pytest.fixture
+def extracted(monkeypatch):
+    """How many images each extraction is asked for."""
+    calls, blocks = [], Extraction.blocks
+
+    def counting(extraction, images):
+        calls.extend([len(images)] if len(images) else [])
+        return blocks(extraction, images)
+
+    monkeypatch.setattr(Extraction, "blocks", counting)
+    return calls
 
 
 def test_the_default_run_beats_95_percent_and_its_baseline(run, capsys):
@@ -23,9 +41,8 @@ def test_the_default_run_beats_95_percent_and_its_baseline(run, capsys):
     assert "It is worse than" not in output
 
 
-def test_a_scan_over_c_learns_and_extracts_once(run, monkeypatch, compilations):
-    calls, extract = [], Extraction.extract
-    monkeypatch.setattr(Extraction, "extract", lambda *a: calls.append(len(a[1])) or extract(*a))
+def test_a_scan_over_c_learns_and_extracts_once(run, extracted, compilations):
+    calls = extracted
     first = run(f"{SMALL} --scan=svm_c=1e-5,0.1 --hidden=15")
     assert sorted(calls) == [359, 1438]
     assert first.column("selected") == [0, 1]
@@ -73,3 +90,100 @@ def test_ramesh_presets_learn_stripes(run, save, rng, preset):
     data = save("data", x=x, y=y)
     finished = run(f"features --preset={preset} --data={data} --test_folds=1 {flags}")
     assert finished.column("test_accuracy")[0] > 0.85
+
+
+TINY = {"learner": "random_patches", "hidden": 16, "patches": 2000, "svm_c": 0.1, "folds": 1}
+
+
+@pytest.fixture
+def in_small_steps(monkeypatch):
+    monkeypatch.setattr(Extraction, "batch_size", lambda *_: 100)
+    monkeypatch.setattr(matrices, "_SCALING_VALUES", 0)
+    monkeypatch.setattr(matrices, "_FEWEST_SCALING_ROWS", 300)
+
+
+@pytest.mark.usefixtures("in_small_steps")
+def test_extraction_goes_on_from_where_it_was_stopped(study, extracted, monkeypatch, tmp_path):
+    whole, stop, counting = (
+        study("features", out="whole", **TINY),
+        threading.Event(),
+        Extraction.blocks,
+    )
+
+    def stopping(extraction, images):
+        for number, block in enumerate(counting(extraction, images)):
+            if number == 4:
+                stop.set()
+            yield block
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Extraction, "blocks", stopping)
+        study("features", stop=stop, checkpoint_seconds=0, **TINY)
+    extracted.clear()
+    resumed = study("features", **TINY)
+    assert extracted == [1438 - 300 - 500, 359]
+    np.testing.assert_array_equal(*(r.model.weights["svm"]["weights"] for r in (whole, resumed)))
+    assert not [*tmp_path.glob("run/stages/**/part-*")]
+
+
+@pytest.mark.usefixtures("in_small_steps")
+def test_features_take_two_bytes_and_train_from_a_file(study, monkeypatch):
+    whole, made, empty = study("features", out="whole", **TINY), [], matrix._empty
+    monkeypatch.setattr(matrix, "_SHARE", 0)
+    monkeypatch.setattr(matrix, "_empty", lambda *a: made.append(empty(*a)) or made[-1])
+    spilt = study("features", **TINY)
+    assert (type(made[1]), made[1].nbytes) == (np.memmap, 2 * 1438 * 64)
+    assert jax.device_put(made[1]).unsafe_buffer_pointer() == made[1].ctypes.data
+    np.testing.assert_array_equal(*(r.model.weights["svm"]["weights"] for r in (whole, spilt)))
+
+
+@pytest.mark.usefixtures("in_small_steps")
+def test_a_matrix_filled_on_the_device_is_the_same(study, monkeypatch):
+    whole = study("features", out="whole", **TINY)
+    monkeypatch.setattr(matrix, "on_cpu", lambda: False)
+    there = study("features", checkpoint_seconds=0, **TINY)
+    np.testing.assert_array_equal(*(r.model.weights["svm"]["weights"] for r in (whole, there)))
+
+
+def test_features_with_no_room_anywhere_are_refused_at_once(study):
+    with pytest.raises(sae_jax.UsageError, match=r"TMPDIR.*lower hidden"):
+        study("features", **TINY | {"hidden": 10**11})
+
+
+def test_trials_share_their_first_layer_and_show_the_second(run, digits):
+    flags = "--learner=l1_ae --encoder=soft_threshold --patch_size=3 --svm_c=0.01 --folds=1"
+    finished = run(
+        f"features --patches=2000 --iterations=30:20 {flags} --scan=hidden=8,8:24 --report"
+    )
+    assert [row["hidden"] for row in finished.rows] == ["8", "8:24"]
+    assert len([*finished.path.glob("stages/learn_filters-*")]) == 2
+    assert (
+        finished.rows[1]["explained_variance_2"] != "" == finished.rows[0]["explained_variance_2"]
+    )
+    assert min(finished.column("test_accuracy")) > 0.95
+    assert "units_2" in {path.stem for path in (finished.path / "figures").iterdir()}
+    model, x = sae_jax.load(finished.path / "models" / "1"), digits[0][:5]
+    assert model.features(x).shape == (5, 4 * 2 * (8 + 24))
+    np.testing.assert_allclose(jax.jit(model.encode)(x * 1.0), model.features(x), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--hidden=8:8:8 --iterations=10", "--hidden=8:8 --learner=kmeans --encoder=triangle"]
+)
+def test_any_learner_stacks(run, flags):
+    finished = run(f"features --patches=1000 --patch_size=3 --svm_c=0.1 --folds=0 {flags}")
+    assert finished.column("test_accuracy")[0] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "cause"),
+    [
+        ((1, 64), {}, "1x64.*Use classify"),
+        ((64, 1), {"preset": "fast"}, "larger than the 64x1"),
+        ((8, 8), {"patch_size": 1}, "patches of one value"),
+        ((8, 8), {"hidden": (4, 4, 4), "pool": (2, 2)}, "has 2 values.*needs 3"),
+    ],
+)
+def test_settings_that_could_show_nothing_are_refused(study, digits, shape, settings, cause):
+    with pytest.raises(sae_jax.UsageError, match=cause):
+        study("features", (digits[0].reshape(-1, *shape), digits[1]), **settings)

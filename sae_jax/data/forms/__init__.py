@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sae_jax.buckets.inputs import local_input
+from sae_jax.data import framing
 from sae_jax.data.examples import check_finite
 from sae_jax.data.forms import arrays, images, published
 from sae_jax.data.forms.contents import Contents, Request
@@ -29,6 +30,7 @@ def read(data: object, request: Request) -> Contents:
         if contents.table is None:
             check_finite(contents.x, name if is_named else f"The {request.purpose} data")
         contents.x = _resized(contents.x, name, request)
+        _shrink(contents, name, request)
     return contents
 
 
@@ -80,6 +82,15 @@ def _resized(x: np.ndarray, name: str, request: Request) -> np.ndarray:
         return x
     if size is None or x.ndim != 4 or x.shape[1:3] == size:
         return x
-    from sae_jax.data.forms.images.pixels import resize_all
+    return framing.resize_all(x, size, name)
 
-    return resize_all(x, size, name)
+
+def _shrink(contents: Contents, name: str, request: Request) -> None:
+    """Image files were shrunk as they were decoded, and arrays are now."""
+    x, is_wanted = contents.x, request.source.shrink and not request.image_size
+    if is_wanted and x.ndim == 4 and not contents.framed:
+        size = framing.working_size([x.shape[1:3]])
+        if size != x.shape[1:3]:
+            contents.x, contents.framed = framing.resize_all(x, size, name, framed=True), True
+    if contents.framed:
+        contents.notes.append(framing.note(contents.x.shape[1:3]))

@@ -57,6 +57,8 @@ class Contents:
     kept_order: str | None = None
     """What to call the order if it is to be kept; None asks for the fixed shuffle."""
     may_have_runs: bool = True
+    framed: bool = False
+    """Whether the images were fitted into a working size."""
     notes: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
 

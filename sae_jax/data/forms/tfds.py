@@ -210,10 +210,14 @@ def _read_prepared(builder: DatasetBuilder, request: Request) -> Contents:
     counts = {str(name): split.num_examples for name, split in info.splits.items()}
     training = [name for name in ("train", "unlabelled", "unlabeled") if name in counts]
     held_out = [name for name in ("validation", "test") if name in counts and training]
-    used, labels = (training or list(counts)[:1]) + held_out, []  # A lone split has any name.
+    used, labels = (
+        (training or list(counts)[:1]) + held_out,
+        list[int](),
+    )  # A lone split has any name.
 
     def encoded_images() -> Iterator[Encoded]:
         decoders = {image: tfds.decode.SkipDecoding()}  # To be converted like image files.
+        labels.clear()
         for split in used:
             for row, record in enumerate(_records(builder, split)):
                 example = info.features.deserialize_example_np(record, decoders=decoders)
@@ -222,14 +226,15 @@ def _read_prepared(builder: DatasetBuilder, request: Request) -> Contents:
 
     with reporting_damage(builder.data_dir):
         try:
-            x = decode_all(encoded_images(), sum(map(counts.__getitem__, used)), info.name, request)
+            count = sum(map(counts.__getitem__, used))
+            x, framed = decode_all(encoded_images, count, info.name, request)
         except (DecodeError, IndexError, RuntimeError, StopIteration) as error:
             raise OSError(error) from error
         if len(labels) < len(x):
             raise EOFError(f"it has {len(labels):,} of its {len(x):,} examples")
 
     sizes = [counts[name] if name in held_out else 0 for name in ("validation", "test")]
-    contents = Contents(x, None, [len(x) - sum(sizes), *sizes], header=label_keys)
+    contents = Contents(x, None, [len(x) - sum(sizes), *sizes], header=label_keys, framed=framed)
     contents.kept_order = "as prepared by tfds"
     contents.notes.append("This copy was prepared by tfds, whose order is not the publisher's.")
     if unused := [name for name in counts if name not in used]:

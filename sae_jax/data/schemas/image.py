@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from sae_jax.data.examples import as_examples, check_finite, halves
+from sae_jax.data.framing import resize_all
 from sae_jax.errors import UsageError
 
 _SAMPLE_PIXELS = 2**20
@@ -22,6 +23,8 @@ class ImageSchema:
     half: int | None = None
     """0 or 1 if the view is the left or the right half of each image."""
     resized: bool = False
+    framed: bool = False
+    """Whether images of any size are fitted into `image`, with their proportions kept."""
     format_1: bool = False
     """Such a model has no range, and takes a 16-bit file as bytes if it was trained on bytes."""
 
@@ -45,6 +48,12 @@ class ImageSchema:
     def convert(self, raw: object) -> np.ndarray:
         """Images of the training data's shape and units; whole ones are cut to this half."""
         x = as_examples(raw)
+        if (
+            self.framed
+            and x.shape[3:] == self.image[2:]
+            and x.shape[1:] not in (self.shape, self.image)
+        ):
+            x = resize_all(x, (self.image[0], self.image[1]), "The input", framed=True)
         if x.shape[1:] not in (self.shape, self.image):
             raise UsageError(
                 f"This model takes an array of shape (n, {', '.join(map(str, self.shape))}), one "

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from sae_jax.engine import matrix
 from sae_jax.engine.tasks import Cost, Task, device_stage, host_stage, kept
-from sae_jax.models import svm
+from sae_jax.models import svm, svm_spaces
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report, in_batches
 from sae_jax.ops.scaling import Scaling
@@ -17,6 +19,9 @@ from sae_jax.studies.features.settings import FeaturesSettings
 
 GAMMAS = (0.25, 1.0, 4.0)
 _HOLD_OUT_PARTS = 5
+_EXACT_ROWS, _EXACT_VALUES = 25_000, 2**27
+"""Up to these, the whole kernel takes 2.5 GB, and the rows that its model keeps 0.5 GB."""
+_LANDMARKS = 4096
 
 
 class Labelled(NamedTuple):
@@ -26,6 +31,7 @@ class Labelled(NamedTuple):
     scaling: Scaling
     basis: kernels.Basis | None = None
     factor: jax.Array | None = None
+    """Of Nystrom features. With a basis and no factor, the examples are the kernel itself."""
 
 
 class Head(NamedTuple):
@@ -42,7 +48,9 @@ class Classifier(NamedTuple):
     gamma: float | None = None
 
 
-def labelled(x: np.ndarray, labels: np.ndarray, groups: np.ndarray, scaling: Scaling) -> Labelled:
+def labelled(
+    x: jax.Array | np.ndarray, labels: np.ndarray, groups: np.ndarray, scaling: Scaling
+) -> Labelled:
     """`x` is scaled already."""
     groups = groups if len(np.unique(groups)) > 1 else np.arange(len(x))
     _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
@@ -60,6 +68,10 @@ class Kernel(Config):
 @device_stage
 def kernel_features(c: Kernel, given: Labelled) -> Process[Labelled]:
     def embed() -> Labelled:
+        if c.landmarks >= len(given.examples.x):
+            basis = kernels.basis_of(given.examples.x, c.gamma)
+            examples = given.examples._replace(x=kernels.gram_matrix(c.classifier, basis))
+            return Labelled(examples, given.scaling, basis)
         space = kernels.nystrom(given.examples.x, c.classifier, c.gamma, c.landmarks)
         examples = given.examples._replace(x=space.features)
         return Labelled(examples, given.scaling, space.basis, space.factor)
@@ -84,7 +96,9 @@ def fit_svm(c: Margin, given: Labelled) -> Process[Classifier]:
             weights = weights.at[:-1].set(kernels.to_landmark_weights(given.factor, weights[:-1]))
         return Classifier(Head(given.scaling, weights, given.basis), solution)
 
-    return svm.fit(given.examples._replace(fold=fold), c.classes, c.folds, c.svm_c).then(with_head)
+    examples = given.examples._replace(fold=fold)
+    is_kernel = given.basis is not None and given.factor is None
+    return svm.fit(examples, c.classes, c.folds, c.svm_c, is_kernel=is_kernel).then(with_head)
 
 
 class Gammas(Config):
@@ -102,38 +116,50 @@ def classifier_task(
 ) -> Task[Classifier]:
     """An SVM on the (rows, width) matrix of `features`; for a kernel, the best of its gammas."""
 
-    def svm_on(source: Task[Labelled], width: int) -> Task[Classifier]:
-        columns, rank = (s.folds + 1) * classes, min(width, svm.PRECONDITIONER_RANK)
+    def svm_on(source: Task[Labelled], width: int, size: float) -> Task[Classifier]:
+        columns, rank = (s.folds + 1) * classes, min(width, svm_spaces.RANK)
         passes = 40 if s.svm_c else 120
         cost = Cost(
             flops=rows * width * (4 * passes * (columns + 40) + rank),
-            memory=4 * (rows * (width + columns) + width * (4 * rank + 64 * columns)),
+            memory=size + 4 * (8 * rows * columns + width * (4 * rank + 8 * columns)),
         )
         return fit_svm(Margin.of(s, classes=classes), source, cost=cost)
 
+    size = matrix.resident(2 * rows * width)
     if s.classifier == "linear":
-        return svm_on(features, width)
-    marks, gammas = min(s.landmarks, rows), GAMMAS if s.gamma is None else (s.gamma,)
+        return svm_on(features, width, size)
+    is_small = rows <= _EXACT_ROWS and rows * width <= _EXACT_VALUES
+    marks = min(rows, s.landmarks or (rows if is_small else _LANDMARKS))
+    gammas, factors = GAMMAS if s.gamma is None else (s.gamma,), 3 * marks * (marks < rows)
     cost = Cost(
-        flops=rows * marks * (2 * width + 2 * marks),
-        memory=4 * (rows * (width + marks) + marks * (width + 3 * marks)),
+        flops=rows * marks * (2 * width + factors),
+        memory=size + 4 * marks * (rows + 2 * width + factors),
     )
-    spaces = [kernel_features(Kernel.of(s, gamma=gamma), features, cost=cost) for gamma in gammas]
-    return choose_gamma(Gammas(values=gammas), *(svm_on(space, marks) for space in spaces))
+    configs = (Kernel.of(s, gamma=gamma, landmarks=marks) for gamma in gammas)
+    spaces = (kernel_features(config, features, cost=cost) for config in configs)
+    fits = (svm_on(space, marks, 4 * rows * marks) for space in spaces)
+    return choose_gamma(Gammas(values=gammas), *fits)
 
 
 class _Decision(Config):
     classifier: str
+    scaling: Scaling | None = traced()
     weights: jax.Array = traced()
     basis: kernels.Basis | None = traced()
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = x if self.scaling is None else self.scaling.traced(x)
         if self.basis is not None:
             x = kernels.similarities(x, self.classifier, self.basis)
-        return svm.decision(self.weights, x)
+        return svm_spaces.decision(self.weights, x)
 
 
-def svm_scores(classifier: str, head: Head, features: np.ndarray) -> np.ndarray:
-    decision = _Decision(classifier=classifier, weights=head.weights, basis=head.basis)
-    size = min(1024, 2 ** (24 - min(features.shape[1].bit_length(), 20)))
-    return in_batches(_Decision.__call__, decision, features, prepare=head.scaling.rows, size=size)
+def svm_scores(classifier: str, head: Head, features: np.ndarray | jax.Array) -> np.ndarray:
+    """Features of JAX's own type are scaled where they are, and finer ones on the host."""
+    is_native = features.dtype == jnp.result_type(float)
+    decision = _Decision.of(
+        head, classifier=classifier, scaling=head.scaling if is_native else None
+    )
+    size = min(1024, 2 ** (23 - min(features.shape[1].bit_length(), 20)))
+    prepare = None if is_native else head.scaling.rows
+    return in_batches(_Decision.__call__, decision, features, prepare=prepare, size=size)

@@ -1,141 +1,144 @@
-"""The stages from images to filters."""
+"""The tasks that learn each layer's filters, and the extractor that applies them."""
 
-from typing import NamedTuple
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.engine.tasks import Cost, Task, device_stage, host_stage, kept
+from sae_jax.engine.tasks import Cost, Task, device_stage, kept
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.extraction import Convolution, Extractor, Filters, to_pixels
+from sae_jax.models.convolution import Convolution, Shape
+from sae_jax.models.dictionary import unit_columns
+from sae_jax.models.extraction import Extractor
 from sae_jax.models.learner import Learner
 from sae_jax.models.learners import learner_named
-from sae_jax.models.learning import Learning, Measures
-from sae_jax.models.patch_codes import PatchCode, Whitening
-from sae_jax.ops import patches as patch_ops
-from sae_jax.ops.batches import Report
-from sae_jax.ops.compiler import compile_program
-from sae_jax.ops.scaling import Scaling
-from sae_jax.ops.whitening import whitening_matrix
-from sae_jax.optimize.process import Fit, History, Process
-from sae_jax.settings import Chosen, Config, known
-from sae_jax.studies.features.settings import FeaturesSettings
+from sae_jax.models.learning import Learning
+from sae_jax.models.patch_codes import PatchCode
+from sae_jax.ops.patches import positions
+from sae_jax.ops.pooling import Pooling
+from sae_jax.optimize.process import Fit, Process
+from sae_jax.settings import Chosen, known
+from sae_jax.studies.features import samples
+from sae_jax.studies.features.samples import Learnt, Sample
+from sae_jax.studies.features.settings import FeaturesSettings, OneLayer
 from sae_jax.studies.holdout import Part, View, scale
 from sae_jax.studies.learner_settings import learning_with
 
-_SHOWN_PATCHES = 100
-
-
-class Preparing(Config):
-    grayscale: bool
-    normalise: str
-    whiten: str
-    whiten_epsilon: float | None
-
-
-class Sampling(Config):
-    seed: int
-    patch_images: int | None
-    patches: int
-    patch_size: int
-    preparing: Preparing
-
-
-class Sample(NamedTuple):
-    patches: jax.Array
-    """Normalised and whitened."""
-    deviation: jax.Array
-    whitening: Whitening
-    shown: jax.Array
-
-
-class Learnt(NamedTuple):
-    filters: Filters
-    measures: Measures
-    shown: jax.Array
-    history: History
-    status: jax.Array
-
-
-@compile_program
-def _prepare(c: Preparing, scaling: Scaling, raw: jax.Array) -> Sample:
-    pixels = to_pixels(raw, scaling, c.grayscale)
-    patches = pixels.reshape(len(raw), -1)
-    deviation = jnp.sqrt(jnp.mean(patch_ops.centre(patches) ** 2))
-    patches = patch_ops.normalise(patches, c.normalise, deviation)
-    whitening = Whitening(jnp.zeros_like(patches[0]), jnp.eye(patches.shape[1]))
-    if c.whiten_epsilon is not None:
-        matrix = whitening_matrix(patches, c.whiten, c.whiten_epsilon)
-        whitening = Whitening(patches.mean(axis=0), matrix)
-        patches = whitening(patches)
-    return Sample(patches, deviation, whitening, pixels[:_SHOWN_PATCHES])
-
-
-@host_stage
-def sample_patches(c: Sampling, _: Report, part: Part, scaling: Scaling) -> Sample:
-    raw = patch_ops.sample_patches(part.train.x[: c.patch_images], c.patch_size, c.patches, c.seed)
-    return _prepare(c.preparing, scaling, jnp.asarray(raw))
+_SHOWN_UNITS, _CROPS_PER_UNIT = 16, 12
+_DEVIATION_ROWS = 2048
 
 
 @kept
 @device_stage
 def learn_filters(c: Learning, sample: Sample) -> Process[Learnt]:
     def describe(fit: Fit[Params]) -> Learnt:
-        filters = Filters(sample.deviation, sample.whitening, fit.params)
-        measures = learning.measure(c, fit.params, sample.patches)
-        return Learnt(filters, measures, sample.shown, fit.history, fit.status)
+        x, shown, filters = sample.patches, sample.shown, sample.filters(fit.params)
+        if sample.channels is not None:
+            kernel = unit_columns(fit.params["encoder"]["kernel"])
+            deviation = jnp.sqrt(jnp.mean((x[:_DEVIATION_ROWS] @ kernel) ** 2) + 1e-30)
+            filters = filters._replace(deviation=deviation)
+            responses = (x[: len(shown)] @ kernel[:, :_SHOWN_UNITS]).T
+            shown = shown[jax.lax.top_k(responses, min(_CROPS_PER_UNIT, len(shown)))[1]]
+        length, measures = jnp.sqrt(jnp.sum(x**2) / len(x)), learning.measure(c, fit.params, x)
+        return Learnt(filters, measures, shown, length, fit.history, fit.status)
 
     return learning.learn(c, sample.patches).then(describe)
 
 
 def learner_of(s: FeaturesSettings) -> Chosen[Learner]:
-    return learner_named(s.learner, s.hidden, s.values)
+    """Of one layer's settings, as is `learning_of`."""
+    return learner_named(s.learner, s.only.hidden, s.values)
 
 
 def learning_of(s: FeaturesSettings) -> Learning:
     return learning_with(s, learner_of(s), seed=s.seed)
 
 
-def patch_width(s: FeaturesSettings, part: Part) -> int:
-    return known(s.patch_size) ** 2 * (1 if s.grayscale else part.train.x.shape[3])
+def maps_for(s: OneLayer, grid: tuple[int, int]) -> tuple[int, int]:
+    """The rows and columns of the maps that a layer reads, in the proportions of those below."""
+    share = s.map_size / math.sqrt(math.prod(grid))
+    rows, columns = (min(n, max(1, round(n * share))) for n in grid)
+    return rows, columns
 
 
-def sample_task(s: FeaturesSettings, part: Part) -> Task[Sample]:
-    epsilon, width = None if s.whiten == "none" else s.whiten_epsilon, patch_width(s, part)
-    config = Sampling.of(s, preparing=Preparing.of(s, whiten_epsilon=epsilon))
-    cost = Cost(flops=400 * s.patches * width, memory=16 * width * (s.patches + width))
-    return sample_patches(config, part.task, scale(View(), part.task), cost=cost)
-
-
-def filters_task(s: FeaturesSettings, part: Part) -> Task[Learnt]:
-    config, width = learning_of(s), patch_width(s, part)
-    is_lloyd = "lloyd" in config.learner.kind.solvers
-    rows = s.batch_size if config.adam else s.patches
-    live_rows = min(s.patches, 50_000) if config.adam or is_lloyd else s.patches
-    cost = Cost(
-        flops=(6 if is_lloyd else 16) * (config.iterations or 0) * rows * width * s.hidden,
-        memory=4 * s.patches * width + 12 * live_rows * s.hidden + 240 * width * s.hidden,
-        step_flops=10 * rows * width * s.hidden if config.adam else np.inf,
-    )
-    return learn_filters(config, sample_task(s, part), cost=cost)
-
-
-def extractor_of(s: FeaturesSettings) -> Extractor:
+def extractor_of(s: FeaturesSettings, shape: Shape) -> Extractor:
     if s.learner == "pixels":
-        return Extractor.of(s, convolution=None)
-    code = PatchCode(
-        encoder=s.encoder,
-        learner=learner_of(s) if s.encoder == "own" else None,
-        threshold=s.threshold if s.encoder == "soft_threshold" else None,
-    )
+        return Extractor.of(s, layers=(), poolings=())
+    size, stride, layers = known(s.patch_size), known(s.stride), list[Convolution]()
+    grid = positions(shape[0], size, stride), positions(shape[1], size, stride)
     normalise = s.normalise if s.extract_normalise == "same" else s.extract_normalise
-    return Extractor.of(s, convolution=Convolution.of(s, code=code, normalise=normalise))
+    for layer, above in zip(s.layers, [*s.layers[1:], None], strict=True):
+        code = PatchCode(
+            encoder=s.encoder,
+            learner=learner_of(layer) if s.encoder == "own" else None,
+            threshold=layer.only.threshold if s.encoder == "soft_threshold" else None,
+        )
+        grid = maps_for(above.only, grid) if above else grid
+        own = {"code": code, "on_maps": bool(layers), "maps": grid if above else None}
+        layers.append(
+            Convolution.of(layer, patch_size=size, stride=stride, normalise=normalise, **own)
+        )
+        size, stride, normalise = s.map_patch_size, 1, "none"
+    return Extractor.of(s, layers=tuple(layers), poolings=tuple(map(Pooling.of, s.layers)))
 
 
-def filter_images(s: FeaturesSettings, learnt: Learnt, most: int = 400) -> np.ndarray:
-    """The first filters as images. PCA's coordinates are not pixels, so it is undone for them."""
+def patch_widths(s: FeaturesSettings, shape: Shape) -> list[int]:
+    """How many values each layer's filters have."""
+    first = known(s.patch_size) ** 2 * (1 if s.grayscale else shape[2])
+    return [first, *(layer.only.map_directions for layer in s.layers[1:])]
+
+
+def extraction_flops(s: FeaturesSettings, extractor: Extractor, shape: Shape) -> float:
+    """For one image."""
+    each = zip(extractor.activations(shape), patch_widths(s, shape), strict=False)
+    return sum(count * (2 * width + 50) for count, width in each)
+
+
+def sample_task(s: FeaturesSettings, part: Part, *below: Task[Learnt]) -> Task[Sample]:
+    """The patches for the layer above those that are learnt `below`."""
+    layer, shape, scaling = s.layers[len(below)], part.train.x.shape[1:], scale(View(), part.task)
+    rows, width = layer.only.patches, patch_widths(s, shape)[len(below)]
+    if not below:
+        epsilon = None if s.whiten == "none" else s.whiten_epsilon
+        config = samples.Sampling.of(
+            layer, preparing=samples.Preparing.of(s, whiten_epsilon=epsilon)
+        )
+        cost = Cost(flops=400 * rows * width, memory=16 * width * (rows + width))
+        return samples.sample_patches(config, part.task, scaling, cost=cost)
+    layers = extractor_of(s, shape).layers[: len(below)]
+    extractor = Extractor.of(s, flip=False, layers=layers, poolings=())
+    raw, channels = s.map_patch_size**2 * layer.only.map_channels, layers[-1].channels
+    cost = Cost(
+        flops=2 * rows * raw * (raw + width) + rows / 32 * extraction_flops(s, extractor, shape),
+        memory=4 * rows * (2 * raw + width) + 8 * channels * (min(rows, 30_000) + 2 * channels),
+    )
+    config_above = samples.MapSampling.of(layer, below=extractor)
+    return samples.sample_maps(config_above, part.task, scaling, *below, cost=cost)
+
+
+def filters_tasks(s: FeaturesSettings, part: Part) -> list[Task[Learnt]]:
+    """One for each layer. A layer's task knows nothing of those above, so trials share it."""
+    tasks: list[Task[Learnt]] = []
+    if s.learner == "pixels":
+        return tasks
+    for layer, width in zip(s.layers, patch_widths(s, part.train.x.shape[1:]), strict=True):
+        config, hidden, patches = learning_of(layer), layer.only.hidden, layer.only.patches
+        is_lloyd = "lloyd" in config.learner.kind.solvers
+        rows = s.batch_size if config.adam else patches
+        live_rows = min(patches, 50_000) if config.adam or is_lloyd else patches
+        cost = Cost(
+            flops=(6 if is_lloyd else 16) * (config.iterations or 0) * rows * width * hidden,
+            memory=4 * patches * width + 12 * live_rows * hidden + 240 * width * hidden,
+            step_flops=10 * rows * width * hidden if config.adam else np.inf,
+        )
+        tasks.append(learn_filters(config, sample_task(s, part, *tasks), cost=cost))
+    return tasks
+
+
+def filter_images(s: FeaturesSettings, learnt: Learnt, most: int | None = None) -> np.ndarray:
+    """The first layer's filters as images. PCA's coordinates are not pixels, so it is undone."""
     kernel = np.asarray(learnt.filters.params["encoder"]["kernel"])[:, :most]
     if s.whiten == "pca":
         axes = np.asarray(learnt.filters.whitening.matrix)

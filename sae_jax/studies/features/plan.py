@@ -1,31 +1,37 @@
 """The tasks of one trial of `features`, and the model that they leave."""
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset
+from sae_jax.engine import matrix
 from sae_jax.engine.tasks import Cost, Task, given, host_stage
-from sae_jax.models.extraction import Extraction, Extractor, Filters
+from sae_jax.errors import flag
+from sae_jax.models.convolution import Filters
+from sae_jax.models.extraction import Extraction, Extractor
 from sae_jax.ops.batches import Report
-from sae_jax.ops.scaling import Scaling, fit_scaling
+from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Status
 from sae_jax.settings import Config
-from sae_jax.studies.features import classifier, filters
-from sae_jax.studies.features.classifier import Classifier, Head, Labelled
-from sae_jax.studies.features.filters import Learnt
+from sae_jax.studies.features import classifier, filters, matrices
+from sae_jax.studies.features.classifier import Classifier, Head
+from sae_jax.studies.features.samples import Learnt
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.holdout import Part, View, scale, whole_part
+from sae_jax.studies.holdout import View, scale, whole_part
 from sae_jax.studies.study import Predictor
+
+_VALUES_AT_ONCE = 2**26
 
 
 class Weights(NamedTuple):
     scaling: Scaling
     svm: Head
     filters: Filters | None = None
+    """Of the first layer."""
+    later: list[Filters] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +42,12 @@ class PatchClassifier(Predictor):
 
     @property
     def _extraction(self) -> Extraction:
-        return Extraction(self.extractor, self.weights.scaling, self.weights.filters)
+        scaling, _, first, later = self.weights
+        return Extraction(self.extractor, scaling, [first, *(later or [])] if first else [])
+
+    @property
+    def examples_at_once(self) -> int:
+        return max(64, min(4096, _VALUES_AT_ONCE // self.weights.svm.scaling.offset.size))
 
     def encode(self, x: jax.Array, view: int) -> jax.Array:
         return jax.tree.map(jax.numpy.asarray, self._extraction).encode(x)
@@ -52,32 +63,8 @@ class Trained(NamedTuple):
     weights: Weights
     status: Status
     classifier: Classifier
-    learnt: Learnt | None
+    learnt: list[Learnt]
     test_scores: np.ndarray
-
-
-@host_stage
-def extract_training(
-    extractor: Extractor, report: Report, part: Part, scaling: Scaling, learnt: Learnt | None = None
-) -> Labelled:
-    train, known = part.train, part.train.y != UNLABELLED
-    extraction = Extraction(extractor, scaling, learnt.filters if learnt else None)
-    x = extraction.extract(train.x if known.all() else train.x[known], report)
-    columns = fit_scaling(x)
-    return classifier.labelled(columns.rows(x, out=x), train.y[known], train.groups[known], columns)
-
-
-@host_stage
-def extract_test(
-    extractor: Extractor,
-    report: Report,
-    images: np.ndarray,
-    scaling: Scaling,
-    learnt: Learnt | None = None,
-) -> np.ndarray:
-    return Extraction(extractor, scaling, learnt.filters if learnt else None).extract(
-        images, report
-    )
 
 
 class Deciding(Config):
@@ -86,34 +73,27 @@ class Deciding(Config):
 
 @host_stage
 def conclude(
-    c: Deciding,
-    _: Report,
-    fit: Classifier,
-    test: np.ndarray,
-    scaling: Scaling,
-    learnt: Learnt | None = None,
+    c: Deciding, _: Report, fit: Classifier, test: jax.Array, scaling: Scaling, *learnt: Learnt
 ) -> Trained:
-    weights = Weights(scaling, fit.head, learnt.filters if learnt else None)
-    status = Status.first_fault(learnt.status if learnt else Status.OK, fit.solution.status)
-    return Trained(
-        weights, status, fit, learnt, classifier.svm_scores(c.classifier, fit.head, test)
-    )
+    layers = [layer.filters for layer in learnt]
+    weights = Weights(scaling, fit.head, layers[0] if layers else None, layers[1:] or None)
+    status = Status.first_fault(*(layer.status for layer in learnt), fit.solution.status)
+    scores = classifier.svm_scores(c.classifier, fit.head, test)
+    return Trained(weights, status, fit, [*learnt], scores)
 
 
 def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
-    part, extractor, shape = whole_part(s, data), filters.extractor_of(s), data.schemas[0].shape
-    scaling, width, learnt = scale(View(), part.task), extractor.width(shape), []
-    flops = 200 * width
-    if extractor.convolution is not None:
-        learnt = [filters.filters_task(s, part)]
-        patches = (1 + s.flip) * math.prod(extractor.convolution.grid(shape))
-        flops += 2 * patches * filters.patch_width(s, part) * s.hidden
-    rows = int(np.count_nonzero(part.train.y != UNLABELLED))
-    cost = Cost(rows * flops, 4 * rows * width)
-    training = extract_training(extractor, part.task, scaling, *learnt, cost=cost)
+    part, shape = whole_part(s, data), data.schemas[0].shape
+    extractor = filters.extractor_of(s, shape)
+    inputs = scale(View(), part.task), *filters.filters_tasks(s, part)
+    width, rows = extractor.width(shape), int(np.count_nonzero(part.train.y != UNLABELLED))
+    matrix.check_room(
+        width * max(2 * rows, 4 * len(data.test)), f"lower {flag('hidden')} or {flag('pool')}"
+    )
+    flops = filters.extraction_flops(s, extractor, shape) if extractor.layers else width
+    training = matrices.training_task(extractor, part, flops, *inputs)
     fit = classifier.classifier_task(s, training, rows, width, len(data.classes))
     images = given(f"test images of {part.name}", data.test.x)
-    cost = Cost(len(data.test) * flops, 4 * len(data.test) * width)
-    test = extract_test(extractor, images, scaling, *learnt, cost=cost)
+    test = matrices.extract(extractor, images, *inputs, cost=Cost(len(data.test) * flops))
     # The SVM comes first, so that the training features are gone before the test's are made.
-    return conclude(Deciding.of(s), fit, test, scaling, *learnt)
+    return conclude(Deciding.of(s), fit, test, *inputs)

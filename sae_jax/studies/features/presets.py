@@ -30,6 +30,14 @@ _IMPROVED = _COATES | {
     "pool_overlap": 0.55,
     "pool_power": 0.5,
 }
+_LAYERS = _IMPROVED | {
+    "patches": (200_000, 50_000),
+    "iterations": (1000, 300),
+    "l1": 0.9,
+    "threshold": (0.5, 0.6),
+    "map_size": 10,
+    "folds": 4,
+}
 
 PRESETS = {
     "ramesh": Preset("Ramesh (2014), as described", "55.1% on CIFAR-10", "21 s", _RAMESH),
@@ -49,19 +57,28 @@ PRESETS = {
             "kmeans": {"learner": "kmeans", "encoder": "triangle", "iterations": 50},
         },
     ),
-    "fast": Preset(
-        "Autoencoder filters with a soft threshold, soon",
-        "80.1% on CIFAR-10",
-        "2 min",
-        _IMPROVED | {"hidden": 400, "patches": 200_000, "iterations": 1000},
-    ),
     "improved": Preset(
-        "The same with 1,600 filters", "81.6% on CIFAR-10", "8 min on one core", _IMPROVED
+        "One layer of autoencoder filters with a soft threshold",
+        "81.6% on CIFAR-10",
+        "8 min on one core",
+        _IMPROVED,
+    ),
+    "photos": Preset(
+        "Two small layers; the default for images of 48 pixels or more",
+        "",
+        "",
+        _LAYERS | {"hidden": (128, 512), "patches": (50_000, 15_000), "iterations": (400, 150)},
+    ),
+    "fast": Preset(
+        "Two layers of autoencoder filters, soon",
+        "",
+        "",
+        _LAYERS | {"hidden": (256, 1024), "flip": True, "svm_c": 1e-3, "folds": 1},
     ),
     "best": Preset(
-        "The same with 3,520 filters and flips",
-        "83.95% on CIFAR-10",
-        "13 min",
-        _IMPROVED | {"hidden": 3520, "iterations": 5000, "flip": True, "svm_c": 9e-4},
+        "The same with 512 and 8,192 filters",
+        "",
+        "",
+        _LAYERS | {"hidden": (512, 8192), "pool": (3, 2), "flip": True, "folds": 1},
     ),
 }

@@ -1,5 +1,7 @@
 """Fit the settings of `features` to the data, or say why they cannot work."""
 
+import math
+
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema
@@ -10,9 +12,12 @@ from sae_jax.ops.patches import positions
 from sae_jax.ops.pooling import regions
 from sae_jax.settings import known
 from sae_jax.studies import holdout
-from sae_jax.studies.features.settings import FeaturesSettings
+from sae_jax.studies.features.filters import maps_for
+from sae_jax.studies.features.settings import OF_MAPS, PER_LAYER, FeaturesSettings
 from sae_jax.studies.learner_settings import with_solver
 
+_LARGEST_PATCH = _LARGEST_MAP = 12
+_CHANNELS = 32, 256
 _SAFE_EPSILON = 0.01
 """Whitening with a smaller epsilon would magnify the rounding of bfloat16."""
 
@@ -39,7 +44,7 @@ def check_classifier(s: FeaturesSettings, labels: np.ndarray) -> None:
 
 def resolve_learner(s: FeaturesSettings) -> FeaturesSettings:
     kind = LEARNERS[s.learner]
-    s = with_solver(s, kind, rows=s.patches)
+    s = with_solver(s, kind, rows=s.only.patches)
     is_descent = {"adam", "lbfgs"}.intersection(kind.solvers)
     return s.fill(iterations=2000, learning_rate=kind.rate) if is_descent else s
 
@@ -53,21 +58,7 @@ def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
         )
     if s.learner == "pixels":
         return s
-    height, width = schema.shape[:2]
-    side = min(height, width)
-    zoom = max(1, round(side / 32))
-    s = s.fill(patch_size=min(side, max(2, side // 2), 6 * zoom), stride=zoom)
-    if known(s.patch_size) > side:
-        raise UsageError(
-            f"{s.named('patch_size')} is larger than the {height}x{width} images. Lower it."
-        )
-    rows, columns = (positions(n, known(s.patch_size), known(s.stride)) for n in (height, width))
-    s = s.fill(pool=min(2, rows, columns))
-    if any(a == b for n in (rows, columns) for a, b in regions(n, known(s.pool), s.pool_overlap)):
-        raise UsageError(
-            f"{s.named('pool')} is finer than the {rows}x{columns} patch positions in an image. "
-            f"Lower {flag('pool')}, {flag('stride')} or {flag('patch_size')}."
-        )
+    s = _with_patch_size(s, schema)
     is_bounded = s.whiten == "none" and s.normalise.startswith("clip")
     if s.options.get("decoder") == "sigmoid" and not is_bounded:
         raise UsageError(
@@ -77,4 +68,72 @@ def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
     s = s.fill(whiten_epsilon=0.1 if s.normalise in ("standardise", "keep_mean") else 1e-5)
     gentle = s.whiten == "none" or known(s.whiten_epsilon) >= _SAFE_EPSILON
     reduced = gentle and bfloat16_is_faster() and not in_x64()
-    return resolve_learner(s.fill(precision="bfloat16" if reduced else "full"))
+    return _with_layers(s.fill(precision="bfloat16" if reduced else "full"), schema)
+
+
+def _with_patch_size(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettings:
+    height, width, channels = schema.shape
+    side = min(height, width)
+    if side == 1 and s.patch_size is None:
+        raise UsageError(
+            f"The images are {height}x{width}, so a square patch would be one pixel and show no "
+            "pattern. Use classify, which takes each value as a column."
+        )
+    zoom = max(1, round(side / 32))
+    if s.patch_size is None:
+        size = min(side, max(2, side // 2), 6 * zoom, _LARGEST_PATCH)
+        s = s.fill(patch_size=size, stride=min(zoom, size))
+    s = s.fill(stride=zoom)
+    if known(s.patch_size) > side:
+        raise UsageError(
+            f"{s.named('patch_size')} is larger than the {height}x{width} images. Lower it."
+        )
+    is_one_value = s.patch_size == 1 and (s.grayscale or channels == 1)
+    if is_one_value and s.normalise not in ("none", "keep_mean"):
+        raise UsageError(
+            f"{s.named('patch_size')} gives patches of one value, and {s.named('normalise')} "
+            f"removes it. Raise {flag('patch_size')}, or pass {flag('normalise')}=none."
+        )
+    return s
+
+
+def _with_layers(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettings:
+    count = len(s.layers)
+    for name in PER_LAYER:
+        value, wanted = getattr(s, name), count - (name in OF_MAPS)
+        # A preset's values for its later layers are spare when `hidden` has fewer.
+        if isinstance(value, tuple) and len(value) < wanted:
+            raise UsageError(
+                f"{s.named(name)} has {len(value)} values, and {s.named('hidden')} needs {wanted}. "
+                "Give that many, or one for all."
+            )
+    rows, columns = (positions(n, known(s.patch_size), known(s.stride)) for n in schema.shape[:2])
+    grids, layers = [(rows, columns)], s.layers[:1]
+    for layer in s.layers[1:]:
+        layers.append(_reading(layer, layers[-1].only.hidden, grids[-1]))
+        grids.append(maps_for(layers[-1].only, grids[-1]))
+    # A layer that feeds another pools the maps that it hands on.
+    pooled = [*grids[1:], grids[-1]]
+    return s.with_layers([*map(resolve_learner, map(_with_pool, layers, pooled))])
+
+
+def _reading(s: FeaturesSettings, below: int, grid: tuple[int, int]) -> FeaturesSettings:
+    """A later layer's settings, above `below` filters at the positions of `grid`."""
+    side, channels = math.sqrt(math.prod(grid)), below * (1 + (s.encoder == "soft_threshold"))
+    size = min(_LARGEST_MAP, math.ceil(side / 2 if side > 2 * s.map_patch_size else side))
+    s = s.fill(map_size=size, map_channels=int(np.clip(below // 4, *_CHANNELS)))
+    # What there is to keep limits what is kept, so that one preset suits any number of filters.
+    s = s.replace(map_channels=min(s.only.map_channels, channels))
+    s = s.fill(map_directions=4 * s.only.map_channels)
+    values = s.map_patch_size**2 * s.only.map_channels
+    return s.replace(map_directions=min(s.only.map_directions, values))
+
+
+def _with_pool(s: FeaturesSettings, grid: tuple[int, int]) -> FeaturesSettings:
+    s = s.fill(pool=min(2, *grid))
+    if any(a == b for n in grid for a, b in regions(n, s.only.pool, s.pool_overlap)):
+        raise UsageError(
+            f"{s.named('pool')} is finer than the {grid[0]}x{grid[1]} positions that it would "
+            f"pool. Lower {flag('pool')}, {flag('stride')} or {flag('patch_size')}."
+        )
+    return s

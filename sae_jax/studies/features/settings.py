@@ -1,9 +1,27 @@
 """Settings of the `features` study."""
 
 import dataclasses
+import functools
+from typing import NamedTuple, Self
 
 from sae_jax.models.learners import LEARNERS
 from sae_jax.settings import Settings, setting
+
+OF_MAPS = ("map_size", "map_channels", "map_directions")
+"""Their values start at the second layer."""
+PER_LAYER = ("patches", "solver", "iterations", "threshold", "pool", *OF_MAPS)
+
+
+class OneLayer(NamedTuple):
+    """The per-layer settings of one resolved layer."""
+
+    hidden: int
+    patches: int
+    threshold: float
+    pool: int
+    map_size: int
+    map_channels: int
+    map_directions: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,18 +32,21 @@ class FeaturesSettings(Settings):
         "Learning": "learner hidden solver iterations batch_size learning_rate",
         "Encoding": "stride extract_normalise encoder threshold precision",
         "Pooling": "pool pool_overlap pool_by pool_power flip",
+        "Later layers": "map_size map_channels map_patch_size map_directions map_whiten",
         "Classifier": "classifier svm_c gamma landmarks folds",
     }
 
     learner: str = setting(
         "sparse_ae", "What learns the filters.", choices=("pixels",), among=LEARNERS
     )
-    hidden: int = setting(200, "Number of filters, K.", at_least=1)
+    hidden: int | tuple[int, ...] = setting(
+        200, "Number of filters, K; 256:1024 gives two layers.", at_least=1
+    )
     patch_size: int | None = setting(None, "Side of a patch; auto suits the image.", at_least=1)
     stride: int | None = setting(
         None, "Step between patches; auto is 1 up to 47 pixels.", at_least=1
     )
-    patches: int = setting(20_000, "Number of patches to learn from.", at_least=2)
+    patches: int | tuple[int, ...] = setting(20_000, "Number of patches to learn from.", at_least=2)
     patch_images: int | None = setting(None, "Take patches from the first N images.", at_least=1)
     grayscale: bool = setting(False, "Convert colour to gray first.")
     normalise: str = setting(
@@ -41,11 +62,11 @@ class FeaturesSettings(Settings):
         None, "Added to each variance; auto is 0.1 for standardised patches, else 1e-5.", above=0
     )
 
-    solver: str | None = setting(
+    solver: str | tuple[str, ...] | None = setting(
         None, "Auto is lbfgs for a small sparse_ae, else adam.", choices=("lbfgs", "adam")
     )
-    iterations: int | None = setting(
-        None, "L-BFGS iterations, Adam steps or Lloyd passes; auto is 400, 2000 or 10.", at_least=1
+    iterations: int | tuple[int, ...] | None = setting(
+        None, "L-BFGS iterations, Adam steps or Lloyd passes; auto is 400, 2000 or 10.", at_least=0
     )
     batch_size: int = setting(500, "Patches in one Adam step.", at_least=2)
     learning_rate: float | None = setting(
@@ -55,8 +76,12 @@ class FeaturesSettings(Settings):
     encoder: str = setting(
         "own", "From filter responses to features.", choices=("own", "triangle", "soft_threshold")
     )
-    threshold: float = setting(0.25, "Of the soft threshold, on unit-length filters.", at_least=0)
-    pool: int | None = setting(
+    threshold: float | tuple[float, ...] = setting(
+        0.25,
+        "Of the soft threshold, on unit-length filters; in later layers, in deviations.",
+        at_least=0,
+    )
+    pool: int | tuple[int, ...] | None = setting(
         None, "Pool over a grid of N by N regions; auto is 2.", at_least=1, at_most=8
     )
     pool_overlap: float = setting(
@@ -71,6 +96,20 @@ class FeaturesSettings(Settings):
         choices=("full", "bfloat16"),
     )
 
+    map_size: int | tuple[int, ...] | None = setting(
+        None, "Side of the maps that a later layer reads; auto is half, up to 12.", at_least=1
+    )
+    map_channels: int | tuple[int, ...] | None = setting(
+        None, "Principal channels kept of those maps; auto is a quarter of K below.", at_least=1
+    )
+    map_patch_size: int = setting(3, "Side of a patch of those maps.", at_least=1)
+    map_directions: int | tuple[int, ...] | None = setting(
+        None, "Principal directions kept of such a patch; auto is four a channel.", at_least=1
+    )
+    map_whiten: float = setting(
+        0.35, "Divide each direction by its variance to this power.", at_least=0, at_most=0.5
+    )
+
     classifier: str = setting("linear", "Kernel of the SVM.", choices=("linear", "poly", "rbf"))
     svm_c: float | None = setting(None, "The SVM's C; auto cross-validates.", traced=True, above=0)
     gamma: float | None = setting(
@@ -79,7 +118,34 @@ class FeaturesSettings(Settings):
         traced=True,
         above=0,
     )
-    landmarks: int = setting(4096, "Examples that span a kernel's features.", at_least=1)
+    landmarks: int | None = setting(
+        None, "Examples that span a kernel; auto is all up to 25,000, else 4,096.", at_least=1
+    )
     folds: int = setting(
         4, "Folds of cross-validation; 1 holds out a fifth once, 0 nothing.", at_least=0, at_most=20
     )
+
+    @functools.cached_property
+    def layers(self) -> list[Self]:
+        """The settings of each layer alone. A single value serves all layers."""
+        each = self.hidden if isinstance(self.hidden, tuple) else (self.hidden,)
+        return [
+            self.replace(hidden=hidden, **{name: self._value(name, i) for name in PER_LAYER})
+            for i, hidden in enumerate(each)
+        ]
+
+    def _value(self, name: str, layer: int) -> object:
+        value, place = getattr(self, name), layer - (name in OF_MAPS)
+        return value[min(max(place, 0), len(value) - 1)] if isinstance(value, tuple) else value
+
+    def with_layers(self, layers: list[Self]) -> Self:
+        """The first layer's settings, with every layer's value of those that can differ."""
+        joined: dict[str, object] = {"hidden": self.hidden}
+        for name in PER_LAYER:
+            values = [getattr(layer, name) for layer in layers[name in OF_MAPS :]]
+            joined[name] = values if len(set(values)) > 1 else (values or [getattr(self, name)])[0]
+        return layers[0].replace(**joined)
+
+    @property
+    def only(self) -> OneLayer:
+        return OneLayer(*(getattr(self, name) for name in OneLayer._fields))

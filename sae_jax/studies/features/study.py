@@ -1,10 +1,12 @@
 """The `features` study: learn filters from patches, convolve and pool, fit an SVM."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from sae_jax.data import Dataset, Schema, Source, load_labelled
+from sae_jax.data import Dataset, ImageSchema, Schema, Source, load_labelled
 from sae_jax.engine.scheduler import compute
 from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError, flag
@@ -20,16 +22,26 @@ from sae_jax.studies.features import filters, plan, resolve
 from sae_jax.studies.features.classifier import GAMMAS
 from sae_jax.studies.features.plan import PatchClassifier, Trained, Weights
 from sae_jax.studies.features.presets import PRESETS
+from sae_jax.studies.features.samples import Learnt
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.holdout import whole_part
 from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
+
+_SHOWN_FILTERS = 400
+_PHOTO_SIDE, _THINNEST_PHOTO = 48, 16
+_IN_PIXELS = {"patch_size", "stride"}
+_BESIDE_A_RECIPE = {
+    *f"{FeaturesSettings.steps['Task']} {FeaturesSettings.steps['Classifier']}".split(),
+    *("flip", "grayscale", "precision"),
+}
 
 
 def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
     """Compare the learner's gradient with finite differences first."""
     if s.learner == "pixels" or "lbfgs" not in LEARNERS[s.learner].solvers:
         raise UsageError(f"{s.named('learner')} has no cost for {flag('check_gradient')} to check.")
-    small = s.replace(hidden=min(s.hidden, 10), patches=min(s.patches, 100))
+    first = s.layers[0].only
+    small = s.layers[0].replace(hidden=min(first.hidden, 10), patches=min(first.patches, 100))
     patches = compute(filters.sample_task(small, whole_part(small, data))).patches.astype(
         np.float64
     )
@@ -41,6 +53,32 @@ def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
     return f"Gradient check: relative error {error:.1e}; under 1e-6 is right."
 
 
+def _layer_outcome(s: FeaturesSettings, number: int, learnt: Learnt) -> Outcome:
+    """Names end in the layer's number, from the second layer on."""
+    m, history, end = learnt.measures, recorded(learnt.history), f"_{number}" * (number > 1)
+    shown = dict[str, exhibits.Exhibit]()
+    if number == 1:
+        shown["patches"] = exhibits.tiles("Sampled patches", learnt.shown)
+        images = filters.filter_images(s, learnt, _SHOWN_FILTERS)
+        shown["filters"] = exhibits.tiles("Filters", images, signed=True, compare=True)
+    else:
+        shown[f"units{end}"] = exhibits.tiles(
+            f"What excites the first units of layer {number}",
+            learnt.shown.reshape(-1, *learnt.shown.shape[2:]),
+            rows=[f"unit {unit}" for unit in range(len(learnt.shown))],
+        )
+    if history:
+        title = "The learner's cost" + f" in layer {number}" * (number > 1)
+        shown[f"cost{end}"] = exhibits.losses(title, history)
+    finding = f"Layer {number}. " * (len(s.layers) > 1) + (
+        f"Mean activation {m.mean_activation:.3g}; {m.active_units:.1f} units active per patch; "
+        f"{m.dead_units} dead units of {s.layers[number - 1].hidden}; "
+        f"{m.explained_variance:.1%} of the variance explained."
+    )
+    columns = {name + end: value for name, value in m._asdict().items()}
+    return Outcome(columns, {f"learner{end}": history}, {}, shown, [finding])
+
+
 class Features(Study[FeaturesSettings, Trained]):
     name = "features"
     settings = FeaturesSettings
@@ -48,11 +86,22 @@ class Features(Study[FeaturesSettings, Trained]):
     metric = Accuracy()
     sizes = ("hidden", "patches", "pool", "landmarks", "train_size")
     phases = {
-        "learn_seconds": ("sample_patches", "learn_filters"),
-        "extract_seconds": ("extract_training", "extract_test"),
+        "learn_seconds": ("sample_patches", "sample_maps", "learn_filters"),
+        "extract_seconds": ("extract", "extract_training"),
         "classify_seconds": ("kernel_features", "fit_svm"),
     }
     checks = {"check_gradient": _gradient_check}
+
+    def reading(self, source: Source, named: Collection[str]) -> Source:
+        return dataclasses.replace(source, shrink=_IN_PIXELS.isdisjoint(named))
+
+    def default_preset(self, data: Dataset, named: Collection[str]) -> str | None:
+        if not (
+            isinstance(schema := data.schemas[0], ImageSchema) and {*named} <= _BESIDE_A_RECIPE
+        ):
+            return None
+        is_large = schema.framed or math.prod(schema.shape[:2]) >= _PHOTO_SIDE**2
+        return "photos" if is_large and min(schema.shape[:2]) >= _THINNEST_PHOTO else None
 
     def load(self, source: Source, test_folds: int | None) -> Dataset:
         return load_labelled(source, validation=False, test_folds=test_folds)
@@ -72,7 +121,8 @@ class Features(Study[FeaturesSettings, Trained]):
         return plan.plan(s, data)
 
     def restore(self, s: FeaturesSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
-        return PatchClassifier(filters.extractor_of(s), s.classifier, named(Weights, weights))
+        extractor = filters.extractor_of(s, schemas[0].shape)
+        return PatchClassifier(extractor, s.classifier, named(Weights, weights))
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
         score = float(result.classifier.solution.score)
@@ -81,29 +131,18 @@ class Features(Study[FeaturesSettings, Trained]):
     def describe(
         self, s: FeaturesSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
     ) -> Outcome:
-        fit, learnt, tried = (
-            result.classifier,
-            result.learnt,
-            recorded(result.classifier.solution.tried),
-        )
-        columns = {
-            "cost": None,
-            **(learnt.measures._asdict() if learnt else {}),
-            "chosen_c": fit.solution.c,
-        }
+        fit, tried = result.classifier, recorded(result.classifier.solution.tried)
+        columns: dict[str, object] = {"cost": None}
+        histories: dict[str, object] = {"learner": {}, "svm": tried}
+        shown, findings = dict[str, exhibits.Exhibit](), list[str]()
+        for number, learnt in enumerate(result.learnt, start=1):
+            layer = _layer_outcome(s, number, learnt)
+            columns |= layer.columns
+            histories |= layer.history
+            shown |= layer.exhibits
+            findings += layer.findings
+        columns["chosen_c"] = fit.solution.c
         columns |= {} if fit.gamma is None else {"chosen_gamma": fit.gamma}
-        shown, findings = dict[str, exhibits.Exhibit](), []
-        if learnt:
-            shown["patches"] = exhibits.tiles("Sampled patches", learnt.shown)
-            images, m = filters.filter_images(s, learnt), learnt.measures
-            shown["filters"] = exhibits.tiles("Filters", images, signed=True, compare=True)
-            findings.append(
-                f"Mean activation {m.mean_activation:.3g}; {m.active_units:.1f} units active per "
-                f"patch; {m.dead_units} dead units of {s.hidden}; {m.explained_variance:.1%} of "
-                "the variance explained."
-            )
-        if history := recorded(learnt.history if learnt else {}):
-            shown["cost"] = exhibits.losses("The learner's cost", history)
         if s.svm_c is None:
             order = np.argsort(tried["c"])
             series = {"accuracy": (tried["c"][order], tried["score"][order])}
@@ -112,7 +151,7 @@ class Features(Study[FeaturesSettings, Trained]):
             )
         if s.gamma is None and fit.gamma in (GAMMAS[0], GAMMAS[-1]):
             findings.append(f"The best gamma, {fit.gamma}, is at the edge of those tried. Scan it.")
-        own = Outcome(columns, {"learner": history, "svm": tried}, {}, shown, findings)
+        own = Outcome(columns, histories, {}, shown, findings)
         return with_classes(own, data, held_out)
 
 

@@ -33,9 +33,9 @@ def read(path: Path, request: Request) -> Contents | None:
     found = sorted(places, key=lambda parts: (places[parts][0], "/".join(parts)))
     splits, labels = map(np.array, zip(*(places[parts] for parts in found), strict=True))
     files = [os.path.join(root, *parts) for parts in found]
-    x = decode_all(((file, Path(file)) for file in files), len(files), path, request)
+    x, framed = decode_all(lambda: ((f, Path(f)) for f in files), len(files), path, request)
     y, sizes = labels if (labels != "").any() else None, np.bincount(splits, minlength=3).tolist()
-    return Contents(x, y, sizes, np.array(files), "file", notes=notes)
+    return Contents(x, y, sizes, np.array(files), "file", notes=notes, framed=framed)
 
 
 def _find_images(folder: Path, above: tuple[Path, ...] = ()) -> list[_Parts]:

@@ -2,25 +2,29 @@
 
 import contextlib
 import itertools
+import math
 import struct
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 from tqdm import tqdm
 
+from sae_jax.data import framing
 from sae_jax.data.forms.contents import Request
-from sae_jax.data.limits import MAX_IMAGE_PIXELS, allocate
+from sae_jax.data.limits import MAX_IMAGE_PIXELS, allocate, check_size
 from sae_jax.data.schemas import ImageSchema
 from sae_jax.errors import UsageError
 
 # Naming the formats keeps a mislabelled file away from Pillow's other decoders.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_SMALLER = "Pass a smaller --image_size, or use fewer images."
+_MEASURED_IMAGES = 200
+_TURNED = (5, 6, 7, 8)
+"""The EXIF orientations that swap height and width."""
 _THREADED_PIXELS = 128**2
 """A smaller image is mostly Python's work, which threads only slow down."""
 
@@ -29,39 +33,82 @@ Encoded = tuple[str, File]
 """What to call an image in a message, and where its bytes are."""
 
 
-def decode_all(images: Iterable[Encoded], count: int, what: object, request: Request) -> np.ndarray:
-    """(count, height, width, channels) bytes or float32, as stored or as a model takes them."""
-    schema = request.schema if isinstance(request.schema, ImageSchema) else None
-    size, remaining = request.image_size, iter(images)
+class _Fit(NamedTuple):
+    """A size to stretch images to or, if `framed`, to fit them into."""
 
+    size: framing.Size
+    framed: bool = False
+
+
+class _SizesDiffer(Exception):
+    pass
+
+
+def decode_all(
+    images: Callable[[], Iterable[Encoded]], count: int, what: object, request: Request
+) -> tuple[np.ndarray, bool]:
+    """(count, height, width, channels) bytes or float32, and whether a working size was chosen.
+
+    Images stay as they are stored unless a model or a flag gives a size, or they differ in size,
+    or they are large and the study shrinks those.
+    """
+    schema = request.schema if isinstance(request.schema, ImageSchema) else None
+    with warnings.catch_warnings(action="ignore"):
+        if size := request.image_size:
+            if schema and (own := _size_of(next(iter(images())))) == schema.shape[:2]:
+                size = own  # These may be halves already.
+            fit = _Fit(size, schema is not None and schema.framed)
+            return _stack(images(), count, what, fit, schema), False
+        first = _size_of(next(iter(images())))
+        if not request.source.shrink or framing.working_size([first]) == first:
+            with contextlib.suppress(_SizesDiffer):
+                return _stack(images(), count, what, None, schema), False
+        some = itertools.islice(images(), 0, None, -(-count // _MEASURED_IMAGES))
+        fit = _Fit(framing.working_size([*map(_size_of, some)]), framed=True)
+        return _stack(images(), count, what, fit, schema), True
+
+
+def _size_of(encoded: Encoded) -> framing.Size:
+    """The height and width as shown, from the header alone where that tells them."""
+    with _reporting(encoded[0]):
+        if _is_tiff(encoded[1]):
+            height, width, _ = _decode(encoded[1], None, None).shape
+            return height, width
+        with Image.open(encoded[1], formats=_FORMATS) as image:
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in _TURNED
+            return image.size if is_turned else (image.height, image.width)
+
+
+def _stack(
+    images: Iterable[Encoded],
+    count: int,
+    what: object,
+    fit: _Fit | None,
+    schema: ImageSchema | None,
+) -> np.ndarray:
     def read(encoded: Encoded) -> tuple[str, np.ndarray]:
         with _reporting(encoded[0]):
-            return encoded[0], _decode(encoded[1], size, schema)
+            return encoded[0], _decode(encoded[1], fit, schema)
 
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(4) as threads:
+    if fit is not None:  # Even one image of a vast size takes long to make.
+        check_size(count * math.prod(fit.size), what, framing.SMALLER)
+    with ThreadPoolExecutor(4) as threads:
+        remaining = iter(images)
         first = next(remaining)
-        with _reporting(first[0]):
-            pixels = _decode(first[1], None, schema)
-        if schema and pixels.shape[:2] == schema.shape[:2]:
-            size = pixels.shape[:2]  # These may be halves already.
-        shape = (*(size or pixels.shape[:2]), pixels.shape[2])
-        x = allocate((count, *shape), pixels.dtype, what, _SMALLER)
-        apply = threads.map if pixels[..., 0].size >= _THREADED_PIXELS else map
+        pixels, is_large = read(first)[1], math.prod(_size_of(first)) >= _THREADED_PIXELS
+        x = allocate((count, *pixels.shape), pixels.dtype, what, framing.SMALLER)
+        apply = threads.map if is_large else map
         remaining = itertools.chain([first], remaining)
         batches = iter(lambda: list(itertools.islice(remaining, 16)), [])
         decoded = itertools.chain.from_iterable(apply(read, batch) for batch in batches)
         progress = tqdm(decoded, "Reading images", count, leave=False, delay=2, disable=None)
         for row, (name, pixels) in enumerate(progress):
             if (x.shape[3], pixels.shape[2]) == (1, 3):
-                gray, x = x[:row], allocate((*x.shape[:3], 3), x.dtype, what, _SMALLER)
+                gray, x = x[:row], allocate((*x.shape[:3], 3), x.dtype, what, framing.SMALLER)
                 x[:row] = gray
                 del gray
             if pixels.shape[:2] != x.shape[1:3]:
-                raise UsageError(
-                    f"The images differ in size: {first[0]} is {x.shape[1]} high and {x.shape[2]} "
-                    f"wide, but {name} is {pixels.shape[0]} by {pixels.shape[1]}. "
-                    "Pass --image_size, such as --image_size=32, to resize them all."
-                )
+                raise _SizesDiffer
             fits = pixels.shape[2] == x.shape[3] or (pixels.shape[2], x.shape[3]) == (1, 3)
             if pixels.dtype != x.dtype or not fits:
                 raise UsageError(
@@ -72,13 +119,8 @@ def decode_all(images: Iterable[Encoded], count: int, what: object, request: Req
     return x
 
 
-def resize_all(x: np.ndarray, size: tuple[int, int], what: object) -> np.ndarray:
-    """Images of bytes or float32, with any number of channels, at another height and width."""
-    resized = allocate((len(x), *size, x.shape[3]), x.dtype, what, _SMALLER)
-    for row, channel in np.ndindex(len(x), x.shape[3]):
-        plane = Image.fromarray(x[row, :, :, channel])
-        resized[row, :, :, channel] = plane.resize(size[::-1], Image.Resampling.BICUBIC)
-    return resized
+def _is_tiff(file: File) -> bool:
+    return isinstance(file, Path) and file.suffix.lower() in (".tif", ".tiff")
 
 
 @contextlib.contextmanager
@@ -91,19 +133,18 @@ def _reporting(name: str) -> Iterator[None]:
         raise UsageError(f"{name} cannot be read as an image ({error}). Replace it.") from error
 
 
-def _decode(file: File, size: tuple[int, int] | None, schema: ImageSchema | None) -> np.ndarray:
+def _decode(file: File, fit: _Fit | None, schema: ImageSchema | None) -> np.ndarray:
     channels = schema.image[2] if schema else None
     is_old = schema is not None and schema.format_1 and schema.bytes
-    is_tiff = isinstance(file, Path) and file.suffix.lower() in (".tif", ".tiff")
-    pixels = _scientific_tiff(file, channels) if is_tiff and not is_old else None
+    pixels = _scientific_tiff(file, channels) if _is_tiff(file) and not is_old else None
     if pixels is None:
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             if (is_old and image.mode != "F") or (pixels := _deep_pixels(image, file)) is None:
-                return _bytes(image, size, channels)
+                return _bytes(image, fit, channels)
     pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
-    return resize_all(pixels[None], size, file)[0] if size else pixels
+    return framing.resize_all(pixels[None], fit.size, file, framed=fit.framed)[0] if fit else pixels
 
 
 def _scientific_tiff(file: File, channels: int | None) -> np.ndarray | None:
@@ -149,12 +190,12 @@ def _deep_pixels(image: ImageFile.ImageFile, file: File) -> np.ndarray | None:
         return 256.0 * high + np.asarray(again)
 
 
-def _bytes(image: Image.Image, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
+def _bytes(image: Image.Image, fit: _Fit | None, channels: int | None) -> np.ndarray:
     is_gray = Image.getmodebase(image.mode) == "L"
     if image.mode in ("P", "PA") and (colours := image.getpalette()):
         is_gray = colours[0::3] == colours[1::3] == colours[2::3]
-    if size is not None:  # JPEG decodes a large photograph faster at a fraction of its size.
-        image.draft(None, (2 * max(size), 2 * max(size)))
+    if fit is not None:  # JPEG decodes a large photograph faster at a fraction of its size.
+        image.draft(None, (2 * max(fit.size),) * 2)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # `convert` would clip 16-bit values rather than scale them.
         image = Image.fromarray(np.round(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
@@ -162,6 +203,8 @@ def _bytes(image: Image.Image, size: tuple[int, int] | None, channels: int | Non
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode != (mode := "L" if (channels == 1 if channels else is_gray) else "RGB"):
         image = image.convert(mode)
-    if size is not None:
+    if fit is not None:
+        size = framing.inside(image.size[::-1], fit.size) if fit.framed else fit.size
         image = image.resize(size[::-1], Image.Resampling.BICUBIC)
-    return np.atleast_3d(np.asarray(image))
+    pixels = np.atleast_3d(np.asarray(image))
+    return framing.centred(pixels, fit.size) if fit and fit.framed else pixels

@@ -1,0 +1,57 @@
+"""The finished parts of a long host stage, so that it can go on where it was stopped."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+from sae_jax.engine.progress import Progress
+from sae_jax.engine.tasks import Task
+from sae_jax.storage.stages import MemoryStore, Store
+
+T = TypeVar("T")
+_PART_BYTES = 2**28
+"""About what can be written in the time that a stop may take."""
+_BRIEF_SECONDS = 10
+"""A stage that is over by then is not worth the writing."""
+
+
+class Journal:
+    def __init__(
+        self, task: Task[object], store: Store, progress: Progress, seconds: float
+    ) -> None:
+        self._task, self._store, self._progress, self._seconds = task, store, progress, seconds
+        self._count, self._started = 0, time.monotonic()
+        self._saved = self._started
+
+    def _name(self, index: int) -> str:
+        return f"part-{self._task.key}-{index}"
+
+    def _names(self) -> Iterator[str]:
+        return itertools.takewhile(self._store.__contains__, map(self._name, itertools.count()))
+
+    def parts(self, kind: type[T]) -> Iterator[T]:
+        """What earlier attempts saved, in order. The next `add` follows the last part taken."""
+        for name in self._names():
+            yield self._store.read(name, kind)
+            self._count += 1
+
+    def is_due(self, unsaved_bytes: int, *, last: bool) -> bool:
+        now = time.monotonic()
+        is_large = unsaved_bytes >= _PART_BYTES and now - self._started >= _BRIEF_SECONDS
+        is_late = now - self._saved >= self._seconds or self._progress.stop.is_set()
+        is_durable = not isinstance(self._store, MemoryStore)
+        return is_durable and (is_large or is_late or (last and self._count > 0))
+
+    def add(self, part: object) -> None:
+        self._store.write(self._name(self._count), part)
+        self._count, self._saved = self._count + 1, time.monotonic()
+
+    def report(self, fraction: float) -> None:
+        """Raises when the job must stop, so save what is due first."""
+        self._progress.update(self._task, fraction)
+        self._progress.raise_if_stopped()
+
+    def drop(self) -> None:
+        for name in reversed([*self._names()]):
+            self._store.drop(name)

@@ -1,0 +1,100 @@
+"""A large matrix that a stage fills row by row: on the accelerator, in memory, or in a file."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from sae_jax.engine import placement
+from sae_jax.engine.journal import Journal
+from sae_jax.errors import UsageError
+from sae_jax.host import resources
+from sae_jax.ops.batches import aligned_empty
+from sae_jax.ops.compiler import compile_program, devices, on_cpu
+
+_SHARE = 0.65
+"""Of the free memory. The rest is for the work on the matrix."""
+_PART_BYTES = 2**28
+
+
+class Part(NamedTuple):
+    start: int
+    rows: np.ndarray
+
+
+def resident(size: float) -> float:
+    """How many of a matrix's bytes to plan for on the device."""
+    return min(size, placement.total_memory() / 2)
+
+
+def check_room(size: float, fix: str) -> None:
+    folder = tempfile.gettempdir()
+    if size > max(_SHARE * resources.total_memory(), free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"The features need {size / 1e9:,.1f} GB, which is too much for the memory and for "
+            f"{folder}, where {free / 1e9:,.1f} GB is free. Set TMPDIR to a larger disk, or {fix}."
+        )
+
+
+def _empty(shape: tuple[int, int], dtype: npt.DTypeLike) -> jax.Array | np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if not on_cpu() and size <= _SHARE * placement.free_memory():
+        return jnp.zeros(shape, np.dtype(dtype))
+    if size <= _SHARE * resources.free_memory():
+        return aligned_empty(shape, dtype)
+    # The file has no name, so it goes with the process, however that ends.
+    with tempfile.TemporaryFile() as file:
+        if shutil.disk_usage(tempfile.gettempdir()).free < size:
+            raise MemoryError
+        return np.memmap(file, dtype, "w+", shape=shape)
+
+
+def _with_rows(matrix: jax.Array, rows: jax.Array, start: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(matrix, rows, start, 0)
+
+
+_in_place = compile_program(_with_rows, donated=(0,))
+
+
+def fill(
+    shape: tuple[int, int],
+    dtype: npt.DTypeLike,
+    blocks_from: Callable[[int], Iterable[jax.Array | np.ndarray]],
+    journal: Journal,
+) -> jax.Array:
+    """The rows that the journal has, and then those of `blocks_from(the next row)`.
+
+    A matrix that stayed off the accelerator belongs to the CPU, so programs that read it run there.
+    """
+    matrix, filled = _empty(shape, dtype), 0
+
+    def append(rows: jax.Array | np.ndarray) -> None:
+        nonlocal matrix, filled
+        if isinstance(matrix, np.ndarray):
+            matrix[filled : filled + len(rows)] = rows
+        else:
+            matrix = _in_place(matrix, jax.device_put(rows, devices()[0]), filled)
+        filled += len(rows)
+
+    for part in journal.parts(Part):
+        if part.start > filled:  # Another job on this stage cut its parts elsewhere.
+            break
+        append(part.rows[filled - part.start :])
+        journal.report(filled / shape[0])
+    saved, row_bytes = filled, shape[1] * np.dtype(dtype).itemsize
+    for block in blocks_from(filled):
+        append(block)
+        if journal.is_due((filled - saved) * row_bytes, last=filled == shape[0]):
+            for start in range(saved, filled, step := -(-2 * _PART_BYTES // row_bytes)):
+                journal.add(Part(start, np.asarray(matrix[start : min(start + step, filled)])))
+            saved = filled
+        journal.report(filled / shape[0])
+    if isinstance(matrix, jax.Array):
+        return matrix
+    return jax.device_put(matrix, None if on_cpu() else jax.local_devices(backend="cpu")[0])

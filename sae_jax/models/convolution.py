@@ -1,0 +1,153 @@
+"""One layer of filters, applied at every position of its input and pooled, a tile at a time."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.networks import Layer
+from sae_jax.models.patch_codes import PatchCode, Whitening
+from sae_jax.ops import patches as patch_ops
+from sae_jax.ops.compiler import on_cpu
+from sae_jax.ops.pooling import Pooling, signed_power, smooth_onto
+from sae_jax.settings import Config
+
+_CPU_TILE_VALUES = 2**18
+"""Activations computed at once on a CPU: 1 MB, which one core's cache holds."""
+_CPU_TILE_ROWS = 512
+"""With fewer patches in a product, rearranging the filters for it would cost more than the sums."""
+_ACCELERATOR_TILE_VALUES = 2**28
+
+Shape = tuple[int, ...]
+
+
+class Filters(NamedTuple):
+    """What was learnt from one layer's patches."""
+
+    deviation: jax.Array
+    """In the first layer, of the patches. In a later one, of the responses of unit filters."""
+    whitening: Whitening
+    params: Params
+    channels: Whitening | None = None
+    """In a later layer: from the maps of the layer before to their principal channels."""
+
+
+class Convolution(Config):
+    hidden: int
+    patch_size: int
+    stride: int
+    normalise: str
+    code: PatchCode
+    precision: str
+    on_maps: bool
+    """Whether it reads the layer before. Maps are padded with zeros, so they keep their size."""
+    maps: tuple[int, int] | None
+    """The rows and columns of the maps that it gives the next layer."""
+
+    @property
+    def channels(self) -> int:
+        return self.code.signs * self.hidden
+
+    def grid(self, shape: Shape) -> tuple[int, int]:
+        """The patch positions in an input of this (height, width, ...)."""
+        size = 1 if self.on_maps else self.patch_size
+        rows, columns = (patch_ops.positions(n, size, self.stride) for n in shape[:2])
+        return rows, columns
+
+    def padded(self, inputs: jax.Array) -> jax.Array:
+        edges = ((self.patch_size - 1) // 2, self.patch_size // 2) if self.on_maps else (0, 0)
+        return jnp.pad(inputs, [(0, 0), edges, edges, (0, 0)])
+
+    def tiling(self, shape: Shape) -> tuple[int, int]:
+        """How many inputs of this shape, and how many filters, to compute at once."""
+        most = _CPU_TILE_VALUES if on_cpu() else _ACCELERATOR_TILE_VALUES
+        places, inputs = math.prod(self.grid(shape)), self.patch_size**2 * shape[2]
+        fewest = -(-_CPU_TILE_ROWS // places) if self.on_maps else 1
+        groups = -(-self.hidden // max(64, most // (fewest * places))) if self.code.unitwise else 1
+        width = self.hidden if groups == 1 else 16 * -(-self.hidden // (16 * groups))
+        return min(1024, max(fewest, most // (places * max(width, inputs)))), width
+
+
+class Responses(NamedTuple):
+    features: jax.Array | None
+    """(n, regions * signs * filters)"""
+    maps: jax.Array | None
+    """(n, rows, columns, channels)"""
+
+
+def _in_groups(layer: Layer, width: int) -> Layer:
+    """Each array with a leading axis of groups of `width` units; a shared value is repeated."""
+    hidden = len(layer["bias"])
+    count = -(-hidden // width)
+
+    def split(array: jax.Array) -> jax.Array:
+        if array.shape[-1:] != (hidden,):
+            return jnp.broadcast_to(array, (count, *array.shape))
+        padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -hidden % width)], "edge")
+        return jnp.moveaxis(padded.reshape(*array.shape[:-1], count, width), -2, 0)
+
+    return jax.tree.map(split, layer)
+
+
+def respond(
+    c: Convolution,
+    filters: Filters,
+    inputs: jax.Array,
+    pooling: Pooling | None,
+    channels: Whitening | None = None,
+) -> Responses:
+    """A layer's features, if it has `pooling`, and its maps, if another layer follows.
+
+    Maps are the square roots of local Gaussian means of the activations, on the principal
+    `channels` if those are known yet. Such a layer pools these means, which are far fewer.
+    """
+    tile, width = c.tiling(inputs.shape[1:])
+    tile, reduced = max(1, min(tile, len(inputs))), c.precision == "bfloat16"
+    dtype, precision = (jnp.bfloat16, None) if reduced else (inputs.dtype, "highest")
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = a.astype(dtype), b.astype(dtype)
+        return jnp.dot(a, b, precision=precision, preferred_element_type=inputs.dtype)
+
+    # A later layer's whitening drops directions, so it is cheaper before the filters than in them.
+    layer = c.code.layer(filters.params, filters.deviation if c.on_maps else 1.0)
+    layer = layer if c.on_maps else filters.whitening.before(layer)
+    folded, units = _in_groups(layer, width), _in_groups(filters.params["encoder"], width)
+    groups = folded["kernel"].astype(dtype), folded["bias"], units
+
+    def joined(grouped: jax.Array) -> jax.Array:
+        """(groups, ..., signs, width) to (..., channels)."""
+        whole = jnp.moveaxis(grouped, 0, -2)
+        whole = whole.reshape(*whole.shape[:-2], -1)[..., : c.hidden]
+        return whole.reshape(*whole.shape[:-2], c.channels)
+
+    def respond_to_tile(inputs: jax.Array) -> Responses:
+        patches = patch_ops.all_patches(c.padded(inputs), c.patch_size, c.stride)
+        patches = patch_ops.normalise(patches, c.normalise, filters.deviation)
+        rows = filters.whitening(patches, product) if c.on_maps else patches
+        rounded = rows.astype(dtype)
+
+        def respond_to_group(group: tuple[jax.Array, jax.Array, Layer]) -> jax.Array:
+            kernel, bias, units = group
+            white = rows if c.on_maps else filters.whitening(patches)
+            signs = c.code.maps(filters.params, white, units, product(rounded, kernel) + bias)
+            if c.maps is not None:
+                return jnp.stack([smooth_onto(sign, *c.maps) for sign in signs], axis=-2)
+            assert pooling is not None, "the last layer must be pooled"
+            return jnp.stack([pooling.regions(sign) for sign in signs], axis=-2)
+
+        pooled, maps = joined(jax.lax.map(respond_to_group, groups)), None
+        if c.maps is not None:
+            maps = signed_power(pooled, 0.5)
+            maps = maps if channels is None else channels(maps, product)
+            if pooling is None:
+                return Responses(None, maps)
+            pooled = pooling.regions(pooled)
+        assert pooling is not None
+        return Responses(signed_power(pooled, pooling.pool_power).reshape(tile, -1), maps)
+
+    padded = jnp.pad(inputs, [(0, -len(inputs) % tile)] + [(0, 0)] * 3)
+    tiles = jax.lax.map(respond_to_tile, padded.reshape(-1, tile, *inputs.shape[1:]))
+    return jax.tree.map(lambda x: x.reshape(len(padded), *x.shape[2:])[: len(inputs)], tiles)

@@ -1,0 +1,136 @@
+"""Where an SVM's weights live: on the columns of a matrix, or on the rows of a kernel's."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from sae_jax.ops.blocks import block_rows, map_blocks, sum_blocks
+from sae_jax.ops.compiler import exact_dot
+from sae_jax.ops.packing import unpack
+from sae_jax.ops.spectrum import leading_spectrum
+
+RANK = 256
+_KERNEL_RANK, _KERNEL_SAMPLE = 32, 256
+"""A kernel's later directions are local, and damping those slows the search for the margin."""
+
+
+class Point(NamedTuple):
+    """One linear function in each column."""
+
+    weights: jax.Array
+    scores: jax.Array
+    """Of the training rows."""
+
+
+class Spectrum(NamedTuple):
+    """The directions in which the rows vary most, with ascending mean squares."""
+
+    values: jax.Array
+    vectors: jax.Array
+    scores: jax.Array | None = None
+
+
+class Space(Protocol):
+    @property
+    def size(self) -> int:
+        """The weights of one function."""
+
+    def spectrum(self) -> Spectrum: ...
+
+    def mean_square(self) -> jax.Array:
+        """Of the length of a row."""
+
+    def dot(self, a: Point, b: Point) -> jax.Array:
+        """The inner products of the regulariser."""
+
+    def descent(
+        self, weights: jax.Array, pull: jax.Array, spectrum: Spectrum, gains: jax.Array
+    ) -> tuple[jax.Array, Point]:
+        """The gradient of |w|^2 / 2 - sum(pull * scores), and a step along it.
+
+        The step is scaled by `gains` along the spectrum, and by the first gain elsewhere.
+        """
+
+    def exported(self, weights: jax.Array) -> jax.Array:
+        """Weights on the columns of the matrix, and then a bias."""
+
+
+def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
+    """Scores (n, classes) from `weights` (columns + 1, classes), whose last row is the bias."""
+    return exact_dot(x, weights[:-1]) + weights[-1]
+
+
+class Columns(NamedTuple):
+    x: jax.Array
+    """It may be packed."""
+
+    @property
+    def size(self) -> int:
+        return self.x.shape[1] + 1
+
+    def spectrum(self) -> Spectrum:
+        return Spectrum(*leading_spectrum(self.x, RANK))
+
+    def mean_square(self) -> jax.Array:
+        return 1 + jnp.sum(unpack(self.x[:256]) ** 2, axis=1).mean()
+
+    def dot(self, a: Point, b: Point) -> jax.Array:
+        return jnp.sum(a.weights * b.weights, axis=0)
+
+    def descent(
+        self, weights: jax.Array, pull: jax.Array, spectrum: Spectrum, gains: jax.Array
+    ) -> tuple[jax.Array, Point]:
+        def part(block: tuple[jax.Array, jax.Array], fresh: jax.Array) -> jax.Array:
+            # XLA's fast product needs the narrow factor transposed beforehand.
+            narrow = jax.lax.optimization_barrier((block[1] * fresh[:, None]).T)
+            return exact_dot(narrow, unpack(block[0]))
+
+        rows = block_rows(self.size)
+        gradient = weights - jnp.vstack([sum_blocks(part, (self.x, pull), rows).T, pull.sum(0)])
+        along = exact_dot(spectrum.vectors.T, gradient) * (gains - gains[0])
+        step = gains[0] * gradient + exact_dot(spectrum.vectors, along)
+        return gradient, Point(step, map_blocks(lambda x: decision(step, unpack(x)), self.x, rows))
+
+    def exported(self, weights: jax.Array) -> jax.Array:
+        return weights
+
+
+class KernelRows(NamedTuple):
+    """A function is a weighted sum of the kernel plus 1, which gives it a bias."""
+
+    x: jax.Array
+    """The kernel between all training rows."""
+
+    @property
+    def size(self) -> int:
+        return len(self.x)
+
+    def spectrum(self) -> Spectrum:
+        near = self.x[:, :_KERNEL_SAMPLE] + 1
+        values, vectors = jnp.linalg.eigh(near[:_KERNEL_SAMPLE])
+        values, vectors = values[-_KERNEL_RANK:], vectors[:, -_KERNEL_RANK:]
+        floor = 1e-4 * values[-1]
+        vectors *= (values > floor) * jax.lax.rsqrt(jnp.maximum(values, floor))
+        scores = exact_dot(near, vectors)
+        values, turn = jnp.linalg.eigh(exact_dot(scores.T, scores) / len(scores))
+        return Spectrum(jnp.maximum(values, 0), exact_dot(vectors, turn), exact_dot(scores, turn))
+
+    def mean_square(self) -> jax.Array:
+        return 1 + jnp.diagonal(self.x).mean()
+
+    def dot(self, a: Point, b: Point) -> jax.Array:
+        return jnp.sum(a.weights * b.scores, axis=0)
+
+    def descent(
+        self, weights: jax.Array, pull: jax.Array, spectrum: Spectrum, gains: jax.Array
+    ) -> tuple[jax.Array, Point]:
+        assert spectrum.scores is not None
+        excess = weights - pull
+        gradient = decision(self.exported(excess), self.x)
+        along = exact_dot(spectrum.scores.T, excess) * (gains - gains[0])
+        step = (gains[0] * excess).at[:_KERNEL_SAMPLE].add(exact_dot(spectrum.vectors, along))
+        return gradient, Point(step, gains[0] * gradient + exact_dot(spectrum.scores, along))
+
+    def exported(self, weights: jax.Array) -> jax.Array:
+        return jnp.vstack([weights, weights.sum(axis=0)])
