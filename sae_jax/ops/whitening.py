@@ -7,13 +7,18 @@ from jax.typing import ArrayLike
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import exact_dot
 
+_WIDE = 512
+
 
 def covariance(a: jax.Array, b: jax.Array) -> jax.Array:
     """The (p, q) sample covariance of the columns of `a` (n, p) with those of `b` (n, q)."""
     means = a.mean(axis=0), b.mean(axis=0)
 
     def products(block: tuple[jax.Array, jax.Array], fresh: jax.Array) -> jax.Array:
-        return exact_dot(((block[0] - means[0]) * fresh[:, None]).T, block[1] - means[1])
+        left = ((block[0] - means[0]) * fresh[:, None]).T
+        # XLA's fastest kernel, which pays on many columns, does not take a transposed left side.
+        left = jax.lax.optimization_barrier(left) if len(left) >= _WIDE else left
+        return exact_dot(left, block[1] - means[1])
 
     most = max(block_rows(a.shape[1]), 4096)
     return sum_blocks(products, (a, b), most) / max(len(a) - 1, 1)
