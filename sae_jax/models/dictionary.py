@@ -11,9 +11,11 @@ from sae_jax.models.autoencoder import Params
 from sae_jax.models.networks import Layer
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import on_cpu
+from sae_jax.ops.sparse_codes import in_halves
 
 Elementwise = Callable[[jax.Array], jax.Array]
 _COLUMNS = 32
+_CACHED_VALUES = 2**18
 
 
 def unit_length(vectors: jax.Array, axis: int) -> jax.Array:
@@ -80,7 +82,10 @@ def assignment_sums(
         return sums[:, :-1].T, sums[:, -1]
 
     kernel = params["encoder"]["kernel"]
-    products, squares = sum_blocks(part, patches, block_rows(kernel.shape[1]))
+    # On a CPU, finding the best units is twice as quick while the products are still in the cache.
+    rows = max(256, _CACHED_VALUES // kernel.shape[1]) if on_cpu() else block_rows(kernel.shape[1])
+    halves = in_halves(lambda half: [s[None] for s in sum_blocks(part, half, rows)], patches)
+    products, squares = (sums.sum(axis=0) for sums in halves)
     # With one unit per patch, the squared error follows from these sums.
     gain = 2 * jnp.sum(products * kernel) - jnp.sum(squares * kernel**2)
     return products, squares, 0.5 * (jnp.sum(patches**2) - gain) / len(patches)
