@@ -23,6 +23,8 @@ _FEWEST_TO_CHOOSE = 30
 """Validation rows. With fewer, the last epoch is a better bet than any that they would choose."""
 _PADDED_ROWS = 5000
 _INNER_FOLDS = 5
+_ENOUGH_TO_CHOOSE = 4096
+"""Held-out rows. Once the first inner folds have this many, the others are not fitted."""
 
 
 class Room(NamedTuple):
@@ -190,7 +192,9 @@ def held_out_splits(
     folds = inner_folds(train.groups if len(np.unique(train.groups)) > 1 else np.arange(len(train)))
     y = narrowed(train.y) if narrow_both else train.y
     train = dataclasses.replace(train, x=narrowed(train.x), y=y)
-    return [(train[folds != k], train[folds == k]) for k in np.unique(folds)]
+    names, sizes = np.unique(folds, return_counts=True)
+    enough = 1 + np.searchsorted(sizes.cumsum(), _ENOUGH_TO_CHOOSE)
+    return [(train[folds != k], train[folds == k]) for k in names[:enough]]
 
 
 def scaling_of(x: np.ndarray, schema: Schema, *, bend: bool = True) -> Scaling:

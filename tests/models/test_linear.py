@@ -4,7 +4,9 @@ import scipy.linalg
 from sklearn.linear_model import Ridge
 
 import sae_jax
+from sae_jax.data import Split
 from sae_jax.models.linear import CCAPath, RidgePath
+from sae_jax.studies.holdout import held_out_splits
 
 SHAPES = [(6, 4), (90, 4), (6, 90), (200, 300)]
 
@@ -49,3 +51,13 @@ def test_a_map_between_wide_tables_is_saved_as_thin_factors(rng, study):
         assert max(array.size for array in arrays.values()) <= 40 * 600
     errors = sae_jax.load(saved).predict(x[40:]) - y[40:]
     assert np.mean(errors**2) < 0.4 * y[40:].var(axis=0).mean()
+
+
+@pytest.mark.parametrize(("rows", "folds"), [(100, 5), (11_000, 2), (30_000, 1)])
+def test_inner_folds_stop_once_enough_rows_are_held_out(rows, folds):
+    numbers = np.arange(rows)
+    train = Split(numbers[:, None], numbers, numbers, numbers)
+    splits = held_out_splits(train, train[:0])
+    assert len(splits) == folds
+    for fit, held in splits:
+        assert sorted([*fit.y, *held.y]) == numbers.tolist()

@@ -16,7 +16,6 @@ from sae_jax.models.ridge import ridge_solver
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import block_rows, map_blocks
-from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Fit, Process, all_finite, once, status_if
 from sae_jax.settings import Config, Scalar, traced
 from sae_jax.studies.holdout import Part, Rows, choose_penalty, held_out_splits, scaling_of
@@ -62,17 +61,22 @@ def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
         bent = scaling_of(x, schema)
         options.append([scaling_of(x, schema, bend=False), bent] if bent.bends else [bent])
 
-    def tuned(first: Scaling, second: Scaling) -> tuple[float, LinearFit]:
+    # Only the latest is kept, which is usually the only one.
+    @functools.lru_cache(maxsize=1)
+    def on_all_rows(first: int, second: int) -> RidgePath:
+        x, y = part.train[: c.labelled].views
+        return RidgePath(options[0][first].rows(x), options[1][second].rows(y))
+
+    def tuned(choice: tuple[int, ...]) -> tuple[float, float, tuple[int, ...]]:
+        """The least held-out error with these scalings, and its ridge."""
+        first, second = options[0][choice[0]], options[1][choice[1]]
         train, validation = (
             dataclasses.replace(split, x=first.rows(split.x))
             for split in (part.train[: c.labelled], part.validation[:_SCORED_ROWS])
         )
-        whole = RidgePath(train.x, second.rows(train.y))
-        if c.ridge is not None and sum(map(len, options)) == 2:
-            return 0.0, LinearFit(Linear([first, second], whole.at(float(c.ridge))), float(c.ridge))
         paths, truths = [], []
         for fit, held in held_out_splits(train, validation):
-            path = whole if fit is train else RidgePath(fit.x, second.rows(fit.y))
+            path = on_all_rows(*choice) if fit is train else RidgePath(fit.x, second.rows(fit.y))
             paths.append(path.predictions(held.x[:_SCORED_ROWS]))
             truths.append(truth_of(held.y[:_SCORED_ROWS]))
 
@@ -85,9 +89,15 @@ def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
 
         ridges = _RIDGES if c.ridge is None else [float(c.ridge)]
         ridge, loss = choose_penalty(ridges, paths, error, report, patience=len(ridges))
-        return loss, LinearFit(Linear([first, second], whole.at(ridge)), float(ridge))
+        return loss, float(ridge), choice
 
-    return min(itertools.starmap(tuned, itertools.product(*options)), key=lambda found: found[0])[1]
+    choices = list(itertools.product(*(range(len(own)) for own in options)))
+    if c.ridge is not None and len(choices) == 1:
+        ridge, choice = float(c.ridge), choices[0]
+    else:
+        _, ridge, choice = min(map(tuned, choices), key=lambda found: found[0])
+    scalings = [own[index] for own, index in zip(options, choice, strict=True)]
+    return LinearFit(Linear(scalings, on_all_rows(*choice).at(ridge)), ridge)
 
 
 class Kernel(Config):
