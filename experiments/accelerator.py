@@ -61,7 +61,7 @@ def main(_: list[str]) -> None:
         failed |= not error <= most
         print(f"{'ok    ' if error <= most else 'FAILED'} {name}: {error:.1e}", flush=True)
     if jax.default_backend() == "gpu":
-        benchmark.report(data, ["sparse_autoencoder", "convolve_and_pool", "scans"])
+        failed |= not benchmark.report(data, ["sparse_autoencoder", "convolve_and_pool", "scans"])
     sys.exit(int(failed))
 
 

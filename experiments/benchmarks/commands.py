@@ -23,13 +23,13 @@ _JOBS = {
         9001,
     ),
     "classify": (
-        "--preset=mohammadi --only=ann --layers=150:70 --batch_size=24 --epochs=12",
+        "--preset=mohammadi --only=ann --layers=150:70 --batch_size=24 --epochs=6",
         "PyTorch",
         "val_accuracy",
         40_009,
     ),
     "correlate": ("--method=cca --components=17", "SciPy", "test_correlation", 40_009),
-    "map": ("--method=kernel_ridge --ridge=1e-4 --gamma=0.5", "KernelRidge", "test_mse", 12_007),
+    "map": ("--method=kernel_ridge --ridge=1e-4 --gamma=0.5", "SciPy", "test_mse", 12_007),
 }
 
 
@@ -60,11 +60,12 @@ def _row(study: str, rows: int, data: Dataset, folder: Path) -> Row:
     own = np.genfromtxt(folder / "warm/results.csv", delimiter=",", names=True)[column]
     script = "experiments.benchmarks.peer_scripts"
     theirs, score = timed(lambda: python(script, study, arrays, settings))
-    quality = f"score {own:.4f} against {float(score):.4f}; {first:.1f} s cold"
-    return Row(f"Command {study}, {rows:,} examples", ours, peer, theirs, quality)
+    quality = f"Score {own:.4f}, {float(score):.4f}; {first:.1f} s cold"
+    return Row(f"`{study}`, {rows:,} examples", ours, peer, theirs, quality)
 
 
 def commands(data: Data) -> Iterator[Row]:
+    """Whole commands, with start-up and a warm compilation cache."""
     for study, (*_, many_rows) in _JOBS.items():
         source = {"features": data.cifar, "classify": data.mnist}.get(study, data.halves)
         for rows in (_FEW_ROWS, many_rows):

@@ -1,14 +1,14 @@
 """`learn` beside sparsify and SAELens, on shards that experiments.learn.activations.py wrote."""
 
 import functools
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import sae_lens
 import torch
+from absl import flags
 
-from experiments.benchmarks import dictionary_peers as peers
 from experiments.benchmarks.harness import Data, Row, cold, timed
 from experiments.benchmarks.peers import DEVICE
 from sae_jax.data import Source
@@ -22,6 +22,7 @@ from sae_jax.studies.learn.plan import training_tasks
 from sae_jax.studies.learn.study import STUDY
 
 HIDDEN, ACTIVE, BATCH, STEPS = 4096, 32, 1024, 500
+_ALL = flags.DEFINE_bool("all_dictionaries", False, "Also GPT-2 and SAELens, for 8 more minutes.")
 
 
 class Tuned(NamedTuple):
@@ -55,29 +56,45 @@ def in_memory(data: Streamed) -> list[torch.Tensor]:
     return [torch.from_numpy(scaling.rows(x)).to(DEVICE) for x in (rows, data.test.x)]
 
 
+def _trainers(tuned: Tuned, width: int) -> dict[str, Callable[..., Callable]]:
+    import sae_lens
+
+    from experiments.benchmarks import dictionary_peers as peers
+
+    trainers = {
+        "sparsify": functools.partial(
+            peers.train_sparsify, hidden=HIDDEN, active=ACTIVE, rate=tuned.sparsify_rate
+        )
+    }
+    if _ALL.value:
+        config = sae_lens.TopKTrainingSAEConfig(
+            d_in=width, d_sae=HIDDEN, k=ACTIVE, use_sparse_activations=DEVICE == "cpu"
+        )
+        trainers["SAELens"] = functools.partial(
+            peers.train_saelens, config=config, rate=tuned.saelens_rate
+        )
+    return trainers
+
+
 def dictionaries(data: Data) -> Iterator[Row]:
+    """TopK dictionaries by `learn`, with compilation."""
+    # Importing these peers takes seconds, and the other groups must run without them.
+    from experiments.benchmarks import dictionary_peers as peers
+
     for name, tuned in TUNED.items():
+        if name != "dinov2" and not _ALL.value:
+            continue
         if not (data.folder and (data.folder / name).exists()):
-            print(f"(no activations in {name}: left out)")
+            print(f"(no activations in {name}: left out)", file=sys.stderr)
             continue
         streamed = STUDY.load(Source(str(data.folder / name)), None)
         rows, test = in_memory(streamed)
-        config = sae_lens.TopKTrainingSAEConfig(
-            d_in=rows.shape[1], d_sae=HIDDEN, k=ACTIVE, use_sparse_activations=DEVICE == "cpu"
-        )
-        trainers = {
-            "sparsify": functools.partial(
-                peers.train_sparsify, hidden=HIDDEN, active=ACTIVE, rate=tuned.sparsify_rate
-            ),
-            "SAELens": functools.partial(
-                peers.train_saelens, config=config, rate=tuned.saelens_rate
-            ),
-        }
-        mine = {steps: ours(streamed, steps) for steps in (tuned.our_steps, STEPS)}
-        for peer, train in trainers.items():
+        mine = {steps: ours(streamed, steps) for steps in (STEPS, tuned.our_steps)}
+        for peer, train in _trainers(tuned, rows.shape[1]).items():
             sizes = {"steps": STEPS, "batch_size": BATCH, "bfloat16": bfloat16_is_faster()}
             theirs, rebuild = timed(functools.partial(train, rows, **sizes))
             fvu = peers.unexplained(rebuild, test)
             for steps, (seconds, own) in mine.items():
-                work = f"TopK on {name}, {steps} steps against {STEPS}"
-                yield Row(work, seconds, peer, theirs, f"FVU {own:.4f} against {fvu:.4f}")
+                work = f"{name}, {STEPS} steps"
+                work = work if steps == STEPS else f"Recipe: {name}, {steps} steps against {STEPS}"
+                yield Row(work, seconds, peer, theirs, f"FVU {own:.4f}, {fvu:.4f}")

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from sklearn.svm import LinearSVC
 
-import sae_jax
 from experiments.benchmarks import peers
 from experiments.benchmarks.harness import (
     Data,
@@ -25,9 +24,8 @@ from experiments.benchmarks.harness import (
 from experiments.benchmarks.peers import tensor
 from sae_jax.engine.tasks import Task
 from sae_jax.estimators import SVM
-from sae_jax.models import learning
 from sae_jax.models.extraction import Extraction
-from sae_jax.ops.compiler import compile_program, on_cpu
+from sae_jax.ops.compiler import on_cpu
 from sae_jax.ops.random import keys
 from sae_jax.ops.scaling import between, fit_scaling
 from sae_jax.studies.features import filters
@@ -55,34 +53,6 @@ def start_of(s: Any, x: Any) -> dict[str, Any]:
 def extraction_of(s: Any, data: Data) -> Extraction:
     learnt = compute([filters_task(s, data)])[0]
     return Extraction(filters.extractor_of(s, (32, 32, 3)), between(0, 255), [learnt.filters])
-
-
-def sparse_autoencoder(data: Data) -> Iterator[Row]:
-    s, adam = settings(data, "ramesh"), settings(data, "ramesh", solver="adam")
-    sample = patches(s, data)
-    x, peer_x = jax.device_put(sample), tensor(sample)
-    start = start_of(s, x)
-
-    def through_engine(s: Any) -> Any:
-        return lambda: compute([filters_task(s, data)])[0].measures.cost
-
-    def costs(ours: float, theirs: float) -> str:
-        return f"cost {ours:.4f} against {theirs:.4f}"
-
-    peers.sparse_lbfgs(start, peer_x, s.replace(iterations=5))
-    lbfgs_time, lbfgs_cost = timed(lambda: peers.sparse_lbfgs(start, peer_x, s))
-    ours, own_cost = warm(through_engine(s), 1)
-    yield Row(
-        "Sparse AE, 400 L-BFGS iterations", ours, "PyTorch", lbfgs_time, costs(own_cost, lbfgs_cost)
-    )
-    theirs, cost = warm(lambda: peers.sparse_adam(start, peer_x, adam), 1)
-    ours, own_cost = warm(through_engine(adam))
-    yield Row("Sparse AE, 2,000 Adam steps", ours, "PyTorch", theirs, costs(own_cost, cost))
-    short = filters.learning_of(adam.replace(iterations=600))
-    ours, params = cold(lambda: compile_program(lambda x: learning.learn(short, x).run().params)(x))
-    own_cost = sae_jax.sparse_cost(params, x, rho=s.rho, beta=s.beta, weight_decay=s.weight_decay)
-    work = "Sparse AE, 600 Adam steps with compilation"
-    yield Row(work, ours, "PyTorch's L-BFGS", lbfgs_time, costs(own_cost, lbfgs_cost))
 
 
 def convolve_and_pool(data: Data) -> Iterator[Row]:

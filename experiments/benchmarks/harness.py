@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.ndimage
 import torch
+import torch._dynamo  # Or the first optimiser would import it on the clock.
 
 from experiments.benchmarks.peers import DEVICE
 from sae_jax.data import Dataset, Source, load_labelled, load_paired
 from sae_jax.engine.scheduler import Scheduler
-from sae_jax.engine.tasks import Task, walk
+from sae_jax.engine.tasks import Task, given, walk
 from sae_jax.ops.compiler import compile_program, on_cpu
 
 
@@ -59,10 +61,22 @@ def warm(function: Callable[[], Any], repeats: int = 2) -> tuple[float, Any]:
     return timed(function, repeats)
 
 
+def fastest(ways: Mapping[str, Callable[[Any], Any]], sample: object) -> str:
+    """The way that does a short `sample` of the work soonest, once it is compiled."""
+    return min(ways, key=lambda name: warm(functools.partial(ways[name], sample))[0])
+
+
 def compute(tasks: list[Task]) -> list[Any]:
     """These tasks, through the engine."""
     finished = sorted(Scheduler([[task] for task in tasks]), key=lambda done: done.position)
     return [done.results[0] for done in finished]
+
+
+def with_inputs_ready(tasks: list[Task]) -> list[Task]:
+    """The same work with its inputs computed now, as a peer's are before its clock starts."""
+    parents = list({parent.key: parent for task in tasks for parent in task.inputs}.values())
+    ready = {p.key: given(p.key, made) for p, made in zip(parents, compute(parents), strict=True)}
+    return [dataclasses.replace(t, inputs=tuple(ready[p.key] for p in t.inputs)) for t in tasks]
 
 
 def stage_of(final: Task, name: str) -> Task:
@@ -103,7 +117,7 @@ class Data:
     def _source(self, name: str, shape: tuple[int, ...], validation: int) -> Source:
         if self.folder and (self.folder / name).exists():
             return Source(self.folder / name)
-        print(f"(no {name}: using generated images)")
+        print(f"(no {name}: using generated images)", file=sys.stderr)
         return Source(_generated(shape, validation))
 
     @functools.cached_property

@@ -1,27 +1,24 @@
 """Small-batch training and deep CCA, with compilation and validation counted."""
 
 import functools
-import logging
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 import torch
-from absl import flags
-from torch import nn
+from torch import Tensor, nn
 
-from experiments.benchmarks import peers
+from experiments.benchmarks import linear_peers, peers, training_peers
 from experiments.benchmarks.harness import Data, Row, cold, compute, stage_of, timed
 from experiments.benchmarks.peers import tensor
 from sae_jax.data import Dataset, Split
 from sae_jax.engine.tasks import Task
-from sae_jax.ops.correlation import column_correlations, fit_cca, project
 from sae_jax.settings import show
 from sae_jax.studies import runner, study_named
 from sae_jax.studies.runs import trials_of
 
-_EPOCHS = flags.DEFINE_integer("epochs", 10, "Epochs of each small_batches row.")
+_CHECKED_ROWS = 4096
 CLASSIFY, CORRELATE = study_named("classify"), study_named("correlate")
 
 
@@ -42,60 +39,61 @@ def slides(data: Dataset, trial: str, **changes: Any) -> tuple[Any, Task]:
 
 
 def small_batches(data: Data) -> Iterator[Row]:
-    mnist, epochs = data.mnist, _EPOCHS.value
-    train, validation = labelled(mnist.train), labelled(mnist.validation)
-    for layers in ((100,), (1000,), (1000, 1000, 1000)):
-        s, plan = slides(mnist, "ann", layers=layers, epochs=epochs)
+    """SGD at batch 10, with compilation."""
+    mnist, validation = data.mnist, labelled(data.mnist.validation)
+    for layers, rows, epochs in (
+        ((100,), 50_000, 3),
+        ((1000,), 50_000, 1),
+        ((1000,) * 3, 15_000, 1),
+    ):
+        s, plan = slides(mnist, "ann", layers=layers, epochs=epochs, train_size=rows)
         ours, (fit,) = cold(functools.partial(compute, [stage_of(plan, "fine_tune")]))
-        theirs, accuracy = timed(functools.partial(peers.mlp, train, validation, s))
-        work = f"MLP {show(layers)}, {epochs} epochs at batch 10"
-        yield Row(
-            work, ours, "PyTorch", theirs, f"validation {fit.score:.2%} against {accuracy:.2%}"
-        )
-    s, plan = slides(mnist, "dae", pretrain_epochs=epochs)
+        given = labelled(mnist.train, rows), validation, s, [s.learning_rate]
+        theirs, (accuracy,) = timed(functools.partial(training_peers.mlps, *given))
+        work = f"MLP {show(layers)}, {epochs * rows // s.batch_size:,} steps"
+        yield Row(work, ours, peers.EAGER, theirs, f"Validation {fit.score:.2%}, {accuracy:.2%}")
+    s, plan = slides(mnist, "dae", pretrain_epochs=1, train_size=30_000)
+    x = pixels(mnist.train.x[:30_000])
     ours, (fit,) = cold(lambda: compute([stage_of(plan, "pretrain")]))
-    theirs, loss = timed(lambda: peers.tied_autoencoder(train[0], s))
-    work = f"Tied autoencoder, {epochs} epochs at batch 10"
-    yield Row(work, ours, "PyTorch", theirs, f"loss {fit.loss:.2f} against {loss:.2f}")
+    theirs, loss = timed(lambda: training_peers.tied_autoencoder(x, s))
+    quality = f"Loss {fit.loss:.2f}, {loss:.2f}"
+    yield Row("Tied autoencoder, 3,000 steps", ours, peers.EAGER, theirs, quality)
+
+
+@torch.inference_mode()
+def _codes(encoders: nn.Module, views: Sequence[Tensor], rows: int | None) -> list[np.ndarray]:
+    return [
+        peers.array(torch.cat([encoder(part) for part in view[:rows].split(2048)]))
+        for encoder, view in zip(encoders.children(), views, strict=True)
+    ]
 
 
 def deep_cca(data: Data) -> Iterator[Row]:
-    import lightning
-    from cca_zoo.deep import DCCA
+    """Deep CCA on MNIST halves, with compilation."""
+    from cca_zoo.deep.objectives import CCALoss
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    train, test = (
-        [pixels(view) for view in split.views] for split in (data.halves.train, data.halves.test)
+    halves = data.halves
+    s = trials_of(CORRELATE, {"leverage": 0.0}, "fast")[0].settings
+    s = CORRELATE.resolve(s, halves)
+    train, validation, test = (
+        [pixels(view) for view in split.views]
+        for split in (halves.train, halves.validation, halves.test)
     )
 
-    class Batches:
-        """Whole batches by indexing, which is far quicker than a loader of single examples."""
-
-        def __iter__(self) -> Iterator[dict[str, Any]]:
-            for rows in torch.randperm(len(train[0])).split(1000):
-                yield {"views": [view[rows] for view in train]}
-
-    def encoder() -> nn.Module:
-        return nn.Sequential(
-            nn.Linear(392, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 50)
-        )
+    def held_out(encoders: nn.Module, views: Sequence[Tensor], rows: int | None) -> float:
+        maps = linear_peers.cca(_codes(encoders, train, rows), s.components, s.ridge)
+        return linear_peers.total_correlation(maps, _codes(encoders, views, rows))
 
     def peer() -> float:
-        model = DCCA(50, [encoder(), encoder()], reg_covar=1e-4)
-        quiet = {"enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(
-            max_epochs=10, logger=False, enable_checkpointing=False, **quiet
-        )
-        with warnings.catch_warnings(action="ignore"):
-            trainer.fit(model, Batches())
-        with torch.inference_mode():
-            fitted, held_out = ([z.numpy() for z in model(views)] for views in (train, test))
-        return float(column_correlations(*map(project, held_out, fit_cca(fitted, 50, 1e-4))).sum())
+        # NumPy's idle threads would spin on the cores that PyTorch needs.
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            check = functools.partial(held_out, views=validation, rows=_CHECKED_ROWS)
+            return held_out(training_peers.deep_cca(train, s, CCALoss(s.ridge), check), test, None)
 
     def own() -> float:
-        model, _ = runner.fit(CORRELATE, trials_of(CORRELATE, {}, "fast")[0].settings, data.halves)
-        return CORRELATE.metric.score(*map(model.features, data.halves.test.views, (0, 1)))
+        model, _ = runner.fit(CORRELATE, s, halves)
+        return CORRELATE.metric.score(*map(model.features, halves.test.views, (0, 1)))
 
     (ours, score), (theirs, peer_score) = cold(own), timed(peer)
-    quality = f"test correlation {score:.2f} against {peer_score:.2f}"
-    yield Row("DCCA, preset fast, with compilation", ours, "cca-zoo", theirs, quality)
+    work = f"{show(s.layers)}, {s.epochs} epochs at batch {s.batch_size}"
+    yield Row(work, ours, "cca-zoo", theirs, f"Test correlation {score:.2f}, {peer_score:.2f}")

@@ -44,35 +44,28 @@ def features(data: Any, s: Any) -> float:
 
 
 def classify(data: Any, s: Any) -> float:
-    from experiments.benchmarks import peers
+    from experiments.benchmarks import peers, training_peers
 
     train, validation = (
         [peers.tensor(_flat(data[f"x_{split}"])), peers.tensor(data[f"y_{split}"]).long()]
         for split in ("train", "val")
     )
-    return peers.mlp(train, validation, s)
+    return training_peers.mlps(train, validation, s, [s.learning_rate])[0]
 
 
 def correlate(data: Any, s: Any) -> float:
-    from scipy import linalg
+    from experiments.benchmarks import linear_peers
 
-    x, y = (view - view.mean(axis=0) for view in map(_flat, (data["x_train"], data["y_train"])))
-    left, right = (
-        linalg.inv(linalg.cholesky(v.T @ v / len(v) + s.ridge * np.eye(v.shape[1]))) for v in (x, y)
-    )
-    u, _, vt = linalg.svd(left.T @ (x.T @ y / len(x)) @ right)
-    a = _flat(data["x_test"]) @ (left @ u[:, : s.components])
-    b = _flat(data["y_test"]) @ (right @ vt[: s.components].T)
-    return np.corrcoef(a.T, b.T).diagonal(s.components).sum()
+    train, test = ([_flat(data[f"{v}_{split}"]) for v in "xy"] for split in ("train", "test"))
+    return linear_peers.total_correlation(linear_peers.cca(train, s.components, s.ridge), test)
 
 
 def map_views(data: Any, s: Any) -> float:
-    from sklearn.kernel_ridge import KernelRidge
+    from experiments.benchmarks import linear_peers
 
     x, y = _flat(data["x_train"]), _flat(data["y_train"])
-    model = KernelRidge(s.ridge * len(x), kernel="rbf", gamma=s.gamma / x.var(axis=0).sum())
-    guesses = model.fit(x, y - y.mean(axis=0)).predict(_flat(data["x_test"])) + y.mean(axis=0)
-    return np.mean((guesses.clip(0, 1) - _flat(data["y_test"])) ** 2)
+    predict = linear_peers.nystrom_ridge(x, y, s.gamma, s.ridge, s.landmarks)
+    return np.mean((predict(_flat(data["x_test"])).clip(0, 1) - _flat(data["y_test"])) ** 2)
 
 
 if __name__ == "__main__":

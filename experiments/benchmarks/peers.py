@@ -6,14 +6,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+from torch.optim.optimizer import ParamsT
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EAGER = "PyTorch" if DEVICE == "cpu" else "PyTorch in a CUDA graph"
+WAYS = {EAGER: False, "`torch.compile`": True}
+"""Whether each way to run a peer is compiled."""
+Step = Callable[[Tensor], None]
+_WARM_UP_STEPS = 3
+
+torch.set_flush_denormal(True)  # As XLA does; arithmetic on them is very slow.
+if DEVICE == "cuda":
+    torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default too.
 
 
-def tensor(array: Any) -> Tensor:
-    return torch.tensor(np.array(array), device=DEVICE)
+def tensor(values: Any) -> Tensor:
+    return torch.tensor(np.array(values), device=DEVICE)
+
+
+def array(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().numpy()
 
 
 def sparse_parameters(params: dict[str, Any]) -> list[Tensor]:
@@ -47,74 +61,64 @@ def sparse_lbfgs(start: dict[str, Any], x: Tensor, s: Any) -> float:
     return sparse_cost(p, x, s).item()
 
 
-def _epoch(optimizer: Any, loss: Callable[[Tensor], Tensor], count: int, batch: int) -> None:
-    for rows in torch.randperm(count, device=DEVICE)[: count - count % batch].view(-1, batch):
+def batches(count: int, size: int) -> Tensor:
+    """One epoch's row numbers, a batch in each row."""
+    return torch.randperm(count, device=DEVICE)[: count - count % size].view(-1, size)
+
+
+def graphed(step: Step) -> Step:
+    """On a GPU, `step` as a CUDA graph, which is recorded after its first few calls."""
+    if DEVICE == "cpu":
+        return step
+    graph, calls, stream = torch.cuda.CUDAGraph(), itertools.count(), torch.cuda.Stream()
+    held: list[Tensor] = []
+
+    def replay(rows: Tensor) -> None:
+        if next(calls) < _WARM_UP_STEPS:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step(rows)
+            torch.cuda.current_stream().wait_stream(stream)
+            return
+        if not held:
+            held.append(rows.clone())
+            with torch.cuda.graph(graph):
+                step(held[0])
+        held[0].copy_(rows)
+        graph.replay()
+
+    return replay
+
+
+def adam(
+    p: ParamsT,
+    cost: Callable[..., Tensor],
+    x: Tensor | Sequence[Tensor],
+    s: Any,
+    *,
+    steps: int | None = None,
+    compiled: bool = False,
+    graph: bool = True,
+    each_epoch: Callable[[], None] = lambda: None,
+) -> None:
+    """Train `p` on batches of `x`, which may be several arrays, with our warm-up and decay."""
+    arrays, steps = [x] if isinstance(x, Tensor) else x, steps or s.iterations
+    rate = torch.zeros((), device=DEVICE)
+    optimizer = torch.optim.Adam(p, rate, fused=True, capturable=DEVICE == "cuda")
+    cost = torch.compile(cost, dynamic=False) if compiled else cost
+
+    def step(rows: Tensor) -> None:
         optimizer.zero_grad()
-        loss(rows).backward()
+        cost(*(part.index_select(0, rows) for part in arrays)).backward()
         optimizer.step()
 
-
-def adam(p: Sequence[Tensor], cost: Callable[[Tensor], Tensor], x: Tensor, s: Any) -> None:
-    """Train `p` on batches of `x`, with our warm-up and decay."""
-    optimizer, steps = torch.optim.Adam(p, fused=True), itertools.count()
-
-    def loss(rows: Tensor) -> Tensor:
-        done = next(steps) / s.iterations
-        share = min(1, (done + 1 / s.iterations) / 0.03, 2 - 2 * done)
-        optimizer.param_groups[0]["lr"] = s.learning_rate * share
-        return cost(x.index_select(0, rows))
-
-    for _ in range(s.iterations // (len(x) // s.batch_size)):
-        _epoch(optimizer, loss, len(x), s.batch_size)
-
-
-def sparse_adam(start: dict[str, Any], x: Tensor, s: Any) -> float:
-    p = sparse_parameters(start)
-    adam(p, lambda batch: sparse_cost(p, batch, s), x, s)
-    return sparse_cost(p, x, s).item()
-
-
-def mlp(train: Sequence[Tensor], validation: Sequence[Tensor], s: Any) -> float:
-    """The best validation accuracy of a sigmoid network under SGD."""
-    linears = [nn.Linear(a, b) for a, b in itertools.pairwise([train[0].shape[1], *s.layers, 10])]
-    for linear in linears:
-        nn.init.xavier_uniform_(linear.weight, gain=0 if linear is linears[-1] else 4)
-        nn.init.zeros_(linear.bias)
-    network = nn.Sequential(*[m for linear in linears for m in (linear, nn.Sigmoid())][:-1]).to(
-        DEVICE
-    )
-    optimizer, best = torch.optim.SGD(network.parameters(), s.learning_rate, fused=True), 0.0
-
-    def loss(rows: Tensor) -> Tensor:
-        return functional.cross_entropy(network(train[0].index_select(0, rows)), train[1][rows])
-
-    for _ in range(s.epochs):
-        _epoch(optimizer, loss, len(train[0]), s.batch_size)
-        with torch.inference_mode():
-            right = network(validation[0]).argmax(1) == validation[1]
-            best = max(best, right.float().mean().item())
-    return best
-
-
-def tied_autoencoder(x: Tensor, s: Any) -> float:
-    """The mean loss of the last epoch."""
-    kernel = nn.init.xavier_uniform_(torch.empty(s.layers[0], x.shape[1], device=DEVICE), gain=4)
-    p = [kernel, *(torch.zeros(size, device=DEVICE) for size in kernel.shape)]
-    optimizer = torch.optim.SGD([q.requires_grad_() for q in p], s.pretrain_rate, fused=True)
-    losses: list[Tensor] = []
-
-    def loss(rows: Tensor) -> Tensor:
-        clean = x.index_select(0, rows)
-        codes = functional.linear(clean * (torch.rand_like(clean) >= s.corruption[0]), p[0], p[1])
-        outputs = torch.addmm(p[2], codes.sigmoid_(), p[0])
-        total = functional.binary_cross_entropy_with_logits(outputs, clean, reduction="sum")
-        losses.append(total.detach())
-        return total / len(rows)
-
-    for _ in range(s.pretrain_epochs):
-        losses.clear()
-        _epoch(optimizer, loss, len(x), s.batch_size)
-    return torch.stack(losses).mean().item() / s.batch_size
+    take, done = graphed(step) if graph else step, 0
+    while done < steps:
+        for rows in batches(len(arrays[0]), s.batch_size)[: steps - done]:
+            rate.fill_(s.learning_rate * min(1, (done + 1) / (0.03 * steps), 2 - 2 * done / steps))
+            take(rows)
+            done += 1
+        each_epoch()
 
 
 @torch.inference_mode()

@@ -20,7 +20,7 @@ def _row(work: str, source: Source, peer: str, read: Callable[[], np.ndarray]) -
     ours, loaded = timed(lambda: load_labelled(source, validation=False), 2)
     theirs, x = timed(read, 2)
     sums = sum(split.x.sum(dtype=float) for split in (loaded.train, loaded.test))
-    return Row(work, ours, peer, theirs, f"sums {abs(sums / x.sum(dtype=float) - 1):.0e} apart")
+    return Row(work, ours, peer, theirs, f"Sums {abs(sums / x.sum(dtype=float) - 1):.0e} apart")
 
 
 def _pyarrow(path: Path) -> np.ndarray:
@@ -76,6 +76,7 @@ def _publishers(cifar: Path, mnist: Path) -> Iterator[Row]:
 
 
 def readers(data: Data) -> Iterator[Row]:
+    """Readers."""
     with tempfile.TemporaryDirectory() as folder:
         yield from _own_files(data, Path(folder))
     if data.folder:

@@ -1,80 +1,84 @@
-"""Scans of 64 small trials against a loop over PyTorch, with our compilation counted."""
+"""Scans of 64 small trials, beside PyTorch that takes each step for all trials at once."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from experiments.benchmarks import features, networks, peers
-from experiments.benchmarks.harness import Data, Row, cold, compute, stage_of, timed, warm
-from experiments.benchmarks.peers import tensor
+from experiments.benchmarks import features, learner_peers, networks, peers, training_peers
+from experiments.benchmarks.harness import (
+    Data,
+    Row,
+    cold,
+    compute,
+    fastest,
+    stage_of,
+    timed,
+    with_inputs_ready,
+)
 from sae_jax.engine.tasks import Task
-from sae_jax.ops.compiler import on_cpu
 
 _CHECKED_TRIAL = 37
 
 
-def _compare(
+def _rows(
     work: str,
-    trials: list[tuple[Any, Task]],
+    tasks: list[Task],
     score: Callable[[Any], float],
-    peer: Callable[[Any], float],
-) -> Row:
-    tasks = [task for _, task in trials]
-    ours, fits = cold(lambda: compute(tasks))
+    ways: dict[str, Callable[[], Sequence[float]]],
+    best: str,
+) -> Iterator[Row]:
+    """With compilation against the eager peer, and without against the `best` way to run it."""
+    tasks = with_inputs_ready(tasks)
+    first, fits = cold(lambda: compute(tasks))
     again, _ = timed(lambda: compute(tasks))
-    single, (alone,) = warm(lambda: compute([tasks[_CHECKED_TRIAL]]), 1)
-    peer(trials[0][0])
-    # Every trial costs PyTorch the same, so a GPU's short lease times one in eight.
-    step = 1 if on_cpu() else 8
-    theirs, scores = timed(lambda: [peer(settings) for settings, _ in trials[::step]])
-    quality = (
-        f"mean {np.mean([score(fit) for fit in fits[::step]]):.4f} against {np.mean(scores):.4f}; "
-        f"compiled, {again / len(tasks):.3f} s a trial against {single:.3f} s alone, "
-        f"scores {abs(score(alone) - score(fits[_CHECKED_TRIAL])):.1e} apart"
-    )
-    return Row(
-        work,
-        ours,
-        "PyTorch" + (f" (1 trial in {step} timed)" if step > 1 else ""),
-        theirs * step,
-        quality,
-    )
+    (alone,) = compute([tasks[_CHECKED_TRIAL]])
+    gap = f"a trial alone differs by {abs(score(alone) / score(fits[_CHECKED_TRIAL]) - 1):.0e}"
+    runs = {peer: timed(ways[peer]) for peer in dict.fromkeys([peers.EAGER, best])}
+    for label, ours, peer in (("with compilation", first, peers.EAGER), ("compiled", again, best)):
+        theirs, scores = runs[peer]
+        quality = f"Mean {np.mean([*map(score, fits)]):.4f}, {np.mean(scores):.4f}; {gap}"
+        yield Row(f"{work}, {label}", ours, f"Batched {peer}", theirs, quality)
 
 
-def scans(data: Data) -> Iterator[Row]:
+def _autoencoders(data: Data) -> Iterator[Row]:
     base = features.settings(
         data, "ramesh", solver="adam", hidden=25, batch_size=100, iterations=2000
     )
     grid = [
-        base.replace(rho=r, beta=b)
-        for r in np.geomspace(0.01, 0.2, 8)
-        for b in np.geomspace(0.1, 5, 8)
+        base.replace(rho=rho, beta=beta)
+        for rho in np.geomspace(0.01, 0.2, 8).tolist()
+        for beta in np.geomspace(0.1, 5, 8).tolist()
     ]
-    trials = [(s, features.filters_task(s, data)) for s in grid]
     patches = features.patches(base, data)
-    starts, x = {s.rho: features.start_of(s, patches) for s in grid}, tensor(patches)
-    yield _compare(
-        "Scan of 64 sparse AEs, K=25, 2,000 steps of 100",
-        trials,
+    starts = [features.start_of(s, patches) for s in grid]
+    train = functools.partial(learner_peers.sparse_scan, starts, peers.tensor(patches))
+    ways = {label: functools.partial(train, compiled=flag) for label, flag in peers.WAYS.items()}
+    yield from _rows(
+        "Sparse autoencoders, K=25, 2,000 steps of 100",
+        [features.filters_task(s, data) for s in grid],
         lambda fit: fit.measures.cost,
-        lambda s: peers.sparse_adam(starts[s.rho], x, s),
+        {label: functools.partial(way, grid) for label, way in ways.items()},
+        fastest(ways, [s.replace(iterations=100) for s in grid]),
     )
 
+
+def _classifiers(data: Data) -> Iterator[Row]:
     small = {"layers": 32, "batch_size": 20, "epochs": 5, "train_size": 10_000}
-    plans = [
-        networks.slides(data.mnist, "ann", **small, learning_rate=rate, seed=seed)
-        for rate in np.geomspace(0.05, 1, 16)
-        for seed in range(4)
-    ]
-    train, validation = (
-        networks.labelled(data.mnist.train, 10_000),
-        networks.labelled(data.mnist.validation),
-    )
-    yield _compare(
-        "Scan of 64 MLPs, 32 units, 2,500 steps of 20",
-        [(s, stage_of(plan, "fine_tune")) for s, plan in plans],
+    rates = np.geomspace(0.05, 1, 64).tolist()
+    plans = [networks.slides(data.mnist, "ann", **small, learning_rate=rate) for rate in rates]
+    splits = networks.labelled(data.mnist.train, 10_000), networks.labelled(data.mnist.validation)
+    yield from _rows(
+        "MLPs, 32 units, 2,500 steps of 20",
+        [stage_of(plan, "fine_tune") for _, plan in plans],
         lambda fit: fit.score,
-        functools.partial(peers.mlp, train, validation),
+        {peers.EAGER: lambda: training_peers.mlps(*splits, plans[0][0], rates)},
+        peers.EAGER,
     )
+
+
+def scans(data: Data) -> Iterator[Row]:
+    """Scans of 64 trials."""
+    yield from _autoencoders(data)
+    yield from _classifiers(data)
