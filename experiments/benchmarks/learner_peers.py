@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -70,7 +71,14 @@ def by_adam(start: Params, x: Tensor, s: Any, *, compiled: bool) -> Params:
     p = [
         layer[part] for layer in layers for part in ("kernel", "bias", "variance") if part in layer
     ]
-    adam(p, functools.partial(_COSTS[s.learner], p, s), x, s, compiled=compiled)
+    # `torch.compile` cannot see through our settings, and would break its graph at each one.
+    adam(
+        p,
+        functools.partial(_COSTS[s.learner], p, SimpleNamespace(**s.values)),
+        x,
+        s,
+        compiled=compiled,
+    )
     return params
 
 
