@@ -70,7 +70,8 @@ def _shards(source: Source) -> ShardRows | None:
     if not (is_path and (files := _files_to_stream(local_input(name_of(source.data))))):
         return None
     for field in dataclasses.fields(source):
-        if field.name not in _READ_FOR_SHARDS and getattr(source, field.name) not in (None, (), []):
+        is_given = getattr(source, field.name) not in (field.default, [])
+        if field.name not in _READ_FOR_SHARDS and is_given:
             raise UsageError(f"{flag(field.name)} does not apply to shards such as {files[0]}.")
     if len(source.columns) > 1:
         raise UsageError(f"For shards, {flag('columns')} names the one that holds the rows.")
