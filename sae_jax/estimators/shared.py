@@ -56,5 +56,5 @@ class LearnerParameters:
     solver: str | tuple[str, ...] | None = Features.solver
     iterations: PerLayer = Features.iterations
     batch_size: int = Features.batch_size
-    learning_rate: float | None = Features.learning_rate
+    learning_rate: float | tuple[float, ...] | None = Features.learning_rate
     options: Mapping[str, Value] | None = None

@@ -76,7 +76,9 @@ def _held_out_accuracy(data: Examples, folds: int, scores: jax.Array) -> jax.Arr
     return jnp.sum(held_out & (guesses[:, :folds] == data.labels[:, None])) / jnp.sum(held_out)
 
 
-def _record(search: Search, score: jax.Array, weights: jax.Array, status: jax.Array) -> Search:
+def _record(
+    search: Search, score: jax.Array, weights: jax.Array, status: jax.Array, fewest: int
+) -> Search:
     better = (search.fits == 0) | (score > search.scores[search.best])
     best, weights, status = select(
         better, (search.fits, weights, status), (search.best, search.weights, search.status)
@@ -84,7 +86,7 @@ def _record(search: Search, score: jax.Array, weights: jax.Array, status: jax.Ar
     places = search.places.at[search.fits].set(search.place)
     fits, low = search.fits + 1, places.min()
     high = places.max(where=places < UNRECORDED, initial=low)
-    upward = (fits < _FEWEST_FITS) | (places[best] == high)
+    upward = (fits < fewest) | (places[best] == high)
     done = (fits == _MOST_FITS) | ~(upward | (places[best] == low))
     scores = search.scores.at[search.fits].set(score)
     place = jnp.where(upward, high + 1, low - 1)
@@ -101,6 +103,8 @@ def fit(
     space: Space = KernelRows(data.x) if is_kernel else Columns(data.x)
     (rows, width), columns = data.x.shape, (folds + 1) * classes
     kind = "large" if data.x.size > _LARGE_VALUES else "searching" if c is None else "given"
+    # Few rows give noisy scores, so there one step down is no reason to turn back.
+    fewest = _FEWEST_FITS - (kind == "large")
     per_round = iterations_per_round(8 * rows * width * max(columns, 40))
 
     def c_at(state: State, place: jax.Array) -> jax.Array:
@@ -120,7 +124,7 @@ def fit(
         status = jnp.where(state.solver.stopped, int(Status.OK), int(Status.UNCONVERGED))
         status = status_if(all_finite(point), status)
         weights = point.weights[:, -classes:]
-        search = _record(state.search, jnp.asarray(score, float), weights, status)
+        search = _record(state.search, jnp.asarray(score, float), weights, status, fewest)
         search = search._replace(done=search.done | (c is not None))
         return state._replace(search=search, solver=hinge.start(point))
 
@@ -138,7 +142,7 @@ def fit(
 
     def progress(state: State) -> jax.Array:
         fits = state.search.fits + state.solver.iteration / (state.solver.iteration + 20)
-        share = fits / jnp.maximum(1 if c is not None else _FEWEST_FITS + 1, state.search.fits + 1)
+        share = fits / jnp.maximum(1 if c is not None else fewest + 1, state.search.fits + 1)
         return jnp.where(state.search.done, 1, share)
 
     def finish(state: State) -> Solution:

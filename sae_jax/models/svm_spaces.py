@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from sae_jax.ops.blocks import block_rows, map_blocks, sum_blocks
-from sae_jax.ops.compiler import exact_dot
+from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.ops.packing import unpack
 from sae_jax.ops.spectrum import leading_spectrum
 
@@ -58,7 +58,10 @@ class Space(Protocol):
 
 def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
     """Scores (n, classes) from `weights` (columns + 1, classes), whose last row is the bias."""
-    return exact_dot(x, weights[:-1]) + weights[-1]
+    classes = weights.shape[1]
+    # The CPU's kernel takes a third less time for 16 columns than for 10.
+    kernel = jnp.pad(weights[:-1], [(0, 0), (0, -classes % 8 * on_cpu())])
+    return exact_dot(x, kernel)[:, :classes] + weights[-1]
 
 
 class Columns(NamedTuple):

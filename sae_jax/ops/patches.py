@@ -28,11 +28,6 @@ def positions(length: int, size: int, stride: int) -> int:
     return (length - size) // stride + 1
 
 
-def random_places(sizes: tuple[int, ...], count: int, seed: int) -> np.ndarray:
-    """`count` times an (image, row, column) below `sizes`, all equally likely."""
-    return host_generator(seed).integers(sizes, size=(count, 3))
-
-
 def patches_at(images: np.ndarray, size: int, corners: np.ndarray) -> np.ndarray:
     """(count, size, size, channels), from each (image, top row, left column)."""
     windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
@@ -40,8 +35,9 @@ def patches_at(images: np.ndarray, size: int, corners: np.ndarray) -> np.ndarray
 
 
 def sample_patches(images: np.ndarray, size: int, count: int, seed: int) -> np.ndarray:
-    rows, columns = (positions(n, size, 1) for n in images.shape[1:3])
-    return patches_at(images, size, random_places((len(images), rows, columns), count, seed))
+    """`count` of them, from every position with equal chance."""
+    sizes = len(images), *(positions(n, size, 1) for n in images.shape[1:3])
+    return patches_at(images, size, host_generator(seed).integers(sizes, size=(count, 3)))
 
 
 def all_patches(image: jax.Array, size: int, stride: int) -> jax.Array:

@@ -31,12 +31,41 @@ _IMPROVED = _COATES | {
     "pool_power": 0.5,
 }
 _LAYERS = _IMPROVED | {
-    "patches": (200_000, 50_000),
-    "iterations": (1000, 300),
     "l1": 0.9,
-    "threshold": (0.5, 0.6),
+    "pool": (3, 2),
     "map_size": 10,
+    "map_whiten": 0.3,
+}
+_PHOTOS = _LAYERS | {
+    "hidden": (128, 512),
+    "patches": (50_000, 15_000),
+    "iterations": (400, 150),
+    "map_directions": 128,
     "folds": 4,
+}
+_FAST = _LAYERS | {
+    "hidden": (160, 768),
+    "patches": (100_000, 40_000),
+    "iterations": (600, 300),
+    "map_size": 8,
+    "map_channels": 48,
+    "map_directions": 160,
+    "flip": True,
+    "svm_c": 4e-4,
+}
+_BEST = _LAYERS | {
+    "hidden": (512, 8192),
+    "patches": (400_000, 200_000),
+    "iterations": (2000, 600),
+    "map_directions": 384,
+    "flip": True,
+}
+_LARGEST = _BEST | {
+    "hidden": (1024, 16_384),
+    "iterations": 2000,
+    "pool": 3,
+    "map_size": 14,
+    "map_directions": 1024,
 }
 
 PRESETS = {
@@ -63,22 +92,10 @@ PRESETS = {
         "8 min on one core",
         _IMPROVED,
     ),
-    "photos": Preset(
-        "Two small layers; the default for images of 48 pixels or more",
-        "",
-        "",
-        _LAYERS | {"hidden": (128, 512), "patches": (50_000, 15_000), "iterations": (400, 150)},
-    ),
-    "fast": Preset(
-        "Two layers of autoencoder filters, soon",
-        "",
-        "",
-        _LAYERS | {"hidden": (256, 1024), "flip": True, "svm_c": 1e-3, "folds": 1},
-    ),
-    "best": Preset(
-        "The same with 512 and 8,192 filters",
-        "",
-        "",
-        _LAYERS | {"hidden": (512, 8192), "pool": (3, 2), "flip": True, "folds": 1},
+    "photos": Preset("Two small layers; the default from 48 pixels", "", "", _PHOTOS),
+    "fast": Preset("Two layers of autoencoder filters, soon", "", "", _FAST),
+    "best": Preset("The same with 512 and 8,192 filters", "", "", _BEST),
+    "largest": Preset(
+        "The same with 1,024 and 16,384, for an accelerator", "not measured", "", _LARGEST
     ),
 }

@@ -17,6 +17,7 @@ from sae_jax.models.patch_codes import Whitening
 from sae_jax.ops import patches as patch_ops
 from sae_jax.ops.batches import Report, batches
 from sae_jax.ops.compiler import compile_program
+from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.whitening import principal_axes, whitening_matrix
 from sae_jax.optimize.process import History
@@ -29,6 +30,8 @@ _SHOWN_VALUES = 2**23
 _CHANNEL_PLACES, _IMAGES_AT_ONCE = 30_000, 16
 _PATCHES_PER_IMAGE = 32
 """Neighbouring patches of a map overlap, so more of them from one image would add little."""
+_LENGTHENING = 2
+"""A later patch spreads its length over more directions, so each filter gets less of it."""
 _LEAST_SHARE = 1e-4
 """Of the mean variance. A direction with less is rounding, and is not magnified further."""
 
@@ -136,7 +139,7 @@ def sample_maps(
 ) -> Sample:
     """Patches of the maps on their principal channels, partly whitened.
 
-    They get the length of the first layer's, so that a learner's settings suit every layer.
+    Their length follows that of the first layer's, so that a learner's settings suit every layer.
     """
     extraction = Extraction(c.below, scaling, [learnt.filters for learnt in below])
     grid, side = known(c.below.layers[-1].maps), c.map_patch_size
@@ -153,14 +156,15 @@ def sample_maps(
     maps = np.concatenate(reduced)
 
     edges = (side - 1) // 2, side // 2
-    places = patch_ops.random_places((len(maps), *grid), c.patches, c.seed)
+    order = np.resize(host_generator(c.seed).permutation(maps[..., 0].size), c.patches)
+    places = np.column_stack(np.unravel_index(order, maps.shape[:3]))
     rows = patch_ops.patches_at(np.pad(maps, [(0, 0), edges, edges, (0, 0)]), side, places)
     rows = jax.device_put(rows.reshape(len(rows), -1))
     whitening = _principal(_Reducing(count=c.map_directions, power=c.map_whiten), rows)
-    patches, matrix = _at_length(whitening, rows, below[0].length)
+    patches, matrix = _at_length(whitening, rows, _LENGTHENING * below[0].length)
 
     shape, field = images.shape[1:], _field(c.below.layers, side, images.shape[1:])
-    places = places[: _SHOWN_VALUES // (field**2 * shape[2])]
+    places = places[: min(maps[..., 0].size, _SHOWN_VALUES // (field**2 * shape[2]))]
     centres = (places[:, 1:] + 0.5) / grid * shape[:2]
     corners = np.clip(np.round(centres - field / 2).astype(int), 0, np.subtract(shape[:2], field))
     crops = patch_ops.patches_at(images, field, np.column_stack([places[:, 0], corners]))

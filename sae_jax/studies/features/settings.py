@@ -9,7 +9,7 @@ from sae_jax.settings import Settings, setting
 
 OF_MAPS = ("map_size", "map_channels", "map_directions")
 """Their values start at the second layer."""
-PER_LAYER = ("patches", "solver", "iterations", "threshold", "pool", *OF_MAPS)
+PER_LAYER = ("patches", "solver", "iterations", "learning_rate", "threshold", "pool", *OF_MAPS)
 
 
 class OneLayer(NamedTuple):
@@ -69,7 +69,7 @@ class FeaturesSettings(Settings):
         None, "L-BFGS iterations, Adam steps or Lloyd passes; auto is 400, 2000 or 10.", at_least=0
     )
     batch_size: int = setting(500, "Patches in one Adam step.", at_least=2)
-    learning_rate: float | None = setting(
+    learning_rate: float | tuple[float, ...] | None = setting(
         None, "Adam's rate; auto suits the learner.", traced=True, above=0
     )
 
