@@ -13,7 +13,7 @@ import numpy as np
 from experiments.benchmarks.harness import Data, Row, timed
 from sae_jax.data import Dataset
 
-_FEW_ROWS = 503
+_FEW_ROWS, _ALSO_SMALL = 503, ("classify", "map")
 # The flags, the peer, the score to compare, and the rows of the large run.
 _JOBS = {
     "features": (
@@ -28,7 +28,7 @@ _JOBS = {
         "val_accuracy",
         40_009,
     ),
-    "correlate": ("--method=cca --components=17", "SciPy", "test_correlation", 40_009),
+    "correlate": ("--method=cca --components=17 --ridge=1e-4", "SciPy", "test_correlation", 40_009),
     "map": ("--method=kernel_ridge --ridge=1e-4 --gamma=0.5", "SciPy", "test_mse", 12_007),
 }
 
@@ -68,6 +68,6 @@ def commands(data: Data) -> Iterator[Row]:
     """Whole commands, with start-up and a warm compilation cache."""
     for study, (*_, many_rows) in _JOBS.items():
         source = {"features": data.cifar, "classify": data.mnist}.get(study, data.halves)
-        for rows in (_FEW_ROWS, many_rows):
+        for rows in (_FEW_ROWS, many_rows) if study in _ALSO_SMALL else (many_rows,):
             with tempfile.TemporaryDirectory() as folder:
                 yield _row(study, rows, source, Path(folder))

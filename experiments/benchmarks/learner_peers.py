@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 from torch.nn import functional
 
-from experiments.benchmarks.peers import adam, sparse_cost, tensor
+from experiments.benchmarks.peers import adam, plain, prepared, sparse_cost, tensor
 
 Params = dict[str, dict[str, Tensor]]
 
@@ -71,14 +70,7 @@ def by_adam(start: Params, x: Tensor, s: Any, *, compiled: bool) -> Params:
     p = [
         layer[part] for layer in layers for part in ("kernel", "bias", "variance") if part in layer
     ]
-    # `torch.compile` cannot see through our settings, and would break its graph at each one.
-    adam(
-        p,
-        functools.partial(_COSTS[s.learner], p, SimpleNamespace(**s.values)),
-        x,
-        s,
-        compiled=compiled,
-    )
+    adam(p, functools.partial(_COSTS[s.learner], p, plain(s)), x, s, compiled=compiled)
     return params
 
 
@@ -99,8 +91,7 @@ def _best_match(centres: Tensor, _: Tensor, block: Tensor) -> tuple[Tensor, Tens
 
 def by_lloyd(start: Params, x: Tensor, s: Any, *, compiled: bool) -> Params:
     centres, ones = tensor(start["encoder"]["kernel"]).T.contiguous(), torch.ones_like(x[:, :1])
-    assign = _best_match if s.learner == "omp" else _nearest
-    assign = torch.compile(assign, dynamic=False) if compiled else assign
+    assign = prepared(_best_match if s.learner == "omp" else _nearest, compiled)
     for _ in range(s.iterations):
         sums, counts = torch.zeros_like(centres), centres.new_zeros(len(centres), 1)
         bias = _with_bias(centres, s)["encoder"]["bias"]

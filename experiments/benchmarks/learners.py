@@ -31,19 +31,24 @@ def sparse_autoencoder(data: Data) -> Iterator[Row]:
     s = features.settings(data, "ramesh", iterations=200)
     x = features.patches(s, data)
     start, peer_x = features.start_of(s, x), peers.tensor(x)
-    theirs, peer_cost = timed(lambda: peers.sparse_lbfgs(start, peer_x, s))
+    runs = {
+        label: timed(functools.partial(peers.sparse_lbfgs, start, peer_x, s, compiled=compiled))
+        for label, compiled in (("PyTorch", False), ("`torch.compile`", True))
+    }
+    peer = min(runs, key=lambda label: runs[label][0])
+    theirs, peer_cost = runs[peer]
     quick = features.settings(data, "ramesh", solver="adam", iterations=600)
     for work, own in (("200 L-BFGS iterations", s), ("Recipe: 600 Adam steps", quick)):
         tasks = with_inputs_ready([features.filters_task(own, data)])
         ours, (learnt,) = cold(functools.partial(compute, tasks))
         penalties = {"rho": s.rho, "beta": s.beta, "weight_decay": s.weight_decay}
         cost = sae_jax.sparse_cost(learnt.filters.params, x, **penalties)
-        yield Row(work, ours, "PyTorch's L-BFGS", theirs, f"Cost {cost:.4f}, {peer_cost:.4f}")
+        yield Row(work, ours, f"{peer}, L-BFGS", theirs, f"Cost {cost:.4f}, {peer_cost:.4f}")
 
 
 def _row(data: Data, name: str) -> Row:
     is_lloyd = "lloyd" in LEARNERS[name].solvers
-    iterations = 40 if is_lloyd else 900
+    iterations = 40 if is_lloyd else 600
     s = features.settings(data, "coates", **_ODD_SHAPE, learner=name, iterations=iterations)
     x, config = jax.device_put(features.patches(s, data)), filters.learning_of(s)
     effort = Effort.TRAINING if on_cpu() else Effort.FULL

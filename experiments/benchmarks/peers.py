@@ -1,8 +1,10 @@
 """The same work in PyTorch: data on the device, fused optimisers, no loaders, no logging."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EAGER = "PyTorch" if DEVICE == "cpu" else "PyTorch in a CUDA graph"
 WAYS = {EAGER: False, "`torch.compile`": True}
 """Whether each way to run a peer is compiled."""
+T = TypeVar("T")
 Step = Callable[[Tensor], None]
 _WARM_UP_STEPS = 3
 
@@ -30,6 +33,15 @@ def array(values: Tensor) -> np.ndarray:
     return values.detach().cpu().numpy()
 
 
+def plain(s: Any) -> SimpleNamespace:
+    """`torch.compile` cannot see through our settings, and would break its graph at each one."""
+    return SimpleNamespace(**s.values)
+
+
+def prepared(function: Callable[..., T], compiled: bool) -> Callable[..., T]:
+    return torch.compile(function, dynamic=False) if compiled else function
+
+
 def sparse_parameters(params: dict[str, Any]) -> list[Tensor]:
     layers = params["encoder"], params["decoder"]
     return [tensor(layer[part]).requires_grad_() for layer in layers for part in ("kernel", "bias")]
@@ -44,8 +56,9 @@ def sparse_cost(p: Sequence[Tensor], x: Tensor, s: Any) -> Tensor:
     return error + decay + s.beta * kl.sum()
 
 
-def sparse_lbfgs(start: dict[str, Any], x: Tensor, s: Any) -> float:
+def sparse_lbfgs(start: dict[str, Any], x: Tensor, s: Any, *, compiled: bool) -> float:
     p = sparse_parameters(start)
+    loss = prepared(functools.partial(sparse_cost, p, x, plain(s)), compiled)
     solver = torch.optim.LBFGS(
         p, max_iter=s.iterations, max_eval=10**6, history_size=10, tolerance_grad=0,
         tolerance_change=0, line_search_fn="strong_wolfe",
@@ -53,7 +66,7 @@ def sparse_lbfgs(start: dict[str, Any], x: Tensor, s: Any) -> float:
 
     def closure() -> Tensor:
         solver.zero_grad()
-        cost = sparse_cost(p, x, s)
+        cost = loss()
         cost.backward()
         return cost
 
@@ -105,7 +118,7 @@ def adam(
     arrays, steps = [x] if isinstance(x, Tensor) else x, steps or s.iterations
     rate = torch.zeros((), device=DEVICE)
     optimizer = torch.optim.Adam(p, rate, fused=True, capturable=DEVICE == "cuda")
-    cost = torch.compile(cost, dynamic=False) if compiled else cost
+    cost = prepared(cost, compiled)
 
     def step(rows: Tensor) -> None:
         optimizer.zero_grad()
