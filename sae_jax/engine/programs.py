@@ -88,14 +88,15 @@ def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arg
     return dict(enumerate([*scalars, *map(read, task.inputs)]))
 
 
-def _in_turn(function: Callable[..., R], batched: tuple[bool, ...]) -> Callable[..., R]:
+def _in_turn(function: Callable[..., R], batched: tuple[bool, ...], lanes: int) -> Callable[..., R]:
     """As `vmap`, but a loop."""
 
     def looped(*arguments: object) -> R:
-        def lane(own: dict[int, object]) -> R:
-            return function(*(own.get(place, value) for place, value in enumerate(arguments)))
+        def lane(_: None, own: dict[int, object]) -> tuple[None, R]:
+            return None, function(*(own.get(place, value) for place, value in enumerate(arguments)))
 
-        return jax.lax.map(lane, dict(itertools.compress(enumerate(arguments), batched)))
+        stacked = dict(itertools.compress(enumerate(arguments), batched))
+        return jax.lax.scan(lane, None, stacked, length=lanes)[1]
 
     return looped
 
@@ -114,7 +115,9 @@ def _spread(
         return function
     axes = tuple(0 if flag else None for flag in batched)
     mapped = (
-        _in_turn(function, batched) if in_turn else jax.vmap(function, axes, axis_size=layout.lanes)
+        _in_turn(function, batched, layout.lanes)
+        if in_turn
+        else jax.vmap(function, axes, axis_size=layout.lanes)
     )
     if layout.devices == 1:
         return mapped
