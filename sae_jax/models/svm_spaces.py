@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from sae_jax.ops.blocks import block_rows, map_blocks, sum_blocks
-from sae_jax.ops.compiler import exact_dot, on_cpu
+from sae_jax.ops.blocks import narrow_product
+from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.packing import unpack
 from sae_jax.ops.spectrum import leading_spectrum
 
@@ -58,10 +58,7 @@ class Space(Protocol):
 
 def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
     """Scores (n, classes) from `weights` (columns + 1, classes), whose last row is the bias."""
-    classes = weights.shape[1]
-    # The CPU's kernel takes a third less time for 16 columns than for 10.
-    kernel = jnp.pad(weights[:-1], [(0, 0), (0, -classes % 8 * on_cpu())])
-    return exact_dot(x, kernel)[:, :classes] + weights[-1]
+    return narrow_product(x, weights[:-1], axis=1) + weights[-1]
 
 
 class Columns(NamedTuple):
@@ -84,16 +81,10 @@ class Columns(NamedTuple):
     def descent(
         self, weights: jax.Array, pull: jax.Array, spectrum: Spectrum, gains: jax.Array
     ) -> tuple[jax.Array, Point]:
-        def part(block: tuple[jax.Array, jax.Array], fresh: jax.Array) -> jax.Array:
-            # XLA's fast product needs the narrow factor transposed beforehand.
-            narrow = jax.lax.optimization_barrier((block[1] * fresh[:, None]).T)
-            return exact_dot(narrow, unpack(block[0]))
-
-        rows = block_rows(self.size)
-        gradient = weights - jnp.vstack([sum_blocks(part, (self.x, pull), rows).T, pull.sum(0)])
-        along = exact_dot(spectrum.vectors.T, gradient) * (gains - gains[0])
+        gradient = weights - jnp.vstack([narrow_product(self.x, pull, axis=0), pull.sum(axis=0)])
+        along = narrow_product(spectrum.vectors, gradient, axis=0) * (gains - gains[0])
         step = gains[0] * gradient + exact_dot(spectrum.vectors, along)
-        return gradient, Point(step, map_blocks(lambda x: decision(step, unpack(x)), self.x, rows))
+        return gradient, Point(step, decision(step, self.x))
 
     def exported(self, weights: jax.Array) -> jax.Array:
         return weights

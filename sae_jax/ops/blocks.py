@@ -6,10 +6,12 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from sae_jax.ops.compiler import on_cpu
+from sae_jax.ops.compiler import exact_dot, on_cpu
+from sae_jax.ops.packing import unpack
 
 T = TypeVar("T")
 R = TypeVar("R")
+_CPU_TILE_VALUES, _CPU_TILE_COLUMNS = 2**20, 2048
 
 
 def block_rows(width: int) -> int:
@@ -59,3 +61,35 @@ def map_blocks(function: Callable[[jax.Array], jax.Array], x: jax.Array, most: i
         )
 
     return jax.lax.fori_loop(0, count, write, jnp.zeros_like(jax.eval_shape(function, x)))
+
+
+def narrow_product(x: jax.Array, narrow: jax.Array, axis: int) -> jax.Array:
+    """`x @ narrow` for `axis` 1, and `x.T @ narrow` for 0. A packed `x` is widened tile by tile.
+
+    On a CPU, tiles are about square: with whole rows of a wide matrix, each product would move as
+    much of its other factor or its result as of `x`.
+    """
+    across = _split(x.shape[1], _CPU_TILE_COLUMNS if on_cpu() else x.shape[1])
+    down = _split(len(x), _CPU_TILE_VALUES // across[1] if on_cpu() else block_rows(across[1]))
+    sizes, count = (down[1], across[1]), narrow.shape[1]
+    # The CPU's kernel takes a third less time for 16 columns than for 10.
+    narrow = jnp.pad(narrow, [(0, 0), (0, -count % 8 * on_cpu() * axis)])
+    if axis and unpack(x[:0]).dtype == x.dtype:
+        return exact_dot(x, narrow)[:, :count]
+
+    def add(number: jax.Array, sums: jax.Array) -> jax.Array:
+        firsts = number // across[0] * sizes[0], number % across[0] * sizes[1]
+        starts = [jnp.minimum(firsts[i], x.shape[i] - sizes[i]) for i in (0, 1)]
+        fresh = [(starts[i] + jnp.arange(sizes[i]) >= firsts[i])[:, None] for i in (0, 1)]
+        tile = unpack(jax.lax.dynamic_slice(x, starts, sizes))
+        part = _take(narrow, starts[axis], sizes[axis]) * fresh[axis]
+        # XLA's fast product needs the narrow factor transposed beforehand.
+        term = (
+            exact_dot(tile, part) if axis else exact_dot(jax.lax.optimization_barrier(part.T), tile)
+        )
+        term = (term if axis else jax.lax.optimization_barrier(term).T) * fresh[1 - axis]
+        term += _take(sums, starts[1 - axis], sizes[1 - axis])
+        return jax.lax.dynamic_update_slice_in_dim(sums, term, starts[1 - axis], 0)
+
+    zeros = jnp.zeros((x.shape[1 - axis], narrow.shape[1]), narrow.dtype)
+    return jax.lax.fori_loop(0, down[0] * across[0], add, zeros)[:, :count]

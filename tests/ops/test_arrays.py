@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import pairwise
 
 from sae_jax.ops import blocks, kernels, patches, pooling
+from sae_jax.ops.blocks import narrow_product
 from sae_jax.ops.dense import product
+from sae_jax.ops.packing import pack, unpack
 from sae_jax.ops.random import keys, mask_out, shuffled
 from sae_jax.ops.warps import warp
 from sae_jax.ops.whitening import whitening_matrix
@@ -99,3 +101,11 @@ def test_warps_vanish_at_zero_and_keep_the_range(rng):
     warped = warp(keys(0)[0], images, 1.0)
     assert 0 <= warped.min() < warped.max() <= 1
     assert np.abs(warped - images).mean() > 0.02
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_narrow_product_counts_overlapping_tiles_once(rng, axis):
+    x = pack(jnp.asarray(rng.normal(size=(1031, 2051)), float))
+    narrow, wide = rng.normal(size=(x.shape[axis], 3)), np.float64(unpack(x))
+    found = narrow_product(x, jnp.asarray(narrow), axis)
+    np.testing.assert_allclose(found, (wide if axis else wide.T) @ narrow, atol=1e-3)
