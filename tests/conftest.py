@@ -13,6 +13,10 @@ import pytest
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", tempfile.mkdtemp(prefix="sae-jax-tests-"))
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="sae-jax-tests-")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Tiny programs take far longer to compile than to run. `.ci/run` also uses the wheel without this.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=15, database=None

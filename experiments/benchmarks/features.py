@@ -1,25 +1,23 @@
-"""The sparse autoencoder, convolve and pool, and the SVM."""
+"""Extraction and the SVM."""
 
 import functools
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 import torch
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 
-from experiments.benchmarks import peers
+from experiments.benchmarks import extraction_peers, peers
 from experiments.benchmarks.harness import (
     Data,
     Row,
     cold,
     compute,
+    fastest,
     product_rate,
     timed,
-    warm,
 )
 from experiments.benchmarks.peers import tensor
 from sae_jax.engine.tasks import Task
@@ -51,47 +49,78 @@ def start_of(s: Any, x: Any) -> dict[str, Any]:
 
 
 def extraction_of(s: Any, data: Data) -> Extraction:
-    learnt = compute([filters_task(s, data)])[0]
-    return Extraction(filters.extractor_of(s, (32, 32, 3)), between(0, 255), [learnt.filters])
+    layers = compute(filters.filters_tasks(s, whole_part(s, data.cifar)))
+    extractor = filters.extractor_of(s, data.cifar.schemas[0].shape)
+    return Extraction(extractor, between(0, 255), [layer.filters for layer in layers])
+
+
+@torch.inference_mode()
+def _in_tiles(extract: extraction_peers.Extract, tile: int, images: np.ndarray) -> np.ndarray:
+    return peers.array(torch.cat([*map(extract, tensor(images).split(tile))]))
+
+
+def _extraction(work: str, s: Any, data: Data, count: int, *makers: Callable) -> Row:
+    """Against the fastest peer over routes and tiles, eager or compiled, at our precision."""
+    own, images = extraction_of(s, data), data.cifar.train.x[: count if on_cpu() else 49_152]
+    dtype = "float32" if s.precision == "full" else "bfloat16"
+    routes = [make(s, own.filters, getattr(torch, dtype)) for make in makers]
+    tiles, sample = (
+        ((1, 4, 16), images[: count // 16]) if on_cpu() else ((128, 1024), images[:4096])
+    )
+    eager = {
+        (route, tile): functools.partial(_in_tiles, route, tile)
+        for route, tile in itertools.product(routes, tiles)
+    }
+    route, tile = fastest(eager, sample)
+    ways = {f"PyTorch, tiles of {tile}": eager[route, tile]}
+    torch.compiler.reset()
+    compiled = torch.compile(route, dynamic=False)
+    ways[f"`torch.compile`, tiles of {tile}"] = functools.partial(_in_tiles, compiled, tile)
+    peer = fastest(ways, sample)
+    theirs, expected = timed(functools.partial(ways[peer], images))
+    own.extract(sample)
+    ours, found = timed(functools.partial(own.extract, images))
+    widths = filters.patch_widths(s, images.shape[1:])
+    flops = 2 * np.dot(own.extractor.activations(images.shape[1:]), widths) * len(images)
+    gap = np.abs(found - expected).mean() / expected.mean()
+    quality = (
+        f"The filters' products alone run at {flops / ours / product_rate(dtype):.0%} of the "
+        f"{dtype} rate; results {gap:.1%} apart"
+    )
+    return Row(f"{work}, {len(images):,} images", ours, peer, theirs, quality)
 
 
 def convolve_and_pool(data: Data) -> Iterator[Row]:
-    for preset, name, count in (("ramesh", "K=200 gray", 16_384), ("coates", "K=1600 RGB", 2048)):
-        s = settings(data, preset, solver="adam", iterations=50, patches=20_000)
-        own = extraction_of(s, data)
-        deviation, (mean, whitening), params = own.filters
-        weights = params["encoder"] | {"deviation": deviation, "mean": mean, "whitening": whitening}
-        images = data.cifar.train.x[: count if on_cpu() else 50_000]
-        peer = functools.partial(peers.convolve_and_pool, s, jax.tree.map(tensor, weights))
-        routes = ["unfold", *(["conv2d"] if s.normalise == "standardise" else [])]
-        tiles = (1, 2, 4, 16) if on_cpu() else (128, 1024)
-        sample = tensor(images[: count // 32 if on_cpu() else 4096])
-        best = min(
-            itertools.product(routes, tiles, (torch.float32, torch.bfloat16)),
-            key=lambda options: warm(functools.partial(peer, sample, *options))[0],
-        )
-        theirs, expected = timed(lambda p=peer, i=images, b=best: p(tensor(i), *b).cpu().numpy(), 2)
-        ours, found = warm(functools.partial(own.extract, images))
-        flops = (
-            2
-            * math.prod(own.extractor.convolution.grid(images.shape[1:]))
-            * weights["kernel"].size
-            * len(images)
-        )
-        dtype = "float32" if s.precision == "full" else "bfloat16"
-        shares = [
-            f"{flops / ours / product_rate(d):.0%} of the {d} rate"
-            for d in {dtype: 0, "float32": 0}
-        ]
-        gap = np.abs(found - expected).mean() / expected.mean()
-        quality = (
-            f"{len(images) / ours:,.0f} images/s, {', '.join(shares)}; results {gap:.1%} apart"
-        )
-        label = f"PyTorch ({best[0]}, tiles of {best[1]}, {str(best[2])[6:]})"
-        yield Row(f"Convolve and pool, {name}", ours, label, theirs, quality)
+    """Extraction, once compiled."""
+    short = {"solver": "adam", "iterations": 20, "patches": 10_000}
+    one, two = extraction_peers.one_layer, extraction_peers.two_layers
+    convolving = functools.partial(one, convolve=True)
+    for work, preset, count, makers in (
+        ("K=200, gray", "ramesh", 8192, [one]),
+        ("K=1,600, colour", "coates", 1024, [one, convolving]),
+        ("Two layers of `fast`", "fast", 2048, [two]),
+        ("Two layers of `best`", "best", 256, [two]),
+    ):
+        changes = short | ({"iterations": (20, 0)} if two in makers else {})
+        yield _extraction(work, settings(data, preset, **changes), data, count, *makers)
+
+
+def _kernel_svm(data: Data) -> Row:
+    x, y = data.mnist.train.x.reshape(50_000, -1) / np.float32(255), data.mnist.train.y
+    train, new = slice(12_000), slice(-3000, None)
+    own = SVM(classifier="rbf", svm_c=10.0, gamma=1.0, folds=0, standardise=False)
+    gamma = float(1 / x[train].var(axis=0).sum())
+    peer = SVC(C=10.0, gamma=gamma, cache_size=2000)
+    first, _ = cold(fit := lambda: own.fit(x[train], y[train]))
+    (ours, _), (theirs, _) = timed(fit), timed(lambda: peer.fit(x[train], y[train]))
+    scores = [f"{model.score(x[new], y[new]):.2%}" for model in (own, peer)]
+    quality = f"Accuracy {', '.join(scores)}; {first:.1f} s cold"
+    return Row("RBF SVM, 12,000 x 784", ours, "SVC", theirs, quality)
 
 
 def svm(data: Data) -> Iterator[Row]:
+    """SVMs, at their second fit."""
+    yield _kernel_svm(data)
     s, c = settings(data, "ramesh", solver="adam"), 0.01
     x = extraction_of(s, data).extract(data.cifar.train.x[:20_000])
     fit_scaling(x).rows(x, out=x)
@@ -106,5 +135,5 @@ def svm(data: Data) -> Iterator[Row]:
     first, _ = cold(fit := lambda: SVM(svm_c=c, folds=0, standardise=False).fit(x, y))
     ours, model = timed(fit, 2)
     theirs, peer = timed(lambda: LinearSVC(C=c).fit(x, y))
-    quality = f"objective {objective(model):.4f} against {objective(peer):.4f}; {first:.1f} s cold"
+    quality = f"Objective {objective(model):.2f}, {objective(peer):.2f}; {first:.1f} s cold"
     yield Row("Linear SVM, 20,000 x 800", ours, "LinearSVC", theirs, quality)

@@ -61,7 +61,7 @@ def warm(function: Callable[[], Any], repeats: int = 2) -> tuple[float, Any]:
     return timed(function, repeats)
 
 
-def fastest(ways: Mapping[str, Callable[[Any], Any]], sample: object) -> str:
+def fastest(ways: Mapping[Any, Callable[[Any], Any]], sample: object) -> Any:
     """The way that does a short `sample` of the work soonest, once it is compiled."""
     return min(ways, key=lambda name: warm(functools.partial(ways[name], sample))[0])
 

@@ -132,38 +132,3 @@ def adam(
             take(rows)
             done += 1
         each_epoch()
-
-
-@torch.inference_mode()
-def convolve_and_pool(
-    e: Any, weights: dict[str, Tensor], images: Tensor, route: str, tile: int, dtype: torch.dtype
-) -> Tensor:
-    """Sigmoid features in quadrants, by `unfold` and a product, or (if standardised) `conv2d`."""
-    size, floor = e.patch_size, 10 / 255**2
-    kernel = weights["whitening"] @ weights["kernel"]
-    bias = (weights["bias"] - weights["mean"] @ kernel).to(dtype)
-    # Filters with zero mean remove each patch's mean as they go.
-    filters = (
-        (kernel - kernel.mean(0)).T.reshape(len(bias), size, size, -1).permute(0, 3, 1, 2).to(dtype)
-    )
-    kernel, pooled = kernel.to(dtype), []
-    for block in images.split(tile):
-        x = block / 255
-        x = x @ x.new_tensor([[0.299], [0.587], [0.114]]) if e.grayscale else x
-        if route == "conv2d":
-            x, count = x.permute(0, 3, 1, 2), len(kernel)
-            mean, square = (functional.avg_pool2d(v.mean(1, True), size, 1) for v in (x, x * x))
-            gain = ((square - mean**2) * count / (count - 1) + floor).rsqrt_().to(dtype)
-            drive = functional.conv2d((x - 0.5).to(dtype), filters)
-            drive = torch.addcmul(bias[:, None, None], drive, gain, out=drive).permute(0, 2, 3, 1)
-        else:
-            x = x.unfold(1, size, 1).unfold(2, size, 1).permute(0, 1, 2, 4, 5, 3).flatten(3)
-            x = x - x.mean(3, True)
-            if e.normalise == "clip":
-                x = x.mul_(0.4 / (3 * weights["deviation"])).clamp_(-0.4, 0.4)
-            else:
-                x = x.mul_((x.square().sum(3, True) / (x.shape[3] - 1) + floor).rsqrt_())
-            drive = functional.linear(x.to(dtype), kernel.T, bias)
-        parts = [part for half in drive.sigmoid_().chunk(2, 1) for part in half.chunk(2, 2)]
-        pooled.append(torch.cat([part.sum((1, 2)) for part in parts], 1))
-    return torch.cat(pooled).float()

@@ -19,6 +19,8 @@ from sae_jax.storage.stages import Store
 T = TypeVar("T")
 Read = Callable[[Task[object]], object]
 _WATCH_SECONDS = 2
+_ROUND_GRACE_SECONDS = 2.5
+"""A stop waits this long for a round. One step on a vast matrix can take far longer."""
 
 
 class Checkpoint(NamedTuple):
@@ -100,6 +102,9 @@ class Chunk:
                 for task, history in zip(self.tasks, histories, strict=True):
                     progress.watch(task, history)
 
+        def advance() -> tuple[object, jax.Array]:
+            return jax.block_until_ready(program.advance(*given, state, np.int32(number)))
+
         while (fraction := float(np.min(np.asarray(fractions)))) < 1:
             for task in self.tasks:
                 progress.update(task, fraction)
@@ -117,7 +122,7 @@ class Chunk:
             except UsageError:  # The work so far outlives a file that has gone bad.
                 save()
                 raise
-            state, fractions = program.advance(*given, state, np.int32(number))
+            state, fractions = progress.unless_stopped(advance, _ROUND_GRACE_SECONDS)
             number += 1
 
         show_curves()

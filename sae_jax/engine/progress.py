@@ -66,7 +66,7 @@ class Progress:
         if self.stop.is_set():
             raise Interrupted
 
-    def unless_stopped(self, work: Callable[[], R]) -> R:
+    def unless_stopped(self, work: Callable[[], R], grace: float = _GRACE_SECONDS) -> R:
         """The result of `work`, which has nothing to save and may be deep in one library call.
 
         Nothing can interrupt such a call, so it runs in a thread that a stop leaves behind.
@@ -85,7 +85,7 @@ class Progress:
         threading.Thread(target=contextvars.copy_context().run, args=[attempt], daemon=True).start()
         while not (outcome.done() or self.stop.is_set()):
             futures.wait([outcome], _POLL_SECONDS)
-        if not futures.wait([outcome], _GRACE_SECONDS).done:
+        if not futures.wait([outcome], grace).done:
             raise Interrupted
         return outcome.result()
 

@@ -7,9 +7,12 @@ import pytest
 
 import sae_jax
 from sae_jax.data import Source
+from sae_jax.engine.journal import Journal
 from sae_jax.engine.programs import Layout, arguments, program_for
+from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import walk
 from sae_jax.ops import compiler
+from sae_jax.storage.stages import MemoryStore
 from sae_jax.studies import SUMMARIES, jobs, study_named
 from sae_jax.studies.runs import trials_of
 
@@ -132,7 +135,9 @@ def _device_tasks(name, changes):
     def read(task):
         if task.key not in results and task.stage.on_host:
             inputs = map(read, task.inputs)
-            results[task.key] = task.stage.function(task.config, lambda _: None, *inputs)
+            journal = Journal(task, MemoryStore(), Progress(), 60)
+            report = journal if task.stage.has_journal else journal.report
+            results[task.key] = task.stage.function(task.config, report, *inputs)
         elif task.key not in results:
             shapes = jax.eval_shape(_whole(task, Layout()), arguments(task, read))
             results[task.key] = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes)
@@ -173,8 +178,8 @@ TINY = {"layers": (6, 5), "epochs": 1}
 FEW = {"hidden": 4, "patches": 100, "iterations": 2, "svm_c": 0.1}
 LOWERED = [
     ("features", FEW | {"classifier": "rbf", "gamma": 1.0, "landmarks": 20}),
-    ("features", FEW | {"learner": "topk_ae", "active": 2}),
-    ("features", FEW | {"learner": "kmeans", "encoder": "triangle"}),
+    ("features", FEW | {"learner": "topk_ae", "active": 2, "hidden": (4, 4)}),
+    ("features", FEW | {"learner": "kmeans", "classifier": "poly", "gamma": 1.0}),
     ("classify", TINY | {"pretrain_epochs": 1, "beta": 0.1, "dropout": 0.1}),
     ("classify", TINY | {"method": "ladder", "labelled": 50}),
     ("correlate", {"method": "kcca", "landmarks": 40}),
@@ -196,5 +201,6 @@ def test_every_stage_lowers_for_cuda_and_tpu(study, changes, monkeypatch):
 
 @pytest.mark.parametrize("encoder", ["own", "triangle", "soft_threshold"])
 def test_extraction_lowers_for_cuda_and_tpu(study, encoder, monkeypatch):
-    model = study("features", **FEW, encoder=encoder, folds=0).model
+    layers = {"hidden": (4, 4)} if encoder == "soft_threshold" else {}
+    model = study("features", **FEW | layers, encoder=encoder, folds=0).model
     _assert_lowers(model.encode, jnp.zeros((64, 8, 8, 1)), monkeypatch)

@@ -118,7 +118,7 @@ def classifier_task(
 
     def svm_on(source: Task[Labelled], width: int, size: float) -> Task[Classifier]:
         columns, rank = (s.folds + 1) * classes, min(width, svm_spaces.RANK)
-        passes = 40 if s.svm_c else 120
+        passes = 20 if s.svm_c else 60
         cost = Cost(
             flops=rows * width * (4 * passes * (columns + 40) + rank),
             memory=size + 4 * (8 * rows * columns + width * (4 * rank + 8 * columns)),
