@@ -22,6 +22,7 @@ BLOCKS = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCKS.search(p.read_text())], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "experiments").symlink_to(ROOT / "experiments")

@@ -37,8 +37,8 @@ def check_room(size: float, fix: str) -> None:
     folder = tempfile.gettempdir()
     if size > max(_SHARE * resources.total_memory(), free := shutil.disk_usage(folder).free):
         raise UsageError(
-            f"The features need {size / 1e9:,.1f} GB, which is too much for the memory and for "
-            f"{folder}, where {free / 1e9:,.1f} GB is free. Set TMPDIR to a larger disk, or {fix}."
+            f"The features fit neither in memory nor in the {free / 1e9:,.1f} GB free in {folder}: "
+            f"they need {size / 1e9:,.1f} GB. {fix}, or set TMPDIR to a larger disk."
         )
 
 

@@ -68,6 +68,7 @@ def test_large_arrays_shrink_unless_a_setting_counts_pixels(study, rng, flags, s
         np.testing.assert_array_equal(model.predict(x), y)
 
 
+@pytest.mark.slow
 def test_photographs_get_the_recipe_for_photographs(study, mixed):
     run = study("features", mixed, test_folds=1)
     assert run.results[0]["name"] == "photos"

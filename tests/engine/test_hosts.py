@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import sae_jax
 
 
+@pytest.mark.slow
 def test_hosts_start_stop_and_leave_together(bucket, tmp_path, save, rng):
     save("pairs", x=(x := rng.normal(size=(1500, 3))), y=2 * x)
     with socket.create_server(("127.0.0.1", 0)) as free:

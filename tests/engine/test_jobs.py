@@ -60,6 +60,7 @@ def finish(child, status=0):
     return output
 
 
+@pytest.mark.slow
 def test_kills_change_nothing(spawn, run, undisturbed, tmp_path):
     chance, killed = random.Random(0), 0
     for pattern in ("stages/checkpoint-*", "stages/pretrain-*", "models/1"):
@@ -123,6 +124,7 @@ def test_a_full_disk_loses_nothing(run, undisturbed, monkeypatch, capsys, writes
     assert_same_run(run(SCAN), undisturbed)
 
 
+@pytest.mark.slow
 def test_an_uneven_grid_on_eight_devices(spawn, undisturbed, tmp_path, open_run):
     flags = "--scan=seed=0,1 --chunk=2"
     finish(spawn(f"{SCAN} {flags} --out={tmp_path}", JAX_NUM_CPU_DEVICES="8"))
@@ -134,6 +136,7 @@ def test_an_uneven_grid_on_eight_devices(spawn, undisturbed, tmp_path, open_run)
     assert sharded.column("test_accuracy")[::2] == pytest.approx(expected, abs=0.015)
 
 
+@pytest.mark.slow
 def test_two_processes_merge_into_one_table(spawn, undisturbed, tmp_path, open_run):
     flags = f"--task_count=2 --out={tmp_path}"
     for child in [spawn(f"{SCAN} {flags} --task_index={index}") for index in range(2)]:

@@ -20,6 +20,7 @@ def test_only_many_trials_with_small_steps_share_a_core():
     assert placement.widest_lanes(small._replace(memory=1e15), 64) == 1
 
 
+@pytest.mark.slow
 def test_a_trial_that_shares_a_core_agrees_with_that_trial_alone(run, monkeypatch):
     widths, run_chunk = [], Chunk.run
 

@@ -26,6 +26,7 @@ def test_the_codes_of_new_pairs_are_scikit_learns_up_to_scale(views):
 
 
 @pytest.mark.parametrize("method", ["kcca", "dcca", "correlated_ae"])
+@pytest.mark.slow
 def test_a_nonlinear_method_finds_what_no_line_can(method):
     x = np.random.default_rng(0).normal(size=(300, 2))
     y = np.abs(x[:, 0])

@@ -1,5 +1,6 @@
 """scikit-learn's own checks. They fit many shapes, so each estimator runs its cheapest method."""
 
+import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from sae_jax.estimators import (
@@ -27,5 +28,6 @@ from sae_jax.estimators import (
         Mapper(method="ridge", ridge=1e-3),
     ]
 )
+@pytest.mark.slow
 def test_estimator_checks(estimator, check):
     check(estimator)

@@ -26,6 +26,7 @@ def config(name, **changes):
 
 
 @pytest.mark.parametrize("name", [name for name in LEARNERS.names if LEARNERS[name].solvers])
+@pytest.mark.slow
 def test_every_learner_finds_planted_atoms(name, patches):
     @jax.jit
     def learn(c, patches):

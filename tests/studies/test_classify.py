@@ -7,6 +7,7 @@ SMALL = "classify --layers=24:24 --epochs=15 --pretrain_epochs=3"
 
 
 @pytest.mark.parametrize("method", ["stacked", "ladder"])
+@pytest.mark.slow
 def test_labels_beyond_the_limit_change_no_weight(run, digits, tmp_path, rng, method):
     (x, y), runs, flags = digits, [], "--labelled=100 --epochs=8 --learning_rate=0.02"
     for name in ("true", "scrambled"):

@@ -44,6 +44,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("study", SMALL)
+@pytest.mark.slow
 def test_a_scanned_trial_equals_that_trial_alone(run, study, compilations):
     flags, one_step, longer, scan, stage = SMALL[study]
     middle = f"--{scan.partition('=')[0]}={scan.split(',')[1]} --seed=1"
@@ -130,12 +131,13 @@ def _device_tasks(name, changes):
     study = study_named(name)
     data = study.load(Source(), 1)
     final = study.plan(study.resolve(study.settings.of(changes), data), data)
-    results = {}
+    results, progress = {}, Progress()
+    progress.begin([*walk([final])])
 
     def read(task):
         if task.key not in results and task.stage.on_host:
             inputs = map(read, task.inputs)
-            journal = Journal(task, MemoryStore(), Progress(), 60)
+            journal = Journal(task, MemoryStore(), progress, 60)
             report = journal if task.stage.has_journal else journal.report
             results[task.key] = task.stage.function(task.config, report, *inputs)
         elif task.key not in results:
@@ -192,6 +194,7 @@ LOWERED = [
 
 
 @pytest.mark.parametrize(("study", "changes"), LOWERED)
+@pytest.mark.slow
 def test_every_stage_lowers_for_cuda_and_tpu(study, changes, monkeypatch):
     tasks = _device_tasks(study, changes)
     assert tasks
@@ -200,6 +203,7 @@ def test_every_stage_lowers_for_cuda_and_tpu(study, changes, monkeypatch):
 
 
 @pytest.mark.parametrize("encoder", ["own", "triangle", "soft_threshold"])
+@pytest.mark.slow
 def test_extraction_lowers_for_cuda_and_tpu(study, encoder, monkeypatch):
     layers = {"hidden": (4, 4)} if encoder == "soft_threshold" else {}
     model = study("features", **FEW | layers, encoder=encoder, folds=0).model

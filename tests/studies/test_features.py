@@ -27,6 +27,7 @@ def extracted(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_the_default_run_beats_95_percent_and_its_baseline(run, capsys):
     finished = run("features --baseline --report")
     (row,) = finished.rows
@@ -57,6 +58,7 @@ def test_a_scan_over_c_learns_and_extracts_once(run, extracted, compilations):
     assert [p.stat().st_mtime_ns for p in first.path.glob("stages/learn_filters-*")] == [learnt]
 
 
+@pytest.mark.slow
 def test_x64_and_the_gradient_check(run, capsys):
     flags = "--x64 --check_gradient --normalise=clip --whiten=none --decoder=sigmoid"
     finished = run(f"{SMALL} {flags} --folds=0 --svm_c=1")
@@ -66,6 +68,7 @@ def test_x64_and_the_gradient_check(run, capsys):
     assert finished.column("test_accuracy")[0] > 0.85
 
 
+@pytest.mark.slow
 def test_flips_make_predictions_symmetric(run, digits):
     flags = "--flip --classifier=rbf --landmarks=300 --svm_c=10 --folds=1 --whiten=pca"
     finished = run(f"{SMALL} {flags}")
@@ -82,6 +85,7 @@ def test_float_images_with_unlabelled_rows(run, digits, save):
 
 
 @pytest.mark.parametrize("preset", ["ramesh", "ramesh_appendix"])
+@pytest.mark.slow
 def test_ramesh_presets_learn_stripes(run, save, rng, preset):
     y, ramp = np.arange(200) % 2, np.sin(np.arange(32) + 6 * rng.random((200, 1)))
     x = np.where(y[:, None, None], ramp[:, None], ramp[:, :, None]) + rng.normal(size=(200, 32, 32))
@@ -146,7 +150,7 @@ def test_a_matrix_filled_on_the_device_is_the_same(study, monkeypatch):
 
 
 def test_features_with_no_room_anywhere_are_refused_at_once(study):
-    with pytest.raises(sae_jax.UsageError, match=r"TMPDIR.*lower hidden"):
+    with pytest.raises(sae_jax.UsageError, match=r"Lower hidden.*TMPDIR"):
         study("features", **TINY | {"hidden": 10**11})
 
 
@@ -170,6 +174,7 @@ def test_trials_share_their_first_layer_and_show_the_second(run, digits):
 @pytest.mark.parametrize(
     "flags", ["--hidden=8:8:8 --iterations=10", "--hidden=8:8 --learner=kmeans --encoder=triangle"]
 )
+@pytest.mark.slow
 def test_any_learner_stacks(run, flags):
     finished = run(f"features --patches=1000 --patch_size=3 --svm_c=0.1 --folds=0 {flags}")
     assert finished.column("test_accuracy")[0] > 0.9

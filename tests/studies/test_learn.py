@@ -126,6 +126,7 @@ def test_seeds_are_compared_by_their_best_match(run):
     assert found == pytest.approx(matched_cosine(first, second), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_that_loses_a_shard_resumes_to_the_same_weights(shards, run, tmp_path, monkeypatch):
     monkeypatch.setattr("sae_jax.models.learning._ROUND_VALUES", 128 * 32 * 50)
     programs._program.cache_clear()
@@ -158,6 +159,7 @@ def test_a_run_that_loses_a_shard_resumes_to_the_same_weights(shards, run, tmp_p
 
 
 @pytest.mark.parametrize("learner", ["jumprelu_ae", "matryoshka_ae", "l1_ae"])
+@pytest.mark.slow
 def test_each_learner_meets_its_l0_and_exports_its_codes(shards, tmp_path, learner):
     given = SMALL | {"data": shards, "learner": learner, "out": tmp_path / "run"}
     flags = [f"--{name}={value}" for name, value in given.items()]
@@ -247,6 +249,7 @@ assert shapes == {(32, 32)}, shapes
 """
 
 
+@pytest.mark.slow
 def test_one_trial_is_divided_among_devices(shards, run, tmp_path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", _DIVIDED, shards, tmp_path], env=environment, check=True)

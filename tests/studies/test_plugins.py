@@ -66,6 +66,7 @@ def keep_the_contract(learner, study, execute, digits, tmp_path):
 
 
 @pytest.mark.parametrize("learner", [*LEARNERS.names, Gated, Tracking])
+@pytest.mark.slow
 def test_every_learner_keeps_the_contract(learner, study, execute, digits, tmp_path):
     keep_the_contract(learner, study, execute, digits, tmp_path)
 
@@ -80,6 +81,7 @@ def forget():
         registry.plugged.clear()
 
 
+@pytest.mark.slow
 def test_a_file_is_scanned_resumed_and_never_run_unasked(run, execute, tmp_path, capsys):
     plugin = Path(shutil.copy(PLUGINS / "hoyer.py", tmp_path))
     flags = " ".join(f"--{name}={value}" for name, value in SMALL.items())
@@ -109,6 +111,7 @@ def test_a_file_is_scanned_resumed_and_never_run_unasked(run, execute, tmp_path,
         sae_jax.load(finished.path, plugins=plugin)
 
 
+@pytest.mark.slow
 def test_an_edited_helper_in_a_notebook_is_other_code(study):
     notebook = {"sae_jax": sae_jax, "jnp": jnp, "__name__": "notebook"}
     exec("def gap(a, b): return jnp.mean((a - b) ** 2)", notebook)
@@ -139,6 +142,7 @@ def test_an_edited_helper_in_a_notebook_is_other_code(study):
 
 
 @pytest.mark.parametrize(("name", "least"), [("correlate", 2.5), ("map", -0.065)])
+@pytest.mark.slow
 def test_a_linen_encoder_trains_and_applies(run, execute, tmp_path, digits, name, least):
     plugin = f"--plugin={PLUGINS / 'convolutional.py'}"
     flags = "--channels=4:8 --layers=32 --epochs=15 --learning_rate=0.01"

@@ -26,12 +26,14 @@ def test_results_are_the_typed_rows_of_the_table(study):
     assert run.model.settings.l2 == frame.l2[frame.selected.argmax()]
 
 
+@pytest.mark.slow
 def test_auto_settings_that_change_under_a_scan_are_shown(study):
     run = study("classify", layers=4, epochs=1, pretrain_epochs=1, scan={"beta": [0, 0.1]})
     assert [row["activation"] for row in run.results] == ["relu", "sigmoid"]
     assert any("activation was left on auto" in finding for finding in run.findings)
 
 
+@pytest.mark.slow
 def test_jax_contexts_reach_the_threads(study, monkeypatch):
     seen, run = [], Chunk.run
 

@@ -20,6 +20,7 @@ def sensors(rng):
     return x, y + 0.05 * rng.normal(size=(1500, 4))
 
 
+@pytest.mark.slow
 def test_nonlinear_methods_beat_linear_cca(run, save, sensors):
     flags = (
         f"--data={save('data', x=sensors[0], y=sensors[1])} --components=3 --layers=32 --epochs=100"
@@ -98,6 +99,7 @@ def test_closed_forms_match_scikit_learn(sensors, method):
     ("method", "all_pairs"),
     [*((m, False) for m in ("ridge", "mlp", "ae", "ae_dcca", "correlated_ae")), ("ae_dcca", True)],
 )
+@pytest.mark.slow
 def test_no_stage_trains_on_a_pairing_beyond_the_limit(rng, method, all_pairs):
     whole = load_paired(Source())
     settings = MAP.settings(
@@ -125,6 +127,7 @@ def test_a_blend_lies_between_its_parts(sensors):
     np.testing.assert_allclose(blend, 0.75 * network + 0.25 * kernel, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_networks_beat_ridge_on_image_halves(run, digits):
     flags = "--layers=64 --epochs=40 --learning_rate=0.01 --pretrain_epochs=5 --warp=0.2 --report"
     finished = run(f"map {flags} --scan=method=mean,ridge,mlp,ae")
@@ -168,6 +171,7 @@ def test_ridge_finds_a_plain_line_whatever_the_columns(study, rng, fault):
     )
 
 
+@pytest.mark.slow
 def test_plain_minibatch_dcca_has_the_published_cost_alone(study, tmp_path):
     small = {"layers": 8, "components": 3, "epochs": 1, "objective": "sum"}
     study("correlate", **small, scan={"leverage": [0.0]})

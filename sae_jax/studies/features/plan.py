@@ -88,7 +88,7 @@ def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
     inputs = scale(View(), part.task), *filters.filters_tasks(s, part)
     width, rows = extractor.width(shape), int(np.count_nonzero(part.train.y != UNLABELLED))
     matrix.check_room(
-        width * max(2 * rows, 4 * len(data.test)), f"lower {flag('hidden')} or {flag('pool')}"
+        width * max(2 * rows, 4 * len(data.test)), f"Lower {flag('hidden')} or {flag('pool')}"
     )
     flops = filters.extraction_flops(s, extractor, shape) if extractor.layers else width
     training = matrices.training_task(extractor, part, flops, *inputs)

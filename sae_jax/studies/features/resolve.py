@@ -74,7 +74,7 @@ def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
 def _with_patch_size(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettings:
     height, width, channels = schema.shape
     side = min(height, width)
-    if side == 1 and s.patch_size is None:
+    if side == 1 and s.patch_size is None and s.normalise != "none":
         raise UsageError(
             f"The images are {height}x{width}, so a square patch would be one pixel and show no "
             "pattern. Use classify, which takes each value as a column."
