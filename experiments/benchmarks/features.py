@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import SVC
 
-from experiments.benchmarks import extraction_peers, peers
+from experiments.benchmarks import extraction_peers, linear_peers, peers
 from experiments.benchmarks.harness import (
     Data,
     Row,
@@ -126,14 +126,15 @@ def svm(data: Data) -> Iterator[Row]:
     fit_scaling(x).rows(x, out=x)
     y = data.cifar.train.y[:20_000]
 
-    def objective(model: Any) -> float:
-        bias = model.decision_function(np.zeros((1, x.shape[1])))
-        kernel = model.decision_function(np.eye(x.shape[1])) - bias
+    def objective(kernel: np.ndarray, bias: np.ndarray) -> float:
         slack = np.maximum(1 - (2 * np.eye(10)[y] - 1) * (np.float64(x) @ kernel + bias), 0)
         return float(0.5 * ((kernel**2).sum() + (bias**2).sum()) + c * (slack**2).sum())
 
     first, _ = cold(fit := lambda: SVM(svm_c=c, folds=0, standardise=False).fit(x, y))
     ours, model = timed(fit, 2)
-    theirs, peer = timed(lambda: LinearSVC(C=c).fit(x, y))
-    quality = f"Objective {objective(model):.2f}, {objective(peer):.2f}; {first:.1f} s cold"
-    yield Row("Linear SVM, 20,000 x 800", ours, "LinearSVC", theirs, quality)
+    bias = model.decision_function(np.zeros((1, x.shape[1])))
+    least = objective(model.decision_function(np.eye(x.shape[1])) - bias, bias)
+    # `LinearSVC` takes minutes over this.
+    theirs, peer = timed(lambda: linear_peers.squared_hinge(x, y, c, least * (1 + 1e-6)), 2)
+    quality = f"Objective {least:.2f}, {objective(peer[:-1], peer[-1]):.2f}; {first:.1f} s cold"
+    yield Row("Linear SVM, 20,000 x 800", ours, "Preconditioned L-BFGS in SciPy", theirs, quality)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy import linalg
+import threadpoolctl
+from scipy import linalg, optimize
 
 Map = Callable[[np.ndarray], np.ndarray]
 
@@ -60,3 +61,40 @@ def nystrom_ridge(x: np.ndarray, y: np.ndarray, gamma: float, ridge: float, land
     weights = linalg.cho_solve(factor, features.T @ y)
     kernel, bias = linalg.solve_triangular(upper, weights), y_mean - mean @ weights
     return lambda rows: similarities(rows) @ kernel + bias
+
+
+def squared_hinge(x: np.ndarray, y: np.ndarray, c: float, until: float) -> np.ndarray:
+    """`LinearSVC`'s weights and then its bias, stopping once the objective is down to `until`.
+
+    All classes are one problem for L-BFGS, in coordinates where the Hessian is near the identity.
+    """
+    x = np.column_stack([x, np.ones(len(x), x.dtype)])
+    signs = 2 * np.eye(y.max() + 1, dtype=x.dtype)[y] - 1
+    values, vectors = np.linalg.eigh(x.T @ x)
+    turn = vectors * (1 + c / 2 * np.maximum(values, 0)) ** -0.5
+
+    def weights_at(point: np.ndarray) -> np.ndarray:
+        return turn @ point.reshape(len(turn), -1).astype(x.dtype)
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = weights_at(point)
+        slack = np.maximum(1 - signs * (x @ weights), 0)
+        value = np.sum(weights**2, dtype=float) / 2 + c * np.sum(slack**2, dtype=float)
+        return value, np.float64(turn.T @ (weights - 2 * c * ((signs * slack).T @ x).T)).ravel()
+
+    def stop(intermediate_result: optimize.OptimizeResult) -> None:
+        if intermediate_result.fun <= until:
+            raise StopIteration
+
+    start = np.zeros(len(turn) * signs.shape[1])
+    # SciPy's and NumPy's BLAS are separate libraries, whose idle threads would spin on both cores.
+    with threadpoolctl.ThreadpoolController().select(filepath=_scipy_blas()).limit(limits=1):
+        found = optimize.minimize(
+            objective, start, jac=True, method="L-BFGS-B", callback=stop, tol=0
+        )
+    return weights_at(found.x)
+
+
+def _scipy_blas() -> list[str]:
+    paths = (pool["filepath"] for pool in threadpoolctl.threadpool_info())
+    return [path for path in paths if "scipy.libs" in path]
