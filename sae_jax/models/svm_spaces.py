@@ -10,9 +10,13 @@ from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.packing import unpack
 from sae_jax.ops.spectrum import leading_spectrum
 
-RANK = 256
 _KERNEL_RANK, _KERNEL_SAMPLE = 32, 256
 """A kernel's later directions are local, and damping those slows the search for the margin."""
+
+
+def rank_for(width: int) -> int:
+    """The directions to precondition. On very wide features, more cost as much as they save."""
+    return min(width + 1, 1025) if width <= 4096 else 256
 
 
 class Point(NamedTuple):
@@ -70,7 +74,7 @@ class Columns(NamedTuple):
         return self.x.shape[1] + 1
 
     def spectrum(self) -> Spectrum:
-        return Spectrum(*leading_spectrum(self.x, RANK))
+        return Spectrum(*leading_spectrum(self.x, rank_for(self.x.shape[1])))
 
     def mean_square(self) -> jax.Array:
         return 1 + jnp.sum(unpack(self.x[:256]) ** 2, axis=1).mean()

@@ -117,7 +117,7 @@ def classifier_task(
     """An SVM on the (rows, width) matrix of `features`; for a kernel, the best of its gammas."""
 
     def svm_on(source: Task[Labelled], width: int, size: float) -> Task[Classifier]:
-        columns, rank = (s.folds + 1) * classes, min(width, svm_spaces.RANK)
+        columns, rank = (s.folds + 1) * classes, svm_spaces.rank_for(width)
         passes = 20 if s.svm_c else 60
         cost = Cost(
             flops=rows * width * (4 * passes * (columns + 40) + rank),
