@@ -69,11 +69,11 @@ _LARGEST = _BEST | {
 }
 
 PRESETS = {
-    "ramesh": Preset("Ramesh (2014), as described", "55.1% on CIFAR-10", "21 s", _RAMESH),
+    "ramesh": Preset("Ramesh (2014), as described", "55.1% on CIFAR-10", "43 s", _RAMESH),
     "ramesh_appendix": Preset(
         "Ramesh (2014), as its printed code has it",
-        "37.5% on CIFAR-10",
-        "15 s",
+        "37.0% on CIFAR-10",
+        "29 s",
         _RAMESH | {"patches": 10_000, "stride": 8, "extract_normalise": "clip_each"},
     ),
     "coates": Preset(
@@ -88,14 +88,19 @@ PRESETS = {
     ),
     "improved": Preset(
         "One layer of autoencoder filters with a soft threshold",
-        "81.6% on CIFAR-10",
-        "8 min on one core",
+        "81.5% on CIFAR-10",
+        "5 min",
         _IMPROVED,
     ),
-    "photos": Preset("Two small layers; the default from 48 pixels", "", "", _PHOTOS),
-    "fast": Preset("Two layers of autoencoder filters, soon", "", "", _FAST),
-    "best": Preset("The same with 512 and 8,192 filters", "", "", _BEST),
+    "photos": Preset(
+        "Two small layers; the default from 48 pixels up",
+        "57.5% on 600 enlarged CIFAR-10 images",
+        "23 s",
+        _PHOTOS,
+    ),
+    "fast": Preset("Two layers of autoencoder filters, soon", "84.5% on CIFAR-10", "2 min", _FAST),
+    "best": Preset("The same with 512 and 8,192 filters", "87.6% on CIFAR-10", "24 min", _BEST),
     "largest": Preset(
-        "The same with 1,024 and 16,384, for an accelerator", "not measured", "", _LARGEST
+        "The same with 1,024 and 16,384", "not measured", "needs an accelerator", _LARGEST
     ),
 }
