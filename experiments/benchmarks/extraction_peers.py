@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from experiments.benchmarks.peers import plain, tensor
-from sae_jax.models.convolution import Filters
-from sae_jax.ops.pooling import bells
 
+Filters = Any
+"""The fields of sae-jax's `Filters`. A peer's command must not pay for importing JAX."""
 Extract = Callable[[Tensor], Tensor]
 
 
@@ -58,6 +58,8 @@ def one_layer(s: Any, layers: list[Filters], dtype: torch.dtype, convolve: bool 
 
 
 def _gaussians(length: int, count: int, overlap: float) -> np.ndarray:
+    from sae_jax.ops.pooling import bells
+
     side, weights = bells(length, count, overlap)
     return np.float32(weights.repeat(side, axis=1)[:, :length])
 

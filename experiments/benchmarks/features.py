@@ -72,12 +72,14 @@ def _extraction(work: str, s: Any, data: Data, count: int, *makers: Callable) ->
         for route, tile in itertools.product(routes, tiles)
     }
     route, tile = fastest(eager, sample)
-    ways = {f"PyTorch, tiles of {tile}": eager[route, tile]}
+    ways = {f"PyTorch, tiles of {size}": eager[route, size] for size in tiles}
     torch.compiler.reset()
-    compiled = torch.compile(route, dynamic=False)
-    ways[f"`torch.compile`, tiles of {tile}"] = functools.partial(_in_tiles, compiled, tile)
-    peer = fastest(ways, sample)
-    theirs, expected = timed(functools.partial(ways[peer], images))
+    compiled = functools.partial(_in_tiles, torch.compile(route, dynamic=False), tile)
+    compiled(sample)
+    ways[f"`torch.compile`, tiles of {tile}"] = compiled
+    # A short sample ranks these badly, so each does all the work.
+    runs = {name: timed(functools.partial(way, images)) for name, way in ways.items()}
+    peer, (theirs, expected) = min(runs.items(), key=lambda run: run[1][0])
     own.extract(sample)
     ours, found = timed(functools.partial(own.extract, images))
     widths = filters.patch_widths(s, images.shape[1:])

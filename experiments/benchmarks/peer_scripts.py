@@ -20,7 +20,7 @@ def features(data: Any, s: Any) -> float:
     import torch
     from sklearn.svm import LinearSVC
 
-    from experiments.benchmarks import peers
+    from experiments.benchmarks import extraction_peers, peers
 
     images, size = peers.tensor(data["x_train"]), s.patch_size
     windows = images.unfold(1, size, 1).unfold(2, size, 1).permute(0, 1, 2, 4, 5, 3)
@@ -33,9 +33,14 @@ def features(data: Any, s: Any) -> float:
     p = [up, x.new_full((s.hidden,), s.rho).logit(), down, torch.zeros_like(x[0])]
     x = (x - weights["mean"]) @ weights["whitening"]
     peers.adam([q.requires_grad_() for q in p], lambda batch: peers.sparse_cost(p, batch, s), x, s)
-    weights |= {"kernel": p[0].detach(), "bias": p[1].detach()}
+    layer = SimpleNamespace(
+        deviation=1.0,
+        whitening=SimpleNamespace(mean=weights["mean"], matrix=weights["whitening"]),
+        params={"encoder": {"kernel": p[0].detach(), "bias": p[1].detach()}},
+    )
+    extract = extraction_peers.one_layer(SimpleNamespace(values=vars(s)), [layer], torch.float32)
     train, test = (
-        peers.convolve_and_pool(s, weights, part, "unfold", 16, torch.float32).cpu().numpy()
+        peers.array(torch.cat([*map(extract, part.split(16))]))
         for part in (images, peers.tensor(data["x_test"]))
     )
     mean, scale = train.mean(axis=0), train.std(axis=0)

@@ -26,7 +26,7 @@ if DEVICE == "cuda":
 
 
 def tensor(values: Any) -> Tensor:
-    return torch.tensor(np.array(values), device=DEVICE)
+    return values if isinstance(values, Tensor) else torch.tensor(np.array(values), device=DEVICE)
 
 
 def array(values: Tensor) -> np.ndarray:
