@@ -18,7 +18,7 @@ _FEW_ROWS, _ALSO_SMALL = 503, ("classify", "map")
 _JOBS = {
     "features": (
         "--hidden=77 --patch_size=5 --solver=adam --iterations=1000 --svm_c=0.01 --folds=0",
-        "PyTorch and LinearSVC",
+        "PyTorch and SciPy",
         "test_accuracy",
         9001,
     ),

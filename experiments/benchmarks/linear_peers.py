@@ -63,8 +63,8 @@ def nystrom_ridge(x: np.ndarray, y: np.ndarray, gamma: float, ridge: float, land
     return lambda rows: similarities(rows) @ kernel + bias
 
 
-def squared_hinge(x: np.ndarray, y: np.ndarray, c: float, until: float) -> np.ndarray:
-    """`LinearSVC`'s weights and then its bias, stopping once the objective is down to `until`.
+def squared_hinge(x: np.ndarray, y: np.ndarray, c: float, until: float = 0) -> np.ndarray:
+    """`LinearSVC`'s weights and then its bias, at an objective of `until` or else converged.
 
     All classes are one problem for L-BFGS, in coordinates where the Hessian is near the identity.
     """
@@ -90,7 +90,7 @@ def squared_hinge(x: np.ndarray, y: np.ndarray, c: float, until: float) -> np.nd
     # SciPy's and NumPy's BLAS are separate libraries, whose idle threads would spin on both cores.
     with threadpoolctl.ThreadpoolController().select(filepath=_scipy_blas()).limit(limits=1):
         found = optimize.minimize(
-            objective, start, jac=True, method="L-BFGS-B", callback=stop, tol=0
+            objective, start, jac=True, method="L-BFGS-B", callback=stop, tol=0 if until else 1e-7
         )
     return weights_at(found.x)
 

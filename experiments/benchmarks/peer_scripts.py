@@ -18,9 +18,8 @@ def _flat(images: np.ndarray) -> np.ndarray:
 
 def features(data: Any, s: Any) -> float:
     import torch
-    from sklearn.svm import LinearSVC
 
-    from experiments.benchmarks import extraction_peers, peers
+    from experiments.benchmarks import extraction_peers, linear_peers, peers
 
     images, size = peers.tensor(data["x_train"]), s.patch_size
     windows = images.unfold(1, size, 1).unfold(2, size, 1).permute(0, 1, 2, 4, 5, 3)
@@ -44,8 +43,8 @@ def features(data: Any, s: Any) -> float:
         for part in (images, peers.tensor(data["x_test"]))
     )
     mean, scale = train.mean(axis=0), train.std(axis=0)
-    model = LinearSVC(C=s.svm_c).fit((train - mean) / scale, data["y_train"])
-    return model.score((test - mean) / scale, data["y_test"])
+    svm = linear_peers.squared_hinge((train - mean) / scale, data["y_train"], s.svm_c)
+    return np.mean(((test - mean) / scale @ svm[:-1] + svm[-1]).argmax(axis=1) == data["y_test"])
 
 
 def classify(data: Any, s: Any) -> float:
