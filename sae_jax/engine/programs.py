@@ -20,7 +20,7 @@ TRIALS, SHARES = "trials", "shares"
 _BUILDING = threading.Lock()
 """Or two threads could each miss the cache, and each trace a program of its own."""
 _LONG_FLOPS = 3e11
-"""A longer task gains more from fully optimised kernels than they take to compile."""
+"""A longer task that `gathers` gains more from fully optimised kernels than they cost."""
 _SMALL_MEMORY = 3e8
 """Outside its rounds, a smaller task takes longer to compile kernels than to run the slowest."""
 R = TypeVar("R")
@@ -147,7 +147,7 @@ def program_for(
 
 def _efforts(cost: Cost) -> tuple[Effort, Effort]:
     """For the rounds, and for the other parts. They follow from one trial, as rounding may."""
-    if not on_cpu() or cost.flops > _LONG_FLOPS:
+    if not on_cpu() or (cost.gathers and cost.flops > _LONG_FLOPS):
         return Effort.FULL, Effort.FULL
     return Effort.TRAINING, Effort.LEAST if 0 < cost.memory < _SMALL_MEMORY else Effort.TRAINING
 

@@ -31,6 +31,8 @@ class Cost(NamedTuple):
     """How many devices divide its arrays among them. `memory` is what each one holds."""
     step_flops: float = np.inf
     """Of one step, where many trials of a small size run faster vmapped even on a CPU."""
+    gathers: bool = False
+    """Whether its time goes to sparse products, which are its own kernels and not a library's."""
 
 
 @dataclasses.dataclass(frozen=True)

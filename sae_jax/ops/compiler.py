@@ -36,7 +36,7 @@ class Effort(enum.Enum):
 
     FULL = dict[str, int]()
     TRAINING = {"xla_backend_optimization_level": 1}
-    """For a short training, whose many small kernels would gain less than more effort costs."""
+    """A dense training step's many small kernels run no faster for more."""
     LEAST = {"xla_backend_optimization_level": 0} | (
         # The older emitters, which later releases lack, take a third of the time.
         {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}

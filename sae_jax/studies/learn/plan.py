@@ -158,7 +158,7 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
     # Two matrices, each with two moments, a gradient, a form in effect and a kept copy.
     memory = 56 * width * hidden + 16 * batch * hidden
-    cost = Cost(4 * steps * batch * width * hidden, memory / s.devices, s.devices)
+    cost = Cost(4 * steps * batch * width * hidden, memory / s.devices, s.devices, gathers=True)
     return sample, train_on_feed(config, sample, feed, cost=cost)
 
 
