@@ -43,6 +43,7 @@ def write_wheel(path, upload):
             wheel.writestr(entry, content)
 
 
+@pytest.mark.slow
 def test_a_tpu_vm_runs_the_latest_upload_of_one_version(tmp_path):
     commands = {
         "python3": 'cp built/*.whl "$7"',

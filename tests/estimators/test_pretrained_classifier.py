@@ -19,6 +19,7 @@ def test_unlabelled_rows_train_and_minus_one_stays_a_class(digits):
     assert np.abs(other.predict_proba(x) - model.predict_proba(x)).max() > 0.01
 
 
+@pytest.mark.slow
 def test_a_ladder_takes_images_and_text_labels(digits):
     images, y = digits[0].reshape(-1, 8, 8), np.where(digits[1] < 5, "low", "high")
     model = PretrainedClassifier(

@@ -37,6 +37,7 @@ def test_labels_beyond_the_limit_change_no_weight(run, digits, tmp_path, rng, me
     )
 
 
+@pytest.mark.slow
 def test_trials_that_share_a_layer_train_it_once(run):
     finished = run(
         f"{SMALL} --scan=corruption=0.1:0.2,0.1:0.3 --scan=learning_rate=0.001,0.01 --report"
@@ -64,6 +65,7 @@ def test_a_diverging_trial_is_marked_and_the_others_finish(run, capsys):
     run(f"{SMALL} {flags} --scan=learning_rate=1e9,1e10", "hopeless", status=1)
 
 
+@pytest.mark.slow
 def test_each_regulariser_does_its_work(run, digits):
     flags = (
         "--layers=24 --activation=sigmoid --notied --loss=squared --epochs=1 --learning_rate=1e-9"

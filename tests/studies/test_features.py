@@ -78,6 +78,7 @@ def test_flips_make_predictions_symmetric(run, digits):
     assert finished.column("chosen_gamma")[0] in (0.25, 1, 4)
 
 
+@pytest.mark.slow
 def test_float_images_with_unlabelled_rows(run, digits, save):
     x, y = digits[0][:, :, 1:] * 1e3 - 7.0, np.where(np.arange(1797) % 3, digits[1], np.nan)
     finished = run(f"{SMALL} --data={save('data', x=x, y=y)} --svm_c=0.1 --folds=1")
@@ -154,6 +155,7 @@ def test_features_with_no_room_anywhere_are_refused_at_once(study):
         study("features", **TINY | {"hidden": 10**11})
 
 
+@pytest.mark.slow
 def test_trials_share_their_first_layer_and_show_the_second(run, digits):
     flags = "--learner=l1_ae --encoder=soft_threshold --patch_size=3 --svm_c=0.01 --folds=1"
     finished = run(

@@ -74,6 +74,7 @@ def scalars(folder):
     return found
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_trials_terms(study):
     run = study("features", **SMALL, scan={"rho": [0.05, 0.2]}, tensorboard=True)
     for trial in "01":

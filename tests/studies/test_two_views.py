@@ -50,6 +50,7 @@ def test_scores_are_held_out(run, save, rng):
     )
 
 
+@pytest.mark.slow
 def test_the_weight_trades_reconstruction_for_correlation(run):
     flags = "--method=correlated_ae --layers=32 --components=4 --epochs=60 --learning_rate=0.01"
     finished = run(f"correlate {flags} --scan=correlation_weight=0,10 --report")
