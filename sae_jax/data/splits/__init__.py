@@ -63,7 +63,7 @@ class Carver:
         _, first, labels = np.unique(self.classes[rows], return_index=True, return_inverse=True)
         is_spread = np.bincount(labels, folds[which] != folds[which[first]][labels]) > 0
         folds[which[first[~is_spread]]] = -1
-        return np.unique(np.append(folds, -1), return_inverse=True)[1][which] - 1
+        return np.unique(np.append(folds, np.array(-1)), return_inverse=True)[1][which] - 1
 
     def _mixed(self, rows: np.ndarray) -> np.ndarray:
         return rows[_balanced_order(self.classes[rows], np.ones(len(rows)))]
@@ -89,7 +89,7 @@ class Carver:
         stays = np.zeros(len(self.units), bool)
         stays[units[first[first < len(rows)]]] = True
         free = np.flatnonzero(~stays[units])[::-1]
-        units, wanted = np.append(units[free], -1), len(rows) // _CARVED_SHARE
+        units, wanted = np.append(units[free], np.array(-1)), len(rows) // _CARVED_SHARE
         ends = 1 + np.flatnonzero(units[1:] != units[:-1])[:_MOST_CARVED_UNITS]
         leaving = free[: ends[np.abs(ends - wanted).argmin()] if wanted and len(ends) else 0][::-1]
         return np.delete(rows, leaving), rows[leaving]
