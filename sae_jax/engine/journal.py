@@ -10,7 +10,7 @@ from sae_jax.engine.tasks import Task
 from sae_jax.storage.stages import MemoryStore, Store
 
 T = TypeVar("T")
-_PART_BYTES = 2**28
+PART_BYTES = 2**28
 """About what can be written in the time that a stop may take."""
 _BRIEF_SECONDS = 10
 """A stage that is over by then is not worth the writing."""
@@ -38,7 +38,7 @@ class Journal:
 
     def is_due(self, unsaved_bytes: int, *, last: bool) -> bool:
         now = time.monotonic()
-        is_large = unsaved_bytes >= _PART_BYTES and now - self._started >= _BRIEF_SECONDS
+        is_large = unsaved_bytes >= PART_BYTES and now - self._started >= _BRIEF_SECONDS
         is_late = now - self._saved >= self._seconds or self._progress.stop.is_set()
         is_durable = not isinstance(self._store, MemoryStore)
         return is_durable and (is_large or is_late or (last and self._count > 0))

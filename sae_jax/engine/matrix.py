@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from sae_jax.engine import placement
-from sae_jax.engine.journal import Journal
+from sae_jax.engine.journal import PART_BYTES, Journal
 from sae_jax.errors import UsageError
 from sae_jax.host import resources
 from sae_jax.ops.batches import aligned_empty
@@ -20,7 +20,6 @@ from sae_jax.ops.compiler import compile_program, devices, on_cpu
 
 _SHARE = 0.65
 """Of the free memory. The rest is for the work on the matrix."""
-_PART_BYTES = 2**28
 
 
 class Part(NamedTuple):
@@ -91,7 +90,7 @@ def fill(
     for block in blocks_from(filled):
         append(block)
         if journal.is_due((filled - saved) * row_bytes, last=filled == shape[0]):
-            for start in range(saved, filled, step := -(-2 * _PART_BYTES // row_bytes)):
+            for start in range(saved, filled, step := -(-2 * PART_BYTES // row_bytes)):
                 journal.add(Part(start, np.asarray(matrix[start : min(start + step, filled)])))
             saved = filled
         journal.report(filled / shape[0])

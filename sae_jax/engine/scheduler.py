@@ -215,16 +215,14 @@ class Scheduler(Generic[R]):
         self._store.write(f"width-{task.family}", Limits(max(lanes // 2, 1), threads=1))
 
     def _run_on_host(self, task: Task[object]) -> None:
-        def report(fraction: float) -> None:
-            self._progress.update(task, fraction)
-            self._progress.raise_if_stopped()
-
+        journal = self._journal(task)
+        report = journal.report
         report(0.0)
         started = time.monotonic()
         inputs = [self._record(parent).result for parent in task.inputs]
         with placement.blas_threads(task.cost.flops):
             if task.stage.has_journal:
-                result = task.stage.function(task.config, self._journal(task), *inputs)
+                result = task.stage.function(task.config, journal, *inputs)
             else:
                 result = self._progress.unless_stopped(
                     lambda: jax.block_until_ready(task.stage.function(task.config, report, *inputs))

@@ -110,9 +110,10 @@ def sample_task(s: FeaturesSettings, part: Part, *below: Task[Learnt]) -> Task[S
     layers = extractor_of(s, shape).layers[: len(below)]
     extractor = Extractor.of(s, flip=False, layers=layers, poolings=())
     raw, channels = s.map_patch_size**2 * layer.only.map_channels, layers[-1].channels
+    images, places = rows / samples.PATCHES_PER_IMAGE, min(rows, samples.CHANNEL_PLACES)
     cost = Cost(
-        flops=2 * rows * raw * (raw + width) + rows / 32 * extraction_flops(s, extractor, shape),
-        memory=4 * rows * (2 * raw + width) + 8 * channels * (min(rows, 30_000) + 2 * channels),
+        flops=2 * rows * raw * (raw + width) + images * extraction_flops(s, extractor, shape),
+        memory=4 * rows * (2 * raw + width) + 8 * channels * (places + 2 * channels),
     )
     config_above = samples.MapSampling.of(layer, below=extractor)
     return samples.sample_maps(config_above, part.task, scaling, *below, cost=cost)

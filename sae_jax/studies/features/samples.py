@@ -27,8 +27,8 @@ from sae_jax.studies.holdout import Part
 _SHOWN_PATCHES = 100
 _SHOWN_VALUES = 2**23
 """Of the crops among which a later layer's units show what they respond to."""
-_CHANNEL_PLACES, _IMAGES_AT_ONCE = 30_000, 16
-_PATCHES_PER_IMAGE = 32
+CHANNEL_PLACES, _IMAGES_AT_ONCE = 30_000, 16
+PATCHES_PER_IMAGE = 32
 """Neighbouring patches of a map overlap, so more of them from one image would add little."""
 _LENGTHENING = 2
 """A later patch spreads its length over more directions, so each filter gets less of it."""
@@ -143,9 +143,9 @@ def sample_maps(
     """
     extraction = Extraction(c.below, scaling, [learnt.filters for learnt in below])
     grid, side = known(c.below.layers[-1].maps), c.map_patch_size
-    images = part.train.x[: c.patch_images][: -(-c.patches // _PATCHES_PER_IMAGE)]
+    images = part.train.x[: c.patch_images][: -(-c.patches // PATCHES_PER_IMAGE)]
     blocks = batches(Extraction.maps, extraction, images, size=_IMAGES_AT_ONCE)
-    count = -(-min(c.patches, _CHANNEL_PLACES) // (_IMAGES_AT_ONCE * math.prod(grid)))
+    count = -(-min(c.patches, CHANNEL_PLACES) // (_IMAGES_AT_ONCE * math.prod(grid)))
     first = np.concatenate([*itertools.islice(blocks, count)])
     reducing = _Reducing(count=c.map_channels, power=0)
     channels = _principal(reducing, jnp.asarray(first.reshape(-1, first.shape[3])))

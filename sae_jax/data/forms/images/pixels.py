@@ -98,9 +98,9 @@ def _stack(
         pixels, is_large = read(first)[1], math.prod(_size_of(first)) >= _THREADED_PIXELS
         x = allocate((count, *pixels.shape), pixels.dtype, what, framing.SMALLER)
         apply = threads.map if is_large else map
-        remaining = itertools.chain([first], remaining)
         batches = iter(lambda: list(itertools.islice(remaining, 16)), [])
-        decoded = itertools.chain.from_iterable(apply(read, batch) for batch in batches)
+        rest = itertools.chain.from_iterable(apply(read, batch) for batch in batches)
+        decoded = itertools.chain([(first[0], pixels)], rest)
         progress = tqdm(decoded, "Reading images", count, leave=False, delay=2, disable=None)
         for row, (name, pixels) in enumerate(progress):
             if (x.shape[3], pixels.shape[2]) == (1, 3):
