@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
 from sae_jax.buckets.addresses import Address
@@ -86,14 +86,20 @@ class Copy:
         return self.files_in(name)
 
     def files_in(self, folder: str, *, deep: bool = True) -> dict[str, Listed]:
-        """Empty objects are left out: consoles make them to stand for folders."""
+        """Consoles make empty objects to stand for folders, and those are left out."""
         with self._explaining():
             key = self._key(folder)
             if deep:
                 found = self._store.list(key).collect()
             else:
                 found = self._store.list_with_delimiter(key)["objects"]
-        return {self._name(f["path"]): Listed(f["e_tag"], f["size"]) for f in found if f["size"]}
+        parents = {parent for file in found for parent in PurePosixPath(file["path"]).parents}
+        return {
+            self._name(file["path"]): Listed(file["e_tag"], file["size"])
+            for file in found
+            for path in [PurePosixPath(file["path"])]
+            if file["size"] or (path.suffix and path not in parents and file["path"] != key)
+        }
 
     def outdated(self, names: Iterable[str]) -> list[str]:
         return [

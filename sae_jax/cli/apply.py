@@ -1,52 +1,90 @@
-"""`sae-jax apply`: a saved model on new examples."""
+"""`sae-jax apply`: a saved model on new examples, a block of them at a time."""
 
+import contextlib
+import math
+import tempfile
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from sae_jax.data import Inputs, Source, TableSchema
-from sae_jax.errors import UsageError
+from sae_jax.data import Inputs, Source, TableSchema, read_inputs
+from sae_jax.errors import UsageError, printable
 from sae_jax.storage import files, outputs
-from sae_jax.studies import study_named
 from sae_jax.studies.model import Model
 
 _CSV_CELLS = 2**18
 """Written at once."""
+_BLOCK_VALUES = 2**24
 
 
-def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> str:
-    arrays = {"features": model.predictor.features(inputs.x, view)}
-    if model.predicts:
-        scores = model.predictor.outputs(inputs.x, arrays["features"])
-        arrays |= {"predictions": model.decide(scores)} | (
-            {"scores": scores} if model.classes else {}
-        )
-    arrays |= {"ids": inputs.ids} | (
-        {} if inputs.files is None else {"files": np.array(inputs.files)}
+def _blocks(model: Model, inputs: Inputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Examples with their ids. An input with no rows still gives one block."""
+    step = max(
+        1, min(model.predictor.examples_at_once, _BLOCK_VALUES // math.prod(inputs.x.shape[1:]))
     )
-    with path.open("wb") as handle:
-        np.savez(handle, allow_pickle=False, **arrays)
-    return ", ".join(arrays)
+    for start in range(0, len(inputs.x) or 1, step):
+        yield (
+            np.asarray(inputs.x[start : start + step]),
+            np.asarray(inputs.ids[start : start + step]),
+        )
 
 
-def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> str:
+def _arrays(model: Model, inputs: Inputs, view: int) -> Iterator[dict[str, np.ndarray]]:
+    for x, ids in _blocks(model, inputs):
+        arrays = {"features": model.predictor.features(x, view)}
+        if model.predicts:
+            scores = model.predictor.outputs(x, arrays["features"])
+            arrays["predictions"] = model.decide(scores)
+            arrays |= {"scores": scores} if model.classes else {}
+        yield arrays | {"ids": ids} | ({} if inputs.files is None else {"files": ids})
+
+
+def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
+    """An archive takes one array after another, so their blocks wait in nameless files."""
+    with contextlib.ExitStack() as stack, zipfile.ZipFile(path, "w") as archive:
+        waiting, empty = {}, dict[str, np.ndarray]()
+        for arrays in _arrays(model, inputs, view):
+            for name, block in arrays.items():
+                if name not in waiting:
+                    waiting[name] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
+                np.save(waiting[name], block, allow_pickle=False)
+                # Joining finds a type that holds the longest text of any block.
+                empty[name] = np.concatenate([empty.get(name, block[:0]), block[:0]])
+        for name, file in waiting.items():
+            header = np.lib.format.header_data_from_array_1_0(empty[name])
+            header |= {"shape": (len(inputs.x), *empty[name].shape[1:]), "fortran_order": False}
+            with file, archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                end, _ = file.tell(), file.seek(0)
+                while file.tell() < end:
+                    member.write(np.load(file).astype(empty[name].dtype).tobytes())
+    return [*waiting]
+
+
+def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
     has_target = model.predicts and bool(model.classes or model.schemas[1:])
-    values = model.outputs(inputs.x) if has_target else model.predictor.features(inputs.x, view)
-    leading, values = {"id": inputs.ids}, values.reshape(len(values), -1)
-    if model.classes:
-        leading["prediction"] = model.decide(values)
-        names = [f"score_{label}" for label in model.classes]
-    elif has_target and isinstance(target := model.schemas[1], TableSchema):
-        names = target.names
-    else:
-        names = [f"{'pixel' if has_target else 'feature'}_{n + 1}" for n in range(values.shape[1])]
-    with path.open("w", encoding="utf-8", newline="") as handle:
-        handle.write(files.csv_lines([[*leading, *names]]))
-        for start in range(0, len(values), step := max(1, _CSV_CELLS // len(names))):
-            columns = [column[start : start + step] for column in (*leading.values(), *values.T)]
-            handle.write(files.csv_lines(zip(*columns, strict=True)))
-    return ", ".join([*leading, *names[:3], *["..."] * (len(names) > 3)])
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for x, ids in _blocks(model, inputs):
+            values = model.predictor.outputs(x) if has_target else model.predictor.features(x, view)
+            leading, values = {"id": ids}, values.reshape(len(x), np.prod(values.shape[1:]))
+            if model.classes:
+                leading["prediction"] = model.decide(values)
+                names = [f"score_{label}" for label in model.classes]
+            elif has_target and isinstance(target := model.schemas[1], TableSchema):
+                names = target.names
+            else:
+                kind = "pixel" if has_target else "feature"
+                names = [f"{kind}_{n + 1}" for n in range(values.shape[1])]
+            file.write("" if file.tell() else files.csv_lines([[*leading, *names]]))
+            for start in range(0, len(x), step := max(1, _CSV_CELLS // len(names))):
+                columns = [
+                    column[start : start + step] for column in (*leading.values(), *values.T)
+                ]
+                file.write(files.csv_lines(zip(*columns, strict=True)))
+    return [*leading, *names[:3], *["..."] * (len(names) > 3)]
 
 
 def apply(model: Model, source: Source, output: str, view: int) -> int:
@@ -57,8 +95,9 @@ def apply(model: Model, source: Source, output: str, view: int) -> int:
     if target.exists() and Path(str(source.data)).exists() and target.samefile(str(source.data)):
         raise UsageError(f"{output} is the input, and holds other data. Name another file.")
     outputs.refuse_foreign(target)
-    inputs = study_named(model.study).inputs(source, model.schema(view))
+    inputs = read_inputs(source, model.schema(view))
     with jax.enable_x64(model.x64), outputs.output_file(target) as scratch:
-        written = write(model, inputs, view, scratch)
+        model.check_range(inputs.x, view, inputs.ids)
+        written = printable(", ".join(write(model, inputs, view, scratch)))
     print(f"Wrote {written} for {len(inputs.x):,} examples to {output}")
     return 0

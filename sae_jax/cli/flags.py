@@ -25,14 +25,20 @@ Groups = Mapping[str, Sequence[Flag]]
 PLUGIN = Flag("plugin", "A Python file with your own learners, objectives or encoders.", tuple)
 READING = (
     Flag("id", "The column that names each row."),
+    Flag("columns", "Use only these columns, or this array.", list),
+    Flag("transpose", "The samples are in columns.", bool),
     Flag("header", "Whether a table starts with its columns' names.", bool),
     Flag("decimal", "A table's decimal mark: point or comma."),
     Flag("encoding", "A table's text encoding, if it is not UTF-8."),
 )
-_SECOND_VIEW = Flag("data2", "File with the second view.")
+_VIEWS = (
+    Flag("data2", "File with the second view."),
+    Flag("views", "Every view, as PATH or NAME=PATH, in place of data and data2.", list),
+)
 _DATA = (
+    Flag("sheet", "A table about the samples, joined by id, with their labels or groups."),
     Flag("label", "The column that holds the label."),
-    Flag("columns", "Use only these columns.", list),
+    Flag("include", "These columns are features, whatever they look like.", list),
     Flag("ignore", "Use all columns but these.", list),
     Flag("group", "Rows that share this column's value stay in one split."),
     *READING,
@@ -73,7 +79,7 @@ def run_groups(study: AnyStudy) -> Groups:
     )
     checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
     return {
-        "Data": [data, *[_SECOND_VIEW] * study.paired, *_DATA],
+        "Data": [data, *_VIEWS * study.paired, *_DATA],
         "Trials": [Flag("preset", f"One of {', '.join(study.presets)}."), *_TRIALS, *checks],
         "Output": _OUTPUT,
         "Devices and jobs": _JOBS,

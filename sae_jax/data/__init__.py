@@ -1,6 +1,6 @@
-"""Named sets, files, arrays and data frames into NumPy splits. See docs/data.md."""
+"""Named sets, files, arrays and data frames into named views of the same rows. See docs/data.md."""
 
-from sae_jax.data.dataset import UNLABELLED, Dataset, Description, Inputs, Split
+from sae_jax.data.dataset import UNLABELLED, Dataset, Description, Inputs, Samples, Split
 from sae_jax.data.examples import as_examples
 from sae_jax.data.loading import (
     from_arrays,
@@ -19,6 +19,7 @@ __all__ = [
     "Description",
     "ImageSchema",
     "Inputs",
+    "Samples",
     "Schema",
     "Source",
     "Split",

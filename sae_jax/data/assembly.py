@@ -1,86 +1,146 @@
-"""From checked views to a `Dataset`: fingerprint, split, and fit the schemas on training rows."""
+"""From joined views to a `Dataset`: find the groups, split, and fit schemas on training rows."""
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from sae_jax.data.dataset import UNLABELLED, Classes, Dataset, Description, Split
-from sae_jax.data.forms.contents import TRAIN, VALIDATION, Contents
+from sae_jax.data.dataset import UNLABELLED, Classes, Dataset, Description, Samples, Split
+from sae_jax.data.independence import find_groups
 from sae_jax.data.labels import check_classes
+from sae_jax.data.lazy import Array, Lazy, widened
 from sae_jax.data.limits import check_size
+from sae_jax.data.readers.contents import TRAIN, VALIDATION, Contents
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
-from sae_jax.data.source import Source, name_of
-from sae_jax.data.spelling import name_key, printable
-from sae_jax.data.splits import Carver, Rows, Wanted, choose_rows, is_sorted_by_class
-from sae_jax.data.splits.units import find_units
-from sae_jax.errors import UsageError
+from sae_jax.data.source import Source
+from sae_jax.data.spelling import name_key
+from sae_jax.data.splitter import Splits, Splitter, Wanted, choose_rows, is_sorted_by_class
+from sae_jax.errors import UsageError, printable
+
+_SCHEMA_ROWS = 1001
 
 
 @dataclass
 class Examples:
-    """One or two views whose rows correspond. The first has the ids, groups and splits."""
+    """Views whose rows correspond. The first has the ids, groups and splits."""
 
     source: Source
     views: list[Contents]
-    numbers: np.ndarray | None = None
+    labels: np.ndarray | None = None
     classes: Classes = ()
     in_halves: bool = False
+    has_target: bool = False
+    """Whether the last view is to be predicted."""
+    screens: bool = False
+    """Whether padding and a few huge rows are left out."""
+    asks: bool = True
+    """Whether a doubtful column stops the job. An estimator has no flags to answer with."""
+    left_out: dict[str, int] = field(default_factory=dict)
+
+    def _settle_columns(self) -> None:
+        first, *others = self.views
+        for view in self.views[: len(self.views) - self.has_target]:
+            if view.candidates:
+                from sae_jax.data.evidence import settle  # Arrays need no pyarrow.
+
+                partner = others[0] if view is first and others else first
+                target = self.labels if partner is view else np.asarray(partner.x)
+                seeks_groups = first.groups is None and self.source.group is None
+                settle(view, target, groups=seeks_groups, asks=self.asks)
+                first.groups = view.groups if first.groups is None else first.groups
+
+    def _screen_rows(self) -> None:
+        (view,) = self.views
+        # A category's first level is coded as 0.
+        has_levels = bool(view.table and any(column.levels for column in view.table.columns))
+        padding, huge = view.screen.is_padding & (not has_levels), view.screen.is_huge
+        padding |= view.blank & (view.table is None)
+        self.left_out = {"padding": int(padding.sum()), "huge": int(huge.sum())}
+        view.keep(np.flatnonzero(~(view.blank | padding | huge)))
+        reasons = {"padding": "are padding", "huge": "are many times as large as the others"}
+        view.notes += [
+            f"{count:,} rows {reasons[kind]}, so they neither train nor count in the scores."
+            for kind, count in self.left_out.items()
+            if count
+        ]
+        if not len(view.x):
+            raise UsageError(f"Every row of {self.source.name} is empty or all zeros.")
 
     def split(self, wanted: Wanted) -> Dataset:
-        first, numbers = self.views[0], self.numbers
+        self._settle_columns()
+        if self.screens:
+            self._screen_rows()
+        first, labels = self.views[0], self.labels
         notes, order = [note for view in self.views for note in view.notes], first.kept_order
         given = first.given_splits
-        if numbers is not None:
-            notes += check_classes(numbers[given == TRAIN], self.classes, published=bool(order))
-            if order and is_sorted_by_class(numbers[given == TRAIN]):
+        if labels is not None:
+            notes += check_classes(labels[given == TRAIN], self.classes, published=bool(order))
+            if order and is_sorted_by_class(labels[given == TRAIN]):
                 order = None
                 notes.append("The training examples were sorted by class, so they are shuffled.")
-        target = self.views[1].x if len(self.views) > 1 else numbers
+        inputs = [(v.x, v.screen.hashes) for v in self.views[: len(self.views) - self.has_target]]
+        target = np.asarray(self.views[1].x) if len(self.views) > 1 else labels
         # Published sets keep their order, so nothing is made of their runs or copies.
         in_sequence = (given == TRAIN) & (first.may_have_runs and not first.kept_order)
-        units = find_units(first.x, target, first.groups, in_sequence, [] if order else notes)
-        strata = np.zeros(len(units), np.int32) if numbers is None else numbers
-        whole, folds = choose_rows(Carver(strata, units, not order), given, wanted, notes)
+        groups = find_groups(inputs, target, first.groups, in_sequence, [] if order else notes)
+        strata = np.broadcast_to(np.int32(0), len(groups)) if labels is None else labels
+        splitter = Splitter(strata, groups, not order, math.prod(first.x.shape[1:]))
+        whole, folds = choose_rows(splitter, given, wanted, notes)
 
-        arrays = [first.x] if target is None else [first.x, target]
-        facts: list[object] = [self.classes, np.bincount(given, minlength=3).tolist()]
-        for table in (view.table for view in self.views if view.table):
-            if table.named or any(column.levels for column in table.columns):
-                facts.append([(name_key(column.name), column.levels) for column in table.columns])
-        identity = _fingerprint(arrays if first.groups is None else [*arrays, units], facts)
-        order = order or ("fixed shuffle" if numbers is None else "fixed stratified shuffle")
-        check_size(len(folds) * sum(a.nbytes for a in arrays), "The folds", "Lower --test_folds.")
+        no_labels = np.broadcast_to(np.int32(UNLABELLED), len(groups))
+        known = no_labels if labels is None else labels
+        samples = Samples(first.row_ids, groups, known, first.captions, first.sheet)
+        identity = self._identity(groups, given)
+        order = order or ("fixed shuffle" if labels is None else "fixed stratified shuffle")
+        size = sum(math.prod(view.x.shape) * view.x.dtype.itemsize for view in self.views)
+        check_size(len(folds) * size, "The folds", "Lower --test_folds.")
 
-        def build(rows: Rows, fold: int | None) -> Dataset:
+        def build(rows: Splits, fold: int | None) -> Dataset:
             # A fold is other data than the whole set, so no stored result may serve both.
             key = _fingerprint([], [identity, len(folds), fold]) if folds else identity
-            splits, schemas, lines = self._take(rows, units, wanted, in_place=fold is None)
+            splits, schemas, lines = self._take(rows, samples, wanted, in_place=fold is None)
             description = Description(
-                source=name_of(self.source.data),
+                source=printable(self.source.name),
                 fingerprint=key,
                 order=order,
-                sizes=dict(zip(Rows._fields, map(len, splits), strict=True)),
+                sizes=dict(zip(Splits._fields, map(len, splits), strict=True)),
                 notes=[*map(printable, dict.fromkeys(notes))],
                 columns=[*map(printable, lines)],
             )
             return Dataset(splits[0], splits[1], splits[2], schemas, self.classes, description)
 
-        built = tuple(build(rows, fold) for fold, rows in enumerate(folds))
-        is_given = bool((given == VALIDATION).any())
-        return replace(build(whole, None), folds=built, validation_given=is_given)
+        built, data = [build(rows, fold) for fold, rows in enumerate(folds)], build(whole, None)
+        return replace(
+            data,
+            folds=tuple(replace(fold, whole=data.train) for fold in built),
+            validation_given=bool((given == VALIDATION).any()),
+            left_out=self.left_out,
+        )
+
+    def _identity(self, groups: np.ndarray, given: np.ndarray) -> str:
+        facts: list[object] = [self.classes, [(v.x.shape, v.x.dtype.name) for v in self.views]]
+        for table in (view.table for view in self.views if view.table):
+            if table.named or any(column.levels for column in table.columns):
+                facts.append([(name_key(column.name), column.levels) for column in table.columns])
+        arrays = [*(view.screen.hashes for view in self.views), groups, given.astype(np.int8)]
+        return _fingerprint(arrays if self.labels is None else [*arrays, self.labels], facts)
 
     def _take(
-        self, rows: Rows, units: np.ndarray, wanted: Wanted, *, in_place: bool
+        self, rows: Splits, samples: Samples, wanted: Wanted, *, in_place: bool
     ) -> tuple[list[Split], tuple[Schema, ...], list[str]]:
         order, count = np.concatenate(rows), len(rows.train)
-        schemas, arrays, lines = list[Schema](), list[np.ndarray](), []
-        for i, view in enumerate(self.views):
+        schemas, arrays, lines = list[Schema](), list[Array](), []
+        names = [*self.source.inputs]
+        names += ["y" if names != ["y"] else "target"] * (
+            len(names) < len(self.views) + self.in_halves
+        )
+        for name, view in zip(names, self.views, strict=False):
             x = _reordered(view.x, order) if in_place else view.x[order]
-            if x.ndim == 4:
-                resized = i == 0 and self.source.image_size is not None
+            if isinstance(x, np.ndarray) and x.ndim == 4:
+                resized = view is self.views[0] and self.source.image_size is not None
                 image = ImageSchema(x.shape[1:], resized=resized, framed=view.framed)
                 image = image.fitted(x[:count])
                 parts = [replace(image, half=h) for h in (0, 1)] if self.in_halves else [image]
@@ -88,15 +148,16 @@ class Examples:
                 lines += view.columns
                 continue
             coder = view.table or TableSchema.numbered(x.shape[1])
-            table = coder.fitted(x[:count], fills=i == 0)
-            schemas, arrays = [*schemas, table], [*arrays, table.encode(x, coder)]
-            if view.table or table.shape != x.shape[1:]:
-                prefix = f"View {i + 1}. " * (len(self.views) > 1)
-                lines += [prefix + line for line in table.describe() + view.columns]
-        if len(arrays) == 1:
-            no_labels = np.full(len(units), UNLABELLED, np.int32)
-            arrays.append((no_labels if self.numbers is None else self.numbers)[order])
-        arrays += [self.views[0].row_ids[order], units[order]]
+            fills = not (self.has_target and view is self.views[-1])
+            # Rows that are read later have no gaps and no categories, so a few show their schema.
+            seen = widened(x[: min(count, _SCHEMA_ROWS)] if isinstance(x, Lazy) else x[:count])
+            table = coder.fitted(seen, fills=fills)
+            schemas.append(table)
+            arrays.append(x if isinstance(x, Lazy) else table.encode(x, coder))
+            is_plain = table.shape == x.shape[1:] and not (view.table and not view.table.vector)
+            prefix = name if self.source.views else f"View {len(schemas)}"
+            own = [f"Rows of {x.shape[1]:,} values"] if is_plain else table.describe()
+            lines += [f"{prefix}. " * (len(self.views) > 1) + line for line in own + view.columns]
 
         size = count if wanted.train_size is None else wanted.train_size
         if not 0 < size <= count:
@@ -104,27 +165,26 @@ class Examples:
                 f"--train_size={size} must be from 1 to {count}, the number of training examples "
                 "once the other splits are set aside."
             )
-        if self.classes and size < count and len(np.setdiff1d(arrays[1][:size], [UNLABELLED])) < 2:
+        every = Split(samples, order, dict(zip(names, arrays, strict=True)))
+        if self.classes and size < count and len(np.setdiff1d(every.y[:size], [UNLABELLED])) < 2:
             raise UsageError(f"--train_size={size} leaves fewer than two classes. Raise it.")
         edge = count + len(rows.validation)
-        spans = slice(size), slice(count, edge), slice(edge, None)
-        return [Split(*(array[span] for array in arrays)) for span in spans], (*schemas,), lines
+        return [every[:size], every[count:edge], every[edge:]], (*schemas,), lines
 
 
 def _fingerprint(arrays: Sequence[np.ndarray], facts: object) -> str:
     digest = hashlib.sha256(json.dumps(facts).encode())
     for array in arrays:
-        digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
 
 
-def _reordered(array: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _reordered(array: Array, order: np.ndarray) -> Array:
     """`array[order]`. Long rows move in place, a few columns at a time, to spare a second copy."""
+    if isinstance(array, Lazy) or array[0].nbytes <= 256:
+        return array[order]
     if np.array_equal(order, np.arange(len(array))):
         return array
-    if array[0].nbytes <= 256:
-        return array.take(order, axis=0)
     columns = array.reshape(len(array), -1)
     for start in range(0, columns.shape[1], step := -(-columns.shape[1] // 16)):
         columns[: len(order), start : start + step] = columns[order, start : start + step]

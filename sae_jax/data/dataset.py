@@ -1,45 +1,86 @@
-"""What the readers hand to the studies."""
+"""What the readers hand to the studies: named views of the same rows, divided by row number."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from sae_jax.data.lazy import Array, widened
 from sae_jax.data.schemas import Schema
 
 UNLABELLED = -1
 Classes = tuple[str | int | bool, ...]
 
 
-@dataclass(frozen=True)
-class Split:
-    """Rows that keep their identity."""
+class Samples(NamedTuple):
+    """What is known about each row of a data set, apart from its views."""
 
-    x: np.ndarray
-    """Finite numbers in the data's own units: (n, height, width, channels) or (n, features)."""
-    y: np.ndarray
-    """int32 class numbers (`UNLABELLED` where there is none), or the second view."""
-    ids: np.ndarray
-    """Each row's id, its file, or its number in the input, from 1."""
+    ids: Array
+    """Its id, its file, its place in a shard, or its number in the input, from 1."""
     groups: np.ndarray
     """int32. Rows that share a number are not independent of each other."""
+    labels: np.ndarray
+    """int32 class numbers, with `UNLABELLED` where there is none."""
+    captions: Array | None = None
+    """The text that it stands for."""
+    sheet: Mapping[str, Array] = {}
+    """The cells of the sample sheet, by column."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """Some rows of a data set."""
+
+    samples: Samples
+    numbers: np.ndarray
+    """Where these rows stand in `samples`."""
+    views: Mapping[str, Array]
+    """Finite numbers in the data's own units: (n, height, width, channels) or (n, features)."""
+
+    @cached_property
+    def arrays(self) -> list[np.ndarray]:
+        """The views in order, all in memory."""
+        return [*map(widened, self.views.values())]
 
     @property
-    def views(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.x, self.y
+    def x(self) -> np.ndarray:
+        return self.arrays[0]
+
+    @property
+    def y(self) -> np.ndarray:
+        """The second view or, where there is one view, the class numbers."""
+        return self.arrays[1] if len(self.views) > 1 else self.samples.labels[self.numbers]
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.asarray(self.samples.ids[self.numbers])
+
+    @property
+    def groups(self) -> np.ndarray:
+        return self.samples.groups[self.numbers]
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.numbers)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Split":
-        return Split(self.x[rows], self.y[rows], self.ids[rows], self.groups[rows])
+        views = {name: view[rows] for name, view in self.views.items()}
+        return Split(self.samples, self.numbers[rows], views)
+
+    def with_views(self, *arrays: np.ndarray) -> "Split":
+        """The same rows, with other values in their first views."""
+        views = {**self.views, **dict(zip(self.views, arrays, strict=False))}
+        return dataclasses.replace(self, views=views)
 
     def joined(self, other: "Split") -> "Split":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Split(*map(np.concatenate, pairs))
+        views = {name: np.concatenate([x, other.views[name]]) for name, x in self.views.items()}
+        return Split(self.samples, np.append(self.numbers, other.numbers), views)
 
 
 class Description(TypedDict):
+    """What a run records of its data."""
+
     source: str
     fingerprint: str
     order: str
@@ -48,7 +89,7 @@ class Description(TypedDict):
     columns: list[str]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     """The splits of one data set. A split that was not asked for has no rows."""
 
@@ -60,13 +101,17 @@ class Dataset:
     description: Description
     folds: tuple["Dataset", ...] = ()
     """If there are any, they hold the validation and test rows, and `train` has every row."""
+    whole: Split | None = None
+    """In a fold: every row of the set."""
     validation_given: bool = False
     """Whether the data itself set the validation rows aside."""
+    left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """How many rows are in no split because they are `padding` or `huge`."""
 
 
 class Inputs(NamedTuple):
     """Examples in the input's own order, and their files if they came from image files."""
 
-    x: np.ndarray
-    ids: np.ndarray
+    x: Array
+    ids: Array
     files: list[str] | None

@@ -2,32 +2,37 @@
 
 import numpy as np
 
-from sae_jax.data.limits import check_size, row_blocks
+from sae_jax.data.lazy import Array, spans
+from sae_jax.data.limits import check_size
 from sae_jax.errors import UsageError
 
 
-def as_examples(array: object) -> np.ndarray:
-    """Returns `array` as (n, height, width, channels) images or an (n, columns) table.
-
-    Images of bytes stay bytes, and other images become float32 in their own units. Tables become
-    float64 unless they are float32. An array that already conforms is not copied.
-    """
-    try:
-        x = np.asarray(array)
-        x = x.astype(np.float64) if x.dtype == object else x
-    except ValueError as error:
-        raise UsageError(f"The examples must be numbers, all in one shape: {error}") from error
-    if x.dtype.kind not in "biuf":
+def example_type(x: Array) -> np.dtype[np.generic]:
+    """The type that `as_examples` gives `x`, unless it holds no examples."""
+    if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":
         raise UsageError(f"The examples must be real numbers, but their type is {x.dtype}.")
     if x.ndim not in (2, 3, 4) or 0 in x.shape[1:]:
         raise UsageError(
             f"The examples have shape {x.shape}. Reshape them to (n, columns), "
             "(n, height, width) or (n, height, width, channels)."
         )
-    if x.ndim == 2:
-        dtype = np.dtype("f4" if x.dtype.str[1:] == "f4" else "f8")
-    else:
-        dtype = np.dtype("u1" if x.dtype == np.uint8 else "f4")
+    if x.ndim > 2:
+        return np.dtype("u1" if x.dtype == np.uint8 else "f4")
+    return np.dtype("f4" if "float" in x.dtype.name and x.dtype.itemsize <= 4 else "f8")
+
+
+def as_examples(array: object) -> np.ndarray:
+    """Returns `array` as (n, height, width, channels) images or an (n, columns) table.
+
+    Images of bytes stay bytes, and other images become float32 in their own units. Tables become
+    float64, or float32 if they are no wider. An array that already conforms is not copied.
+    """
+    try:
+        x = np.asarray(array)
+        x = x.astype(np.float64) if x.dtype == object else x
+    except ValueError as error:
+        raise UsageError(f"The examples must be numbers, all in one shape: {error}") from error
+    dtype = example_type(x)
     if x.ndim == 3:
         x = x[..., None]
     elif x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
@@ -40,7 +45,7 @@ def as_examples(array: object) -> np.ndarray:
 
 def is_tabular(raw: object) -> bool:
     """Whether this is a data frame, a series, or a matrix that holds text."""
-    if isinstance(raw, np.ndarray):
+    if isinstance(raw, Array):
         return raw.dtype.kind in "OSU" and raw.ndim in (1, 2)
     return hasattr(raw, "columns") or hasattr(raw, "to_frame")
 
@@ -48,7 +53,7 @@ def is_tabular(raw: object) -> bool:
 def check_finite(x: np.ndarray, what: str) -> None:
     """In a table, NaN is a missing value and passes."""
     is_good = np.isfinite if x.ndim == 4 else lambda block: ~np.isinf(block)
-    if x.dtype.kind == "f" and not all(is_good(block).all() for block in row_blocks(x)):
+    if x.dtype.kind == "f" and not all(is_good(x[span]).all() for span in spans(x)):
         row = is_good(x).reshape(len(x), -1).all(axis=1).argmin()
         raise UsageError(
             f"{what} has {'a NaN or ' * (x.ndim == 4)}an infinity in example {row} (counting from "

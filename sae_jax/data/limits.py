@@ -12,14 +12,12 @@ from io import BufferedIOBase
 import numpy as np
 import numpy.typing as npt
 
-from sae_jax.data.spelling import printable
-from sae_jax.errors import UsageError
+from sae_jax.errors import UsageError, printable
 
 GIB = 2**30
 MAX_ARRAY_BYTES = 8 * GIB  # CIFAR-10 takes 0.17 GiB.
 MAX_CSV_BYTES = GIB
 MAX_IMAGE_PIXELS = 150_000_000
-_BLOCK_BYTES = 2**20  # Small enough to stay in the cache between a read and its conversion.
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
@@ -39,15 +37,8 @@ def check_size(size: int, what: object, fix: str = "Use fewer examples.") -> Non
         )
 
 
-def row_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Consecutive views of `array`, so that work on it needs only small temporaries."""
-    rows = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
-    for start in range(0, len(array), rows):
-        yield array[start : start + rows]
-
-
 @contextlib.contextmanager
-def reporting_damage(what: object) -> Iterator[None]:
+def reporting_damage(what: object, *library_errors: type[Exception]) -> Iterator[None]:
     """Turns the errors of reading and unpacking into a message that names `what`."""
     try:
         yield
@@ -57,7 +48,7 @@ def reporting_damage(what: object) -> Iterator[None]:
         raise UsageError(f"{what} does not fit in memory. Use fewer examples.") from error
     except (PermissionError, FileNotFoundError) as error:
         raise UsageError(f"Cannot read {error.filename or what}: {error.strerror}.") from error
-    except _DAMAGE as error:
+    except _DAMAGE + library_errors as error:
         reason = printable(str(error).partition("\n")[0].rstrip(".:"))
         fix = "Copy or download it again."
         raise UsageError(f"{what} is truncated or damaged ({reason}). {fix}") from error

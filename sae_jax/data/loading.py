@@ -1,39 +1,47 @@
-"""From a source, or from arrays, to checked and split data."""
+"""From a source to a `Dataset`: read the views, join them, and have them split."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from sae_jax.data import forms
+from sae_jax.data import lazy, readers
 from sae_jax.data.assembly import Examples
 from sae_jax.data.dataset import UNLABELLED, Dataset, Inputs
-from sae_jax.data.forms.arrays import without_index
-from sae_jax.data.forms.contents import TRAIN, Contents, Request
+from sae_jax.data.joining import check_shared_columns, join_views
 from sae_jax.data.labels import are_classes, number_classes
-from sae_jax.data.pairing import pair
+from sae_jax.data.readers.contents import Contents, Request
+from sae_jax.data.readers.parts import without_index
 from sae_jax.data.schemas import Schema, TableSchema
-from sae_jax.data.source import Data, Source, name_of
+from sae_jax.data.source import Data, Source
 from sae_jax.data.spelling import listed, name_key
-from sae_jax.data.splits import Wanted
+from sae_jax.data.splitter import Wanted
 from sae_jax.errors import UsageError
 
 
 def load_labelled(
-    source: Source, *, validation: bool, train_size: int | None = None, test_folds: int | None = 1
+    source: Source,
+    *,
+    validation: bool,
+    train_size: int | None = None,
+    test_folds: int | None = 1,
+    shrink: bool = False,
 ) -> Dataset:
     """Examples with class numbers.
 
     Missing splits are carved out first, and then `train_size` keeps the first training rows.
-    `test_folds` above 1 cross-validates, and None does so if the data is small.
+    `test_folds` above 1 cross-validates, and None does so if the data is small. With `shrink`,
+    large images get a working size.
     """
-    contents = _read_one_view(Request(source, "labelled"))
-    if contents.y is None and contents.table:
-        fix = f"Pass --label=COLUMN: {listed(contents.header)}"
-        if not contents.table.named:
+    (contents,) = _read_views(Request(source, "labelled", shrink=shrink), most=1)
+    if contents.y is None and (contents.table or source.sheet is not None):
+        fix = f"Pass --label=COLUMN: {listed([*contents.sheet] or contents.header)}"
+        if contents.table and not (contents.table.named or contents.table.vector or contents.sheet):
             fix = f"Add a header, or pass one of --label=1 to --label={len(contents.header)}"
-        raise UsageError(f"{name_of(source.data)} needs a label column. {fix}.")
+        raise UsageError(f"{source.name} needs a label column. {fix}.")
     if contents.y is None:
         raise UsageError(
-            f"There are no labels in {name_of(source.data)}. Put images in class folders, as "
-            "CLASS/NAME.png, or give the arrays x and y."
+            f"There are no labels in {source.name}. Put images in class folders, as "
+            "CLASS/NAME.png, give the arrays x and y, or give a --sheet."
         )
     numbers, classes = number_classes(*contents.labels(), contents.notes)
     if contents.class_names is not None:
@@ -45,27 +53,47 @@ def load_labelled(
     return examples.split(Wanted(validation, train_size, test_folds))
 
 
-def load_unlabelled(source: Source, *, validation: bool, test_folds: int | None = 1) -> Dataset:
-    """One view, whose `y` is all `UNLABELLED`."""
-    contents = _read_one_view(Request(source, "unlabelled"))
-    contents.keep(np.flatnonzero(~contents.blank))
-    return Examples(source, [contents]).split(Wanted(validation, None, test_folds))
+def load_unlabelled(
+    source: Source, *, validation: bool, test_folds: int | None = 1, images: bool = False
+) -> Dataset:
+    """One view, without padding and without a few huge rows. If it is large, it is read later.
+
+    With `images`, a three-dimensional array of floats is never taken for sequences.
+    """
+    views = _read_views(Request(source, "unlabelled", wants_images=images), most=1)
+    return Examples(source, views, screens=True).split(Wanted(validation, None, test_folds))
 
 
 def load_paired(
-    source: Source, *, train_size: int | None = None, test_folds: int | None = 1
+    source: Source,
+    *,
+    train_size: int | None = None,
+    test_folds: int | None = 1,
+    has_target: bool = True,
 ) -> Dataset:
-    """Two views of each example, with a validation split. An image set gives its two halves."""
-    return _read_two_views(source, halves=True).split(Wanted(True, train_size, test_folds))
+    """Two views of each example, with a validation split. An image set gives its two halves.
+
+    Gaps are filled in, except in a second view that is a target.
+    """
+    examples = _paired(source, halves=True, has_target=has_target)
+    return examples.split(Wanted(True, train_size, test_folds))
 
 
 def from_arrays(
-    x: Data, y: Data | None, *, paired: bool, validation: bool, groups: Data | None = None
+    x: Data,
+    y: Data | None,
+    *,
+    paired: bool,
+    validation: bool,
+    groups: Data | None = None,
+    has_target: bool = True,
+    screens: bool = False,
 ) -> Dataset:
     """Arrays or data frames, paired row by row and split like a file, with an empty test split.
 
     `y` is the second view, or class numbers from 0 with `UNLABELLED` allowed, or None. The
-    validation split is left empty if there are too few rows to spare any.
+    validation split is left empty if there are too few rows to spare any. With `screens`, rows
+    are read as `load_unlabelled` reads them.
     """
     numbers = None if paired or y is None else np.asarray(y)
     if numbers is not None and (
@@ -74,77 +102,110 @@ def from_arrays(
         raise UsageError(f"y must be class numbers from 0, or {UNLABELLED} for no label.")
     source = Source({"x": without_index(x), "y": without_index(y), "groups": without_index(groups)})
     if paired and y is not None:
-        examples = _read_two_views(source, halves=False)
+        examples = _paired(source, halves=False, has_target=has_target)
     else:
-        examples = Examples(source, [forms.read(source.data, Request(source, "first view"))])
+        views = _read_views(Request(source, "unlabelled" if screens else "first view"), most=1)
+        examples = Examples(source, views, screens=screens)
     if numbers is not None:
-        examples.numbers = numbers.astype(np.int32)
+        examples.labels = numbers.astype(np.int32)
         examples.classes = tuple(range(max(1, numbers.max() + 1)))
-    return examples.split(Wanted(validation, test=False))
+    return replace(examples, asks=False).split(Wanted(validation, test=False))
 
 
 def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
-    """Every example of any form that `--data` takes, in order, converted by a model's schema."""
+    """Every example of any form that `--data` takes, in order, converted by a model's schema.
+
+    Rows that are many are read and converted only as they are used.
+    """
     source = source if isinstance(source, Source) else Source(source)
-    contents = _read_one_view(Request(source, "inputs", schema))
-    if coder := contents.table:
-        schema = schema or coder.fitted(contents.x[~contents.blank], fills=True)
+    (contents,) = _read_views(Request(source, "inputs", schema), most=1)
+    coder = contents.table if contents.table and not contents.table.vector else None
+    if coder:
+        schema = schema or coder.fitted(np.asarray(contents.x)[~contents.blank], fills=True)
+    x = contents.x
     if coder and isinstance(schema, TableSchema):
         # An empty row stays if it has an id, or if it keeps later rows in their places.
         is_row = ~contents.blank
         if schema.columns[0].fill is not None and contents.ids is not None:
-            is_row |= contents.ids != ""
+            is_row |= np.asarray(contents.ids) != ""
         elif schema.columns[0].fill is not None:
             is_row = np.logical_or.accumulate(is_row[::-1])[::-1]
         contents.keep(np.flatnonzero(is_row))
-        x = schema.encode(contents.x, coder)
-    else:
-        x = contents.x if schema is None else schema.convert(contents.x)
-    ids = contents.row_ids
-    return Inputs(x, ids, ids.tolist() if contents.id_kind == "file" else None)
+        x = schema.encode(np.asarray(contents.x), coder)
+    elif schema is not None and isinstance(stored := x, lazy.Lazy):
+        # A row that cannot be converted is found now, and not after hours of work.
+        first = schema.convert(lazy.widened(stored[np.array([contents.screen.has_gap.argmax()])]))
+        shape, convert = (len(stored), *schema.shape), schema.convert
+        x = lazy.Lazy(lambda rows: convert(lazy.widened(stored[rows])), shape, first.dtype)
+    elif schema is not None:
+        x = schema.convert(x)
+    ids = contents.row_ids if isinstance(x, lazy.Lazy) else np.asarray(contents.row_ids)
+    return Inputs(x, ids, np.asarray(ids).tolist() if contents.id_kind == "file" else None)
 
 
-def _read_one_view(request: Request) -> Contents:
-    if request.source.data2 is not None:
-        raise UsageError("--data2 gives a second view, which only correlate and map use.")
-    contents = forms.read(request.source.data, request)
-    _check_names(request.source, contents)
-    return contents
+def _read_views(request: Request, *, most: int, has_target: bool = False) -> list[Contents]:
+    """Each view with the rows that all have. The first carries what is known of those."""
+    source, sheet = request.source, None
+    if len(places := [*source.inputs.values()]) > most:
+        raise UsageError(
+            f"This study takes {'two views' if most > 1 else 'one view'}, but {len(places)} are "
+            "given. A second view is what only correlate and map use."
+        )
+    if source.sheet is not None:
+        from sae_jax.data.sheet import Sheet  # Arrays need no pyarrow.
 
-
-def _read_two_views(source: Source, *, halves: bool) -> Examples:
-    first = forms.read(source.data, Request(source, "first view"))
-    if source.data2 is not None:
-        second = forms.read(source.data2, Request(source, "second view"))
-        _check_names(source, first, second)
-        if (first.given_splits != TRAIN).any() or (second.given_splits != TRAIN).any():
-            raise UsageError(
-                "--data2 pairs two files without splits. To give splits, save one .npz file with "
-                "x_train, y_train, x_test and y_test."
-            )
-    else:
-        _check_names(source, first)
-        is_target = not halves or ("y" in first.header and source.label is not None)
-        if first.x.ndim == 4 and not is_target:
-            if "y" not in first.header or are_classes(first.labels()[0]):
-                hint = " To predict y instead, pass --label=y." * ("y" in first.header)
-                first.notes.append(f"The views are the left and right halves of each image.{hint}")
-                return Examples(source, [first], in_halves=True)
-            first.notes.append("The second view is y. For the images' halves, save x without it.")
-        if first.y is None:
-            raise UsageError(
-                f"There is one view in {name_of(source.data)}. Give the other with --data2=FILE "
-                "or --label=COLUMN, or save both in an .npz file as x and y."
-            )
-        second = forms.read({"x": first.y}, Request(Source(decimal=source.decimal), "second view"))
-    pair(first, second)
-    return Examples(source, [first, second])
-
-
-def _check_names(source: Source, *views: Contents) -> None:
-    names = [name for view in views for name in view.header]
-    known = set(map(name_key, names))
+        request = request._replace(sheet_ids=(sheet := Sheet(request)).ids)
+    later = request._replace(purpose="second view")
+    views = [readers.read(data, later if k else request) for k, data in enumerate(places)]
+    join_views(views, has_target=has_target)
+    columns = [name for view in views for name in view.header]
+    if sheet:
+        sheet.describe(views[0])
     for flag, name in source.named_columns:
-        if name_key(name) not in known:
-            fix = f"It has {listed(names)}." if names else "It is not a table, so omit the flag."
-            raise UsageError(f"--{flag}: {name_of(source.data)} has no column {name!r}. {fix}")
+        names = columns if flag in ("columns", "include") else [*columns, *views[0].header]
+        if name_key(name) not in map(name_key, names):
+            is_table = len(names) > 1 or views[0].table
+            fix = f"It has {listed([*dict.fromkeys(names)])}."
+            fix = fix if is_table else "It is not a table, so omit the flag."
+            raise UsageError(f"--{flag}: {source.name} has no column {name!r}. {fix}")
+    return views
+
+
+def _paired(source: Source, *, halves: bool, has_target: bool) -> Examples:
+    if has_target and source.label is not None and len(source.inputs) > 1:
+        raise UsageError(
+            "--label and a second view both say what to predict. Give one of them: --columns "
+            "chooses among the second view's columns, and --sheet takes a label from another file."
+        )
+    first, *others = views = _read_views(
+        Request(source, "first view"), most=2, has_target=has_target
+    )
+    if others:
+        check_shared_columns(first, others[0], (*source.columns, *source.include))
+        tables = [view.table.names for view in views if view.table and view.table.named]
+        if (
+            source.transpose is None
+            and source.sheet is None
+            and len(tables) > 1
+            and tables[0] == tables[1]
+        ):
+            hint = "Both views have the same columns. If those are the samples, pass --transpose."
+            first.notes += [hint] * (len(tables[0]) > 2)
+        return Examples(source, views, has_target=has_target)
+    has_y = "y" in first.header
+    if first.x.ndim == 4 and halves and not (first.y is not None and source.label is not None):
+        if not has_y or are_classes(first.labels()[0]):
+            hint = " To predict y instead, pass --label=y." * has_y
+            first.notes.append(f"The views are the left and right halves of each image.{hint}")
+            return Examples(source, views, in_halves=True)
+        first.notes.append("The second view is y. For the images' halves, save x without it.")
+    if first.y is None:
+        raise UsageError(
+            f"There is one view in {source.name}. Give the other with --data2=FILE or "
+            "--label=COLUMN, or save both in an .npz file as x and y."
+        )
+    views.append(
+        readers.read({"x": first.y}, Request(Source(decimal=source.decimal), "second view"))
+    )
+    join_views(views, has_target=has_target)
+    return Examples(source, views, has_target=has_target)

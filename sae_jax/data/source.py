@@ -1,8 +1,10 @@
 """The flags that say where the data is and how to read it."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 import numpy.typing as npt
 
@@ -28,13 +30,17 @@ class Source:
     group: str | None = None
     header: bool | None = None
     encoding: str | None = None
-    shrink: bool = False
-    """Whether large images get a working size. A study decides that, and no flag."""
+    include: tuple[str, ...] = ()
+    views: Mapping[str, Data] | Sequence[str | os.PathLike[str]] = ()
+    sheet: Data | None = None
+    transpose: bool | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.data, str) and not self.data:
-            raise UsageError("--data is empty. Give the name of a set, such as digits, or a path.")
-        for data in (self.data, self.data2):
+        if any(isinstance(names, str) for names in (self.columns, self.ignore, self.include)):
+            raise UsageError('columns, ignore and include take lists of names, such as ["age"].')
+        for data in (*self.inputs.values(), self.sheet):
+            if isinstance(data, str) and not data:
+                raise UsageError("A path is empty. Give a file, a folder or a set such as digits.")
             if isinstance(data, str | os.PathLike):
                 locate(data)  # An address with a secret in it must reach no message.
         size = self.image_size
@@ -42,15 +48,34 @@ class Source:
             raise UsageError("--image_size takes one positive number, or HEIGHT:WIDTH.")
         if self.decimal not in (None, "point", "comma"):
             raise UsageError(f"--decimal is point or comma, not {self.decimal!r}.")
-        if isinstance(self.columns, str) or isinstance(self.ignore, str):
-            raise UsageError('columns and ignore take lists of names, such as ["age"].')
+
+    @property
+    def inputs(self) -> dict[str, Data]:
+        """Where each view is, by its name."""
+        if not self.views:
+            return {"x": self.data} | ({} if self.data2 is None else {"y": self.data2})
+        if self.data2 is not None or not (isinstance(self.data, str) and self.data == "digits"):
+            raise UsageError("--views names every view. Omit --data and --data2.")
+        if isinstance(self.views, Mapping):
+            return {str(name): data for name, data in self.views.items()}
+        found: dict[str, Data] = {}
+        for text in self.views.split(",") if isinstance(self.views, str) else self.views:
+            name, path = re.fullmatch(r"(?s)(?:([\w -]+)=)?(.*)", os.fspath(text)).groups()  # type: ignore[union-attr]
+            locate(path)
+            if (name := name or PurePath(path).name.partition(".")[0]) in found:
+                raise UsageError(f"Two views are named {name!r}. Write each as NAME=PATH.")
+            found[name] = path
+        return found
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.inputs) if self.views else name_of(self.data)
 
     @property
     def named_columns(self) -> list[tuple[str, str]]:
         """Each flag that names a column, with that name."""
         named = [("label", self.label), ("id", self.id), ("group", self.group)]
-        named += [("columns", name) for name in self.columns]
-        named += [("ignore", name) for name in self.ignore]
+        named += [(flag, n) for flag in ("columns", "ignore", "include") for n in vars(self)[flag]]
         return [(flag, str(name)) for flag, name in named if name is not None]
 
 

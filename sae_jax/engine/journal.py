@@ -2,11 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Concatenate, TypeVar
 
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import Task
+from sae_jax.engine.tasks import C, R, Stage, Task
 from sae_jax.storage.stages import MemoryStore, Store
 
 T = TypeVar("T")
@@ -55,3 +55,8 @@ class Journal:
     def drop(self) -> None:
         for name in reversed([*self._names()]):
             self._store.drop(name)
+
+
+def resumable_stage(function: Callable[Concatenate[C, Journal, ...], R]) -> Stage[C, R]:
+    """Mark a host stage that takes a `Journal` in place of the report, and heeds it often."""
+    return Stage(function, on_host=True, keep=False, has_journal=True)

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from sae_jax.engine import placement
 from sae_jax.engine.journal import PART_BYTES, Journal
-from sae_jax.errors import UsageError
+from sae_jax.errors import UsageError, flag
 from sae_jax.host import resources
 from sae_jax.ops.batches import aligned_empty
 from sae_jax.ops.compiler import compile_program, devices, on_cpu
@@ -23,7 +23,6 @@ _SHARE = 0.65
 
 
 class Part(NamedTuple):
-    start: int
     rows: np.ndarray
 
 
@@ -32,12 +31,15 @@ def resident(size: float) -> float:
     return min(size, placement.total_memory() / 2)
 
 
-def check_room(size: float, fix: str) -> None:
-    folder = tempfile.gettempdir()
-    if size > max(_SHARE * resources.total_memory(), free := shutil.disk_usage(folder).free):
+def check_room(size: float) -> None:
+    """The disk is asked only about a matrix that memory cannot hold."""
+    if size <= _SHARE * resources.total_memory():
+        return
+    if size > (free := shutil.disk_usage(folder := tempfile.gettempdir()).free):
         raise UsageError(
             f"The features fit neither in memory nor in the {free / 1e9:,.1f} GB free in {folder}: "
-            f"they need {size / 1e9:,.1f} GB. {fix}, or set TMPDIR to a larger disk."
+            f"they need {size / 1e9:,.1f} GB. Lower {flag('hidden')} or {flag('pool')}, or set "
+            "TMPDIR to a larger disk."
         )
 
 
@@ -82,16 +84,14 @@ def fill(
         filled += len(rows)
 
     for part in journal.parts(Part):
-        if part.start > filled:  # Another job on this stage cut its parts elsewhere.
-            break
-        append(part.rows[filled - part.start :])
+        append(part.rows)
         journal.report(filled / shape[0])
     saved, row_bytes = filled, shape[1] * np.dtype(dtype).itemsize
     for block in blocks_from(filled):
         append(block)
         if journal.is_due((filled - saved) * row_bytes, last=filled == shape[0]):
             for start in range(saved, filled, step := -(-2 * PART_BYTES // row_bytes)):
-                journal.add(Part(start, np.asarray(matrix[start : min(start + step, filled)])))
+                journal.add(Part(np.asarray(matrix[start : min(start + step, filled)])))
             saved = filled
         journal.report(filled / shape[0])
     if isinstance(matrix, jax.Array):

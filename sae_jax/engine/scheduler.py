@@ -49,6 +49,8 @@ class Record(NamedTuple, Generic[R]):
 class Limits(NamedTuple):
     lanes: int
     threads: int | None = None
+    asked: int | None = None
+    """The width that the command gave, if it gave one."""
 
 
 def sharing_order(plans: Sequence[Plan[object]]) -> list[int]:
@@ -96,7 +98,9 @@ class Scheduler(Generic[R]):
         self._varying = {group: varying_arguments(tasks) for group, tasks in groups.items()}
 
         needed: list[Task[object]] = [task for index in self._order for task in plans[index]]
-        self._tasks = list(walk(needed, lambda task: task.stage.keep and task.key in self._store))
+        self._tasks = list(
+            walk(needed, lambda task: task.stage.keep and task.stored_as in self._store)
+        )
         self._waiting: dict[str, dict[str, Task[object]]] = collections.defaultdict(dict)
         for task in self._tasks:
             self._waiting[task.family][task.key] = task
@@ -123,14 +127,14 @@ class Scheduler(Generic[R]):
                 del records, results
                 self._release(plan)
                 self._drop_checkpoints()
-                self._drop_journals(plan)
+                self._drop_provisional(plan)
         finally:
             self._progress.close()
 
     def _record(self, task: Task[object]) -> Record[object]:
         if not task.stage.keep:
             return self._held[task.key]
-        return self._store.read(task.key, Record[task.stage.result_type])  # type: ignore[name-defined]
+        return self._store.read(task.stored_as, Record[task.stage.result_type])  # type: ignore[name-defined]
 
     def _placed(self, task: Task[object]) -> object:
         """A result on the device. Data that many chunks read is moved there once."""
@@ -155,10 +159,12 @@ class Scheduler(Generic[R]):
     def _journal(self, task: Task[object]) -> Journal:
         return Journal(task, self._store, self._progress, self._options.checkpoint_seconds)
 
-    def _drop_journals(self, plan: Plan[object]) -> None:
+    def _drop_provisional(self, plan: Plan[object]) -> None:
         for task in walk(plan):
             if task.stage.has_journal and not self._readers[task.key]:
                 self._journal(task).drop()
+            elif task.stage.is_provisional and not self._readers[task.key]:
+                self._store.drop(task.stored_as)
 
     def _compute(self, task: Task[object]) -> None:
         while task.key in self._waiting[task.family]:
@@ -180,11 +186,11 @@ class Scheduler(Generic[R]):
     def _limits(self, task: Task[object]) -> Limits:
         """The widest chunk for this family. It is stored, since rounding depends on it."""
         name = f"width-{task.family}"
-        if name not in self._store:
-            trials = self._sizes[task.group]
-            lanes = self._options.chunk or placement.widest_lanes(task.cost, trials)
-            self._store.write(name, Limits(lanes))
-        return self._store.read(name, Limits)
+        asked, stored = self._options.chunk, name in self._store and self._store.read(name, Limits)
+        if not stored or asked not in (None, stored.asked):
+            lanes = asked or placement.widest_lanes(task.cost, self._sizes[task.group])
+            self._store.write(name, stored := Limits(lanes, asked=asked))
+        return stored
 
     def _next_chunks(self, task: Task[object]) -> list[Chunk]:
         limits = self._limits(task)
@@ -212,7 +218,9 @@ class Scheduler(Generic[R]):
                 f"about {task.cost.memory / 1e9:.1f} GB. Lower {flag('train_size')} or the "
                 "model's size."
             ) from None
-        self._store.write(f"width-{task.family}", Limits(max(lanes // 2, 1), threads=1))
+        self._store.write(
+            f"width-{task.family}", Limits(max(lanes // 2, 1), 1, self._options.chunk)
+        )
 
     def _run_on_host(self, task: Task[object]) -> None:
         journal = self._journal(task)
@@ -241,21 +249,28 @@ class Scheduler(Generic[R]):
         with ThreadPoolExecutor(len(chunks)) as pool:
             futures = [pool.submit(run, chunk) for chunk in chunks]
             try:
-                outcomes = [future.result() for future in futures]
+                faults = [future.exception() for future in futures]
             except KeyboardInterrupt:
                 self._progress.stop.set()
                 raise
         tasks = sum(len(chunk.tasks) for chunk in chunks)
-        for chunk, (results, seconds) in zip(chunks, outcomes, strict=True):
-            for task, result in zip(chunk.tasks, results, strict=True):
-                self._finish(task, result, seconds / tasks)
-            self._checkpoints.append(chunk.checkpoint)
+        # A chunk that ended before its neighbour was stopped keeps its results.
+        for chunk, future, fault in zip(chunks, futures, faults, strict=True):
+            if fault is None:
+                results, seconds = future.result()
+                for task, result in zip(chunk.tasks, results, strict=True):
+                    self._finish(task, result, seconds / tasks)
+                self._checkpoints.append(chunk.checkpoint)
+                if chunk.tasks[0].stage.keep:
+                    self._store.drop(self._checkpoints.pop())
+        for fault in filter(None, faults):
+            raise fault
 
     def _finish(self, task: Task[object], result: object, seconds: float) -> None:
         earlier = _merged_seconds(self._record(parent) for parent in task.inputs)
         record = Record(result, earlier | {task.key: seconds})
         if task.stage.keep:
-            self._store.write(task.key, record)
+            self._store.write(task.stored_as, record)
         else:
             self._held[task.key] = record
         del self._waiting[task.family][task.key]

@@ -14,9 +14,6 @@ from sae_jax.ops.batches import Report
 from sae_jax.optimize.process import Process
 from sae_jax.settings import Config
 
-if typing.TYPE_CHECKING:
-    from sae_jax.engine.journal import Journal
-
 C = TypeVar("C", bound=Config)
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -57,6 +54,7 @@ class Stage(Generic[C, R]):
     on_host: bool
     keep: bool
     has_journal: bool = False
+    is_provisional: bool = False
 
     @property
     def name(self) -> str:
@@ -82,14 +80,14 @@ def host_stage(function: Callable[Concatenate[C, Report, ...], R]) -> Stage[C, R
     return Stage(function, on_host=True, keep=False)
 
 
-def resumable_stage(function: Callable[Concatenate[C, "Journal", ...], R]) -> Stage[C, R]:
-    """Mark a host stage that takes a `Journal` in place of the report, and heeds it often."""
-    return Stage(function, on_host=True, keep=False, has_journal=True)
-
-
 def kept(stage: Stage[C, R]) -> Stage[C, R]:
     """Store a stage's results in the run's folder, for later commands to build on."""
     return dataclasses.replace(stage, keep=True)
+
+
+def checkpointed(stage: Stage[C, R]) -> Stage[C, R]:
+    """Store its results only until their trials are stored, so that a stop loses no fold."""
+    return dataclasses.replace(stage, keep=True, is_provisional=True)
 
 
 def digest(*parts: object) -> str:
@@ -107,6 +105,10 @@ class Task(Generic[R_co]):
     def key(self) -> str:
         """Equal for tasks that compute the same thing."""
         return f"{self.stage.name}-{digest(self.config, [task.key for task in self.inputs])}"
+
+    @property
+    def stored_as(self) -> str:
+        return f"checkpoint-{self.key}" if self.stage.is_provisional else self.key
 
     @functools.cached_property
     def _static(self) -> str:

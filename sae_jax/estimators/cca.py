@@ -44,10 +44,12 @@ class CCA(NetworkParameters, Transformer[Settings]):
         """Rows that share a value of `groups` are held out together."""
         x, s = first_examples(self, X, allow_nd=True, ensure_min_samples=2), self._settings()
         holds_out = self._switch("choose_epoch") and (s.method, s.solver) == ("dcca", "minibatch")
-        data = from_arrays(x, second_view(y), paired=True, validation=holds_out, groups=groups)
+        data = from_arrays(
+            x, second_view(y), paired=True, validation=holds_out, groups=groups, has_target=False
+        )
         model, result = runner.fit(STUDY, s, data)
         self._accept(model.settings, result.status)
-        self.model_, self.history_ = model, recorded(result.history)
+        self.model_, self.history_ = model, recorded(result.choices.history)
         self._n_features_out = self.settings_.components
         return self
 

@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.extmath import softmax
 
-from sae_jax.data import UNLABELLED, Dataset, Split, as_examples, from_arrays
+from sae_jax.data import UNLABELLED, Dataset, Samples, Split, as_examples, from_arrays
 from sae_jax.errors import UsageError
 from sae_jax.estimators.base import Estimator, parameters
 from sae_jax.estimators.inputs import first_examples, is_frame, new_examples, number_labels
@@ -30,11 +30,14 @@ def _with_unlabelled(data: Dataset, x: npt.ArrayLike, more: npt.ArrayLike) -> Da
                 "X and unlabelled differ in shape or type. Give both in the same form."
             )
     rows, train = data.schemas[0].convert(more), data.train
-    numbers = np.arange(len(rows)) + len(train) + len(data.validation)
-    extra = Split(
-        rows, np.full(len(rows), UNLABELLED, np.int32), numbers + 1, numbers.astype(np.int32)
+    numbers = np.arange(len(rows)) + len(train.samples.groups)
+    samples = Samples(
+        np.arange(1, len(train.samples.groups) + len(rows) + 1),
+        np.append(train.samples.groups, numbers.astype(np.int32)),
+        np.pad(train.samples.labels, (0, len(rows)), constant_values=UNLABELLED),
     )
-    return dataclasses.replace(data, train=train.joined(extra))
+    train = Split(samples, train.numbers, train.views).joined(Split(samples, numbers, {"x": rows}))
+    return dataclasses.replace(data, train=train)
 
 
 @parameters
@@ -72,7 +75,7 @@ class PretrainedClassifier(PretrainingParameters, ClassifierMixin, Estimator[Set
         model, result = runner.fit(STUDY, self._settings(), data)
         self._accept(model.settings, result.status)
         self.classes_, self.model_ = classes, model
-        self.history_ = recorded(result.fit.history if result.fit else {})
+        self.history_ = recorded(result.choices.history)
         return self
 
     def predict_proba(self, X: npt.ArrayLike) -> np.ndarray:

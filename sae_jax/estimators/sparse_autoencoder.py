@@ -22,7 +22,6 @@ from sae_jax.settings import known
 from sae_jax.studies import runner
 from sae_jax.studies.learn.coder import Coder
 from sae_jax.studies.learn.plan import learning_of
-from sae_jax.studies.learn.rows import training_size
 from sae_jax.studies.learn.settings import LearnSettings as Settings
 from sae_jax.studies.learn.study import STUDY
 from sae_jax.studies.learner_settings import with_solver
@@ -51,7 +50,7 @@ class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
     def _data(self, X: npt.ArrayLike | os.PathLike[str]) -> Dataset:
         if not isinstance(X, str | os.PathLike):
             x = first_examples(self, X, dtype=FLOATS, ensure_min_samples=2)
-            return from_arrays(x, None, paired=False, validation=False)
+            return from_arrays(x, None, paired=False, validation=False, screens=True)
         data = STUDY.load(Source(os.fspath(X)), None)
         if isinstance(data.schemas[0], ImageSchema):
             raise UsageError(f'{X} holds images. Use PatchFeatures, or sae_jax.run("learn", ...).')
@@ -64,7 +63,7 @@ class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
         if s.learner not in decoding:
             raise UsageError(f"learner={s.learner} has no decoder. Use {', '.join(decoding)}.")
         data = self._data(X)
-        s = with_solver(s, LEARNERS[s.learner], rows=training_size(data))
+        s = with_solver(s, LEARNERS[s.learner], rows=len(data.train))
         model, result = runner.fit(STUDY, s, data)
         self._accept(model.settings, result.status)
         self.model_, self.dictionary_, self.history_ = (
@@ -73,7 +72,7 @@ class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
             recorded(result.history),
         )
         self.params_, self.scaling_ = result.weights
-        rows = self.scaling_.rows((data.train or data.validation).x[: learning.MEASURED_ROWS])
+        rows = self.scaling_.rows(data.train[: learning.MEASURED_ROWS].x)
         measures = _measure(learning_of(self.settings_), self.params_, jnp.asarray(rows))
         self.measures_ = {name: value.item() for name, value in measures._asdict().items()}
         self._n_features_out = known(self.settings_.hidden)

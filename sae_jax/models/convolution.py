@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.networks import Layer
-from sae_jax.models.patch_codes import PatchCode, Whitening
+from sae_jax.models.patch_codes import PatchCode, Whitening, signs_of
 from sae_jax.ops import patches as patch_ops
 from sae_jax.ops.compiler import on_cpu
 from sae_jax.ops.pooling import Pooling, signed_power, smooth_onto
@@ -48,17 +48,13 @@ class Convolution(Config):
 
     @property
     def channels(self) -> int:
-        return self.code.signs * self.hidden
+        return signs_of(self.code.encoder) * self.hidden
 
     def grid(self, shape: Shape) -> tuple[int, int]:
         """The patch positions in an input of this (height, width, ...)."""
         size = 1 if self.on_maps else self.patch_size
         rows, columns = (patch_ops.positions(n, size, self.stride) for n in shape[:2])
         return rows, columns
-
-    def padded(self, inputs: jax.Array) -> jax.Array:
-        edges = ((self.patch_size - 1) // 2, self.patch_size // 2) if self.on_maps else (0, 0)
-        return jnp.pad(inputs, [(0, 0), edges, edges, (0, 0)])
 
     def tiling(self, shape: Shape) -> tuple[int, int]:
         """How many inputs of this shape, and how many filters, to compute at once."""
@@ -68,6 +64,11 @@ class Convolution(Config):
         groups = -(-self.hidden // max(64, most // (fewest * places))) if self.code.unitwise else 1
         width = self.hidden if groups == 1 else 16 * -(-self.hidden // (16 * groups))
         return min(1024, max(fewest, most // (places * max(width, inputs)))), width
+
+
+def map_padding(patch_size: int) -> list[tuple[int, int]]:
+    """The zeros around a batch of maps that give one patch for each of their cells."""
+    return [(0, 0), *[((patch_size - 1) // 2, patch_size // 2)] * 2, (0, 0)]
 
 
 class Responses(NamedTuple):
@@ -124,7 +125,8 @@ def respond(
         return whole.reshape(*whole.shape[:-2], c.channels)
 
     def respond_to_tile(inputs: jax.Array) -> Responses:
-        patches = patch_ops.all_patches(c.padded(inputs), c.patch_size, c.stride)
+        inputs = jnp.pad(inputs, map_padding(c.patch_size)) if c.on_maps else inputs
+        patches = patch_ops.all_patches(inputs, c.patch_size, c.stride)
         patches = patch_ops.normalise(patches, c.normalise, filters.deviation)
         rows = filters.whitening(patches, product) if c.on_maps else patches
         rounded = rows.astype(dtype)

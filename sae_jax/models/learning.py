@@ -28,6 +28,7 @@ from sae_jax.settings import Chosen, Config, Scalar, known, traced
 
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
+_USUAL_BETAS = (0.9, 0.999)
 _SHORT_MEMORY = (0.6, 0.9)
 """Adam's betas. A unit's rows change as it turns, so its old gradients soon mislead."""
 
@@ -79,25 +80,6 @@ def solvers_of(kind: type[Learner]) -> list[Solver]:
     return [solver for solver in kind.solvers if solver != "lbfgs" or has_cost]
 
 
-def _problem(
-    learner: Learner, first: jax.Array, batch: Callable[[jax.Array], jax.Array]
-) -> minibatch.Problem[Params, State, Params]:
-    """It starts from the rows `first`, and `batch` turns row numbers into rows."""
-
-    def init(key: jax.Array) -> tuple[Params, State]:
-        params = learner.init(key, first)
-        return params, learner.start(params)
-
-    def step(
-        params: Params, state: State, key: jax.Array, rows: Sequence[jax.Array]
-    ) -> tuple[Terms, State]:
-        return learner.step(learner.constrain(params), state, key, batch(rows[0]))
-
-    return minibatch.Problem(
-        init, step, lambda params, state: learner.finish(learner.constrain(params), state)
-    )
-
-
 def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minibatch.Schedule:
     """Rounds short enough to stop promptly, and to hold their rows."""
     flops = 4 * batch_size * inputs * hidden * on_cpu()
@@ -106,34 +88,40 @@ def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minib
     return minibatch.Schedule((stream,), steps, max(flops, share * ROUND_FLOPS))
 
 
-def learn_from_feed(
-    config: Learning, first: jax.Array, batch: Callable[[jax.Array], jax.Array]
+def learn(
+    config: Learning, x: jax.Array, fed: Callable[[jax.Array], jax.Array] | None = None
 ) -> Process[Fit[Params]]:
-    """Adam on the rows of each round of `fed_schedule`, which `batch` gives by number."""
-    learner, adam, steps = config.learner.build(), known(config.adam), known(config.iterations)
-    return minibatch.minimise(
-        _problem(learner, first, batch),
-        minibatch.optimizer("adam", adam.learning_rate, "decay", steps, _SHORT_MEMORY),
-        fed_schedule(steps, adam.batch_size, first.shape[1], learner.hidden),
-        keys(config.seed),
-    )
+    """By any solver on the rows `x`, or by Adam on rows that are fed a round at a time.
 
-
-def learn(config: Learning, x: jax.Array) -> Process[Fit[Params]]:
-    """By any solver, on rows that are all in memory."""
+    `fed` gives the rows of a round of `fed_schedule` by number, and `x` then only starts training.
+    """
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
-    problem = _problem(learner, x, lambda rows: x.at[rows].get(mode="promise_in_bounds"))
-    init, _, export = problem
+
+    def init(key: jax.Array) -> tuple[Params, State]:
+        params = learner.init(key, x)
+        return params, learner.start(params)
+
+    def step(
+        params: Params, state: State, key: jax.Array, rows: Sequence[jax.Array]
+    ) -> tuple[Terms, State]:
+        batch = fed(rows[0]) if fed else x.at[rows[0]].get(mode="promise_in_bounds")
+        return learner.step(learner.constrain(params), state, key, batch)
+
+    def export(params: Params, state: State) -> Params:
+        return learner.finish(learner.constrain(params), state)
+
     if not (learner.solvers and config.iterations):
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
     steps, flops = known(config.iterations), 10 * x.shape[1] * learner.hidden
-    if config.adam is not None:
-        stream = minibatch.Stream(len(x), config.adam.batch_size)
+    if (adam := config.adam) is not None:
+        stream, betas = minibatch.Stream(len(x), adam.batch_size), _USUAL_BETAS
+        schedule = minibatch.Schedule((stream,), steps, flops * stream.batch)
+        if fed:
+            schedule = fed_schedule(steps, adam.batch_size, x.shape[1], learner.hidden)
+            betas = _SHORT_MEMORY
+        optimizer = minibatch.optimizer("adam", adam.learning_rate, "decay", steps, betas)
         return minibatch.minimise(
-            problem,
-            minibatch.optimizer("adam", config.adam.learning_rate, "decay", steps),
-            minibatch.Schedule((stream,), steps, flops * stream.batch),
-            (init_key, key),
+            minibatch.Problem(init, step, export), optimizer, schedule, (init_key, key)
         )
     if "lloyd" in learner.solvers:
         return _lloyd(learner, init_key, x, steps)

@@ -32,6 +32,11 @@ def triangle(distances: jax.Array) -> jax.Array:
     return jax.nn.relu(distances.mean(axis=-1, keepdims=True) - distances)
 
 
+def signs_of(encoder: str) -> int:
+    """How many activations each filter gives."""
+    return 2 if encoder == "soft_threshold" else 1
+
+
 class Whitening(NamedTuple):
     mean: jax.Array
     matrix: jax.Array
@@ -57,10 +62,6 @@ class PatchCode(Config):
     encoder: str
     learner: Chosen[Learner] | None
     threshold: float | None
-
-    @property
-    def signs(self) -> int:
-        return 2 if self.encoder == "soft_threshold" else 1
 
     @property
     def unitwise(self) -> bool:

@@ -35,6 +35,11 @@ class Scaling(NamedTuple):
     def bends(self) -> bool:
         return bool(np.isfinite(self.knee).any())
 
+    def unbounded(self) -> "Scaling":
+        """The same, but nothing is held in, except in a column that never varied."""
+        edge = np.where(self.high > self.low, np.inf, 0)
+        return self._replace(low=-edge, high=edge)
+
     def rows(self, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Scaled examples as a matrix of JAX's floating type. `out` may be `x` itself."""
         flat = x.reshape(len(x), int(np.prod(x.shape[1:])))

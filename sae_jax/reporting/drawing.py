@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from sae_jax.errors import printable
 from sae_jax.reporting import exhibits
 
 _STYLE = {
@@ -26,6 +27,7 @@ _LONGEST_NAME, _MOST_OWN_TICKS = 24, 6
 
 
 def _short(text: str) -> str:
+    text = printable(text)
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "\u2026"
 
 

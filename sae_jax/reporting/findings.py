@@ -1,11 +1,11 @@
 """Plain sentences on what a run showed."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sae_jax.errors import flag
 from sae_jax.reporting.results import Results, Setting
-from sae_jax.reporting.verdicts import Verdict, gain_text, interval_text, verdicts
+from sae_jax.reporting.verdicts import Verdict, gain_text, interval_text
 from sae_jax.settings import show
 
 _ADVICE = {
@@ -70,8 +70,8 @@ def _cautions(results: Results) -> Iterator[str]:
         )
 
 
-def findings(results: Results) -> list[str]:
-    found = [*(_headline(results, verdict) for verdict in verdicts(results)), *_cautions(results)]
+def findings(results: Results, verdicts: Sequence[Verdict]) -> list[str]:
+    found = [*(_headline(results, verdict) for verdict in verdicts), *_cautions(results)]
     if (best := results.best) is None:
         return found
     found += best.first["findings"]

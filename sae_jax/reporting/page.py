@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jinja2
 
+from sae_jax.errors import printable
 from sae_jax.reporting.drawing import draw
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.findings import findings
@@ -21,8 +22,7 @@ _MOST_COMPARED, _MOST_LISTED, _MOST_TABLE_ROWS = 12, 200, 20
 Compare = Callable[[Results], Mapping[str, Exhibit]]
 
 
-def _exhibits(results: Results, compare: Compare) -> Iterator[tuple[str, Exhibit]]:
-    yield from compare(results).items()
+def _exhibits(results: Results) -> Iterator[tuple[str, Exhibit]]:
     yield from scan_exhibits(results)
     if results.best is None:
         return
@@ -38,26 +38,30 @@ def write_report(results: Results, compare: Compare) -> None:
     """Draw the figures and the page. `compare` gives a study's own figures of the whole run."""
     folder, figures, tables = results.folder, [], []
     with folder.volume.exclusive():
-        for name, exhibit in _exhibits(results, compare):
+        compared, found = compare(results), verdicts(results)
+        for name, exhibit in (*compared.items(), *_exhibits(results)):
             if exhibit["kind"] == "table":
                 tables.append((name, exhibit))
-                write_table(folder, name, exhibit)
+                if name in compared:  # A trial's own were written with the results.
+                    write_table(folder, name, exhibit)
                 continue
             png = draw(exhibit)
             folder.write_derived(f"figures/{name}.png", png)
             figures.append({"title": exhibit["title"], "png": base64.b64encode(png).decode()})
         template = jinja2.Template(
-            Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True
+            Path(__file__).with_name("page.html").read_text(encoding="utf-8"),
+            autoescape=True,
+            finalize=lambda value: printable(value) if isinstance(value, str) else value,
         )
         settings = results.best.first["settings"] if results.best else results.config["settings"]
         page = template.render(
             results=results,
             config=results.config,
-            verdicts=verdicts(results),
+            verdicts=found,
             interval=functools.partial(interval_text, results),
             gain=functools.partial(gain_text, results),
             lines=summary_lines(results, _MOST_LISTED),
-            findings=findings(results),
+            findings=findings(results, found),
             figures=figures,
             tables=tables,
             most_rows=_MOST_TABLE_ROWS,

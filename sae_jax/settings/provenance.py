@@ -2,24 +2,28 @@
 
 import dataclasses
 import dis
+import enum
 import functools
 import hashlib
 import inspect
+import numbers
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_PRESENTATION = ("cli", "estimators", "reporting")
+_PRESENTATION = ("cli", "estimators")
 """Parts that no stored array depends on."""
 _LIBRARIES = (_PACKAGE, *(Path(sysconfig.get_path(n)).resolve() for n in ("stdlib", "purelib")))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype)
+_SPELT = (range, slice, enum.Enum, PurePath, numbers.Number)
+"""Values of libraries that only their text shows."""
 
 
 def _short(parts: Iterator[bytes]) -> str:
@@ -44,13 +48,17 @@ def code_of(*things: object) -> str:
     the same script changes nothing.
     """
     homes = {getattr(thing, "__module__", None) for thing in things}
-    return _short(_parts(things, _Walk({}, homes)))
+    # The values come before their arrangement, so a stored digest of values alone is a prefix.
+    values = _short(_parts(things, walk := _Walk({}, homes, [])))
+    return values + _short(iter([repr(walk.shapes).encode()]))[:6]
 
 
 class _Walk(NamedTuple):
-    seen: dict[int, object]
+    seen: dict[int, tuple[int, object]]
     homes: set[str | None]
     """Modules that count as the user's, wherever they are installed."""
+    shapes: list[object]
+    """What tells apart things with the same values, such as ((1, 2), (3,)) and ((1,), (2, 3))."""
 
     def is_own(self, module: str | None) -> bool:
         return module in self.homes or not _is_library(module)
@@ -116,8 +124,10 @@ def _parts(thing: object, walk: _Walk) -> Iterator[bytes]:
         array = np.asarray(jax.random.key_data(thing) if is_key else thing)  # type: ignore[arg-type]
         yield repr((array.shape, array.dtype)).encode()
         yield repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    elif id(thing) not in walk.seen:
-        walk.seen[id(thing)] = thing
+    elif id(thing) in walk.seen:
+        walk.shapes.append(("again", walk.seen[id(thing)][0]))
+    else:
+        walk.seen[id(thing)] = len(walk.seen), thing
         if isinstance(thing, list | tuple):
             inner = list(thing)
         elif isinstance(thing, set | frozenset):
@@ -145,5 +155,7 @@ def _parts(thing: object, walk: _Walk) -> Iterator[bytes]:
         else:
             is_own = walk.is_own(type(thing).__module__) or dataclasses.is_dataclass(thing)
             inner = [type(thing), getattr(thing, "__dict__", None) if is_own else None]
+            walk.shapes.append(repr(thing) if isinstance(thing, _SPELT) else None)
+    walk.shapes.append(len(inner))
     for item in inner:
         yield from _parts(item, walk)

@@ -91,7 +91,8 @@ class Spec:
         if self.optional and text.strip().lower() == AUTO:
             return None
         try:
-            return self.check([self._parse_one(part.strip().lower()) for part in text.split(":")])
+            parts = text.split(":") if self.per_layer else [text]
+            return self.check([self._parse_one(part.strip()) for part in parts])
         except (ValueError, KeyError):
             raise self._refusal(text) from None
 
@@ -110,7 +111,9 @@ class Spec:
 
     def _parse_one(self, text: str) -> Value:
         if self.kind is bool:
-            return _BOOLEANS[text]
+            return _BOOLEANS[text.lower()]
+        if self.choices and text not in self.choices:
+            return {choice.lower(): choice for choice in self.choices}[text.lower()]
         if self.kind is int and float(text).is_integer():
             return int(float(text))
         return self.kind(text)

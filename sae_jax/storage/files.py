@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from sae_jax.buckets.addresses import locate
-from sae_jax.errors import UsageError
+from sae_jax.errors import UsageError, printable
 from sae_jax.settings import show
 from sae_jax.storage.trees import Tree
 
@@ -107,13 +107,14 @@ def read_json(path: Path) -> Tree:
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
-        return value if _PLAIN_NUMBER.fullmatch(value) else f"'{value}"
+    if isinstance(value, str):
+        is_formula = value.startswith(_FORMULA_STARTS) and not _PLAIN_NUMBER.fullmatch(value)
+        return "'" * is_formula + printable(value)
     return show(value) if isinstance(value, list | tuple) else value
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """What a spreadsheet would run as a formula gets an apostrophe; control codes are spelt."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_cell, row) for row in rows)
     return text.getvalue()

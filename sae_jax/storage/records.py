@@ -2,6 +2,7 @@
 
 from typing import Literal, TypedDict
 
+from sae_jax.data import Description
 from sae_jax.settings import Value
 
 FORMAT_VERSION = 2
@@ -12,15 +13,6 @@ Code = dict[str, str]
 """A digest of this package's source, and of each plug-in in use."""
 TrialId = int | str
 """A trial's number, or a baseline's path below `models/`."""
-
-
-class DataRecord(TypedDict):
-    source: str
-    fingerprint: str
-    order: str
-    sizes: dict[str, int]
-    notes: list[str]
-    columns: list[str]
 
 
 class Listed(TypedDict):
@@ -51,7 +43,7 @@ class RunConfig(Command):
     """The settings that decide which problem a trial solves."""
     test_folds: int
     settings: Values
-    data: DataRecord
+    data: Description
     classes: list[str | int | bool]
     code: Code
     versions: dict[str, str]

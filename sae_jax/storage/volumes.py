@@ -132,7 +132,7 @@ class BucketVolume:
 
     def is_whole(self, name: str, *, thorough: bool = False) -> bool:
         """A bucket shows no upload before it is complete, so nothing need be downloaded."""
-        return name in self._copy.listed
+        return name in self._copy.listed and self._copy.listed[name].size > 0
 
     def publish(self, names: Iterable[str], *, if_unchanged: bool = False) -> None:
         self._copy.send(names := list(names), if_unchanged=if_unchanged)

@@ -146,7 +146,7 @@ def train(
         varied = {
             name: np.asarray(value).tolist() for name, value in point.items() if name not in static
         }
-        return _Point(identity=code_of(fixed) if out else repr(fixed), fixed=fixed, varied=varied)
+        return _Point(identity=code_of(fixed) + repr(fixed) * (not out), fixed=fixed, varied=varied)
 
     def trial_of(point: Point, fit: Fit[list[jax.Array]]) -> Trial[P]:
         def start(c: _Point) -> P:

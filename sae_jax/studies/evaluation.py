@@ -9,7 +9,7 @@ import numpy as np
 from sae_jax.engine.scheduler import Finished
 from sae_jax.ops.inference import Units, jackknife
 from sae_jax.optimize.process import Status
-from sae_jax.reporting.metrics import Estimate, Metric
+from sae_jax.reporting.metrics import Metric
 from sae_jax.settings import Settings
 from sae_jax.settings.provenance import package_code
 from sae_jax.storage.records import Cell, Code, Result, TrialId
@@ -28,12 +28,13 @@ def _cell(value: object) -> Cell:
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-def _pooled(metric: Metric, parts: list[Tested[Trained]]) -> tuple[Units, Estimate]:
+def _pooled(metric: Metric, parts: list[Tested[Trained]]) -> tuple[Units, HeldOut[Trained]]:
     tallies = [metric.tally(scored.outputs, scored.truth) for scored, _, _ in parts]
     groups = np.concatenate([part.data.test.groups for part in parts])
     folds = np.arange(len(parts)).repeat(list(map(len, tallies)))
     units = jackknife(metric.value, joined := np.concatenate(tallies), groups, folds)
-    return units, metric.estimate(units)._replace(value=float(metric.value(joined.sum(axis=0))))
+    estimate = metric.estimate(units)._replace(value=float(metric.value(joined.sum(axis=0))))
+    return units, HeldOut(parts, estimate, joined)
 
 
 def store_trial(
@@ -45,15 +46,17 @@ def store_trial(
     val, test = f"val_{metric.name}", f"test_{metric.name}"
     scores: dict[str, object] = dict.fromkeys([val, test, f"{test}_low", f"{test}_high"])
     outcome, trees, fold_scores = Outcome({}, {}, {}, {}), dict[str, object](), []
-    parts = []
+    parts, model = [], Model.trained(study, trial.settings, final, job.data)
     for result, fold in zip(others or [final], job.data.folds or [job.data], strict=True):
-        predictor = Model.trained(study, trial.settings, result, fold).predictor
+        predictor = (
+            Model.trained(study, trial.settings, result, fold) if others else model
+        ).predictor
         parts.append(Tested(study.score(predictor, result, fold), fold, result))
     if not all(np.isfinite(part.scored.outputs).all() for part in parts):
         status = Status.DIVERGED
     else:
-        units, estimate = _pooled(metric, parts)
-        held_out, fold_scores = HeldOut(parts, estimate), [p.scored.validation for p in parts]
+        units, held_out = _pooled(metric, parts)
+        fold_scores = [p.scored.validation for p in parts]
         outcome = study.describe(trial.settings, final, job.data, held_out)
         trees = {"units": units, "predictions": {**outcome.predictions, "ids": held_out.ids}}
         known = [score for score in fold_scores if score is not None]
@@ -75,6 +78,5 @@ def store_trial(
         settings=trial.settings.values,
         code=code_of_trial(trial.settings),
     )
-    model = Model.trained(study, trial.settings, final, job.data)
     trees |= {"history": outcome.history, "exhibits": outcome.exhibits}
     folder.save_trial(model.card, model.weights, stored, trees)

@@ -1,14 +1,14 @@
 """The rows that training may see, and how small data makes the most of them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema, Split
+from sae_jax.data.splitter import inner_turns
 from sae_jax.engine.tasks import Task, given, host_stage
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.linear import narrowed
@@ -17,7 +17,6 @@ from sae_jax.ops.scaling import Scaling, between, fit_scaling
 from sae_jax.optimize.minibatch import Stream
 from sae_jax.settings import Config, Settings
 
-M = TypeVar("M")
 _FEW_VALIDATION_ROWS = 200
 _FEWEST_TO_CHOOSE = 30
 """Validation rows. With fewer, the last epoch is a better bet than any that they would choose."""
@@ -57,16 +56,6 @@ class Rows(NamedTuple):
         return jnp.sum(each, where=jnp.arange(len(each)) < self.real) / jnp.maximum(self.real, 1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Fold(Dataset):
-    whole: Split | None = None
-    """Every row of the set."""
-
-
-def folds_of(data: Dataset) -> list[Fold]:
-    return [Fold(**vars(fold), whole=data.train) for fold in data.folds]
-
-
 class Part(NamedTuple):
     """Training and validation rows. No test row is ever in one."""
 
@@ -104,7 +93,7 @@ def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, P
     if limited or s.train_size is not None or not is_small(data):
         return first, None
     both = data.train if data.folds else data.train.joined(data.validation)
-    whole = data.whole if isinstance(data, Fold) and data.whole else both
+    whole = data.whole or both
     labels = int(np.sum(whole.y != UNLABELLED)) if data.classes else len(whole)
     room = Room(len(whole), labels) if len(whole) <= _PADDED_ROWS else None
     return first._replace(name=f"{first.name}, to choose by", is_refitted=True, room=room), Part(
@@ -122,7 +111,7 @@ def validation_rows(part: Part, values: np.ndarray) -> Rows:
 def is_small(data: Dataset) -> bool:
     """Whether the validation rows are too few to spare, and were not set aside by the user."""
     is_spare = 0 < len(data.validation) < _FEW_VALIDATION_ROWS and not data.validation_given
-    return is_spare or bool(data.folds) or isinstance(data, Fold)
+    return is_spare or bool(data.folds) or data.whole is not None
 
 
 def smallest(data: Dataset) -> Dataset:
@@ -135,51 +124,6 @@ def check_limit(name: str, limit: int | None, available: int, what: str) -> None
         raise UsageError(f"{flag(name)}={limit} is more than the {available:,} {what}.")
 
 
-def inner_folds(groups: np.ndarray) -> np.ndarray:
-    """Each row's fold, for cross-validation inside the training rows. Groups stay whole."""
-    _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
-    return first.argsort().argsort()[unit] % _INNER_FOLDS
-
-
-def choose_penalty(
-    penalties: Sequence[float],
-    paths: Sequence[Callable[[float], M]],
-    loss: Callable[[list[M]], float],
-    report: Report,
-    patience: int,
-) -> tuple[float, float]:
-    """The penalty with the least held-out loss, and that loss. `paths` has one model a fold.
-
-    It goes from the strongest down, and stops once `patience` in a row have done no better.
-    """
-    losses: list[float] = []
-    for penalty in penalties:
-        report(len(losses) / len(penalties))
-        losses.append(float(np.nan_to_num(loss([path(penalty) for path in paths]), nan=np.inf)))
-        if len(losses) - 1 - np.argmin(losses) >= patience:
-            break
-    return penalties[int(np.argmin(losses))], min(losses)
-
-
-def choose_share(
-    own: np.ndarray, linear: np.ndarray, loss: Callable[[np.ndarray], np.ndarray]
-) -> float:
-    """The share of `linear` in a mix of two models' outputs on the validation rows.
-
-    It is the mean of all shares, weighted by their likelihood, so that a few rows move it only
-    a little from a half.
-    """
-    if len(own) < 2 or not np.isfinite(own).all():
-        return 0.5
-    shares = np.linspace(0, 1, 21)
-    losses = np.array([loss(own + share * (linear - own)) for share in shares], float)
-    best = losses[losses.mean(axis=1).argmin()]
-    errors = (losses - best).std(axis=1) / len(best) ** 0.5
-    excess = (losses - best).mean(axis=1) / np.maximum(errors, 1e-300)
-    weights = np.exp(-0.5 * np.minimum(excess, 30) ** 2)
-    return round(float(shares @ weights / weights.sum()), 2)
-
-
 def held_out_splits(
     train: Split, validation: Split, *, narrow_both: bool = False
 ) -> list[tuple[Split, Split]]:
@@ -189,9 +133,8 @@ def held_out_splits(
     """
     if len(validation) > 1:
         return [(train, validation)]
-    folds = inner_folds(train.groups if len(np.unique(train.groups)) > 1 else np.arange(len(train)))
-    y = narrowed(train.y) if narrow_both else train.y
-    train = dataclasses.replace(train, x=narrowed(train.x), y=y)
+    folds = inner_turns(train.groups, train.samples.labels[train.numbers]) % _INNER_FOLDS
+    train = train.with_views(*map(narrowed, train.arrays[: 1 + narrow_both]))
     names, sizes = np.unique(folds, return_counts=True)
     enough = 1 + np.searchsorted(sizes.cumsum(), _ENOUGH_TO_CHOOSE)
     return [(train[folds != k], train[folds == k]) for k in names[:enough]]
@@ -211,7 +154,7 @@ class View(Config):
 
 @host_stage
 def scale(config: View, _: Report, part: Part) -> Scaling:
-    return scaling_of(part.train.views[config.view], part.schemas[config.view], bend=config.bend)
+    return scaling_of(part.train.arrays[config.view], part.schemas[config.view], bend=config.bend)
 
 
 def compact_rows(x: np.ndarray, scaling: Scaling) -> np.ndarray:

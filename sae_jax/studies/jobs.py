@@ -13,7 +13,6 @@ from sae_jax.engine.tasks import Task, digest, walk
 from sae_jax.errors import UsageError, flag
 from sae_jax.host import resources
 from sae_jax.settings import Settings, Value
-from sae_jax.studies.holdout import folds_of
 from sae_jax.studies.study import AnyStudy, Trained
 
 _BASELINE_FACTOR, _CHEAP_FLOPS = 5, 2e12
@@ -69,14 +68,15 @@ class Job:
     study: AnyStudy
     data: Dataset
     trials: Sequence[Trial]
-    baselines: Mapping[str, Trial]
-    """By where they are stored. Trials with the same task and seed share theirs."""
+    baselines: Mapping[str, Trial] | None
+    """By where they are stored, if any are wanted. Trials with one task and seed share theirs."""
+    memory: Memory
 
 
 def planned(study: AnyStudy, asked: Asked, data: Dataset, memory: Memory) -> Trial:
     """A trial with its tasks, unless they cannot fit in `memory`."""
     settings = study.resolve(asked.settings, data)
-    plan = [study.plan(settings, fold) for fold in (data, *folds_of(data))]
+    plan = [study.plan(settings, fold) for fold in (data, *data.folds)]
     largest, room = memory.tightest(plan)
     if largest.cost.memory > room:
         *others, last = map(flag, study.sizes)
@@ -102,9 +102,14 @@ def _effects(job: Job, name: str, values: Sequence[Value]) -> Iterator[bool]:
 
 
 def _refuse_unread(job: Job, name: str) -> None:
-    values = list(dict.fromkeys(getattr(trial.given, name) for trial in job.trials))
-    others = list(dict.fromkeys([*values[:2], values[-1], job.study.settings.spec(name).default]))
-    effects = _effects(job, name, others if len(values) == 1 else [*values[:2], values[-1]])
+    first, *others = dict.fromkeys(getattr(trial.given, name) for trial in job.trials)
+    # A scan of one value has only the default to differ from.
+    tried = (
+        [first, *others[:1], *others[1:][-1:]]
+        if others
+        else [job.study.settings.spec(name).default]
+    )
+    effects = _effects(job, name, tried)
     if next(effects, True) or any(effects):
         return
     raise UsageError(
@@ -113,21 +118,23 @@ def _refuse_unread(job: Job, name: str) -> None:
     )
 
 
-def _add_baselines(job: Job, baselines: dict[str, Trial], memory: Memory) -> None:
-    for trial in job.trials:
-        for name, settings in job.study.baselines(trial.given, trial.settings).items():
-            try:
-                plain = planned(job.study, Asked(name, settings), job.data, memory)
-            except UsageError as error:
-                trial.notes.append(f"The baseline ({name}) cannot run. {error}")
-                continue
-            if plain.flops > max(_BASELINE_FACTOR * trial.flops, _CHEAP_FLOPS):
-                trial.notes.append(
-                    f"The baseline ({name}) is left out: it would cost far more than this trial."
-                )
-                continue
-            trial.baselines[name] = f"baselines/{plain.key[:12]}"
-            baselines.setdefault(trial.baselines[name], plain)
+def add_baselines(trial: Trial, wanted: Mapping[str, Settings], job: Job) -> dict[str, Trial]:
+    """Notes in `trial` where its baselines go, or why one is left out. Returns them by place."""
+    found = {}
+    for name, settings in wanted.items():
+        try:
+            plain = planned(job.study, Asked(name, settings), job.data, job.memory)
+        except UsageError as error:
+            trial.notes.append(f"The baseline ({name}) cannot run. {error}")
+            continue
+        if plain.flops > max(_BASELINE_FACTOR * trial.flops, _CHEAP_FLOPS):
+            trial.notes.append(
+                f"The baseline ({name}) is left out: it would cost far more than this trial."
+            )
+            continue
+        trial.baselines[name] = f"baselines/{plain.key[:12]}"
+        found[trial.baselines[name]] = plain
+    return found
 
 
 def prepare(
@@ -139,11 +146,12 @@ def prepare(
     baseline: bool,
 ) -> Job:
     memory, baselines = Memory.here(), dict[str, Trial]()
-    job = Job(study, data, [planned(study, one, data, memory) for one in asked], baselines)
+    trials = [planned(study, one, data, memory) for one in asked]
+    job = Job(study, data, trials, baselines if baseline else None, memory)
     for name in scanned:
         # Every study takes a seed, so that one scan of seeds can cover all of a preset's trials.
         if name != "seed":
             _refuse_unread(job, name)
-    if baseline:
-        _add_baselines(job, baselines, memory)
+    for trial in trials if baseline else ():
+        baselines |= add_baselines(trial, study.baselines(trial.given, trial.settings), job)
     return job

@@ -12,6 +12,12 @@ S = TypeVar("S", bound=Settings)
 _FULL_BATCH_ACTIVATIONS = 2e7
 
 
+def reads_active(s: Settings, kind: type[Learner]) -> bool:
+    """Whether `active` sets the learner's sparsity. A given L1 penalty, for one, overrides it."""
+    defaults = {name: spec.default for name, spec in declared(kind).items()}
+    return "active" in defaults and "active" not in kind.derived(1, defaults | s.values)
+
+
 def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
     """`solver` filled in, and `iterations` for any but Adam.
 
@@ -28,7 +34,7 @@ def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
             f"{s.named('learner')} cannot be trained by {values['solver']}. "
             f"Use {flag('solver')}={solvers[0]}."
         )
-    if "active" in declared(kind) and float(str(values["active"])) > float(str(values["hidden"])):
+    if reads_active(s, kind) and float(str(values["active"])) > float(str(values["hidden"])):
         raise UsageError(f"{s.named('active')} is more than {s.named('hidden')}.")
     return s.fill(iterations=400) if values["solver"] == "lbfgs" else s
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import jax
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sae_jax.data import Data, Dataset, Schema, schema_from_json
+from sae_jax.data import Data, Dataset, Schema, TableSchema, schema_from_json
+from sae_jax.data.lazy import Array
 from sae_jax.errors import UsageError
-from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import in_x64
 from sae_jax.settings import Registry, Settings
 from sae_jax.settings.components import Plugin, plug_in
@@ -22,7 +22,8 @@ from sae_jax.storage import files, outputs, trees
 from sae_jax.storage.models import local_model, read_model
 from sae_jax.storage.records import Card, Code
 from sae_jax.studies import SUMMARIES, study_named
-from sae_jax.studies.study import AnyStudy, Predictor, Trained
+from sae_jax.studies.predictor import Predictor, warn_if_far
+from sae_jax.studies.study import AnyStudy, Trained
 
 
 def plugins_of(settings: Settings) -> Code:
@@ -45,6 +46,8 @@ class Model:
     schemas: Sequence[Schema] = dataclasses.field(repr=False)
     x64: bool
     predictor: Predictor = dataclasses.field(repr=False)
+    knows_its_data: bool = dataclasses.field(default=True, repr=False)
+    """False for a model from another library, whose files do not describe its training rows."""
 
     @classmethod
     def trained(
@@ -97,11 +100,26 @@ class Model:
             raise UsageError(f"A {self.study} model has features of {have} only.")
         return self.schemas[view]
 
+    def check_range(self, examples: Array, view: int = 0, ids: Array | None = None) -> None:
+        """Warns if converted examples are far from those that the model was trained on."""
+        if self.knows_its_data and isinstance(schema := self.schema(view), TableSchema):
+            warn_if_far(examples, ids, schema, self.predictor.encoder(view).scaling)
+
+    def _on(self, x: Data, view: int, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Rows may come in sequences, as (sequences, tokens, inputs), and keep that shape."""
+        schema, shape = self.schema(view), tuple(getattr(x, "shape", ()))
+        are_sequences = (
+            isinstance(schema, TableSchema) and len(shape) > 2 and shape[-1:] == schema.shape
+        )
+        examples = schema.convert(np.asarray(x).reshape(-1, shape[-1]) if are_sequences else x)
+        self.check_range(examples, view)
+        with jax.enable_x64(self.x64):
+            results = function(examples)
+        return results.reshape(*shape[:-1], *results.shape[1:]) if are_sequences else results
+
     def features(self, x: Data, view: int = 0) -> np.ndarray:
         """The learnt representation (n, features). A `correlate` model also takes `view=1`."""
-        examples = self.schema(view).convert(x)
-        with jax.enable_x64(self.x64):
-            return self.predictor.features(examples, view)
+        return self._on(x, view, lambda examples: self.predictor.features(examples, view))
 
     def encode(self, x: ArrayLike, view: int = 0) -> jax.Array:
         """`features` as a pure JAX function, for `jit`, `grad` and `vmap`.
@@ -122,30 +140,16 @@ class Model:
         """A classifier's score (n, classes) for each of `classes`; the largest wins."""
         if not self.classes:
             raise UsageError(f"A {self.study} model has no classes to score.")
-        return self.outputs(self.schema().convert(x))
+        return self._on(x, 0, self.predictor.outputs)
 
     def predict(self, x: Data) -> np.ndarray:
         """The labels, the second view (pixels in [0, 1]), or `learn`'s reconstruction."""
         if not self.predicts:
             raise UsageError(f"A {self.study} model gives features, not predictions.")
-        return self.decide(self.outputs(self.schema().convert(x)))
-
-    def outputs(self, examples: np.ndarray) -> np.ndarray:
-        """Of converted examples, with only a block of their features held at once."""
-        with jax.enable_x64(self.x64):
-            return outputs_of(self.predictor, examples)
+        return self._on(x, 0, lambda examples: self.decide(self.predictor.outputs(examples)))
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(self.classes)[outputs.argmax(axis=1)] if self.classes else outputs
-
-
-def outputs_of(predictor: Predictor, x: np.ndarray, report: Report = lambda _: None) -> np.ndarray:
-    parts = []
-    for start in range(0, len(x) or 1, predictor.examples_at_once):
-        report(start / (len(x) or 1))
-        block = x[start : start + predictor.examples_at_once]
-        parts.append(predictor.outputs(block, predictor.features(block, 0)))
-    return np.concatenate(parts)
 
 
 def _adopted(folder: Path) -> Model | None:
@@ -153,7 +157,9 @@ def _adopted(folder: Path) -> Model | None:
         if found := study.adopt(folder):
             weights = trees.plain(found.weights)
             predictor = study.restore(found.settings, weights, found.schemas)
-            return Model(study.name, found.settings, weights, [], found.schemas, False, predictor)
+            return Model(
+                study.name, found.settings, weights, [], found.schemas, False, predictor, False
+            )
     return None
 
 
@@ -181,7 +187,7 @@ def load(path: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) 
             )
     settings = study.settings.of(card["settings"])
     for part, code in plugins_of(settings).items():
-        if card["plugins"][part] != code:
+        if not code.startswith(card["plugins"][part]):  # Release 0.2.0 stored a shorter digest.
             warnings.warn(f"The {part} has changed since {path} was trained.", stacklevel=2)
     schemas = [schema_from_json(schema) for schema in card["schemas"]]
     predictor = study.restore(settings, weights, schemas)

@@ -22,7 +22,7 @@ from sae_jax.storage.records import Command, Listed, RunConfig, TrialId, Values
 from sae_jax.storage.registration import register
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.evaluation import code_of_trial, store_trial
-from sae_jax.studies.jobs import Asked, Job, Memory, Trial, planned
+from sae_jax.studies.jobs import Asked, Job, Memory, Trial, add_baselines, planned
 from sae_jax.studies.model import Model
 from sae_jax.studies.study import R, S, Study
 
@@ -80,8 +80,8 @@ def _config(job: Job, command: Command) -> RunConfig:
 
 def _compute(
     job: Job, folder: RunFolder, trials: Mapping[int, Trial] | Mapping[str, Trial], how: Conditions
-) -> None:
-    """Compute and store those of `trials` that are this job's share, and that the folder lacks."""
+) -> list[int]:
+    """Compute and store what the folder lacks of this job's share, whose positions it returns."""
     ids: list[TrialId] = [*trials]
     listed = list(trials.values())
     plans = [trial.plan for trial in listed]
@@ -106,6 +106,7 @@ def _compute(
                 write_results(folder, job.study.metric)
                 # The tables of a large scan are slow to write, and get a tenth of the time at most.
                 tables_due = started + max(_TABLE_SECONDS, 10 * (time.monotonic() - started))
+    return list(share)
 
 
 def carry_out(job: Job, command: Command, folder: RunFolder, how: Conditions) -> None:
@@ -117,11 +118,20 @@ def carry_out(job: Job, command: Command, folder: RunFolder, how: Conditions) ->
 
     with folder.claim(how.part.index, how.part.count):
         numbers = register(folder, _config(job, command), mix_code=how.mix_code, resolve=resolve)
-        _compute(job, folder, dict(zip(numbers, job.trials, strict=True)), how)
-        if job.baselines:
-            # The trials are the user's to read and apply, whatever becomes of the baselines.
-            write_results(folder, job.study.metric)
-            try:
-                _compute(job, folder, job.baselines, how)
-            except UsageError as error:
-                print(f"A baseline is left out. {error}", file=sys.stderr)
+        share = _compute(job, folder, dict(zip(numbers, job.trials, strict=True)), how)
+        if job.baselines is None:
+            return
+        later: dict[str, Trial] = {}
+        for trial, number in ((job.trials[i], numbers[i]) for i in share):
+            if not trial.baselines:
+                wanted = job.study.later_baselines(trial.settings, folder.result(number)["columns"])
+                later |= add_baselines(trial, wanted, job)
+        if later:
+            register(folder, _config(job, command), mix_code=how.mix_code)
+        # The trials are the user's to read and apply, whatever becomes of the baselines.
+        write_results(folder, job.study.metric)
+        try:
+            _compute(job, folder, job.baselines, how)
+            _compute(job, folder, later, how._replace(part=Slice()))
+        except UsageError as error:
+            print(f"A baseline is left out. {error}", file=sys.stderr)

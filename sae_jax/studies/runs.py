@@ -22,6 +22,7 @@ from sae_jax.errors import UsageError, flag
 from sae_jax.ops.compiler import devices, in_x64
 from sae_jax.reporting import findings, summary, tables
 from sae_jax.reporting.results import Results, read_results
+from sae_jax.reporting.verdicts import verdicts
 from sae_jax.settings.components import Plugin, plug_in
 from sae_jax.storage.records import Command
 from sae_jax.storage.runs import RunFolder
@@ -32,7 +33,6 @@ from sae_jax.studies.presets import named_trials
 from sae_jax.studies.study import AnyStudy
 
 Scan = Mapping[str, str | Iterable[object]]
-_SOURCE_NAMES = [field.name for field in dataclasses.fields(Source) if field.name != "shrink"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Run:
 
     @property
     def findings(self) -> list[str]:
-        return findings.findings(self.stored)
+        return findings.findings(self.stored, verdicts(self.stored))
 
     def __repr__(self) -> str:
         return "\n".join([summary.closing_table(self.stored), "", *self.findings])
@@ -112,7 +112,7 @@ def trials_of(
 
 def _source(data: Data, keywords: dict[str, object]) -> Source:
     """Takes the keywords that say how to read the data out of `keywords`."""
-    own = {name: keywords.pop(name) for name in _SOURCE_NAMES if name in keywords}
+    own = {name: keywords.pop(name) for name in Source.__annotations__ if name in keywords}
     if isinstance(side := own.get("image_size"), int):
         own["image_size"] = (side,)
     return Source(data, **own)  # type: ignore[arg-type]
@@ -185,9 +185,8 @@ def run(
     peers = joined(task_index, task_count, distributed, coordinator, progress.stop)
 
     with peers as team, jax.enable_x64(x64 or in_x64()):
-        source = chosen.reading(source, named)
-        loaded = progress.unless_stopped(lambda: chosen.load(source, test_folds))
-        if preset is None and (preset := chosen.default_preset(loaded, named)):
+        loaded = progress.unless_stopped(lambda: chosen.load(source, test_folds, named))
+        if preset is None and (preset := chosen.default_preset(loaded)):
             asked = trials_of(chosen, keywords, preset, (), scan, random)
             loaded.description["notes"].append(f"These are run with {flag('preset')}={preset}.")
         command = Command(preset=preset, flags=flags, scanned=list(scan))

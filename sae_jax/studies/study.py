@@ -4,18 +4,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-import jax
 import numpy as np
 
-from sae_jax.data import Dataset, Inputs, Schema, Source, read_inputs
+from sae_jax.data import Dataset, Schema, Source
 from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError
 from sae_jax.optimize.process import Status
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.metrics import Estimate, Metric
 from sae_jax.reporting.results import Results
-from sae_jax.settings import Settings
+from sae_jax.settings import Settings, Value
 from sae_jax.storage.trees import Tree
+from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.presets import Preset
 
 
@@ -28,29 +28,6 @@ class Trained(Protocol):
 
     @property
     def status(self) -> Status: ...
-
-
-class Predictor(Protocol):
-    """A saved model's mathematics, on examples that its schemas have converted."""
-
-    @property
-    def examples_at_once(self) -> int:
-        """How many examples' features to hold, on the way to their outputs."""
-        return 4096
-
-    @property
-    def dictionary(self) -> np.ndarray | None:
-        return None
-
-    def encode(self, x: jax.Array, view: int) -> jax.Array:
-        """The features, as a pure function."""
-
-    def features(self, x: np.ndarray, view: int) -> np.ndarray:
-        """The same for any number of examples."""
-
-    def outputs(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """Class scores, or predictions in the target's units; by default, the features."""
-        return features
 
 
 class Scored(NamedTuple):
@@ -85,6 +62,8 @@ class HeldOut(NamedTuple, Generic[R]):
 
     parts: Sequence[Tested[R]]
     estimate: Estimate
+    tallies: np.ndarray
+    """What each row adds to the metric's sums."""
 
     def joined(self, pick: Callable[[Scored, Dataset], np.ndarray]) -> np.ndarray:
         return np.concatenate([pick(part.scored, part.data) for part in self.parts])
@@ -137,25 +116,22 @@ class Study(Protocol[S, R]):
     checks: Mapping[str, Callable[[S, Dataset], str]] = {}
     """Flags that check something before training. Each function's docstring is its help."""
 
-    def reading(self, source: Source, named: Collection[str]) -> Source:
-        """How to read the data, for a command that gives or scans the `named` settings."""
-        return source
-
-    def default_preset(self, data: Dataset, named: Collection[str]) -> str | None:
-        """For such a command, if it names none."""
+    def default_preset(self, data: Dataset) -> str | None:
+        """For a command that names none."""
         return None
 
-    def load(self, source: Source, test_folds: int | None) -> Dataset: ...
-
-    def inputs(self, source: Source, schema: Schema) -> Inputs:
-        """Examples for a saved model."""
-        return read_inputs(source, schema)
+    def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
+        """The data of a command that gives or scans the `named` settings."""
 
     def resolve(self, s: S, data: Dataset) -> S:
         """The settings with `auto` filled in for all folds, or a `UsageError`."""
 
     def baselines(self, given: S, resolved: S) -> Mapping[str, S]:
         """Plain methods on the same task, by name. The strongest on validation data counts."""
+
+    def later_baselines(self, s: S, columns: Mapping[str, Value]) -> Mapping[str, S]:
+        """For a trial that had none, because they depend on its results."""
+        return {}
 
     def plan(self, s: S, data: Dataset) -> Task[R]:
         """The work of one trial on one fold. No task may read the test targets."""

@@ -87,13 +87,6 @@ def train(
     return minibatch.minimise(problem, optimizer, schedule, both, score=score, until=until)
 
 
-def chosen_share(guide: Fit[R] | None) -> Scalar:
-    """The share of its epochs that an earlier fit, on fewer rows, chose to train for."""
-    if guide is None or guide.epoch is None:
-        return 1.0
-    return guide.epoch / guide.history["epoch"][-1]
-
-
 def step_flops(weights: int, batch: int) -> float:
     return 6.0 * weights * (batch + _STEP_OVERHEAD_ROWS) + 2e6
 

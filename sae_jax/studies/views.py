@@ -40,8 +40,8 @@ def pairs(c: FirstPairs, _: Report, part: Part, *scalings: Scaling) -> Pairs:
     room = part.room.rows if part.room and c.padded else None
     train, held_out = [], []
     for view, scaling in enumerate(scalings):
-        train.append(Rows.padded(scaling.rows(part.train.views[view][: c.count]), room))
-        rows = scaling.rows(part.validation.views[view])
+        train.append(Rows.padded(scaling.rows(part.train.arrays[view][: c.count]), room))
+        rows = scaling.rows(part.validation.arrays[view])
         held_out.append(validation_rows(part, rows) if c.padded else Rows.padded(rows, None))
     units = jax.device_put(scalings[1].scale / scalings[1].scale.max())
     views = ([rows.values for rows in split] for split in (train, held_out))
@@ -51,7 +51,7 @@ def pairs(c: FirstPairs, _: Report, part: Part, *scalings: Scaling) -> Pairs:
 @host_stage
 def unpaired(c: View, _: Report, part: Part, scaling: Scaling) -> Rows:
     """One view's examples, sorted by their bytes, so that nothing of their pairing is left."""
-    flat = np.ascontiguousarray(part.train.views[c.view]).reshape(len(part.train), -1)
+    flat = np.ascontiguousarray(part.train.arrays[c.view]).reshape(len(part.train), -1)
     rows = compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
     return Rows.padded(rows, part.room.rows if part.room else None)
 

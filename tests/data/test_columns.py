@@ -79,10 +79,14 @@ def test_ids_and_counters_name_rows_and_are_no_features(csv, name, values):
         ("kids", ["0", "0", "1", "2+"] * 25, ["kids=0", "kids=1", "kids=2+"]),
         ("deck", ["3rd", "3rd", "3rd", "1st"] * 25, ["deck=1st", "deck=3rd"]),
         ("gene", ["AA", "Aa", "aa", "aa"] * 25, ["gene=AA", "gene=Aa", "gene=aa"]),
-        ("sex", ["male", "Male ", "male", "female"] * 25, ["sex=female", "sex=male"]),
+        ("sex", ["Male "] + ["male", "male ", "female"] * 33, ["sex=female", "sex=male"]),
         ("seen", [f"2020-01-{1 + i % 9:02}" for i in ROWS], []),
         ("row", ROWS, []),
-        ("year", ROWS + 1900, []),
+        ("smoker", ["yes", ""] * 50, ["smoker=yes", "smoker missing"]),
+        ("region", ["NA", "EU"] * 50, ["region=EU", "region missing"]),
+        ("index", np.r_[100, SIZE[1:] + 100], ["index"]),
+        ("dose", ROWS * 37 % 100 + 1, ["dose"]),
+        ("age", ["<18", "18", ">18", "18"] * 25, ["age=18", "age=<18", "age=>18"]),
     ],
 )
 def test_kinds_of_column(csv, name, values, features):
@@ -114,7 +118,8 @@ def test_an_evident_group_is_found_unasked(csv, name):
         (["01", "1", "1E2", "100"], ("01", "1", "100", "1E2")),
         (["1.1", "1.10", "2.1", "NA"], ("1.1", "1.10", "2.1")),
         (["+", "-", "None", ""], ("+", "-", "None")),
-        (["pos", "neg", "Pos", "pos "], ("neg", "pos")),
+        (["pos", "neg", "pos", "pos "], ("neg", "pos")),
+        (["CM7", "Cm7", "G7", "G7"], ("CM7", "Cm7", "G7")),
         (["a", "A", "b", "B"], ("A", "B", "a", "b")),
     ],
 )

@@ -116,3 +116,20 @@ def test_halves_share_a_range_and_cut_whole_images(levels):
     assert_array_equal(left.convert(x)[..., 0], x[:, :, :3])
     assert_array_equal(right.convert(x)[..., 0], x[:, :, 3:])
     assert right.convert(x[:0, :, 3:]).shape == (0, 8, 4, 1)
+
+
+@pytest.mark.parametrize("fault", ["zstd", "12 bits", "damaged"])
+def test_a_tiff_that_cannot_be_unpacked_is_named(tmp_path, levels, fault):
+    stack = levels[:3].astype("u2")
+    options = {"compression": "zlib"} if fault != "12 bits" else {}
+    tifffile.imwrite(path := tmp_path / "a.tif", stack, photometric="minisblack", **options)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        for page in tiff.pages:
+            if fault == "damaged":
+                tiff.filehandle.seek(page.dataoffsets[0])
+                tiff.filehandle.write(b"junk")
+            else:
+                name, value = ("Compression", 50000) if fault == "zstd" else ("BitsPerSample", 12)
+                page.tags[name].overwrite(value)
+    with pytest.raises(UsageError, match=r"a\.tif cannot be read"):
+        read_inputs(str(tmp_path))

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from PIL import ExifTags, Image
 
 from sae_jax.data import UNLABELLED, Source, load_labelled, load_paired, read_inputs
-from sae_jax.data.forms.images import pixels
+from sae_jax.data.readers import pixels
 from sae_jax.errors import UsageError
 
 
@@ -151,3 +151,18 @@ def test_large_images_keep_their_order_and_turn_to_colour(tmp_path, rng):
     for row, image in enumerate(x):
         Image.fromarray(image[..., 0] if row < 11 else image).save(tmp_path / f"{row:02}.png")
     np.testing.assert_array_equal(read_inputs(str(tmp_path)).x, x)
+
+
+@pytest.mark.parametrize("layout", ["{kind}/{split}", "site/{split}/{kind}", "{split}_set/{kind}"])
+def test_split_folders_at_any_depth(tmp_path, layout):
+    for value, (split, kind) in enumerate([(s, k) for s in ("train", "test") for k in "ab"]):
+        fill(tmp_path / layout.format(split=split, kind=kind), value, count=5)
+    data = load(tmp_path)
+    assert data.classes == ("a", "b")
+    assert data.test.x[:, 0, 0, 0].tolist() == [2] * 5 + [3] * 5
+
+
+def test_classes_whose_names_hold_the_name_of_a_split(tmp_path):
+    for value, name in enumerate(["bullet_train", "cat", "test_tube"]):
+        fill(tmp_path / name, value)
+    assert load(tmp_path).classes == ("bullet_train", "cat", "test_tube")

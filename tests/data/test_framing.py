@@ -5,6 +5,8 @@ from PIL import Image, ImageDraw
 import sae_jax
 from sae_jax.data import Source, load_labelled, read_inputs
 from sae_jax.data.framing import working_size
+from sae_jax.studies import study_named
+from sae_jax.studies.runs import trials_of
 
 
 def photograph(path, height, width, stretch=1.0, turned=False):
@@ -56,9 +58,9 @@ def test_mixed_sizes_keep_their_proportions(mixed):
 
 
 @pytest.mark.parametrize(
-    ("flags", "side"), [({}, 64), ({"stride": 8}, 96), ({"image_size": 20}, 20)]
+    ("flags", "side"), [({}, 64), ({"stride": 8}, 64), ({"image_size": 20}, 20)]
 )
-def test_large_arrays_shrink_unless_a_setting_counts_pixels(study, rng, flags, side):
+def test_large_arrays_shrink_unless_a_size_is_given(study, rng, flags, side):
     x, y = rng.integers(0, 128, (40, 96, 96), dtype=np.uint8), np.arange(40) % 2
     x[y == 1, :48] += 100
     settings = {"learner": "pixels", "svm_c": 1.0, "folds": 0, "test_folds": 1}
@@ -73,3 +75,16 @@ def test_photographs_get_the_recipe_for_photographs(study, mixed):
     run = study("features", mixed, test_folds=1)
     assert run.results[0]["name"] == "photos"
     assert run.results[0]["test_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "given", [{"hidden": (4, 8)}, {"hidden": (4, 8, 8)}, {"hidden": 64}, {"patch_size": 3}]
+)
+def test_a_setting_changes_only_itself_in_the_recipe_for_photographs(mixed, given):
+    study = study_named("features")
+    data = study.load(Source(mixed), 1, given)
+    (asked,) = trials_of(study, given, study.default_preset(data))
+    resolved = study.resolve(asked.settings, data)
+    assert data.schemas[0].shape == (55, 74, 3)
+    assert (resolved.learner, resolved.encoder) == ("l1_ae", "soft_threshold")
+    assert {name: getattr(resolved, name) for name in given} == given

@@ -1,10 +1,19 @@
 """No split or fold divides a group, a row and its copy, or a run of like neighbours."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from sae_jax.data import UNLABELLED, Source, from_arrays, load_labelled, load_paired
+from sae_jax.data import (
+    UNLABELLED,
+    Source,
+    from_arrays,
+    load_labelled,
+    load_paired,
+    load_unlabelled,
+)
+from sae_jax.data.splitter import Splitter, Wanted, choose_rows
 from sae_jax.errors import UsageError
 
 
@@ -163,3 +172,90 @@ def test_a_given_test_split_that_leaks_is_kept_with_a_note(rng):
     x, y = rng.normal(size=(50, 4)), np.arange(50) % 2
     notes = load(x, y, x_test=x[:7], y_test=y[:7]).description["notes"]
     assert "7 given test rows repeat a training row or share its group." in notes
+
+
+def customers(rng, count, name):
+    """Six visits each, with a label that only the customer decides."""
+    who = rng.permutation(np.repeat(np.arange(count), 6))
+    x = rng.normal(size=(count, 6))[who] + 0.1 * rng.normal(size=(len(who), 6))
+    return (
+        pd.DataFrame(x)
+        .add_prefix("v")
+        .assign(**{name: 1000 + who, "label": rng.choice(["a", "b"], count)[who]})
+    )
+
+
+@pytest.mark.parametrize("name", ["customer_id", "Kunde", "x7"])
+@pytest.mark.parametrize("spelt", [int, "c{}".format])
+@pytest.mark.parametrize("count", [14, 150])
+def test_an_id_that_repeats_is_a_group_whatever_it_is_called(rng, name, spelt, count):
+    frame = customers(rng, count, name)
+    frame[name] = frame[name].map(spelt)
+    data = load_labelled(Source(frame), validation=True, test_folds=None)
+    assert data.schemas[0].names == [f"v{j}" for j in range(6)]
+    assert_kept_together(data, frame[name].to_numpy())
+
+
+@pytest.mark.parametrize("name", ["patient_id", "who"])
+def test_so_is_one_beside_vectors_and_with_no_label(rng, name):
+    frame = customers(rng, 150, name)
+    vectors = pd.DataFrame({name: frame[name], "embedding": list(frame.iloc[:, :6].to_numpy())})
+    assert_kept_together(load_unlabelled(Source(vectors), validation=True), frame[name].to_numpy())
+
+
+def test_a_measurement_that_decides_the_label_stays_a_feature(rng):
+    age = rng.integers(18, 90, 900)
+    frame = pd.DataFrame(age[:, None] + rng.normal(size=(900, 5))).add_prefix("v")
+    data = load_labelled(Source(frame.assign(age=age, label=age > 50)), validation=True)
+    assert "age" in data.schemas[0].names
+    assert len(set(data.test.groups)) == len(data.test)
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("serial", [np.r_[101:401, 1001:1301], 10 * np.arange(600)])
+def test_a_serial_number_that_predicts_the_label_is_asked_about(rng, serial, shuffled, first):
+    frame = pd.DataFrame({"a": rng.normal(size=600), "label": np.repeat(["x", "y"], 300)})
+    frame.insert(1 - first, "S.No.", serial)
+    frame = frame.sample(frac=1, random_state=0, ignore_index=True) if shuffled else frame
+    with pytest.raises(UsageError, match=r"include=S\.No\."):
+        load_labelled(Source(frame), validation=False)
+    for answer, names in (({"id": "S.No."}, {"a"}), ({"include": ["S.No."]}, {"a", "S.No."})):
+        assert (
+            set(load_labelled(Source(frame, **answer), validation=False).schemas[0].names) == names
+        )
+
+
+def test_a_serial_number_does_not_hide_copies(rng):
+    original = rng.permutation(np.repeat(np.arange(200), 3))
+    frame = pd.DataFrame(rng.normal(size=(200, 3))[original]).add_prefix("v")
+    frame = frame.assign(n=5000 + np.arange(600), label=original % 2)
+    with pytest.raises(UsageError, match="serial number"):
+        load_labelled(Source(frame), validation=True)
+
+
+@pytest.mark.parametrize("vocabulary", [3, 60, 5000])
+def test_tokens_that_are_equal_by_nature_do_not_join_their_sequences(rng, vocabulary):
+    tokens = rng.zipf(1.5, (200, 16)) % vocabulary
+    tokens[:, 0], tokens[150:] = 0, tokens[0]
+    x = rng.normal(size=(vocabulary, 70))[tokens]
+    groups = load_unlabelled(Source(x), validation=True).train.samples.groups[::16]
+    if vocabulary > 3:  # With three tokens, every row is in every split whatever is done.
+        assert len(set(groups[150:]) | {groups[0]}) == 1
+    assert len(set(groups)) > 100
+    assert np.bincount(groups[1:150]).max() <= 10
+
+
+def test_copies_in_either_view_stay_together_unless_it_is_a_target(rng):
+    original = rng.permutation(np.repeat(np.arange(200), 4))
+    x, y = rng.normal(size=(800, 3)), rng.normal(size=(200, 3))[original]
+    for pair in ((x, y), (y, x)):
+        assert_kept_together(load_paired(Source(pair), has_target=False), original)
+
+
+def test_long_groups_take_no_more_rows_than_a_score_needs():
+    groups = np.repeat(np.arange(5000, dtype=np.int32), 100)
+    splitter = Splitter(0 * groups, groups, width=1024)
+    (train, validation, test), _ = choose_rows(splitter, 0 * groups, Wanted(True), [])
+    assert len(validation) == len(test) == 16_400
+    assert not set(groups[train]) & set(groups[np.r_[validation, test]])

@@ -23,7 +23,9 @@ def test_digits_are_scikit_learns_stretched_to_bytes():
     from sklearn.datasets import load_digits
 
     data, original = load_labelled(Source(), validation=False), load_digits()
-    x, y = map(np.concatenate, zip(data.train.views, data.test.views, strict=True))
+    x, y = map(
+        np.concatenate, zip((data.train.x, data.train.y), (data.test.x, data.test.y), strict=True)
+    )
     assert (x.dtype, x.shape, x.max(), y.dtype) == (np.uint8, (1797, 8, 8, 1), 255, np.int32)
     rows = np.column_stack([np.round(x.reshape(-1, 64) / 255 * 16), y])
     assert sorted(rows.tolist()) == sorted(np.c_[original.data, original.target].tolist())

@@ -63,7 +63,7 @@ def load(path, label="kind", **options):
 def assert_same_examples(data, other):
     assert data.classes == other.classes
     for mine, theirs in zip(
-        data.train.views + data.test.views, other.train.views + other.test.views, strict=True
+        *([d.train.x, d.train.y, d.test.x, d.test.y] for d in (data, other)), strict=True
     ):
         assert_array_equal(mine, theirs, strict=True)
 

@@ -4,7 +4,7 @@ import scipy.linalg
 from sklearn.linear_model import Ridge
 
 import sae_jax
-from sae_jax.data import Split
+from sae_jax.data import Samples, Split
 from sae_jax.models.linear import CCAPath, RidgePath
 from sae_jax.studies.holdout import held_out_splits
 
@@ -56,8 +56,8 @@ def test_a_map_between_wide_tables_is_saved_as_thin_factors(rng, study):
 @pytest.mark.parametrize(("rows", "folds"), [(100, 5), (11_000, 2), (30_000, 1)])
 def test_inner_folds_stop_once_enough_rows_are_held_out(rows, folds):
     numbers = np.arange(rows)
-    train = Split(numbers[:, None], numbers, numbers, numbers)
+    train = Split(Samples(numbers, numbers, 0 * numbers), numbers, {"x": numbers[:, None]})
     splits = held_out_splits(train, train[:0])
     assert len(splits) == folds
     for fit, held in splits:
-        assert sorted([*fit.y, *held.y]) == numbers.tolist()
+        assert sorted([*fit.ids, *held.ids]) == numbers.tolist()

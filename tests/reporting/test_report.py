@@ -38,10 +38,10 @@ def test_selection_takes_the_first_seed_of_the_best_validation_mean(tmp_path):
     results = stored_run(tmp_path / "high", scores, Accuracy())
     assert [row["selected"] for row in trial_rows(results)] == [0, 0, 1, 0, 0, 0, 0, 0]
     assert "70.00% +- 14.14%" in closing_table(results)
-    assert not any("edge" in finding for finding in findings(results))
+    assert not any("edge" in finding for finding in findings(results, []))
     results = stored_run(tmp_path / "low", scores, SquaredError())
     assert results.best.first["trial"] == 6
-    assert "The best l2, 4, is at the edge of its scan. Extend it." in findings(results)
+    assert "The best l2, 4, is at the edge of its scan. Extend it." in findings(results, [])
 
 
 def test_text_in_the_table_is_never_a_formula(tmp_path):

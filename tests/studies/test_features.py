@@ -188,7 +188,6 @@ def test_any_learner_stacks(run, flags):
         ((1, 64), {}, "1x64.*Use classify"),
         ((64, 1), {"preset": "fast"}, "larger than the 64x1"),
         ((8, 8), {"patch_size": 1}, "patches of one value"),
-        ((8, 8), {"hidden": (4, 4, 4), "pool": (2, 2)}, "has 2 values.*needs 3"),
     ],
 )
 def test_settings_that_could_show_nothing_are_refused(study, digits, shape, settings, cause):

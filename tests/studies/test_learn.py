@@ -21,7 +21,7 @@ from sae_jax import UsageError
 from sae_jax.cli.main import execute
 from sae_jax.engine import programs
 from sae_jax.estimators import SparseAutoencoder
-from sae_jax.streaming.shuffle import Shuffle
+from sae_jax.data.shuffle import Shuffle
 
 SHARDS, SHARD_ROWS = 4, 3000
 _rng = np.random.default_rng(0)
@@ -268,7 +268,7 @@ def test_one_trial_is_divided_among_devices(shards, run, tmp_path):
         ({"devices": 99}, "devices that JAX sees"),
         ({"learner": "batch_topk_ae", "solver": "lbfgs"}, "cannot be trained by lbfgs"),
         ({"learner": "l1_ae", "l1": 0.5, "scan": {"active": [2, 3]}}, "No trial reads active"),
-        ({"label": "text"}, "does not apply to shards"),
+        ({"image_size": 8}, "resizes images"),
         ({"group": "speaker"}, "no column 'speaker'"),
     ],
 )

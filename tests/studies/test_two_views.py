@@ -110,7 +110,7 @@ def test_no_stage_trains_on_a_pairing_beyond_the_limit(rng, method, all_pairs):
 
     def predictions(order):
         data = dataclasses.replace(
-            whole, train=dataclasses.replace(whole.train, y=whole.train.y[order])
+            whole, train=whole.train.with_views(whole.train.x, whole.train.y[order])
         )
         return runner.fit(MAP, settings, data)[0].predict(whole.test.x)
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sae_jax.data.schemas.columns import Column
 from sae_jax.data.schemas.image import ImageSchema
-from sae_jax.data.schemas.table import Column, TableSchema
+from sae_jax.data.schemas.table import TableSchema
 
 Schema = TableSchema | ImageSchema
 

@@ -1,13 +1,13 @@
-"""The columns of a view, and how each becomes features."""
+"""How the columns of a view become features."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from sae_jax.data.examples import as_examples, check_finite, is_tabular
 from sae_jax.data.limits import allocate
+from sae_jax.data.schemas.columns import Column, Columns
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 
@@ -15,32 +15,9 @@ _MOST_LEVELS = 100
 _SAMPLE_ROWS = 1001
 
 
-class Column(NamedTuple):
-    name: str
-    position: int
-    """Where it stood in the training file, from 0."""
-    levels: tuple[str, ...] = ()
-    """The values of a category, each of which is a feature. A column of numbers has none."""
-    fill: float | None = None
-    """What a missing cell becomes; None refuses one."""
-    marks_gaps: bool = False
-
-    @property
-    def features(self) -> list[str]:
-        values = [f"{self.name}={level}" for level in self.levels] or [self.name]
-        return values + [f"{self.name} missing"] * self.marks_gaps
-
-
 @dataclass(frozen=True)
-class TableSchema:
+class TableSchema(Columns):
     """Works on coded rows, in which a cell is a number, the index of its level, or NaN."""
-
-    columns: tuple[Column, ...]
-    named: bool = False
-    file_width: int | None = None
-    label_position: int | None = None
-    id: str | None = None
-    decimal: str | None = None
 
     @classmethod
     def numbered(cls, width: int) -> "TableSchema":
@@ -98,9 +75,13 @@ class TableSchema:
         if isinstance(raw, list) and np.asarray(raw[:1]).dtype.kind in "OU":
             raw = np.array(raw, object)
         if is_tabular(raw) or any(column.levels for column in self.columns):
-            from sae_jax.data.forms.tables import frames, matching
+            from sae_jax.data.schemas import matching  # Arrays need no pyarrow.
+            from sae_jax.data.tables import frames
 
-            return self.encode(matching.code(frames.to_table([raw]), self), self)
+            table = frames.to_table([raw])
+            if self.named or (j := table.vector_column([self.vector or ""])) is None:
+                return self.encode(matching.code(table, self), self)
+            raw = np.concatenate(table.vector_columns[j].read().blocks)
         is_column = len(self.columns) == 1 and np.asarray(raw).ndim == 1
         x = as_examples(np.asarray(raw)[:, None] if is_column else raw)
         if x.shape[1:] != (len(self.columns),):

@@ -1,6 +1,7 @@
 """The tasks of one trial of `classify`, and the model that they leave."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -28,9 +29,9 @@ from sae_jax.studies.classify.stages import (
     FirstLabels,
     Logistic,
 )
-from sae_jax.studies.holdout import Part, Rows, View, choose_share, parts, scale
-from sae_jax.studies.model import outputs_of
-from sae_jax.studies.study import Predictor
+from sae_jax.studies.holdout import Part, Rows, View, parts, scale
+from sae_jax.studies.predictor import Encoder, Predictor
+from sae_jax.studies.selection import Fitted, choose_and_refit, choose_blend, stopping_point
 from sae_jax.studies.training import Dropout, Optimising
 
 
@@ -56,36 +57,31 @@ class Classifier(Predictor):
     network: Network | None
     weights: Weights
 
-    def encode(self, x: jax.Array, view: int) -> jax.Array:
-        rows = self.weights.scaling.traced(x.reshape(len(x), -1))
-        return self.network.last_hidden(known(self.weights.network), rows) if self.network else rows
+    @property
+    def shares(self) -> dict[str, float]:
+        return {"linear_share": self.weights.linear_share}
 
-    def features(self, x: np.ndarray, view: int) -> np.ndarray:
-        if self.network is None:
-            return self.weights.scaling.rows(x)
-        model = self.network, known(self.weights.network)
-        return in_batches(_last_hidden, model, x, prepare=self.weights.scaling.rows)
+    def encoder(self, view: int) -> Encoder[tuple[Network, encoders.Weights] | None]:
+        model = (self.network, known(self.weights.network)) if self.network else None
+        return Encoder(self.weights.scaling, _last_hidden if model else None, model)  # type: ignore[arg-type]
 
-    def outputs(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
+    def head(self, features: np.ndarray) -> np.ndarray:
+        if (network := self.weights.network) is None:
+            return known(self.weights.linear)(features)
+        return in_batches(_logits, network.layers[-1], features)
+
+    def blended(self, x: np.ndarray) -> dict[str, np.ndarray]:
         w = self.weights
-        if w.network is None:
-            return known(w.linear)(features)
-        logits = in_batches(_logits, w.network.layers[-1], features)
-        if w.linear is None:
-            return logits
-        return logits + w.linear_share * (w.linear(w.scaling.rows(x)) - logits)
+        return {"linear_share": w.linear(w.scaling.rows(x))} if w.network and w.linear else {}
 
 
-class Trained(NamedTuple):
-    weights: Weights
-    status: Status
-    validation: float | None
-    fit: Fit[encoders.Weights] | None
-    """The network that had validation rows."""
+class Details(NamedTuple):
     stack: list[Fit[Params]]
-    ridge: float | None
-    training_labels: int
-    validation_labels: int
+    by_loss: bool
+    """Whether the validation loss chose the epoch, and not the accuracy."""
+
+
+Trained = Fitted[Weights, Details]
 
 
 class Concluding(Config):
@@ -102,29 +98,28 @@ def conclude(
     scaling: Scaling,
     fit: Fit[encoders.Weights] | None,
     logistic: Logistic | None,
-    chosen: Trained | None,
     *stack: Fit[Params],
 ) -> Trained:
-    """Weigh the network against the linear model, or do as `chosen` did on fewer rows."""
-    weights = Weights(scaling, fit and fit.params, logistic and logistic.affine, c.linear or 0.0)  # type: ignore[arg-type]
-    status = Status.first_fault(*(one.status for one in (*stack, fit) if one))
-    ridge, count = logistic.ridge if logistic else None, len(c.labels.rows(part.train))
-    if chosen is not None:
-        weights = weights._replace(linear_share=chosen.weights.linear_share)
-        status = Status.first_fault(chosen.status, status)
-        return chosen._replace(weights=weights, status=status, ridge=ridge, training_labels=count)
-
-    def logits(share: float) -> np.ndarray:
-        return outputs_of(
-            Classifier(c.network, weights._replace(linear_share=share)), part.validation.x
-        )
-
-    truth = part.validation.y
-    if fit and logistic and c.linear is None:
-        share = choose_share(logits(0), logits(1), lambda mixed: stages.cross_entropy(mixed, truth))
-        weights = weights._replace(linear_share=share)
-    score = Accuracy().score(logits(weights.linear_share), truth)
-    return Trained(weights, status, score, fit, [*stack], ridge, count, len(truth))
+    """Weigh the network against the linear model."""
+    weights = Weights(scaling, fit and fit.params, logistic and logistic.affine)  # type: ignore[arg-type]
+    choices = choose_blend(
+        Classifier(c.network, weights),
+        part.validation.x,
+        {"linear_share": c.linear},
+        functools.partial(stages.cross_entropy, y=part.validation.y),
+        functools.partial(Accuracy().score, truth=part.validation.y),
+    )
+    columns: dict[str, object] = {
+        "chosen_ridge": logistic.ridge if logistic else None,
+        "training_labels": len(c.labels.rows(part.train)),
+    }
+    return Fitted(
+        weights._replace(linear_share=choices.shares["linear_share"]),
+        Status.first_fault(*(one.status for one in (*stack, fit) if one)),
+        choices.with_network(fit),
+        columns,
+        Details([*stack], part.is_refitted),
+    )
 
 
 def network_of(s: ClassifySettings, shape: tuple[int, ...], classes: int) -> Network | None:
@@ -169,22 +164,19 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
         shape = len(first.train), width
         stack = pretraining.stack_tasks(s, examples(first), shape, bounded, penalised=penalised)
 
-    def fitted(part: Part, guide: Task[object]) -> Task[object]:
-        if network is None:
-            return ABSENT
-        known_labels = stages.labels(labels, part.task, scaling, guide)
-        inputs = examples(part), known_labels, *stack
-        return _network_task(s, part, network, inputs)
-
-    def concluded(part: Part, fit: Task[object], chosen: Task[object]) -> Task[Trained]:
-        rows, logistic = len(labels.rows(part.train)), ABSENT
+    def fitted(part: Part, earlier: Task[object]) -> Task[Trained]:
+        fit: Task[object] = ABSENT
+        logistic: Task[object] = ABSENT
+        if network is not None:
+            known_labels = stages.labels(
+                labels, part.task, scaling, stopping_point(Nothing(), earlier)
+            )
+            fit = _network_task(s, part, network, (examples(part), known_labels, *stack))
         if network is None or s.linear != 0:
-            rank = min(rows, width)
+            rank = min(rows := len(labels.rows(part.train)), width)
             cost = Cost(rows * width * (6 * rank + 20_000), 12 * rows * width + 32 * rank**2)
-            logistic = stages.fit_logistic(labels, part.task, scaling, cost=cost)  # type: ignore[assignment]
+            logistic = stages.fit_logistic(labels, part.task, scaling, cost=cost)
         config = Concluding(network=network, linear=s.linear if network else 1.0, labels=labels)
-        return conclude(config, part.task, scaling, fit, logistic, chosen, *stack)
+        return conclude(config, part.task, scaling, fit, logistic, *stack)
 
-    fit = fitted(first, ABSENT)
-    chosen = concluded(first, fit, ABSENT)
-    return chosen if together is None else concluded(together, fitted(together, fit), chosen)
+    return choose_and_refit(fitted, first, together)

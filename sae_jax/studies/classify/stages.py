@@ -1,6 +1,5 @@
 """The stages that train a classifier."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -13,7 +12,7 @@ from flax.typing import VariableDict
 from scipy.special import log_softmax
 
 from sae_jax.data import UNLABELLED, Split
-from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
+from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
 from sae_jax.models import ladder
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.encoders import Network, Weights
@@ -28,11 +27,11 @@ from sae_jax.studies import pretraining, training
 from sae_jax.studies.holdout import (
     Part,
     Rows,
-    choose_penalty,
     compact_rows,
     held_out_splits,
     validation_rows,
 )
+from sae_jax.studies.selection import choose_penalty
 from sae_jax.studies.training import Dropout, Optimising, floats
 
 P = TypeVar("P")
@@ -66,17 +65,12 @@ def examples(_: Nothing, __: Report, part: Part, scaling: Scaling) -> Rows:
 
 
 @host_stage
-def labels(
-    c: FirstLabels, _: Report, part: Part, scaling: Scaling, guide: Fit[Weights] | None
-) -> Labels:
+def labels(c: FirstLabels, _: Report, part: Part, scaling: Scaling, until: np.float32) -> Labels:
     rows = Rows.padded(c.rows(part.train), part.room.labels if part.room else None)
     x, y = (
         validation_rows(part, view) for view in (scaling.rows(part.validation.x), part.validation.y)
     )
-    y_train, until = jax.device_put(
-        (part.train.y[rows.values], np.float32(training.chosen_share(guide)))
-    )
-    return Labels(rows, y_train, x.values, y, until)
+    return Labels(rows, jax.device_put(part.train.y[rows.values]), x.values, y, jnp.asarray(until))
 
 
 def cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -95,7 +89,7 @@ def fit_logistic(c: FirstLabels, report: Report, part: Part, scaling: Scaling) -
     """Logistic regression, with the ridge that gives the least held-out cross-entropy."""
 
     def scaled(split: Split, rows: np.ndarray | slice) -> Split:
-        return dataclasses.replace(split[rows], x=scaling.rows(split.x[rows]))
+        return split[rows].with_views(scaling.rows(split.x[rows]))
 
     train = scaled(part.train, c.rows(part.train))
     splits = held_out_splits(train, scaled(part.validation, slice(None)))
@@ -142,6 +136,7 @@ class FineTuning(Config):
     dropout: Dropout
 
 
+@checkpointed
 @device_stage
 def fine_tune(
     c: FineTuning, examples: Rows, known: Labels, *stack: Fit[Params]
@@ -171,6 +166,7 @@ class Denoising(Config):
     denoising: Scalar = traced()
 
 
+@checkpointed
 @device_stage
 def train_ladder(c: Denoising, examples: Rows, known: Labels) -> Process[Fit[Weights]]:
     x, batch = examples.values, c.classifying.optimising.batch_size

@@ -1,7 +1,7 @@
 """The `classify` study: pre-train without labels, then fine-tune a classifier."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from scipy.special import expit
@@ -22,8 +22,8 @@ from sae_jax.studies.classify import plan
 from sae_jax.studies.classify.plan import Classifier, Trained, Weights
 from sae_jax.studies.classify.presets import PRESETS
 from sae_jax.studies.classify.settings import ClassifySettings
-from sae_jax.studies.model import outputs_of
-from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
+from sae_jax.studies.predictor import Predictor
+from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
 
 _SHOWN_WEIGHTS, _SHOWN_EXAMPLES = 100, 12
 _UNLABELLED_SHARE = 0.75
@@ -81,7 +81,7 @@ def _first_layer(title: str, layer: Layer, shape: tuple[int, ...]) -> exhibits.E
 def _rebuilt(s: ClassifySettings, result: Trained, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
     """The scaled test rows, and what the pre-trained stack makes of them."""
     x = result.weights.scaling.rows(data.test.x)
-    model = pretraining.Units.of(s), [fit.params for fit in result.stack]
+    model = pretraining.Units.of(s), [fit.params for fit in result.details.stack]
     outputs = in_batches(pretraining.reconstruct, model, x)
     return x, expit(outputs) if isinstance(data.schemas[0], ImageSchema) else outputs
 
@@ -94,7 +94,7 @@ class Classify(Study[ClassifySettings, Trained]):
     sizes = ("layers", "batch_size", "train_size")
     task = ("train_size", "labelled")
 
-    def load(self, source: Source, test_folds: int | None) -> Dataset:
+    def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_labelled(source, validation=True, test_folds=test_folds)
 
     def resolve(self, s: ClassifySettings, data: Dataset) -> ClassifySettings:
@@ -122,17 +122,17 @@ class Classify(Study[ClassifySettings, Trained]):
         return Classifier(plan.network_of(s, schemas[0].shape, classes), own)
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
-        return Scored(result.validation, outputs_of(predictor, data.test.x), data.test.y)
+        return Scored(result.choices.score, predictor.outputs(data.test.x), data.test.y)
 
     def describe(
         self, s: ClassifySettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
     ) -> Outcome:
         shape, images = data.schemas[0].shape, isinstance(data.schemas[0], ImageSchema)
         shown, errors = dict[str, exhibits.Exhibit](), []
-        for _, fold, trained in held_out.parts if result.stack else ():
+        for _, fold, trained in held_out.parts if result.details.stack else ():
             x, rebuilt = _rebuilt(s, trained, fold)
             errors.append(np.mean((rebuilt - x) ** 2))
-        if images and result.stack:
+        if images and result.details.stack:
             pairs = np.concatenate([x[:_SHOWN_EXAMPLES], rebuilt[:_SHOWN_EXAMPLES]]).reshape(
                 -1, *shape
             )
@@ -140,25 +140,23 @@ class Classify(Study[ClassifySettings, Trained]):
                 "Reconstructions", pairs, rows=("input", "rebuilt")
             )
             shown["weights_before"] = _first_layer(
-                "First layer, pre-trained", result.stack[0].params["encoder"], shape
+                "First layer, pre-trained", result.details.stack[0].params["encoder"], shape
             )
         if images and result.weights.network and s.encoder == "none":
             layer = result.weights.network.layers[0]
             shown["weights_after"] = _first_layer("First layer, trained with labels", layer, shape)
-        history = result.fit.history if result.fit else {}
-        by_loss = holdout.parts(s, data, limited=s.labelled is not None)[0].is_refitted
+        history, by_loss = result.choices.history, result.details.by_loss
         shown |= training.learning_curves(history, *(("loss", -1) if by_loss else ("accuracy", 1)))
         columns = {
             "reconstruction": np.mean(errors) if errors else None,
-            "best_epoch": result.fit.epoch if result.fit else None,
+            "best_epoch": result.choices.epoch,
             "linear_share": result.weights.linear_share,
-            "chosen_ridge": result.ridge,
-            "training_labels": result.training_labels,
-            "validation_labels": result.validation_labels,
+            **result.columns,
+            "validation_labels": result.choices.rows,
         }
         curves = {
             "classifier": recorded(history),
-            "autoencoders": [recorded(fit.history) for fit in result.stack],
+            "autoencoders": [recorded(fit.history) for fit in result.details.stack],
         }
         return with_classes(Outcome(columns, curves, {}, shown), data, held_out)
 

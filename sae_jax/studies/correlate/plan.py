@@ -8,17 +8,17 @@ import jax
 import numpy as np
 
 from sae_jax.data import Dataset, Schema
-from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
+from sae_jax.engine.tasks import Cost, Nothing, Task, host_stage
 from sae_jax.models.encoders import Network
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.ops import kernels
-from sae_jax.ops.batches import Report, in_batches
+from sae_jax.ops.batches import Report
 from sae_jax.ops.correlation import project
 from sae_jax.ops.scaling import Scaling
-from sae_jax.optimize.process import History, Status
+from sae_jax.optimize.process import Status
 from sae_jax.reporting.metrics import TotalCorrelation
 from sae_jax.settings import Config, known
-from sae_jax.studies import training, views
+from sae_jax.studies import predictor, training, views
 from sae_jax.studies.correlate import stages
 from sae_jax.studies.correlate.settings import CorrelateSettings
 from sae_jax.studies.correlate.stages import (
@@ -32,7 +32,7 @@ from sae_jax.studies.correlate.stages import (
     Minibatches,
 )
 from sae_jax.studies.holdout import Part, View, parts, scale
-from sae_jax.studies.study import Predictor
+from sae_jax.studies.selection import Choices, Fitted, choose_and_refit, stopping_point
 from sae_jax.studies.training import Dropout, Optimising
 
 
@@ -59,56 +59,32 @@ def _variates(model: tuple[Network | None, Encoder], x: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Correlator(Predictor):
+class Correlator(predictor.Predictor):
     networks: Networks
     weights: Weights
 
-    def encode(self, x: jax.Array, view: int) -> jax.Array:
-        rows = self.weights.scalings[view].traced(x.reshape(len(x), -1))
-        return _variates((self.networks[view], self.weights.views[view]), rows)
-
-    def features(self, x: np.ndarray, view: int) -> np.ndarray:
+    def encoder(self, view: int) -> predictor.Encoder[tuple[Network | None, Encoder]]:
         model = self.networks[view], self.weights.views[view]
-        return in_batches(_variates, model, x, prepare=self.weights.scalings[view].rows)
+        return predictor.Encoder(self.weights.scalings[view], _variates, model)
 
 
-class Trained(NamedTuple):
-    weights: Weights
-    status: Status
-    validation: list[np.ndarray]
-    """Both views' codes of the validation rows."""
-    history: History
-    ridge: float | None = None
-    """Where it was chosen."""
-
-    @property
-    def score(self) -> float | None:
-        return TotalCorrelation().score(*self.validation)
+Trained = Fitted[Weights, list[np.ndarray]]
+"""Its details are both views' codes of the validation rows."""
 
 
 @host_stage
 def conclude(
     c: Networks, _: Report, part: Part, codes: Codes | LinearCodes, *scalings: Scaling
 ) -> Trained:
-    if isinstance(codes, LinearCodes):
-        encoders = [Encoder(cca) for cca in codes.projections]
-        status, history, ridge = Status.OK, {}, codes.ridge
-    else:
-        encoders, status, history, ridge = (
-            codes.params,
-            Status(int(codes.status)),
-            codes.history,
-            None,
-        )
+    fit, ridge = (None, codes.ridge) if isinstance(codes, LinearCodes) else (codes, None)
+    encoders = (
+        [*map(Encoder, codes.projections)] if isinstance(codes, LinearCodes) else codes.params
+    )
     model = Correlator(c, Weights([*scalings], encoders))
-    validation = [model.features(x, view) for view, x in enumerate(part.validation.views)]
-    return Trained(model.weights, status, validation, history, ridge)
-
-
-@host_stage
-def refitted(_: Nothing, __: Report, chosen: Trained, final: Trained) -> Trained:
-    status = Status.first_fault(chosen.status, final.status)
-    return chosen._replace(weights=final.weights, status=status, ridge=final.ridge)
+    held_out = [model.features(x, view) for view, x in enumerate(part.validation.arrays)]
+    choices = Choices(TotalCorrelation().score(*held_out), len(part.validation)).with_network(fit)
+    status = Status(int(fit.status)) if fit else Status.OK
+    return Fitted(model.weights, status, choices, {"chosen_ridge": ridge}, held_out)
 
 
 def networks_of(s: CorrelateSettings, schemas: Sequence[Schema]) -> Networks:
@@ -122,7 +98,7 @@ def networks_of(s: CorrelateSettings, schemas: Sequence[Schema]) -> Networks:
 
 
 def _codes(
-    s: CorrelateSettings, part: Part, scalings: list[Task[Scaling]], guide: Task[object]
+    s: CorrelateSettings, part: Part, scalings: list[Task[Scaling]], earlier: Task[object]
 ) -> Task[Codes | LinearCodes]:
     rows, inputs, linear = len(part.train), max(views.widths_of(part.schemas)), Linear.of(s)
     pairs = views.pairs_task(part, None, scalings)
@@ -151,16 +127,13 @@ def _codes(
     config = Minibatches(
         deep=deep, optimising=Optimising.of(s), dropout=Dropout.of(s), warping=warping
     )
-    return stages.deep_cca(config, pairs, guide, cost=cost)
+    return stages.deep_cca(config, pairs, stopping_point(Nothing(), earlier), cost=cost)
 
 
 def plan(s: CorrelateSettings, data: Dataset) -> Task[Trained]:
-    (first, together), networks = parts(s, data), networks_of(s, data.schemas)
-
-    def trained(part: Part, guide: Task[object]) -> tuple[Task[object], Task[Trained]]:
+    def fitted(part: Part, earlier: Task[object]) -> Task[Trained]:
         scalings = [scale(View(view=view), part.task) for view in (0, 1)]
-        codes = _codes(s, part, scalings, guide)
-        return codes, conclude(networks, part.task, codes, *scalings)
+        codes = _codes(s, part, scalings, earlier)
+        return conclude(networks_of(s, data.schemas), part.task, codes, *scalings)
 
-    codes, chosen = trained(first, ABSENT)
-    return chosen if together is None else refitted(Nothing(), chosen, trained(together, codes)[1])
+    return choose_and_refit(fitted, *parts(s, data))

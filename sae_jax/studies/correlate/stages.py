@@ -11,7 +11,7 @@ from flax.typing import VariableDict
 
 from sae_jax.data import Split
 from sae_jax.engine.placement import blas_threads
-from sae_jax.engine.tasks import device_stage, host_stage, kept
+from sae_jax.engine.tasks import checkpointed, device_stage, host_stage, kept
 from sae_jax.models import networks
 from sae_jax.models.encoders import Network, Weights
 from sae_jax.models.linear import CCAPath
@@ -34,7 +34,8 @@ from sae_jax.optimize.minibatch import Problem, Stream
 from sae_jax.optimize.process import Fit, Process, Terms, all_finite, once, status_if
 from sae_jax.settings import Chosen, Config, Scalar, known, traced
 from sae_jax.studies import training
-from sae_jax.studies.holdout import Part, choose_penalty, held_out_splits
+from sae_jax.studies.holdout import Part, held_out_splits
+from sae_jax.studies.selection import choose_penalty
 from sae_jax.studies.training import Dropout, Optimising
 from sae_jax.studies.views import Pairs, Warping
 
@@ -73,14 +74,14 @@ class LinearCodes(NamedTuple):
 @host_stage
 def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> LinearCodes:
     def scaled(split: Split) -> Split:
-        return Split(scalings[0].rows(split.x), scalings[1].rows(split.y), split.ids, split.groups)
+        return split.with_views(*map(Scaling.rows, scalings, split.arrays))
 
     train = scaled(part.train)
     whole = CCAPath(train.x, train.y, c.components)
     if c.ridge is not None:
         return LinearCodes(whole.at(float(c.ridge)), float(c.ridge))
     paths = [
-        (whole if fit is train else CCAPath(fit.x, fit.y, c.components)).codes(held.views)
+        (whole if fit is train else CCAPath(fit.x, fit.y, c.components)).codes(held.arrays)
         for fit, held in held_out_splits(train, scaled(part.validation), narrow_both=True)
     ]
 
@@ -98,6 +99,7 @@ class Kernel(Config):
     gamma: Scalar = traced()
 
 
+@checkpointed
 @device_stage
 def kernel_cca(c: Kernel, pairs: Pairs) -> Process[Codes]:
     def on_landmarks(space: kernels.Space, cca: Projection) -> Encoder:
@@ -187,8 +189,9 @@ class Minibatches(Config):
     warping: Warping | None
 
 
+@checkpointed
 @device_stage
-def deep_cca(c: Minibatches, pairs: Pairs, guide: Codes | None) -> Process[Codes]:
+def deep_cca(c: Minibatches, pairs: Pairs, until: jax.Array) -> Process[Codes]:
     def step(
         encoders: list[Encoder], statistics: Statistics, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, Statistics]:
@@ -224,7 +227,7 @@ def deep_cca(c: Minibatches, pairs: Pairs, guide: Codes | None) -> Process[Codes
         Problem(c.deep.init, step, export),
         [Stream(len(pairs.train[0]), c.optimising.batch_size)],
         score=score if chooses else None,
-        until=training.chosen_share(guide),
+        until=until,
     ).then(functools.partial(c.deep.finish, pairs))
 
 
@@ -236,6 +239,7 @@ class FullBatch(Config):
     l2: Scalar = traced()
 
 
+@checkpointed
 @device_stage
 def deep_cca_by_lbfgs(c: FullBatch, pairs: Pairs) -> Process[Codes]:
     def loss(encoders: list[Encoder]) -> Terms:

@@ -1,6 +1,6 @@
 """The `correlate` study: codes of two views that agree, scored on held-out pairs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -25,7 +25,8 @@ from sae_jax.studies.correlate.plan import Correlator, Trained, Weights
 from sae_jax.studies.correlate.presets import PRESETS
 from sae_jax.studies.correlate.settings import CorrelateSettings
 from sae_jax.studies.correlate.stages import Encoder
-from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
+from sae_jax.studies.predictor import Predictor
+from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
 
 _RIDGE = 1e-4
 _SHOWN_COMPONENTS, _SHOWN_POINTS, _LOADING_ROWS = 3, 400, 10_000
@@ -81,7 +82,7 @@ def _reconstruction(s: CorrelateSettings, result: Trained, data: Dataset) -> flo
         in_batches(
             _squared_errors, (known(both[i]), weights.views[i]), x, prepare=weights.scalings[i].rows
         )
-        for i, x in enumerate(data.test.views)
+        for i, x in enumerate(data.test.arrays)
     ]
     return float(np.mean(errors))
 
@@ -89,7 +90,8 @@ def _reconstruction(s: CorrelateSettings, result: Trained, data: Dataset) -> flo
 def _loadings(model: Correlator, data: Dataset) -> exhibits.Exhibit:
     """Each column's correlation with each of its own view's components, on the training rows."""
     columns = dict[str, list[np.ndarray]](view=[], column=[], component=[], loading=[])
-    for view, (x, schema) in enumerate(zip(data.train.views, data.schemas, strict=True)):
+    is_numbered = [*data.train.views] == ["x", "y"]
+    for view, (x, schema) in enumerate(zip(data.train.arrays, data.schemas, strict=True)):
         both = (
             model.weights.scalings[view].rows(x[:_LOADING_ROWS]),
             model.features(x[:_LOADING_ROWS], view),
@@ -102,7 +104,9 @@ def _loadings(model: Correlator, data: Dataset) -> exhibits.Exhibit:
             else ["pixel {} {} {}".format(*place) for place in np.ndindex(schema.shape)]
         )
         order = np.argsort(-np.abs(loadings), axis=1, kind="stable")
-        columns["view"].append(np.full(order.size, view))
+        columns["view"].append(
+            np.full(order.size, view if is_numbered else [*data.train.views][view])
+        )
         columns["column"].append(np.array(names)[order].ravel())
         columns["component"].append(np.arange(1, len(order) + 1).repeat(len(names)))
         columns["loading"].append(
@@ -124,8 +128,8 @@ class Correlate(Study[CorrelateSettings, Trained]):
     task = ("train_size", "components")
     paired, encoded_views, predicts = True, 2, False
 
-    def load(self, source: Source, test_folds: int | None) -> Dataset:
-        return load_paired(source, test_folds=test_folds)
+    def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
+        return load_paired(source, test_folds=test_folds, has_target=False)
 
     def resolve(self, s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
         return _resolve(s, data)
@@ -147,7 +151,8 @@ class Correlate(Study[CorrelateSettings, Trained]):
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
         return Scored(
-            result.score, *(predictor.features(x, i) for i, x in enumerate(data.test.views))
+            result.choices.score,
+            *(predictor.features(x, i) for i, x in enumerate(data.test.arrays)),
         )
 
     def describe(
@@ -156,14 +161,14 @@ class Correlate(Study[CorrelateSettings, Trained]):
         a, b, numbers = held_out.outputs, held_out.truth, np.arange(1, known(s.components) + 1)
         spectra = {
             name: column_correlations(*(code.astype(np.float64) for code in pair))
-            for name, pair in {"validation": result.validation, "test": (a, b)}.items()
+            for name, pair in {"validation": result.details, "test": (a, b)}.items()
         }
         p_values = correlation_p_values(a, b, held_out.groups, cross_validated=bool(data.folds))
         significant = int(np.sum(p_values < _LEVEL))
         columns = {
             "out_of": s.components,
             "significant_components": significant,
-            "chosen_ridge": result.ridge,
+            **result.columns,
         }
         if s.method == "correlated_ae":
             errors = [_reconstruction(s, trained, fold) for _, fold, trained in held_out.parts]
@@ -184,14 +189,14 @@ class Correlate(Study[CorrelateSettings, Trained]):
             "paired_scores": exhibits.curves(
                 "Held-out pairs", "view 0", "view 1", points, dots=True
             ),
-            **training.learning_curves(result.history, "correlation"),
+            **training.learning_curves(result.choices.history, "correlation"),
         }
         finding = (
             f"The correlation is out of {s.components}, the number of components. Of these, "
             f"{significant or 'none'} {'are' if significant > 1 else 'is'} significant at the 5% "
             f"level: the least p-value, corrected for their number, is {p_values.min():.2g}."
         )
-        history = {**recorded(result.history), "spectrum": spectra}
+        history = {**recorded(result.choices.history), "spectrum": spectra}
         return Outcome(columns, history, {"features": a, "features2": b}, shown, [finding])
 
     def compare(self, results: Results) -> Mapping[str, exhibits.Exhibit]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sae_jax.data.splitter import inner_turns
 from sae_jax.engine import matrix
 from sae_jax.engine.tasks import Cost, Task, device_stage, host_stage, kept
 from sae_jax.models import svm, svm_spaces
@@ -52,10 +53,7 @@ def labelled(
     x: jax.Array | np.ndarray, labels: np.ndarray, groups: np.ndarray, scaling: Scaling
 ) -> Labelled:
     """`x` is scaled already."""
-    groups = groups if len(np.unique(groups)) > 1 else np.arange(len(x))
-    _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
-    # Dealing the groups of each class out in turn stratifies the folds.
-    turn = np.lexsort((first, labels[first])).argsort()[unit].astype(np.int32)
+    turn = inner_turns(groups, labels).astype(np.int32)
     return Labelled(svm.Examples(*jax.device_put((x, labels, turn))), scaling)
 
 

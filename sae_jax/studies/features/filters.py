@@ -56,6 +56,12 @@ def learning_of(s: FeaturesSettings) -> Learning:
     return learning_with(s, learner_of(s), seed=s.seed)
 
 
+def first_grid(s: FeaturesSettings, shape: Shape) -> tuple[int, int]:
+    """The positions of the first layer's patches."""
+    rows, columns = (positions(n, known(s.patch_size), known(s.stride)) for n in shape[:2])
+    return rows, columns
+
+
 def maps_for(s: OneLayer, grid: tuple[int, int]) -> tuple[int, int]:
     """The rows and columns of the maps that a layer reads, in the proportions of those below."""
     share = s.map_size / math.sqrt(math.prod(grid))
@@ -67,7 +73,7 @@ def extractor_of(s: FeaturesSettings, shape: Shape) -> Extractor:
     if s.learner == "pixels":
         return Extractor.of(s, layers=(), poolings=())
     size, stride, layers = known(s.patch_size), known(s.stride), list[Convolution]()
-    grid = positions(shape[0], size, stride), positions(shape[1], size, stride)
+    grid = first_grid(s, shape)
     normalise = s.normalise if s.extract_normalise == "same" else s.extract_normalise
     for layer, above in zip(s.layers, [*s.layers[1:], None], strict=True):
         code = PatchCode(

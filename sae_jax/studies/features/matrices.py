@@ -9,8 +9,8 @@ import numpy as np
 
 from sae_jax.data import UNLABELLED
 from sae_jax.engine import matrix
-from sae_jax.engine.journal import Journal
-from sae_jax.engine.tasks import Cost, Task, given, resumable_stage
+from sae_jax.engine.journal import Journal, resumable_stage
+from sae_jax.engine.tasks import Cost, Task, given
 from sae_jax.models.extraction import Extraction, Extractor
 from sae_jax.ops.compiler import compile_program, on_cpu
 from sae_jax.ops.packing import pack

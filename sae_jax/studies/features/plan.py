@@ -9,7 +9,6 @@ import numpy as np
 from sae_jax.data import UNLABELLED, Dataset
 from sae_jax.engine import matrix
 from sae_jax.engine.tasks import Cost, Task, given, host_stage
-from sae_jax.errors import flag
 from sae_jax.models.convolution import Filters
 from sae_jax.models.extraction import Extraction, Extractor
 from sae_jax.ops.batches import Report
@@ -21,7 +20,7 @@ from sae_jax.studies.features.classifier import Classifier, Head
 from sae_jax.studies.features.samples import Learnt
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.holdout import View, scale, whole_part
-from sae_jax.studies.study import Predictor
+from sae_jax.studies.predictor import Predictor
 
 _VALUES_AT_ONCE = 2**26
 
@@ -55,7 +54,7 @@ class PatchClassifier(Predictor):
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
         return self._extraction.extract(x)
 
-    def outputs(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
+    def head(self, features: np.ndarray) -> np.ndarray:
         return classifier.svm_scores(self.classifier, self.weights.svm, features)
 
 
@@ -87,9 +86,7 @@ def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
     extractor = filters.extractor_of(s, shape)
     inputs = scale(View(), part.task), *filters.filters_tasks(s, part)
     width, rows = extractor.width(shape), int(np.count_nonzero(part.train.y != UNLABELLED))
-    matrix.check_room(
-        width * max(2 * rows, 4 * len(data.test)), f"Lower {flag('hidden')} or {flag('pool')}"
-    )
+    matrix.check_room(width * max(2 * rows, 4 * len(data.test)))
     flops = filters.extraction_flops(s, extractor, shape) if extractor.layers else width
     training = matrices.training_task(extractor, part, flops, *inputs)
     fit = classifier.classifier_task(s, training, rows, width, len(data.classes))

@@ -92,6 +92,9 @@ PRESETS = {
         "5 min",
         _IMPROVED,
     ),
+    "plain": Preset(
+        "One layer of sparse_ae filters: the defaults for small images", "99% on digits", "10 s", {}
+    ),
     "photos": Preset(
         "Two small layers; the default from 48 pixels up",
         "57.5% on 600 enlarged CIFAR-10 images",

@@ -7,13 +7,13 @@ import numpy as np
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.learners import LEARNERS
+from sae_jax.models.patch_codes import signs_of
 from sae_jax.ops.compiler import bfloat16_is_faster, in_x64
-from sae_jax.ops.patches import positions
 from sae_jax.ops.pooling import regions
 from sae_jax.settings import known
 from sae_jax.studies import holdout
-from sae_jax.studies.features.filters import maps_for
-from sae_jax.studies.features.settings import OF_MAPS, PER_LAYER, FeaturesSettings
+from sae_jax.studies.features.filters import first_grid, maps_for
+from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.learner_settings import with_solver
 
 _LARGEST_PATCH = _LARGEST_MAP = 12
@@ -98,17 +98,7 @@ def _with_patch_size(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettin
 
 
 def _with_layers(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettings:
-    count = len(s.layers)
-    for name in PER_LAYER:
-        value, wanted = getattr(s, name), count - (name in OF_MAPS)
-        # A preset's values for its later layers are spare when `hidden` has fewer.
-        if isinstance(value, tuple) and len(value) < wanted:
-            raise UsageError(
-                f"{s.named(name)} has {len(value)} values, and {s.named('hidden')} needs {wanted}. "
-                "Give that many, or one for all."
-            )
-    rows, columns = (positions(n, known(s.patch_size), known(s.stride)) for n in schema.shape[:2])
-    grids, layers = [(rows, columns)], s.layers[:1]
+    grids, layers = [first_grid(s, schema.shape)], s.layers[:1]
     for layer in s.layers[1:]:
         layers.append(_reading(layer, layers[-1].only.hidden, grids[-1]))
         grids.append(maps_for(layers[-1].only, grids[-1]))
@@ -119,7 +109,7 @@ def _with_layers(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettings:
 
 def _reading(s: FeaturesSettings, below: int, grid: tuple[int, int]) -> FeaturesSettings:
     """A later layer's settings, above `below` filters at the positions of `grid`."""
-    side, channels = math.sqrt(math.prod(grid)), below * (1 + (s.encoder == "soft_threshold"))
+    side, channels = math.sqrt(math.prod(grid)), below * signs_of(s.encoder)
     size = min(_LARGEST_MAP, math.ceil(side / 2 if side > 2 * s.map_patch_size else side))
     s = s.fill(map_size=size, map_channels=int(np.clip(below // 4, *_CHANNELS)))
     # What there is to keep limits what is kept, so that one preset suits any number of filters.

@@ -10,7 +10,7 @@ import numpy as np
 
 from sae_jax.engine.tasks import host_stage
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.convolution import Convolution, Filters
+from sae_jax.models.convolution import Convolution, Filters, map_padding
 from sae_jax.models.extraction import Extraction, Extractor, to_pixels
 from sae_jax.models.learning import Measures
 from sae_jax.models.patch_codes import Whitening
@@ -155,10 +155,9 @@ def sample_maps(
         report(len(reduced) * _IMAGES_AT_ONCE / (len(images) + _IMAGES_AT_ONCE))
     maps = np.concatenate(reduced)
 
-    edges = (side - 1) // 2, side // 2
     order = np.resize(host_generator(c.seed).permutation(maps[..., 0].size), c.patches)
     places = np.column_stack(np.unravel_index(order, maps.shape[:3]))
-    rows = patch_ops.patches_at(np.pad(maps, [(0, 0), edges, edges, (0, 0)]), side, places)
+    rows = patch_ops.patches_at(np.pad(maps, map_padding(side)), side, places)
     rows = jax.device_put(rows.reshape(len(rows), -1))
     whitening = _principal(_Reducing(count=c.map_directions, power=c.map_whiten), rows)
     patches, matrix = _at_length(whitening, rows, _LENGTHENING * below[0].length)

@@ -1,6 +1,5 @@
 """The `features` study: learn filters from patches, convolve and pool, fit an SVM."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -25,15 +24,11 @@ from sae_jax.studies.features.presets import PRESETS
 from sae_jax.studies.features.samples import Learnt
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.holdout import whole_part
-from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
+from sae_jax.studies.predictor import Predictor
+from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
 
 _SHOWN_FILTERS = 400
 _PHOTO_SIDE, _THINNEST_PHOTO = 48, 16
-_IN_PIXELS = {"patch_size", "stride"}
-_BESIDE_A_RECIPE = {
-    *f"{FeaturesSettings.steps['Task']} {FeaturesSettings.steps['Classifier']}".split(),
-    *("flip", "grayscale", "precision"),
-}
 
 
 def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
@@ -92,19 +87,14 @@ class Features(Study[FeaturesSettings, Trained]):
     }
     checks = {"check_gradient": _gradient_check}
 
-    def reading(self, source: Source, named: Collection[str]) -> Source:
-        return dataclasses.replace(source, shrink=_IN_PIXELS.isdisjoint(named))
-
-    def default_preset(self, data: Dataset, named: Collection[str]) -> str | None:
-        if not (
-            isinstance(schema := data.schemas[0], ImageSchema) and {*named} <= _BESIDE_A_RECIPE
-        ):
+    def default_preset(self, data: Dataset) -> str | None:
+        if not isinstance(schema := data.schemas[0], ImageSchema):
             return None
         is_large = schema.framed or math.prod(schema.shape[:2]) >= _PHOTO_SIDE**2
         return "photos" if is_large and min(schema.shape[:2]) >= _THINNEST_PHOTO else None
 
-    def load(self, source: Source, test_folds: int | None) -> Dataset:
-        return load_labelled(source, validation=False, test_folds=test_folds)
+    def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
+        return load_labelled(source, validation=False, test_folds=test_folds, shrink=True)
 
     def resolve(self, s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
         return resolve.resolve(s, data)

@@ -16,9 +16,9 @@ from sae_jax.ops.batches import in_batches
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Chosen, known
-from sae_jax.studies.learn.rows import Tiling
 from sae_jax.studies.learn.settings import PCA, LearnSettings
-from sae_jax.studies.study import Predictor
+from sae_jax.studies.learn.tiling import Tiling
+from sae_jax.studies.predictor import Encoder, Predictor
 
 _CODES_AT_ONCE = 2**25
 Coding = tuple[Chosen[Learner], Params]
@@ -81,24 +81,28 @@ class Coder(Predictor):
         return self.learner.build().hidden
 
     @property
+    def _width(self) -> int:
+        return self._hidden * self.tiling.tiles
+
+    @property
     def examples_at_once(self) -> int:
-        return max(1, _CODES_AT_ONCE // (self._hidden * self.tiling.tiles))
+        return max(1, _CODES_AT_ONCE // self._width)
 
     @property
     def dictionary(self) -> np.ndarray:
         directions = decoder_of(self.weights.params)["kernel"]
         return np.asarray(directions * self.weights.scaling.scale, directions.dtype)
 
+    def encoder(self, view: int) -> Encoder[Coding]:
+        return Encoder(self.weights.scaling, _encode, self._coding)
+
     def encode(self, x: jax.Array, view: int) -> jax.Array:
-        codes = _encode(self._coding, self.weights.scaling.traced(self.tiling.rows(x)))
-        return codes.reshape(len(x), self._hidden * self.tiling.tiles)
+        return super().encode(self.tiling.rows(x), view).reshape(len(x), self._width)
 
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
-        scale = self.weights.scaling.rows
-        codes = in_batches(_encode, self._coding, self.tiling.rows(x), prepare=scale)
-        return codes.reshape(len(x), self._hidden * self.tiling.tiles)
+        return super().features(self.tiling.rows(x), view).reshape(len(x), self._width)
 
-    def outputs(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
+    def head(self, features: np.ndarray) -> np.ndarray:
         rows = self.decoded(features.reshape(-1, self._hidden))
         return self.tiling.examples(rows).reshape(len(features), *self.shape)
 

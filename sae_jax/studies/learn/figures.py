@@ -13,10 +13,9 @@ from sae_jax.reporting import exhibits
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.results import Results, Seeds, Setting
 from sae_jax.settings import show
-from sae_jax.studies.learn.loading import Streamed
 from sae_jax.studies.learn.plan import validation_rows
-from sae_jax.studies.learn.rows import Tiling
 from sae_jax.studies.learn.scores import agreement
+from sae_jax.studies.learn.tiling import Tiling
 
 _DRAWN_DIRECTIONS, _DRAWN_UNITS = 256, 12
 _LONGEST_EXAMPLE = 80
@@ -36,8 +35,9 @@ def density_histogram(density: np.ndarray) -> Exhibit:
 def _row_names(data: Dataset, tiling: Tiling, rows: np.ndarray) -> np.ndarray:
     wanted, back = np.unique(rows, return_inverse=True)
     examples, tiles = np.divmod(wanted, tiling.tiles)
-    ids = data.validation.ids[examples]
-    names = data.shards.names(ids) if isinstance(data, Streamed) else [str(name) for name in ids]
+    samples, numbers = data.validation.samples, data.validation.numbers[examples]
+    texts = samples.ids if samples.captions is None else samples.captions
+    names = [str(name) for name in np.asarray(texts[numbers])]
     if tiling.tiles > 1:
         corners = np.stack(np.divmod(tiles, tiling.grid[1]), axis=1) * tiling.tile[:2]
         names = [f"{name} at {y},{x}" for name, (y, x) in zip(names, corners, strict=True)]

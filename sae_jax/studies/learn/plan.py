@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data import Dataset
+from sae_jax.data import Dataset, Split
+from sae_jax.data.lazy import Lazy, widened
+from sae_jax.data.shuffle import ReadAhead, Shuffle
 from sae_jax.engine.tasks import Cost, Feed, Nothing, Task, device_stage, given, host_stage, kept
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params, decoder_of
@@ -19,14 +21,22 @@ from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
 from sae_jax.optimize.process import Fit, History, Process, Status, once
 from sae_jax.settings import Chosen, Config, known
-from sae_jax.streaming.shuffle import ReadAhead, Shuffle
 from sae_jax.studies.learn.coder import Weights, learner_of
-from sae_jax.studies.learn.loading import most_held
-from sae_jax.studies.learn.rows import Tiling, Training, training_rows
 from sae_jax.studies.learn.settings import PCA, LearnSettings
+from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.learner_settings import learning_with
 
 _STARTING_ROWS = 8192
+_HELD_VALUES = 2**25
+
+
+def most_held(width: int) -> int:
+    """How many rows to keep in memory for one purpose, such as validation."""
+    return max(_STARTING_ROWS, _HELD_VALUES // width)
+
+
+class Cutting(Config):
+    tiling: Tiling
 
 
 class Sampling(Config):
@@ -58,18 +68,22 @@ class Trained(NamedTuple):
 
 
 @host_stage
-def sample_rows(c: Sampling, _: Report, training: Training) -> Sample:
-    count = min(c.rows, training.blocks.rows)
-    positions = host_generator(0, "sample").choice(training.blocks.rows, count, replace=False)
-    rows = training.rows.take(training.blocks.at(positions))
-    rows = rows if rows.itemsize >= 4 else rows.astype(np.float32)
+def training_rows(c: Cutting, _: Report, train: Split) -> Lazy:
+    return c.tiling.training_rows(train)
+
+
+@host_stage
+def sample_rows(c: Sampling, _: Report, training: Lazy) -> Sample:
+    rows = widened(
+        training[host_generator(0, "sample").choice(len(training), c.rows, replace=False)]
+    )
     scaling = fit_scaling(rows) if c.scale == "columns" else shared_scaling(rows)
     return Sample(scaling.rows(rows), scaling)
 
 
 @host_stage
-def feed_rows(c: Feeding, _: Report, training: Training, sample: Sample) -> Feed:
-    shuffle = Shuffle(*training)
+def feed_rows(c: Feeding, _: Report, training: Lazy, sample: Sample) -> Feed:
+    shuffle = Shuffle(training)
 
     def read(number: int) -> np.ndarray:
         rows = shuffle.read(number * c.rows_a_round, c.rows_a_round)
@@ -89,7 +103,7 @@ def train_on_feed(c: Learning, sample: Sample, fed: jax.Array) -> Process[Fit[Pa
             return rows
         return (rows.astype(float) - sample.scaling.offset) / sample.scaling.scale
 
-    return learning.learn_from_feed(c, jnp.asarray(sample.rows), batch)
+    return learning.learn(c, jnp.asarray(sample.rows), batch)
 
 
 @kept
@@ -137,15 +151,11 @@ def learning_of(s: LearnSettings) -> Learning:
 
 def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[Fit[Params]]]:
     config, tiling = learning_of(s), Tiling.of(data.schemas[0], s.patch_size)
-    training, width, hidden = (
-        training_rows(data, tiling, s.train_size),
-        tiling.width,
-        known(s.hidden),
-    )
-    name = f"{data.description['fingerprint']}, {s.train_size} examples, {tiling.tile}"
-    source, steps = given(name, training), config.iterations or 1
+    train, width, hidden = data.train[: s.train_size], tiling.width, known(s.hidden)
+    examples = given(f"{data.description['fingerprint']}, {s.train_size} examples", train)
+    source, steps = training_rows(Cutting(tiling=tiling), examples), config.iterations or 1
     count = max(_STARTING_ROWS, hidden) if config.adam else 2 * most_held(width)
-    count = min(count, training.blocks.rows)
+    count = min(count, len(train) * tiling.patches)
     sampling = Sampling(rows=count, scale=known(s.scale))
     sample = sample_rows(sampling, source, cost=Cost(100 * count * width, 12 * count * width))
     if config.adam is None:

@@ -9,8 +9,8 @@ from sae_jax.models.sparse_coder import SparseCoder
 from sae_jax.ops.compiler import devices
 from sae_jax.settings import known
 from sae_jax.studies.holdout import check_limit
-from sae_jax.studies.learn.rows import Tiling, training_rows, training_size
 from sae_jax.studies.learn.settings import PCA, SHARED, LearnSettings
+from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.learner_settings import with_solver
 
 _WHOLE_IMAGE_PIXELS, _PATCH_SIZE = 256, 8
@@ -30,7 +30,7 @@ def _in_mixed_units(data: Dataset) -> bool:
 
 
 def _resolve_rows(s: LearnSettings, data: Dataset) -> LearnSettings:
-    check_limit("train_size", s.train_size, training_size(data), "training examples")
+    check_limit("train_size", s.train_size, len(data.train), "training examples")
     if isinstance(schema := data.schemas[0], ImageSchema):
         height, width = schema.shape[:2]
         whole = height * width <= _WHOLE_IMAGE_PIXELS
@@ -58,7 +58,7 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     s = _resolve_rows(s, data)
     tiling = Tiling.of(data.schemas[0], s.patch_size)
-    rows = training_rows(data, tiling, s.train_size).blocks.rows
+    rows = (s.train_size or len(data.train)) * tiling.patches
     s = _resolve_dictionary(s, rows, tiling.width)
     check_limit("devices", s.devices, len(devices()), "devices that JAX sees")
     if s.learner == PCA:

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from sae_jax.data import TableSchema
+from sae_jax.data.limits import reporting_damage
 from sae_jax.errors import UsageError
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner, is_affine
@@ -16,7 +17,6 @@ from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.sparse_coder import Thresholded
 from sae_jax.ops.scaling import Scaling
 from sae_jax.storage import files
-from sae_jax.streaming.shards import blaming
 from sae_jax.studies.learn.coder import Coder, Weights
 from sae_jax.studies.learn.settings import LearnSettings
 from sae_jax.studies.study import Adopted
@@ -98,7 +98,7 @@ def adopt(folder: Path) -> Adopted | None:
     if not (folder / CONFIG).is_file():
         return None
     config = files.read_json(folder / CONFIG)
-    with blaming(folder / WEIGHTS):
+    with reporting_damage(folder / WEIGHTS, safetensors.SafetensorError):
         found = {
             n: t.astype("f4") for n, t in safetensors.numpy.load_file(folder / WEIGHTS).items()
         }

@@ -1,28 +1,34 @@
 """The `learn` study: a sparse dictionary of unlabelled rows, judged on held-out ones."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
-from sae_jax.data import Dataset, Inputs, Schema, Source
+from sae_jax.data import Dataset, Schema, Source, Split, load_unlabelled
 from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError, flag
+from sae_jax.models.learners import LEARNERS
+from sae_jax.models.sparse_coder import SparseCoder
+from sae_jax.ops.random import host_generator
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import exhibits
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.results import Results
-from sae_jax.settings import known
+from sae_jax.settings import Value, known
 from sae_jax.storage.trees import Tree, named
-from sae_jax.studies.learn import figures, loading, plan, resolve, saelens
+from sae_jax.studies.learn import figures, plan, resolve, saelens
 from sae_jax.studies.learn.coder import Coder, Weights, learner_of
 from sae_jax.studies.learn.plan import Trained
 from sae_jax.studies.learn.presets import PRESETS
-from sae_jax.studies.learn.rows import Tiling
 from sae_jax.studies.learn.scores import UnexplainedVariance, description_bits
 from sae_jax.studies.learn.settings import PCA, LearnSettings
-from sae_jax.studies.study import Adopted, HeldOut, Outcome, Predictor, Scored, Study
+from sae_jax.studies.learn.tiling import Tiling
+from sae_jax.studies.learner_settings import reads_active
+from sae_jax.studies.predictor import Predictor
+from sae_jax.studies.study import Adopted, HeldOut, Outcome, Scored, Study
 
 _DENSE = 0.1
 """A unit that more than this share of rows use is dense."""
@@ -31,6 +37,19 @@ _FEWEST_FIRINGS = 5
 
 def _coder(s: LearnSettings, weights: Weights, schema: Schema) -> Coder:
     return Coder(learner_of(s), weights, Tiling.of(schema, s.patch_size), schema.shape)
+
+
+def _scored_rows(split: Split) -> Split:
+    """A fair sample of held-out rows whose groups are too large to hold in memory."""
+    (x,) = split.views.values()
+    if x.ndim > 2 or len(x) <= (most := max(plan.most_held(x.shape[1]), 10_000)):
+        return split
+    return split[np.sort(host_generator(0, "held out").permutation(len(x))[:most])]
+
+
+def _pca(s: LearnSettings, components: int | None) -> dict[str, LearnSettings]:
+    same = {name: getattr(s, name) for name in (*Learn.task, "scale")}
+    return {PCA: LearnSettings.of({"learner": PCA, "active": components, **same})}
 
 
 class Learn(Study[LearnSettings, Trained]):
@@ -42,19 +61,18 @@ class Learn(Study[LearnSettings, Trained]):
     task = ("train_size", "patch_size")
     phases = {"learn_seconds": ("sample_rows", "feed_rows", "train_on_feed", "train_on_sample")}
 
-    def load(self, source: Source, test_folds: int | None) -> Dataset:
+    def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         if test_folds not in (None, 1):
             raise UsageError(f"learn holds its test rows out once. Omit {flag('test_folds')}.")
-        data = loading.load(source)
+        data = load_unlabelled(source, validation=True, images="patch_size" in named)
         if min(len(data.validation), len(data.test)) < 2:
             raise UsageError(
                 f"{data.description['source']} has too few rows to measure a variance on those "
                 "that are held out. Give more."
             )
-        return data
-
-    def inputs(self, source: Source, schema: Schema) -> Inputs:
-        return loading.inputs(source, schema)
+        validation, test = map(_scored_rows, (data.validation, data.test))
+        data.description["sizes"] |= {"validation": len(validation), "test": len(test)}
+        return dataclasses.replace(data, validation=validation, test=test)
 
     def resolve(self, s: LearnSettings, data: Dataset) -> LearnSettings:
         return resolve.resolve(s, data)
@@ -62,8 +80,14 @@ class Learn(Study[LearnSettings, Trained]):
     def baselines(
         self, given: LearnSettings, resolved: LearnSettings
     ) -> Mapping[str, LearnSettings]:
-        same = {name: getattr(resolved, name) for name in (*self.task, "scale", "active")}
-        return {PCA: LearnSettings.of({"learner": PCA, **same})}
+        kind = None if resolved.learner == PCA else LEARNERS[resolved.learner]
+        is_steered = not kind or (issubclass(kind, SparseCoder) and reads_active(resolved, kind))
+        return _pca(resolved, resolved.active) if is_steered else {}
+
+    def later_baselines(
+        self, s: LearnSettings, columns: Mapping[str, Value]
+    ) -> Mapping[str, LearnSettings]:
+        return _pca(s, max(1, round(l0))) if isinstance(l0 := columns.get("l0"), float) else {}
 
     def plan(self, s: LearnSettings, data: Dataset) -> Task[Trained]:
         return plan.plan(s, data)
@@ -91,6 +115,12 @@ class Learn(Study[LearnSettings, Trained]):
             f"On {rows:,} validation rows, a row uses {l0:,.1f} of the {hidden:,} units; {dead:,} "
             f"are dead, and {dense:,} fire on more than a tenth of the rows."
         ]
+        if any(data.left_out.values()):
+            columns |= {f"{kind}_rows": count for kind, count in data.left_out.items()}
+            findings.append(
+                "Left out of training and of every figure: {padding:,} rows of padding, and "
+                "{huge:,} huge rows.".format(**data.left_out)
+            )
         if dead and rows * l0 < _FEWEST_FIRINGS * hidden:
             findings.append("With so few validation rows, a rare unit may only look dead.")
         shown = {
@@ -100,7 +130,7 @@ class Learn(Study[LearnSettings, Trained]):
         }
         if history := recorded(result.history):
             shown["cost"] = exhibits.losses("The learner's cost", history)
-        errors = self.metric.tally(held_out.outputs, held_out.truth)[:, 0]
+        errors = held_out.tallies[:, 0]
         return Outcome(columns, {"learner": history}, {"squared_error": errors}, shown, findings)
 
     def compare(self, results: Results) -> Mapping[str, Exhibit]:

@@ -15,7 +15,7 @@ from sae_jax.ops import kernels
 from sae_jax.ops.batches import in_batches
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Config
-from sae_jax.studies.study import Predictor
+from sae_jax.studies.predictor import Encoder, Predictor
 
 
 class Mapping(NamedTuple):
@@ -93,27 +93,28 @@ class Mapper(Predictor):
     weights: Weights
     target: Schema
 
-    def encode(self, x: jax.Array, view: int) -> jax.Array:
-        rows = self.weights.scalings[0].traced(x.reshape(len(x), -1))
-        return self.form.features(self.weights.mapping, rows)
+    @property
+    def shares(self) -> dict[str, float]:
+        return {"linear_share": self.weights.linear_share, "blend": self.weights.blend}
 
-    def features(self, x: np.ndarray, view: int) -> np.ndarray:
-        mapping, scaling = self.weights.mapping, self.weights.scalings[0]
-        if self.form.network is None and mapping.basis is None:
-            return scaling.rows(x)
-        return in_batches(_features, (self.form, mapping), x, prepare=scaling.rows)
+    def encoder(self, view: int) -> Encoder[tuple[Form, Mapping]]:
+        mapping = self.weights.mapping
+        is_linear = self.form.network is None and mapping.basis is None
+        return Encoder(
+            self.weights.scalings[0], None if is_linear else _features, (self.form, mapping)
+        )
 
-    def outputs(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
-        w = self.weights
-        scaled = in_batches(_head, (self.form, w.mapping.network.layers[-1]), features)
-        outputs = in_units(scaled, w.scalings[1], self.target)
+    def head(self, features: np.ndarray) -> np.ndarray:
+        scaled = in_batches(_head, (self.form, self.weights.mapping.network.layers[-1]), features)
+        return in_units(scaled, self.weights.scalings[1], self.target)
+
+    def blended(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        w, others = self.weights, {}
         if w.linear is not None:
             scaled = w.linear.affine(w.linear.scalings[0].rows(x))
-            outputs = outputs + w.linear_share * (
-                in_units(scaled, w.linear.scalings[1], self.target) - outputs
-            )
+            others["linear_share"] = in_units(scaled, w.linear.scalings[1], self.target)
         if w.blended is not None:
             kernel = self.form.replace(network=None), w.blended
             scaled = in_batches(_outputs, kernel, x, prepare=w.scalings[0].rows)
-            outputs = outputs + w.blend * (in_units(scaled, w.scalings[1], self.target) - outputs)
-        return outputs
+            others["blend"] = in_units(scaled, w.scalings[1], self.target)
+        return others

@@ -1,9 +1,6 @@
 """The tasks of one trial of `map`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema
 from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
@@ -11,17 +8,17 @@ from sae_jax.models import encoders
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
-from sae_jax.optimize.process import Fit, History, Status
+from sae_jax.optimize.process import Fit, Status
 from sae_jax.reporting.metrics import SquaredError
 from sae_jax.settings import Config, known
 from sae_jax.studies import pretraining, training, views
-from sae_jax.studies.holdout import Part, View, choose_share, parts, scale
+from sae_jax.studies.holdout import Part, View, parts, scale
 from sae_jax.studies.map import regression, stages
 from sae_jax.studies.map.mapping import Form, Mapper, Mapping, Weights, truth_of
 from sae_jax.studies.map.regression import Kernel, KernelFit, LinearFit, Ridge
 from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, MapSettings
 from sae_jax.studies.map.stages import Aligning, Decoding, Depth, Regressing, Stacks
-from sae_jax.studies.model import outputs_of
+from sae_jax.studies.selection import Fitted, choose_and_refit, choose_blend, stopping_point
 from sae_jax.studies.training import Dropout, Optimising
 from sae_jax.studies.views import Pairs
 
@@ -29,13 +26,7 @@ GAMMAS = (0.0625, 0.25, 0.5, 1.0, 4.0)
 DROPOUTS = (0.0, 0.3)
 
 
-class Trained(NamedTuple):
-    weights: Weights
-    status: Status
-    validation: float | None
-    history: History
-    chosen: dict[str, object]
-    """Cells of results.csv."""
+Trained = Fitted[Weights, None]
 
 
 class Concluding(Config):
@@ -54,58 +45,44 @@ def conclude(
     kernel: KernelFit | None,
     ridge: LinearFit | None,
     stacks: Fit[Stacks] | None,
-    earlier: Trained | None,
     *scalings: Scaling,
 ) -> Trained:
-    """Join the parts of a mapping, in the shares that validation rows or `earlier` chose."""
+    """Join the parts of a mapping, in the shares that validation rows choose."""
     if fit is not None:
-        weights = Weights([*scalings], fit.params, ridge.linear if ridge else None, c.linear or 0.0)
-        weights = (
-            weights._replace(blended=kernel.mapping, blend=c.blend or 0.0) if kernel else weights
-        )
+        blended = kernel.mapping if kernel else None
+        weights = Weights([*scalings], fit.params, ridge.linear if ridge else None, blended=blended)
     elif kernel is not None:
         weights = Weights([*scalings], kernel.mapping)
     else:
         linear = known(ridge).linear
         layer = {name: part for name, part in linear.affine._asdict().items() if part is not None}
-        weights = Weights(linear.scalings, Mapping(encoders.Weights([layer])))
-    status = Status.first_fault(*(one.status for one in (earlier, stacks, fit, kernel) if one))
-    chosen: dict[str, object] = {
-        "best_epoch": fit.epoch if fit else None,
+        # A line holds beyond the training range, unless its columns had to be compressed.
+        straight = [
+            own if own.bends or isinstance(schema, ImageSchema) else own.unbounded()
+            for own, schema in zip(linear.scalings, part.schemas, strict=True)
+        ]
+        weights = Weights(straight, Mapping(encoders.Weights([layer])))
+    metric, truth = SquaredError(), truth_of(part.validation.y)
+    choices = choose_blend(
+        Mapper(c.form, weights, part.schemas[1]),
+        part.validation.x,
+        {"linear_share": c.linear, "blend": c.blend},
+        lambda outputs: metric.tally(outputs, truth)[:, 0],
+        lambda outputs: metric.score(outputs, truth),
+    )
+    columns: dict[str, object] = {
         "chosen_ridge": kernel.ridge if kernel else ridge.ridge if ridge else None,
         "chosen_gamma": kernel.gamma if kernel else None,
-        "training_pairs": len(part.train.x[: c.labelled]),
-        "validation_pairs": len(part.validation),
+        "training_pairs": len(part.train[: c.labelled]),
     }
-    if earlier is not None:
-        weights = weights._replace(
-            linear_share=earlier.weights.linear_share, blend=earlier.weights.blend
-        )
-        chosen["validation_pairs"] = earlier.chosen["validation_pairs"]
-        return earlier._replace(weights=weights, status=status, chosen=chosen)
+    status = Status.first_fault(*(one.status for one in (stacks, fit, kernel) if one))
+    weights = weights._replace(**choices.shares)  # type: ignore[arg-type]
+    return Fitted(weights, status, choices.with_network(fit), columns, None)
 
-    def predictions(weights: Weights) -> np.ndarray:
-        return outputs_of(Mapper(c.form, weights, part.schemas[1]), part.validation.x)
 
-    metric, truth = SquaredError(), truth_of(part.validation.y)
-
-    def share(own: Weights, other: Weights) -> float:
-        return choose_share(
-            predictions(own), predictions(other), lambda mixed: metric.tally(mixed, truth)[:, 0]
-        )
-
-    if weights.linear is not None and c.linear is None:
-        alone = weights._replace(blended=None)
-        weights = weights._replace(linear_share=share(alone, alone._replace(linear_share=1.0)))
-    if weights.blended is not None and c.blend is None:
-        weights = weights._replace(blend=share(weights, weights._replace(blend=1.0)))
-    return Trained(
-        weights,
-        status,
-        metric.score(predictions(weights), truth),
-        fit.history if fit else {},
-        chosen,
-    )
+@host_stage
+def chosen_kernel(_: Nothing, __: Report, earlier: Trained | None) -> list[object] | None:
+    return earlier and [earlier.columns["chosen_gamma"], earlier.columns["chosen_ridge"]]
 
 
 def form_of(s: MapSettings, schemas: Sequence[Schema]) -> Form:
@@ -115,7 +92,7 @@ def form_of(s: MapSettings, schemas: Sequence[Schema]) -> Form:
 
 
 def _kernel_task(
-    s: MapSettings, part: Part, pairs: Task[Pairs], guide: Task[object]
+    s: MapSettings, part: Part, pairs: Task[Pairs], earlier: Task[object]
 ) -> Task[KernelFit]:
     rows, outputs = s.labelled or len(part.train), views.widths_of(part.schemas)[1]
     width, bounded = min(s.landmarks, rows), isinstance(part.schemas[1], ImageSchema)
@@ -123,6 +100,7 @@ def _kernel_task(
         40 * rows * width * outputs + 100 * width**3, 4 * (rows * (width + outputs) + 6 * width**2)
     )
     gammas = (s.gamma,) if s.gamma is not None else GAMMAS if len(part.validation) else (1.0,)
+    guide = chosen_kernel(Nothing(), earlier)
     fits = [
         regression.fit_kernel_ridge(
             Kernel.of(s, gamma=gamma, bounded=bounded), pairs, guide, cost=cost
@@ -167,10 +145,10 @@ def _pretrained(s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]]) -
 
 
 def _network_task(
-    s: MapSettings, part: Part, pairs: Task[Pairs], guide: Task[object], stacks: Task[object]
+    s: MapSettings, part: Part, pairs: Task[Pairs], until: Task[object], stacks: Task[object]
 ) -> Task[Fit[Mapping]]:
     if s.dropout is None:
-        rivals = (_network_task(s.replace(dropout=d), part, pairs, guide, stacks) for d in DROPOUTS)
+        rivals = (_network_task(s.replace(dropout=d), part, pairs, until, stacks) for d in DROPOUTS)
         return stages.choose_network(Nothing(), *rivals)
     (inputs, outputs), optimising = views.widths_of(part.schemas), Optimising.of(s)
     config = Regressing.of(
@@ -182,9 +160,7 @@ def _network_task(
     )
     rows, widths = s.labelled or len(part.train), [inputs, *known(s.layers), outputs]
     cost = training.cost(widths, rows, optimising.batch_size, optimising.epochs)
-    return stages.fit_network(
-        config, pairs, stages.stopping_point(Nothing(), guide), stacks, cost=cost
-    )
+    return stages.fit_network(config, pairs, until, stacks, cost=cost)
 
 
 def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
@@ -195,19 +171,16 @@ def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
     stacks = _pretrained(s, first, scalings) if is_network and s.method != "mlp" else ABSENT
     shares = {} if is_network else {"linear": 0.0, "blend": 0.0}
     config = Concluding.of(s, form=form_of(s, data.schemas), **shares)
-    fit: Task[object] = ABSENT
-    kernel: Task[object] = ABSENT
-    trained = None
-    for part in filter(None, (first, together)):
+
+    def fitted(part: Part, earlier: Task[object]) -> Task[Trained]:
         pairs = views.pairs_task(part, s.labelled, scalings)
+        fit: Task[object] = regression.fit_mean(Nothing(), pairs) if s.method == "mean" else ABSENT
         if is_network:
             padded = views.pairs_task(part, s.labelled, scalings, padded=part.is_refitted)
-            fit = _network_task(s, part, padded, fit, stacks)
-        elif s.method == "mean":
-            fit = regression.fit_mean(Nothing(), pairs)
-        if s.method == "kernel_ridge" or config.blend != 0:
-            kernel = _kernel_task(s, part, pairs, kernel)
+            fit = _network_task(s, part, padded, stopping_point(Nothing(), earlier), stacks)
+        has_kernel = s.method == "kernel_ridge" or config.blend != 0
+        kernel = _kernel_task(s, part, pairs, earlier) if has_kernel else ABSENT
         ridge = _ridge_task(s, part) if s.method == "ridge" or config.linear != 0 else ABSENT
-        inputs = fit, kernel, ridge, stacks, trained or ABSENT
-        trained = conclude(config, part.task, *inputs, *scalings)
-    return known(trained)
+        return conclude(config, part.task, fit, kernel, ridge, stacks, *scalings)
+
+    return choose_and_refit(fitted, first, together)

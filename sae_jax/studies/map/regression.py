@@ -1,6 +1,5 @@
 """The stages that predict the second view in closed form."""
 
-import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
+from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
 from sae_jax.models import encoders, networks
 from sae_jax.models.linear import RidgePath
 from sae_jax.models.ridge import ridge_solver
@@ -18,8 +17,9 @@ from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import block_rows, map_blocks
 from sae_jax.optimize.process import Fit, Process, all_finite, once, status_if
 from sae_jax.settings import Config, Scalar, traced
-from sae_jax.studies.holdout import Part, Rows, choose_penalty, held_out_splits, scaling_of
+from sae_jax.studies.holdout import Part, Rows, held_out_splits, scaling_of
 from sae_jax.studies.map.mapping import Form, Linear, Mapping, in_units, truth_of
+from sae_jax.studies.selection import choose_penalty
 from sae_jax.studies.views import Pairs
 
 _RIDGES = (*np.logspace(4, -5, 19), 1e-6, 1e-7, 1e-8, 1e-10, 1e-12)
@@ -57,21 +57,21 @@ class LinearFit(NamedTuple):
 def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
     """Where a view has strays or heavy tails, held-out rows say whether to compress them."""
     options = []
-    for x, schema in zip(part.train.views, part.schemas, strict=True):
+    for x, schema in zip(part.train.arrays, part.schemas, strict=True):
         bent = scaling_of(x, schema)
         options.append([scaling_of(x, schema, bend=False), bent] if bent.bends else [bent])
 
     # Only the latest is kept, which is usually the only one.
     @functools.lru_cache(maxsize=1)
     def on_all_rows(first: int, second: int) -> RidgePath:
-        x, y = part.train[: c.labelled].views
+        x, y = part.train[: c.labelled].arrays
         return RidgePath(options[0][first].rows(x), options[1][second].rows(y))
 
     def tuned(choice: tuple[int, ...]) -> tuple[float, float, tuple[int, ...]]:
         """The least held-out error with these scalings, and its ridge."""
         first, second = options[0][choice[0]], options[1][choice[1]]
         train, validation = (
-            dataclasses.replace(split, x=first.rows(split.x))
+            split.with_views(first.rows(split.x))
             for split in (part.train[: c.labelled], part.validation[:_SCORED_ROWS])
         )
         paths, truths = [], []
@@ -115,15 +115,14 @@ class KernelFit(NamedTuple):
     status: jax.Array
 
 
+@checkpointed
 @device_stage
-def fit_kernel_ridge(c: Kernel, pairs: Pairs, guide: KernelFit | None) -> Process[KernelFit]:
+def fit_kernel_ridge(c: Kernel, pairs: Pairs, guide: list[jax.Array] | None) -> Process[KernelFit]:
     """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
 
     def fit() -> KernelFit:
-        gamma, form = (
-            guide.gamma if guide else jnp.asarray(c.gamma),
-            Form(network=None, bounded=c.bounded),
-        )
+        gamma = guide[0] if guide else jnp.asarray(c.gamma)
+        form = Form(network=None, bounded=c.bounded)
         space = kernels.nystrom(pairs.train[0], "rbf", gamma, c.landmarks)
         solve = ridge_solver(space.features, pairs.train[1])
         held_out = kernels.similarities(pairs.validation[0][:_SCORED_ROWS], "rbf", space.basis)
@@ -138,7 +137,7 @@ def fit_kernel_ridge(c: Kernel, pairs: Pairs, guide: KernelFit | None) -> Proces
 
         ridges = jnp.asarray(_KERNEL_RIDGES * space.features.var(axis=0).sum())
         if guide or c.ridge is not None:
-            ridges = jnp.array([guide.ridge if guide else c.ridge])
+            ridges = jnp.array([guide[1] if guide else c.ridge])
         # With nothing to choose by, the middle of the grid.
         scores = -jnp.abs(jnp.arange(len(ridges)) - len(ridges) / 2)
         if len(held_out):

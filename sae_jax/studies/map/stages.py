@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax.typing import VariableDict
 
-from sae_jax.engine.tasks import Nothing, device_stage, host_stage, kept
+from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
 from sae_jax.models import networks
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.encoders import Weights
@@ -112,11 +111,6 @@ def _bridged(activation: str, stacks: Stacks, x: jax.Array, y: jax.Array) -> lis
 
 
 @host_stage
-def stopping_point(_: Nothing, __: Report, guide: Fit[Mapping] | None) -> np.float32:
-    return np.float32(training.chosen_share(guide))
-
-
-@host_stage
 def choose_network(_: Nothing, __: Report, *fits: Fit[Mapping]) -> Fit[Mapping]:
     return max(fits, key=lambda fit: (not fit.status, float(known(fit.score))))
 
@@ -130,6 +124,7 @@ class Regressing(Config):
     mixup: Scalar = traced()
 
 
+@checkpointed
 @device_stage
 def fit_network(
     c: Regressing, pairs: Pairs, until: jax.Array, stacks: Fit[Stacks] | None

@@ -1,6 +1,6 @@
 """The `map` study: predict the second view from the first, with few pairs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from sae_jax.studies.map.mapping import Mapper, Weights, truth_of
 from sae_jax.studies.map.plan import Trained
 from sae_jax.studies.map.presets import PRESETS
 from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, MapSettings
-from sae_jax.studies.model import outputs_of
-from sae_jax.studies.study import HeldOut, Outcome, Predictor, Scored, Study
+from sae_jax.studies.predictor import Predictor
+from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
 
 _SHOWN_EXAMPLES, _SHOWN_COLUMNS, _SHOWN_POINTS = 16, 4, 400
 _SAMPLED_IMAGES, _INK_SHARE = 100, 0.75
@@ -97,7 +97,10 @@ def _scatter(
 
 
 def _pictures(weights: Weights, scored: Scored, data: Dataset) -> exhibits.Exhibit:
-    (x, y), (first, second) = (view[:_SHOWN_EXAMPLES] for view in data.test.views), weights.scalings
+    (x, y), (first, second) = (
+        (view[:_SHOWN_EXAMPLES] for view in data.test.arrays),
+        weights.scalings,
+    )
     guess = scored.outputs[: len(y)] * (255 if y.dtype == np.uint8 else 1)
     rows = {
         "prediction": second.rows(guess).reshape(y.shape),
@@ -121,7 +124,7 @@ class Map(Study[MapSettings, Trained]):
     task = ("train_size", "labelled")
     paired = True
 
-    def load(self, source: Source, test_folds: int | None) -> Dataset:
+    def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_paired(source, test_folds=test_folds)
 
     def resolve(self, s: MapSettings, data: Dataset) -> MapSettings:
@@ -144,7 +147,7 @@ class Map(Study[MapSettings, Trained]):
         return Mapper(plan.form_of(s, schemas), named(Weights, weights), schemas[1])
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
-        return Scored(result.validation, outputs_of(predictor, data.test.x), truth_of(data.test.y))
+        return Scored(result.choices.score, predictor.outputs(data.test.x), truth_of(data.test.y))
 
     def describe(
         self, s: MapSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
@@ -164,17 +167,22 @@ class Map(Study[MapSettings, Trained]):
         units = 1.0 if is_bytes else float(weights.scalings[1].scale.max()) ** 2
         shown = {
             "predictions": comparison,
-            **training.learning_curves(result.history, "MSE", -units),
+            **training.learning_curves(result.choices.history, "MSE", -units),
         }
         saw_all = s.correlate_all_pairs and s.method in CORRELATED
         findings = [
             "The correlation stage saw every training pair, not only the labelled ones."
         ] * saw_all
-        columns = result.chosen | {
+        columns = {
+            "best_epoch": result.choices.epoch,
+            **result.columns,
+            "validation_pairs": result.choices.rows,
             "linear_share": 1.0 if s.method == "ridge" else weights.linear_share,
             "kernel_share": weights.blend,
         }
-        return Outcome(columns, recorded(result.history), {"predictions": guess}, shown, findings)
+        return Outcome(
+            columns, recorded(result.choices.history), {"predictions": guess}, shown, findings
+        )
 
 
 STUDY = Map()

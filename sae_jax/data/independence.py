@@ -1,0 +1,203 @@
+"""The groups, copies and runs of rows that no split may divide."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from sae_jax.data.lazy import Array
+
+_SAMPLE_PAIRS, _SAMPLE_COLUMNS, _SAMPLE_VALUES = 2000, 64, 2**26
+_MOST_JOINED = 10
+"""A row that more groups than this have, such as a common token, is equal in them by nature."""
+_LONGEST_UNSUPERVISED_RUN = 1024
+"""With no target to recall, a likeness that reaches further is the source's, and no leak."""
+_MOST_ROWS_FOR_JUMPS = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Each row's index among `names`, which are sorted as text however they were stored."""
+
+    codes: np.ndarray
+    names: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Groups":
+        distinct, which = np.unique(values, return_inverse=True)
+        names, ranks = np.unique(distinct.astype(str), return_inverse=True)
+        return cls(ranks.astype(np.int32)[which], names)
+
+    def __getitem__(self, rows: np.ndarray) -> "Groups":
+        return Groups(self.codes[rows], self.names)
+
+
+def find_groups(
+    inputs: Sequence[tuple[Array, np.ndarray]],
+    y: np.ndarray | None,
+    named: Groups | None,
+    ordered: np.ndarray,
+    notes: list[str],
+) -> np.ndarray:
+    """A number for each row, which it shares with the rows that it must stay with.
+
+    `inputs` are the views that are no target, each with its rows' hashes. Runs are sought where
+    `ordered`, and `y` is classes or a second view.
+    """
+    x, hashes = inputs[0]
+    every, originals = np.arange(len(x)), originals_of(x, hashes)
+    for other in inputs[1:]:
+        originals = _lowest_linked(
+            len(x), np.tile(every, 2), np.r_[originals, originals_of(*other)]
+        )
+    is_copy = originals != every
+    if named is not None:
+        is_missing = np.isin(named.names, ("", "nan"))[named.codes]
+        groups = _compact(np.where(is_missing, len(named.names) + every, named.codes))
+        groups = _joined(groups, originals, hashes) if is_copy.any() else groups
+        notes.append(f"The rows form {groups.max() + 1:,} groups, and no split divides one.")
+        return groups
+    if is_copy.any():
+        notes.append(f"Copies of another row ({is_copy.sum():,}) stay in its split.")
+    rows = np.flatnonzero(ordered & ~is_copy)
+    if (length := _run_length(x, y, rows)) > 1:
+        every[rows] = _runs(x, y if y is not None and y.ndim == 1 else None, rows, length)
+        runs = _compact(every[rows]).max() + 1
+        notes.append(
+            "Neighbouring rows are alike, so they are held out in runs of about "
+            f"{len(rows) // runs:,}. If they form groups, pass --group."
+        )
+    return _compact(every[originals])
+
+
+def _compact(numbers: np.ndarray) -> np.ndarray:
+    """Numbers from 0 with none left out, in the same order."""
+    is_used = np.zeros(numbers.max() + 1, bool)
+    is_used[numbers] = True
+    return (np.cumsum(is_used, dtype=np.int32) - 1)[numbers]
+
+
+def originals_of(x: Array, hashes: np.ndarray) -> np.ndarray:
+    """The first row that each row is a copy of. Rows that agree by chance are not copies."""
+    originals, ordered = np.arange(len(x)), np.sort(hashes)
+    if not len(repeated := np.unique(ordered[1:][ordered[1:] == ordered[:-1]])):
+        return originals
+    rows = np.flatnonzero(repeated.take(repeated.searchsorted(hashes), mode="clip") == hashes)
+    _, first, which, counts = np.unique_all(hashes[rows])
+    chance = np.zeros(len(first))
+    if (width := np.prod(x.shape[1:])) < _SAMPLE_COLUMNS:
+        # How often independent columns would make each row.
+        sample = sample_cells(x, np.arange(0, len(x), 1 + len(x) * width // _SAMPLE_VALUES))
+        chance += len(x)
+        for column, cells in zip(sample.T, sample_cells(x, rows[first]).T, strict=True):
+            values = np.sort(column)
+            chance *= (values.searchsorted(cells, "right") - values.searchsorted(cells)) / len(
+                values
+            )
+    is_copied = ((chance < 0.1) & (counts <= max(10, len(x) // 10)))[which]
+    originals[rows[is_copied]] = rows[first][which][is_copied]
+    return originals
+
+
+def _lowest_linked(count: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """For each of `count` things, the first that links from `left` to `right` connect it with."""
+    from scipy.sparse import coo_array, csgraph
+
+    links = coo_array((np.ones(len(left), bool), (left, right)), (count, count))
+    sets = csgraph.connected_components(links, directed=False)[1]
+    return np.unique(sets, return_index=True)[1][sets]
+
+
+def _joined(groups: np.ndarray, originals: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Groups with the same rows become one, and so do a few that share a rare row."""
+    sums = np.zeros(count := groups.max() + 1, np.uint64)
+    np.add.at(sums, groups, hashes)
+    _, first, same = np.unique(sums, return_index=True, return_inverse=True)
+    is_chance = np.ones(count, bool)
+    is_chance[groups[originals != np.arange(len(groups))]] = False
+    groups = np.where(is_chance, np.arange(count), first[same])[groups]
+    links = (np.bincount(originals)[originals] <= _MOST_JOINED) & (groups != groups[originals])
+    lowest = _lowest_linked(count, groups[links], groups[originals[links]])
+    are_few = np.bincount(lowest)[lowest] <= np.clip(count // 10, 2, _MOST_JOINED)
+    return _compact(np.where(are_few, lowest, np.arange(count))[groups])
+
+
+def _run_length(x: Array, y: np.ndarray | None, rows: np.ndarray) -> int:
+    """Several times the distance over which rows are alike in both input and target.
+
+    Only both together let a model score by recalling a neighbour. At least 20 runs are left.
+    """
+    classes = y if y is not None and y.ndim == 1 else np.zeros(len(x), np.int8)
+    rows, lag = rows[classes[rows] >= 0], 1
+    longest, random = max(len(rows) // 50, min(len(rows) // 20, 250)), np.random.RandomState(0)
+    longest = min(longest, _LONGEST_UNSUPERVISED_RUN) if y is None else longest
+    while 2 * lag <= longest:
+        places = np.arange(0, len(rows) - lag, max(1, len(rows) // _SAMPLE_PAIRS))
+        here, near = rows[places], rows[places + lag]
+        if y is not None and not _are_alike(y, here, near, random.permutation(near)):
+            break
+        # Strangers come from the same class, or any file sorted by class would look like a series.
+        here, near = (part[classes[here] == classes[near]] for part in (here, near))
+        far = np.empty_like(near)
+        far[np.argsort(classes[near])] = near[np.lexsort((random.rand(len(near)), classes[near]))]
+        if not _are_alike(x, here, near, far):
+            break
+        lag *= 2
+    return min(4 * lag, longest) if lag > 1 else 1
+
+
+def _are_alike(values: Array, here: np.ndarray, near: np.ndarray, far: np.ndarray) -> bool:
+    """A sign test: whether in some column, neighbours are clearly closer than strangers."""
+    if values.ndim == 1:
+        labels = np.asarray(values)
+        gain = ((labels[here] == labels[near]) * 1.0 - (labels[here] == labels[far]))[:, None]
+    else:
+        own = sample_cells(values, here)
+        gain = np.abs(own - sample_cells(values, far)) - np.abs(own - sample_cells(values, near))
+    wins, losses = (gain > 0).sum(axis=0), (gain < 0).sum(axis=0)
+    margin = np.maximum(4 * np.sqrt(wins + losses), (wins + losses) / 10)
+    return bool((wins - losses > margin).any())
+
+
+def sample_cells(values: Array, rows: np.ndarray, most: int = _SAMPLE_COLUMNS) -> np.ndarray:
+    """Evenly spaced cells of these rows."""
+    width = int(np.prod(values.shape[1:]))
+    columns, chosen = np.linspace(0, width - 1, min(width, most)).astype(int), rows[:, None]
+    if isinstance(values, np.ndarray):
+        return values[chosen, *np.unravel_index(columns, values.shape[1:])].astype(float)
+    blocks = np.array_split(rows, 1 + len(rows) * width // 2**22)
+    return np.concatenate([np.asarray(values[block])[:, columns] for block in blocks]).astype(float)
+
+
+def _runs(x: Array, classes: np.ndarray | None, rows: np.ndarray, length: int) -> np.ndarray:
+    """The first row of each row's run. Cuts fall where the class changes or the rows jump."""
+    jumps = np.zeros(len(rows), np.float32)
+    if len(rows) <= _MOST_ROWS_FOR_JUMPS:  # So many runs lose little by a few badly placed cuts.
+        steps = np.nan_to_num(np.abs(np.diff(sample_cells(x, rows, 16), axis=0, prepend=np.nan)))
+        jumps = (steps / (steps.mean(axis=0) + 1e-300)).mean(axis=1)
+    if classes is None:
+        return rows[_cut(jumps, length)]
+    labels, starts = classes[rows], np.zeros(len(rows), bool)
+    starts[labels >= 0] = np.diff(labels[labels >= 0], prepend=-1) != 0
+    # A cut inside a class's stretch flatters a model, and one at its end misleads it, as the
+    # nearest training rows are then of another class. A mixture balances the two.
+    if (stretch := len(rows) // starts.sum()) > 1.5 * length:
+        stretch_starts = np.maximum.accumulate(starts * np.arange(len(rows)))
+        runs = rows[np.maximum(stretch_starts, _cut(jumps, 3 * stretch // 2))]
+    else:
+        is_near = (np.arange(len(rows)) + length // 4) % length <= length // 2
+        runs = rows[_cut(jumps + (starts & is_near) * (1 + jumps.max()), length)]
+    for label in np.flatnonzero(np.bincount(labels[starts]) < 2):
+        # A class that lies in one place needs runs of its own, or it could never be held out.
+        if len(own := np.flatnonzero(labels == label)):
+            runs[own] = len(x) + rows[own][_cut(jumps[own], min(length, -(-len(own) // 10)))]
+    return runs
+
+
+def _cut(jumps: np.ndarray, length: int) -> np.ndarray:
+    """The start of each place's run, cut at the largest jump near each multiple of `length`."""
+    count, margin = max(0, round(len(jumps) / length) - 1), (length + 1) // 2
+    windows = jumps[margin : margin + count * length]
+    windows = np.pad(windows, (0, count * length - len(windows))).reshape(count, length)
+    cuts = np.append(0, margin + length * np.arange(count) + windows.argmax(axis=1))
+    return np.repeat(cuts, np.diff(np.minimum(cuts, len(jumps)), append=len(jumps)))

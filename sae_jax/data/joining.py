@@ -1,0 +1,146 @@
+"""Which row of one view goes with which row of another, and with which row of the sample sheet."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from sae_jax.data.readers.contents import Contents
+from sae_jax.data.spelling import listed, name_key
+from sae_jax.errors import UsageError
+
+_TRANSPOSE = "If the samples are in columns, pass --transpose."
+
+
+def join_views(views: Sequence[Contents], *, has_target: bool) -> None:
+    """Keeps the rows that every view has, in the first one's order. A target must be whole."""
+    first = views[0]
+    for count, other in enumerate(views[1:], 1):
+        by_id = {first.id_kind, other.id_kind} <= {"name", "row name"}
+        left, right = _by_id(first, other) if by_id else _by_position(first, other)
+        is_target = has_target and other is views[-1]
+        lacks = first.blank[left] | (other.screen.has_gap if is_target else other.blank)[right]
+        if gaps := np.count_nonzero(lacks & ~(first.blank[left] & other.blank[right])):
+            what = "an empty view" + " or a missing target" * is_target
+            first.notes.append(f"{gaps:,} pairs with {what} are left out.")
+        if lacks.all():
+            raise UsageError("Every pair lacks a value in its target. --ignore the empty columns.")
+        for view in views[:count]:
+            view.keep(left[~lacks])
+        other.keep(right[~lacks])
+        _check_order(first, other)
+        if first.id_kind is None and other.id_kind:
+            first.ids, first.id_kind = other.ids, other.id_kind
+        first.groups = other.groups if first.groups is None else first.groups
+        if other.splits is not None and other.splits.any():
+            if first.given_splits.any() and (first.given_splits != other.splits).any():
+                raise UsageError("The views put one sample in two splits. Divide them alike.")
+            first.splits = other.splits
+
+
+def _check_order(first: Contents, second: Contents) -> None:
+    """Views that name the same groups, or ids that repeat, must name them in the same order."""
+    left, right = (
+        view.ids if view.groups is None else view.groups.names[view.groups.codes]
+        for view in (first, second)
+    )
+    if left is None or right is None or (first.groups is None and second.groups is None):
+        return
+    left, right = np.asarray(left).astype(str), np.asarray(right).astype(str)
+    shared = min(np.isin(left, right).mean(), np.isin(right, left).mean())
+    if shared > 0.9 and (left != right).any():
+        raise UsageError(
+            f"The views are not in one order: row {(left != right).argmax() + 1} is in another "
+            "group in each. Sort them alike, or give both a column of ids that never repeat."
+        )
+
+
+def partners(ids: np.ndarray, others: np.ndarray, *, are_row_names: bool) -> np.ndarray | None:
+    """Each id's place among `others`, or -1. None if too few agree for these to be the same ids."""
+    own, named = np.unique(ids[ids != ""]), np.flatnonzero(others != "")
+    order = named[np.argsort(others[named])]
+    if not len(order) or (others[order[1:]] == others[order[:-1]]).any():
+        return None
+    places = order.take(others[order].searchsorted(ids), mode="clip")
+    places[others[places] != ids] = -1
+    fewer = min(len(own), len(order))
+    # Row names that were counted afresh, or ids counted from 0 and from 1, overlap by accident.
+    counts = any(
+        np.char.isdecimal(names).all() and (np.diff(names.astype(float)) == 1).all()
+        for names in (ids[ids != ""], others[named])
+    )
+    fewest = fewer if counts and (are_row_names or len(own) == len(order)) else fewer / 2
+    return places if len(np.unique(places[places >= 0])) >= max(fewest, 1) else None
+
+
+def _by_id(first: Contents, second: Contents) -> tuple[np.ndarray, np.ndarray]:
+    ids, others = (np.asarray(view.row_ids).astype(str) for view in (first, second))
+    if np.array_equal(ids, others):
+        return np.arange(len(ids)), np.arange(len(ids))
+    places = partners(ids, others, are_row_names="row name" in (first.id_kind, second.id_kind))
+    if places is None or len(np.unique(places[places >= 0])) < np.sum(places >= 0):
+        raise UsageError(
+            f"The views' ids repeat or differ: they share {len(np.intersect1d(ids, others)):,} of "
+            f"{max(len(ids), len(others)):,}. Make them agree, or --ignore the column of ids to "
+            f"pair the rows in order. {_TRANSPOSE}"
+        )
+    left = np.flatnonzero(places >= 0)
+    lone = np.sum(ids != "") + np.sum(others != "") - 2 * len(left)
+    remark = f" {lone:,} rows have no partner." if lone else ""
+    first.notes.append(f"The views are paired by id.{remark}")
+    return left, places[left]
+
+
+def _by_position(first: Contents, second: Contents) -> tuple[np.ndarray, np.ndarray]:
+    """An empty row keeps its place, unless the views agree only without their empty rows."""
+    left, right = (np.flatnonzero(~view.blank) for view in (first, second))
+    shorter = min(len(first.x), len(second.x))
+    if max(left.max(initial=0), right.max(initial=0)) < shorter:
+        return np.arange(shorter), np.arange(shorter)
+    if len(left) != len(right):
+        raise UsageError(
+            f"There are {len(left):,} examples but {len(right):,} rows in the second view. The row "
+            "counts must match, with row i of each describing the same example, or both need ids. "
+            f"{_TRANSPOSE}"
+        )
+    first.notes.append("The views have as many rows only without their empty ones, so those go.")
+    return left, right
+
+
+def check_shared_columns(first: Contents, second: Contents, allowed: Sequence[str]) -> None:
+    """A column that both views have would predict itself, whatever the measurements say."""
+    if not (first.table and first.table.named and second.table and second.table.named):
+        return
+    places = {name_key(column.name): k for k, column in enumerate(second.table.columns)}
+    x, y, copied = np.asarray(first.x), np.asarray(second.x), []
+    shared = [(j, c) for j, c in enumerate(first.table.columns) if name_key(c.name) in places]
+    for j, column in shared:
+        left, right = np.nan_to_num(x[:, j]), np.nan_to_num(y[:, places[name_key(column.name)]])
+        if column.levels:  # Their values may be spelt differently, and still go together.
+            is_same = (
+                len(np.unique(left + 1j * right)) == len(np.unique(left)) == len(np.unique(right))
+            )
+        else:
+            is_same = (
+                left[0] == right[0] and np.array_equal(left, right) and np.mean(left != 0) > 0.2
+            )
+        copied += [column.name] * bool(is_same and np.ptp(left))
+    copied = [name for name in copied if name_key(name) not in map(name_key, allowed)]
+    if 0 < len(copied) < max(x.shape[1], y.shape[1]) and len(copied) <= 20:
+        raise UsageError(
+            f"Both views have the same {listed(copied)}, which alone would make them agree. If "
+            "each row is one measurement, pivot the tables to one row a sample. Otherwise pass "
+            f"--ignore={copied[0]}, or --include={copied[0]} to keep it."
+        )
+
+
+def forms_of_ids(contents: Contents) -> list[np.ndarray]:
+    """What a sheet might call the rows. A file may go by the end of its path, or by its stem."""
+    groups = [] if contents.groups is None else [contents.groups.names[contents.groups.codes]]
+    if contents.id_kind is None:
+        return groups
+    if contents.id_kind != "file":
+        return [np.asarray(contents.ids).astype(str), *groups]
+    paths = [path.split(os.sep) for path in np.asarray(contents.ids).tolist()]
+    ends = [["/".join(parts[-count:]) for parts in paths] for count in (3, 2, 1)]
+    return [*map(np.array, ends), np.array([os.path.splitext(name)[0] for name in ends[-1]])]

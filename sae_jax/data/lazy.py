@@ -1,0 +1,180 @@
+"""Arrays whose rows stay in their files until they are needed."""
+
+import contextlib
+import dataclasses
+import math
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from sae_jax.data.limits import allocate, reporting_damage
+from sae_jax.errors import UsageError
+
+_BLOCK_BYTES = 2**21  # Small enough to stay in the cache between a read and its conversion.
+_SPOOLED_BYTES = 2**27
+Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lazy:
+    """Indexing chooses rows and reads nothing. `np.asarray` reads them into a new array."""
+
+    read: Callable[[np.ndarray], np.ndarray]
+    """From row numbers to those rows."""
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+    numbers: np.ndarray | None = None
+    """The chosen rows; None is all of them."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Lazy":
+        if self.numbers is not None:
+            rows = self.numbers[rows]
+        elif isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(self)))
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return dataclasses.replace(self, shape=(len(rows), *self.shape[1:]), numbers=rows)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return self.read(np.arange(len(self)) if self.numbers is None else self.numbers)
+
+    def reshape(self, *shape: int) -> "Lazy":
+        """Of a whole array that `stored` gave."""
+        assert isinstance(self.read, _Extent) and self.numbers is None
+        return Lazy(dataclasses.replace(self.read, row=shape[1:]), shape, self.dtype)
+
+
+Array = np.ndarray | Lazy
+
+
+@dataclasses.dataclass(frozen=True)
+class _Extent:
+    """Rows that lie side by side in a file, so that any of them is one seek away."""
+
+    path: Path
+    opened: Opener
+    offset: int
+    row: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        if self.dtype.hasobject:
+            raise UsageError(
+                f"{self.path} holds pickled objects, which could run any code. Save numbers or "
+                "text, after astype(float) or astype(str)."
+            )
+        rows = allocate((len(numbers), *self.row), self.dtype, self.path)
+        raw, size = rows.reshape(-1).view(np.uint8).data, rows[:1].nbytes
+        starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1).tolist()
+        # Plain reads, since the pages of a memory map would count as this process's memory.
+        with reporting_damage(self.path), self.opened() as file:
+            for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=False):
+                file.seek(self.offset + int(numbers[start]) * size)
+                if file.readinto(raw[start * size : stop * size]) != (stop - start) * size:  # type: ignore[attr-defined]
+                    raise EOFError("it ends before its last row")
+        return rows
+
+
+def stored(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Lazy:
+    """An array in a user's file, which must stay as it is now."""
+
+    def stamp() -> tuple[int, int]:
+        return (status := path.stat()).st_size, status.st_mtime_ns
+
+    def opened() -> IO[bytes]:
+        if stamp() != first:
+            raise UsageError(f"Cannot use {path}: it has changed since this command began.")
+        return path.open("rb")
+
+    if (first := stamp())[0] < offset + math.prod(shape) * dtype.itemsize * (not dtype.hasobject):
+        raise EOFError("it ends before its last row")
+    return Lazy(_Extent(path, opened, offset, shape[1:], dtype), shape, dtype)
+
+
+class Scratch:
+    """Room for rows that cannot be read where they lie: memory, and then one nameless file."""
+
+    def __init__(self) -> None:
+        self._file, self._lock = tempfile.SpooledTemporaryFile(_SPOOLED_BYTES), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        with self._lock:
+            yield self._file
+
+    def add(
+        self,
+        path: Path,
+        pieces: Iterable[bytes | memoryview],
+        shape: tuple[int, ...],
+        dtype: np.dtype[np.generic],
+    ) -> Lazy:
+        """The array that these bytes of `path` make up."""
+        offset = self._file.seek(0, 2)
+        for piece in pieces:
+            try:
+                self._file.write(piece)
+                self._file.flush()
+            except OSError as error:
+                raise UsageError(
+                    f"{path} is unpacked in {tempfile.gettempdir()}, which failed: "
+                    f"{error.strerror}. Set TMPDIR to a folder with room for it."
+                ) from None
+        return Lazy(_Extent(path, self._opened, offset, shape[1:], dtype), shape, dtype)
+
+    def keep(self, path: Path, rows: np.ndarray) -> Lazy:
+        return self.add(path, [rows.ravel().view(np.uint8).data], rows.shape, rows.dtype)
+
+
+def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: object) -> Lazy:
+    """The parts end to end. A read allocates its result once, and goes through them in order."""
+    starts, row = np.cumsum([0, *map(len, parts)]), parts[0].shape[1:]
+    step = _block_rows(row, dtype)
+
+    def read(numbers: np.ndarray) -> np.ndarray:
+        rows = allocate((len(numbers), *row), dtype, what)
+        order = np.argsort(numbers) if (numbers[1:] < numbers[:-1]).any() else None
+        numbers = numbers if order is None else numbers[order]
+        edges = np.searchsorted(numbers, starts)
+        for part in np.flatnonzero(np.diff(edges)).tolist():
+            for first in range(edges[part], edges[part + 1], step):
+                span = slice(first, min(first + step, edges[part + 1]))
+                rows[span if order is None else order[span]] = parts[part][
+                    numbers[span] - starts[part]
+                ]
+        return rows
+
+    return Lazy(read, (int(starts[-1]), *row), dtype)
+
+
+def _block_rows(row: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
+    return max(1, _BLOCK_BYTES // max(1, math.prod(row) * dtype.itemsize))
+
+
+def spans(x: Array) -> list[slice]:
+    """Consecutive blocks of rows, so that work on them needs only small temporaries."""
+    step = _block_rows(x.shape[1:], x.dtype)
+    return [slice(start, start + step) for start in range(0, len(x), step)]
+
+
+def widened(x: Array) -> np.ndarray:
+    """The rows in memory, with 16-bit floats as float32."""
+    rows = np.asarray(x)
+    return rows.astype(np.float32) if rows.dtype.name in ("float16", "bfloat16") else rows
+
+
+def names(count: int, read: Callable[[np.ndarray], Iterable[str]]) -> Lazy:
+    """Text about each row, made when it is asked for: as an array it could outweigh the rows."""
+    return Lazy(lambda numbers: np.array([*read(numbers)], str), (count,), np.dtype(str))

@@ -1,0 +1,171 @@
+"""The one way in: a name, a path or a Python object becomes checked `Contents`."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from sae_jax.buckets.inputs import local_input
+from sae_jax.data import framing
+from sae_jax.data.lazy import Scratch
+from sae_jax.data.limits import reporting_damage
+from sae_jax.data.readers import array_files, folders, parts, published
+from sae_jax.data.readers.contents import TRAIN, Contents, Request
+from sae_jax.data.schemas import ImageSchema
+from sae_jax.data.screening import screen
+from sae_jax.data.source import name_of
+from sae_jax.errors import UsageError
+
+_PATH_FORMS = "a table, a folder of shards or images, a CIFAR or IDX folder, or an .npz or .npy"
+_DIGIT_LEVELS = 16
+_SHARDS = (".npy", ".npz", ".safetensors", ".parquet", ".pq", ".arrow", ".feather", ".h5ad")
+_TEXT_SHARDS = (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx")
+"""They count in a folder that has no other shards, beside which they would be notes."""
+_FOREIGN = {
+    ".h5 .hdf5 .hdf .loom .nc": ("HDF5", 'numpy.save("x.npy", h5py.File(PATH)[NAME])'),
+    ".mat": ("MATLAB's format", 'numpy.save("x.npy", scipy.io.loadmat(PATH)[NAME])'),
+    ".pt .pth .ckpt": ("PyTorch's format", 'numpy.save("x.npy", torch.load(PATH).float().numpy())'),
+    ".pkl .pickle .joblib": (
+        "a pickle, which could run any code",
+        "numpy.save or frame.to_parquet",
+    ),
+    ".rds .rdata .rda": ("R's format", "write.csv in R"),
+    ".sav .zsav": ("SPSS's format", 'pandas.read_spss(PATH).to_parquet("x.parquet")'),
+    ".dta": ("Stata's format", 'pandas.read_stata(PATH).to_parquet("x.parquet")'),
+    ".sas7bdat .xpt": ("SAS's format", 'pandas.read_sas(PATH).to_parquet("x.parquet")'),
+    ".sqlite .sqlite3 .db .duckdb": ("a database", "its own export to CSV"),
+    ".bin": ("raw binary", "numpy.save; word2vec's with save_word2vec_format(binary=False)"),
+    ".nii": ("NIfTI", 'numpy.save("x.npy", nibabel.load(PATH).get_fdata())'),
+    ".mtx": ("Matrix Market", 'numpy.save("x.npy", scipy.io.mmread(PATH).toarray())'),
+    ".tfrecord .tfrecords": ("TFRecord", "numpy.save, or name the set as tfds:NAME"),
+}
+
+
+def read(data: object, request: Request) -> Contents:
+    """Every example that `data` holds, at the requested image size."""
+    name = name_of(data)
+    with reporting_damage(name):
+        is_named = isinstance(data, str | os.PathLike)
+        contents = _read_named(name, data, request) if is_named else parts.read(data, request)
+        if contents is None or not (len(contents.x) or request.schema):
+            raise UsageError(f"There are no examples in {name}. Give {_PATH_FORMS}.")
+        if isinstance(contents.x, np.ndarray):
+            _resize(contents, contents.x, name, request)
+        elif request.source.image_size:
+            raise UsageError(f"--image_size resizes images, but {name} is rows. Omit it.")
+
+    def fault(row: int, value: str) -> str:
+        file, row = (
+            contents.locate(row) if contents.locate else (f"The {request.purpose} data", row)
+        )
+        fix = "Remove such examples or fill in their values."
+        return f"{file} has {value} in example {row:,} (counting from 0). {fix}"
+
+    # Among activations, a NaN comes from an overflow. It is no gap that a median could fill.
+    is_table = bool(contents.table and not contents.table.vector)
+    is_rows = contents.x.ndim == 2
+    gaps = is_rows and (is_table or request.purpose != "unlabelled")
+    contents.screen = screen(
+        contents.x, fault, gaps=gaps, sizes=is_rows and request.purpose == "unlabelled"
+    )
+    return contents
+
+
+def _read_named(name: str, data: object, request: Request) -> Contents | None:
+    if data == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        pixels = np.round(digits.images[..., None] * (255 / _DIGIT_LEVELS)).astype(np.uint8, "C")
+        return Contents(pixels, digits.target, may_have_runs=False)
+    if data in published.NAMED_SETS or name.startswith("tfds:"):
+        from sae_jax.data.readers import tfds
+
+        return tfds.read(name.removeprefix("tfds:"), request)
+    if not (path := local_input(name)).exists():
+        raise UsageError(
+            f"There is no file, folder or set named {name}. Give digits, "
+            f"{', '.join(published.NAMED_SETS)}, tfds:NAME, or the path of {_PATH_FORMS}."
+        )
+    if path.is_dir():
+        return published.read(path, request) or _read_folder(path, request)
+    if suffix_of(path.name) in folders.IMAGES:
+        return folders.read_images(path.parent, [(path.name,)], request)
+    if published.FILE_NAMES.fullmatch(path.name):
+        raise UsageError(f"{path} is one file of a set. Pass its folder, {path.parent}.")
+    if path.name.lower().endswith(published.ARCHIVE_SUFFIXES):
+        if contents := published.read(path, request):
+            return contents
+        raise UsageError(f"{path} has no CIFAR or IDX files. Unpack it and pass what it holds.")
+    return parts.joined(parts.of(open_file(path, request), str(path), request), str(path), request)
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(re.sub(r"\.(gz|bz2|zst)$", "", name.lower()))[1]
+
+
+def _refuse_foreign(path: Path) -> None:
+    for suffixes, (kind, fix) in _FOREIGN.items():
+        if suffix_of(path.name) in suffixes.split():
+            raise UsageError(
+                f"{path} is {kind}, which sae-jax does not read. Convert it with {fix}."
+            )
+
+
+def open_file(path: Path, request: Request, scratch: Scratch | None = None) -> dict[str, object]:
+    """A file's arrays by name. A table is the one array `x`."""
+    _refuse_foreign(path)
+    suffix, scratch = suffix_of(path.name), scratch or Scratch()
+    if suffix in (".npy", ".npz"):
+        return {**array_files.read_numpy(path, scratch, streams=request.streams)}
+    if suffix == ".safetensors":
+        return {**array_files.read_safetensors(path)}
+    from sae_jax.data.readers import table_files  # Arrays need no pyarrow.
+
+    return {"x": table_files.read(path, suffix, request, scratch)}
+
+
+def _read_folder(path: Path, request: Request) -> Contents | None:
+    with reporting_damage(path, ValueError, KeyError):
+        found = folders.find_files(path)
+    images, shards, texts = (
+        [file for file in found if suffix_of(file[-1]) in suffixes]
+        for suffixes in (folders.IMAGES, _SHARDS, _TEXT_SHARDS)
+    )
+    wants_images = request.shrink or isinstance(request.schema, ImageSchema)
+    if images and (wants_images or len(images) + (not request.streams) > len(shards)):
+        return folders.read_images(path, images, request)
+    if not (shards := shards or texts):
+        for file in found:
+            _refuse_foreign(path.joinpath(*file))
+        return None
+    scratch = Scratch()
+    opened = {file: open_file(path.joinpath(*file), request, scratch) for file in shards}
+    stems = {file[-1].partition(".")[0]: arrays.get("x") for file, arrays in opened.items()}
+    if len(stems) == len(shards) and all(map(parts.USUAL_NAMES.fullmatch, stems)):
+        return parts.joined(parts.of(stems, str(path), request), str(path), request)
+    each = [
+        part._replace(split=split if part.split == TRAIN else part.split, place="/".join(file))
+        for file, split in zip(shards, folders.shard_splits(path, shards), strict=True)
+        for part in parts.of(opened[file], str(path.joinpath(*file)), request)
+    ]
+    return parts.joined(each, str(path), request)
+
+
+def _resize(contents: Contents, x: np.ndarray, name: str, request: Request) -> None:
+    """Image files were resized as they were decoded, and arrays are now."""
+    size, schema = request.image_size, request.schema
+    if x.ndim != 4:
+        if size and request.purpose != "inputs":
+            raise UsageError(f"--image_size resizes images, but {name} is a table. Omit it.")
+        return
+    is_kept = isinstance(schema, ImageSchema) and (
+        not schema.resized or x.shape[1:] == schema.shape
+    )
+    shrinks = request.shrink and not (size or contents.framed)
+    size = framing.working_size([x.shape[1:3]]) if shrinks else size
+    if size and size != x.shape[1:3] and not is_kept:
+        contents.x, contents.framed = framing.resize_all(x, size, name, framed=shrinks), shrinks
+    if contents.framed:
+        contents.notes.append(framing.note(contents.x.shape[1:3]))

@@ -1,0 +1,147 @@
+"""What a reader is asked for, and what it returns before any shuffle or split."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sae_jax.data.independence import Groups
+from sae_jax.data.lazy import Array, Lazy
+from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
+from sae_jax.data.screening import Screen
+from sae_jax.data.source import Source
+
+if TYPE_CHECKING:
+    from sae_jax.data.tables.table import Table
+
+Values: TypeAlias = "np.ndarray | Table"
+TRAIN, VALIDATION, TEST = range(3)
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "tests", "holdout", "heldout"), TEST),
+}
+
+
+def split_marked_by(name: str) -> int | None:
+    """The split that one word of a file's or a folder's name gives, as in `test-00001`."""
+    words = re.findall(
+        r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub(r"(?i)(he|ho)ld[-_ ]out", "heldout", name)
+    )
+    marks = {SPLIT_NAMES[word] for word in map(str.lower, words) if word in SPLIT_NAMES}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def in_splits(*sizes: int) -> np.ndarray:
+    """The split of each of so many training, validation and test rows."""
+    return np.repeat(np.arange(len(sizes), dtype=np.int8), sizes)
+
+
+class Request(NamedTuple):
+    source: Source
+    purpose: Literal["labelled", "unlabelled", "first view", "second view", "inputs"]
+    schema: Schema | None = None
+    """That of the model which the inputs are for."""
+    shrink: bool = False
+    """Whether large images get a working size."""
+    wants_images: bool = False
+    """Whether the command says that a three-dimensional array is images."""
+    sheet_ids: Collection[str] = ()
+
+    @property
+    def streams(self) -> bool:
+        """Whether rows that are many may stay in their files."""
+        return self.purpose in ("unlabelled", "inputs")
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        size = self.schema.image[:2] if isinstance(self.schema, ImageSchema) else None
+        size = size or self.source.image_size
+        return None if size is None or self.purpose == "second view" else (size[0], size[-1])
+
+    @property
+    def wanted_columns(self) -> Sequence[str]:
+        """The names among which a file's array or column of vectors is sought."""
+        vector = self.schema.vector if isinstance(self.schema, TableSchema) else None
+        return self.source.columns or [*filter(None, [vector])]
+
+
+class Candidates(NamedTuple):
+    """Columns that may be ids, which only the target and the other columns can tell."""
+
+    table: "Table"
+    columns: Mapping[int, int | None]
+    """For each, the column of `x` that it is, if any."""
+    rows: np.ndarray
+    """The table's row of each example."""
+
+
+@dataclass
+class Contents:
+    """One view in the input's own order, with what the input says of each row.
+
+    The caller may reorder `x` in place.
+    """
+
+    x: Array
+    """Images, or a table's coded rows."""
+    y: "Values | None" = None
+    """Labels or a second view, as the input has them."""
+    splits: np.ndarray | None = None
+    ids: Array | None = None
+    id_kind: Literal["file", "name", "row name"] | None = None
+    """A row name comes from whatever saved the table, and may mean nothing outside it."""
+    groups: Groups | None = None
+    captions: Array | None = None
+    table: TableSchema | None = None
+    """How the rows are coded, with every level that the input has."""
+    header: Sequence[str] = ()
+    """The names that flags may use."""
+    class_names: tuple[str, ...] | None = None
+    """The name of each integer label, where the publisher gives names."""
+    kept_order: str | None = None
+    """What to call the order if it is to be kept; None asks for the fixed shuffle."""
+    may_have_runs: bool = True
+    framed: bool = False
+    """Whether the images were fitted into a working size."""
+    locate: Callable[[int], tuple[str, int]] | None = None
+    """The file of a row as it was read, and its place there."""
+    screen: Screen = field(init=False)
+    sheet: Mapping[str, Array] = field(default_factory=dict)
+    candidates: list[Candidates] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+
+    @property
+    def row_ids(self) -> Array:
+        numbers = Lazy(lambda rows: rows + 1, (len(self.x),), np.dtype(int))
+        return numbers if self.ids is None else self.ids
+
+    @property
+    def given_splits(self) -> np.ndarray:
+        return np.zeros(len(self.x), np.int8) if self.splits is None else self.splits
+
+    @property
+    def blank(self) -> np.ndarray:
+        return self.screen.is_blank
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values of `y`, which a table gives once each, and each row's index among them."""
+        y = self.y
+        assert y is not None
+        return (y, np.arange(len(y))) if isinstance(y, np.ndarray) else y.labels()
+
+    def keep(self, rows: np.ndarray) -> None:
+        if len(rows) == len(self.x) and (rows[1:] > rows[:-1]).all():
+            return
+        self.ids, self.screen = self.row_ids, Screen(*(values[rows] for values in self.screen))
+        self.take(rows, "x", "y", "splits", "ids", "groups", "captions")
+        self.sheet = {name: cells[rows] for name, cells in self.sheet.items()}
+
+    def take(self, rows: np.ndarray, *fields: str) -> None:
+        for name in fields:
+            if (values := getattr(self, name)) is not None:
+                setattr(self, name, values[rows])
+        self.candidates = [found._replace(rows=found.rows[rows]) for found in self.candidates]

@@ -1,0 +1,340 @@
+"""Named arrays and tables, from files or from memory, end to end as one view."""
+
+import re
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+
+from sae_jax.data import lazy
+from sae_jax.data.examples import as_examples, example_type, is_tabular
+from sae_jax.data.independence import Groups
+from sae_jax.data.lazy import Array
+from sae_jax.data.readers.contents import SPLIT_NAMES, TRAIN, Contents, Request, Values, in_splits
+from sae_jax.data.schemas import ImageSchema, TableSchema
+from sae_jax.data.spelling import listed
+from sae_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from sae_jax.data.tables.table import Table
+
+MOST_LOADED_VALUES = 2**26
+"""A view with more is read later, where the study can work that way."""
+_OF_A_SPLIT = re.compile(rf"(?is)(.*?)(?:_({'|'.join(SPLIT_NAMES)}))?")
+USUAL_NAMES = re.compile(rf"(?i)(x|y|groups|ids)(?:_({'|'.join(SPLIT_NAMES)}))?")
+_SMOOTH = 0.85
+"""Neighbouring pixels differ by less than this share of what distant ones do."""
+
+
+class Part(NamedTuple):
+    """What one file, or one Python object, has of one split."""
+
+    name: str
+    split: int
+    key: str
+    """The name of the array or the column that holds the examples."""
+    blocks: list[Array]
+    """The examples, unless they are the columns of `table`."""
+    lengths: np.ndarray | None
+    """The rows in each record, where records are sequences."""
+    table: "Table | None"
+    beside: Mapping[str, object]
+    """The other arrays, by their names without the split's."""
+    place: str = ""
+    """Its file's path in a folder."""
+
+    @property
+    def records(self) -> int:
+        if self.lengths is not None:
+            return len(self.lengths)
+        return sum(map(len, self.blocks)) if self.table is None else len(self.table)
+
+
+def read(data: object, request: Request) -> Contents | None:
+    """Data in memory, which is copied and never changed."""
+    if isinstance(data, tuple) and len(data) == 2:
+        data = {"x": data[0], "y": data[1]}
+    named = data if isinstance(data, Mapping) else {"x": data}
+    arrays = {str(key): _array(raw) for key, raw in named.items() if raw is not None}
+    return joined(of(arrays, "The data", request), "The data", request)
+
+
+def _array(raw: object) -> object:
+    if is_tabular(raw):
+        return raw
+    try:
+        array = np.asarray(raw)
+    except ValueError as error:
+        raise UsageError(f"The examples must all have one shape: {error}") from error
+    return np.array(raw, object) if array.dtype.kind == "U" else array  # None stays missing.
+
+
+def of(arrays: Mapping[str, object], what: str, request: Request) -> list[Part]:
+    """One part for each split of arrays that are named as in an .npz file."""
+    found: dict[int, dict[str, str]] = {}
+    for key in arrays:
+        name, ending = _OF_A_SPLIT.fullmatch(key).groups("train")  # type: ignore[union-attr]
+        name = name.lower() if USUAL_NAMES.fullmatch(name) else name
+        if (
+            other := found.setdefault(SPLIT_NAMES[ending.lower()], {}).setdefault(name, key)
+        ) != key:
+            raise UsageError(f"{what} has both {other} and {key}. Remove one.")
+    kinds = {name: arrays[key] for keys in found.values() for name, key in keys.items()}
+    floats = [
+        name
+        for name, array in kinds.items()
+        if isinstance(array, Array) and array.ndim > 1 and "float" in array.dtype.name
+    ]
+    chosen = [name for name in (*request.wanted_columns, "x") if name in kinds][:1] or floats
+    if len(chosen) != 1:
+        raise UsageError(
+            f"{what} holds {listed([*arrays]) or 'nothing'}. Name its arrays x and y, or x_train "
+            "and y_train with an optional x_test and y_test, or name one with --columns."
+        )
+    parts = []
+    for split, keys in found.items():
+        beside = {name: arrays[key] for name, key in keys.items()}
+        if (x := beside.pop(chosen[0], None)) is None:
+            continue
+        for kind in {"y", "groups", "ids"} & kinds.keys() - beside.keys() - {*chosen}:
+            key = keys[chosen[0]]
+            raise UsageError(f"{what} has {key} but no {kind}{key[len(chosen[0]) :]}. Add it.")
+        for kind in {"y", "groups", "ids"} & beside.keys():
+            _check_rows(what, x, kind, beside[kind])
+        parts.append(_opened(Part(what, split, chosen[0], [], None, None, beside), x, request))
+    return parts
+
+
+def _check_rows(what: str, x: object, kind: str, other: object) -> None:
+    if _length(x) != _length(other):
+        raise UsageError(
+            f"{what} has {_length(x):,} examples but {_length(other):,} rows of {kind}. The row "
+            "counts must match, with row i of each describing the same example."
+        )
+    left, right = getattr(x, "axes", None), getattr(other, "axes", None)
+    if left and right and not left[0].equals(right[0]) and left[0].isin(right[0]).all():
+        raise UsageError(
+            f"{what} has x and {kind} with one index in two orders. To pair them by index, "
+            f"pass {kind}.loc[x.index]; to pair them in order, pass {kind}.to_numpy()."
+        )
+
+
+def _length(part: object) -> int:
+    return len(part) if isinstance(part, Sized) and getattr(part, "shape", None) != () else 0
+
+
+def _opened(part: Part, x: object, request: Request) -> Part:
+    if isinstance(x, Array) and not is_tabular(x):
+        is_column = x.ndim == 1 and request.purpose in ("second view", "inputs")
+        x = x.reshape(len(x), 1) if is_column else x
+        return part._replace(blocks=[np.asarray(x).T if request.source.transpose else x])
+    from sae_jax.data.readers.table_files import turned  # Arrays need no pyarrow.
+    from sae_jax.data.tables.frames import to_table
+
+    table = turned(to_table([x], part.name), request)
+    is_matched = isinstance(request.schema, TableSchema) and request.schema.named
+    j = None if is_matched else table.vector_column(request.wanted_columns, request.source.ignore)
+    if j is None:
+        return part._replace(table=table)
+    blocks, lengths = table.vector_columns[j].read()
+    others, name = len(table.columns) - len(table.annotations) - 4, table.names[j]
+    if blocks and blocks[0].shape[1] < others and not request.wanted_columns:
+        raise UsageError(
+            f"{table.name} has short vectors in {name!r} and many other columns. Pass "
+            f"--columns={name} to learn from the vectors, or --ignore={name} for the others."
+        )
+    return part._replace(key=table.names[j], blocks=blocks, lengths=lengths, table=table)
+
+
+def _are_sequences(x: Array, request: Request) -> bool:
+    """Of an array that could as well be gray images."""
+    if x.ndim != 3 or "float" not in x.dtype.name or not request.streams:
+        return False
+    if request.schema or request.wants_images or request.image_size:
+        return isinstance(request.schema, TableSchema) and not isinstance(
+            request.schema, ImageSchema
+        )
+    if x.shape[1] != x.shape[2] or x.shape[2] < 4:
+        return True
+    sample = np.nan_to_num(lazy.widened(x[:64]))
+    near, far = (np.abs(sample[..., n:] - sample[..., :-n]).mean() for n in (1, x.shape[2] // 2))
+    return bool(near >= _SMOOTH * far)
+
+
+def joined(parts: list[Part], what: str, request: Request) -> Contents | None:
+    parts = sorted([p for p in parts if p.records] or parts[:1], key=lambda part: part.split)
+    if parts[0].split != TRAIN and request.purpose != "inputs":
+        raise UsageError(
+            f"All of {what} is marked as validation or test data, so nothing is left to train on. "
+            "Add training data, or rename it."
+        )
+    if any(part.blocks for part in parts):
+        if odd := [part.name for part in parts if not part.blocks]:
+            raise UsageError(f"{odd[0]} is a table, but other parts of {what} are arrays.")
+        if _are_sequences(parts[0].blocks[0], request):
+            parts = [*map(_as_sequences, parts)]
+        contents = Contents(_examples(parts, what, request), header=[parts[0].key])
+        _add_columns(contents, parts, what, request)
+    else:
+        from sae_jax.data.readers import roles
+        from sae_jax.data.tables.frames import to_table
+
+        has_own_labels = request.purpose == "labelled" and "y" in parts[0].beside
+        asked = request._replace(purpose="first view") if has_own_labels else request
+        contents = roles.read(to_table([part.table for part in parts], what), asked)
+    contents.splits = in_splits(*(sum(p.records for p in parts if p.split == k) for k in range(3)))
+    _add_arrays(contents, parts, what, request)
+    _add_places(contents, parts)
+    return contents
+
+
+def _as_sequences(part: Part) -> Part:
+    if (x := part.blocks[0]).ndim != 3:
+        return part
+    rows = x.reshape(len(x) * x.shape[1], x.shape[2])
+    return part._replace(blocks=[rows], lengths=np.full(len(x), x.shape[1]))
+
+
+def _examples(parts: list[Part], what: str, request: Request) -> Array:
+    blocks, first = [block for part in parts for block in part.blocks], parts[0].blocks[0]
+    for name, block in ((part.name, block) for part in parts for block in part.blocks):
+        if block.dtype.hasobject:
+            np.asarray(block)  # It raises, with the reason.
+        is_bytes = (array.ndim > 2 and array.dtype == np.uint8 for array in (block, first))
+        if block.shape[1:] != first.shape[1:] or len(set(is_bytes)) > 1:
+            raise UsageError(
+                f"{name} has {block.dtype} examples of shape {block.shape[1:]}, but "
+                f"{parts[0].name} has {first.dtype} ones of {first.shape[1:]}. Save every split "
+                "alike, and keep one data set in a folder."
+            )
+    dtype = np.result_type(*{example_type(block) for block in blocks})
+    is_large = first.ndim == 2 and sum(map(len, blocks)) * first.shape[1] > MOST_LOADED_VALUES
+    if not (is_large and request.streams):
+        with np.errstate(over="ignore"):  # The screen reports what float32 cannot hold.
+            return as_examples(np.asarray(lazy.concatenated(blocks, dtype, what)))
+    # 16-bit floats stay so on their way to the device, since the host is slow to widen them.
+    is_narrow = {block.dtype.name for block in blocks} in ({"float16"}, {"bfloat16"})
+    return lazy.concatenated(blocks, np.dtype(first.dtype.name) if is_narrow else dtype, what)
+
+
+def _add_columns(contents: Contents, parts: list[Part], what: str, request: Request) -> None:
+    """What the other columns beside vectors, or other arrays of one value a record, say."""
+    tables = []
+    for part in parts:
+        extras = {
+            name: array
+            for name, array in part.beside.items()
+            if not USUAL_NAMES.fullmatch(name) and isinstance(array, Array)
+            if array.shape == (part.records,)
+            and (not array.dtype.hasobject or part.name == "The data")
+        }
+        if part.table is not None or extras:
+            from sae_jax.data.tables.frames import of_columns
+
+            arrays = [*map(lazy.widened, extras.values())]
+            tables.append(
+                of_columns(part.name, [*extras], arrays) if part.table is None else part.table
+            )
+    if contents.x.ndim == 2 and (parts[0].key != "x" or parts[0].table is not None):
+        contents.table = replace(TableSchema.numbered(contents.x.shape[1]), vector=parts[0].key)
+    if len(tables) == len(parts):
+        from sae_jax.data.readers import roles
+        from sae_jax.data.tables.frames import to_table
+
+        shared = [n for n in tables[0].names if all(n in table.names for table in tables)]
+        if shared:
+            about = to_table(
+                [table.with_columns([*map(table.names.index, shared)]) for table in tables], what
+            )
+            roles.describe_rows(contents, about, request, skipped=parts[0].key)
+
+
+def _add_arrays(contents: Contents, parts: list[Part], what: str, request: Request) -> None:
+    kinds = {kind for kind in ("y", "groups", "ids") if all(kind in p.beside for p in parts)}
+    kinds -= {"y"} if request.purpose not in ("labelled", "first view") else set()
+    found = {kind: _values([p.beside[kind] for p in parts], kind, what) for kind in kinds}
+    contents.header = [*contents.header, *sorted(kinds)]
+    contents.y = (
+        found.get("y", contents.y) if contents.y is None or not request.source.label else contents.y
+    )
+    if "ids" in found:
+        contents.ids, contents.id_kind = (ids := _names(found["ids"])), "name"
+        if "groups" not in found and contents.groups is None and len(np.unique(ids)) < len(ids):
+            contents.groups = Groups.of(ids)
+    if "groups" in found and request.source.group in (None, "groups"):
+        contents.groups = Groups.of(_names(found["groups"]))
+    if unused := [name for name in parts[0].beside if name not in contents.header]:
+        contents.notes.append(f"These arrays are left out: {listed(unused)}.")
+
+
+def _values(parts: Sequence[object], kind: str, what: str) -> Values:
+    parts = [np.asarray(part) if isinstance(part, lazy.Lazy) else part for part in parts]
+    if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
+        from sae_jax.data.tables.frames import to_table
+
+        return to_table([*map(without_index, parts)])
+    arrays = cast(list[np.ndarray], parts)
+    if len({(array.shape[1:], array.dtype.kind in "SU") for array in arrays}) > 1:
+        raise UsageError(f"The {kind} arrays of {what} differ in shape or type. Save them alike.")
+    return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+
+
+def without_index(raw: object) -> object:
+    return raw.reset_index(drop=True) if hasattr(raw, "reset_index") else raw
+
+
+def _names(column: Values) -> np.ndarray:
+    """Ids or groups as whole numbers or text."""
+    values = column if isinstance(column, np.ndarray) else column.texts(0)
+    if values.shape[1:] not in ((), (1,)):
+        raise UsageError(f"Ids and groups need one value a row, but have shape {values.shape}.")
+    return values.ravel() if values.dtype.kind in "iu" else values.ravel().astype(str)
+
+
+def _add_places(contents: Contents, parts: list[Part]) -> None:
+    """Names rows by their shards, and gives each row of a sequence what is known of that."""
+    starts, places = np.cumsum([0, *(p.records for p in parts)]), [p.place for p in parts]
+    files, ends = [part.name for part in parts], None
+
+    def located(records: np.ndarray) -> zip:  # type: ignore[type-arg]
+        owners = np.searchsorted(starts, records, "right") - 1
+        return zip(owners.tolist(), (records - starts[owners]).tolist(), strict=True)
+
+    def locate(row: int) -> tuple[str, int]:
+        record = row if ends is None else np.searchsorted(ends, row, "right")
+        ((owner, place),) = located(np.array([record]))
+        return files[owner], place
+
+    are_sequences = any(part.lengths is not None for part in parts)
+    contents.locate = None if files[0] == "The data" else locate
+    if contents.ids is None and (places[0] or are_sequences):
+        contents.ids = lazy.names(
+            starts[-1], lambda records: (f"{places[k]}[{n}]" for k, n in located(records))
+        )
+    if not are_sequences:
+        return
+    lengths = np.concatenate(
+        [np.ones(p.records, int) if p.lengths is None else p.lengths for p in parts]
+    )
+    ends, records = np.cumsum(lengths), np.arange(len(lengths), dtype=np.int32)
+
+    def by_token(names: Array) -> Array:
+        def read(rows: np.ndarray) -> list[str]:
+            own = np.searchsorted(ends, rows, "right")
+            pairs = zip(np.asarray(names[own]), rows - (ends - lengths)[own], strict=True)
+            return [f"{name}[{position}]" for name, position in pairs]
+
+        return lazy.names(ends[-1], read)
+
+    if contents.groups is None:
+        contents.groups = Groups.of(
+            records if contents.id_kind is None else np.asarray(contents.ids)
+        )
+    contents.ids, contents.id_kind = by_token(contents.row_ids), None
+    contents.captions = None if contents.captions is None else by_token(contents.captions)
+    contents.take(records.repeat(lengths), "y", "splits", "groups")
+    contents.notes.append(
+        "Each record is a sequence of rows, and stays in one split. If they are images, save them "
+        "with the shape (n, height, width, 1)."
+    )

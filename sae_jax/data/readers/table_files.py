@@ -1,0 +1,252 @@
+"""Files of rows and columns, other than delimited text, each into a `Table`."""
+
+import functools
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sae_jax.data import lazy
+from sae_jax.data.limits import check_size, reporting_damage
+from sae_jax.data.readers import layout, text
+from sae_jax.data.readers.contents import Request
+from sae_jax.data.tables import frames, vectors
+from sae_jax.data.tables.numerals import is_word
+from sae_jax.data.tables.table import Table
+from sae_jax.errors import UsageError
+
+_PIECE_BYTES, _VECTORS_AT_ONCE = 2**24, 256
+_LONGEST_CAPTION = 80
+Batches = Callable[[list[str]], Iterator[pa.RecordBatch]]
+"""The file's batches, with only these columns."""
+
+
+def _in_batches(
+    path: Path,
+    schema: pa.Schema,
+    batches: Batches,
+    keep: Callable[[np.ndarray], lazy.Array],
+    request: Request,
+) -> Table:
+    """Lists of numbers are read only if they are wanted, and need not fit in memory."""
+    lists = {field.name: field.type for field in schema if vectors.number_type(field.type)}
+    named = {name for _, name in request.source.named_columns}
+
+    def shortened(batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The documents beside embeddings can outweigh them, and only their start is shown."""
+        for j, (name, cells) in enumerate(zip(batch.column_names, batch.columns, strict=True)):
+            is_long = cells.nbytes > 2 * _LONGEST_CAPTION * len(cells) and name not in named
+            if lists and is_long and cells.type in (pa.string(), pa.large_string()):
+                batch = batch.set_column(
+                    j, name, pc.utf8_slice_codeunits(cells, 0, _LONGEST_CAPTION)
+                )
+        return batch
+
+    def cells(name: str) -> Iterator[pa.Array]:
+        with reporting_damage(path, pa.ArrowException):
+            yield from (batch.column(0) for batch in batches([name]))
+
+    plain = [*map(shortened, batches([name for name in schema.names if name not in lists]))]
+    whole = pa.Table.from_batches(plain) if plain else schema.empty_table().drop_columns([*lists])
+    for name in lists:
+        whole = whole.append_column(name, pa.nulls(sum(map(len, plain)), pa.string()))
+    table = frames.to_table([whole.replace_schema_metadata(schema.metadata)], str(path))
+    for j, (name, kind) in enumerate(lists.items(), len(table.columns) - len(lists)):
+        read = functools.partial(cells, name)
+        table.lists[j] = vectors.of_lists(kind, read, table.place_of(j), keep)
+    return table
+
+
+def _parquet(path: Path, request: Request, scratch: lazy.Scratch) -> Table:
+    from pyarrow import parquet
+
+    def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
+        with parquet.ParquetFile(path, buffer_size=_PIECE_BYTES, pre_buffer=False) as file:
+            check_size(8 * file.metadata.num_rows * len(names), path)
+            are_lists = any(vectors.number_type(schema.field(name).type) for name in names[:1])
+            yield from file.iter_batches(_VECTORS_AT_ONCE if are_lists else 2**16, columns=names)
+
+    schema = parquet.read_schema(path)
+    return _in_batches(path, schema, batches, functools.partial(scratch.keep, path), request)
+
+
+def _arrow(path: Path, request: Request, scratch: lazy.Scratch) -> Table:
+    mapped = range(0)
+
+    def opened() -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        """Hugging Face's `datasets` writes Arrow's stream form, and most others its file form."""
+        nonlocal mapped
+        with pa.memory_map(str(path)) as file:
+            whole = file.read_buffer()
+        mapped = range(whole.address, whole.address + whole.size)
+        if whole[:6].to_pybytes() != b"ARROW1":
+            return (stream := pa.ipc.open_stream(whole)).schema, iter(stream)
+        reader = pa.ipc.open_file(whole)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+    def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
+        return (batch.select(names) for batch in opened()[1])
+
+    def keep(rows: np.ndarray) -> lazy.Array:
+        """Values that are the file's own bytes are read in place."""
+        if rows.ctypes.data in mapped and rows.flags.c_contiguous:
+            return lazy.stored(path, rows.ctypes.data - mapped.start, rows.shape, rows.dtype)
+        return scratch.keep(path, rows)
+
+    return _in_batches(path, opened()[0], batches, keep, request)
+
+
+def _json_lines(path: Path, request: Request, _: lazy.Scratch) -> Table:
+    from pyarrow import json
+
+    content = pa.BufferReader(text.in_arrow(text.read_utf8(path, request.source.encoding)))
+    try:
+        table = json.read_json(content, json.ReadOptions(block_size=4 * _PIECE_BYTES))
+    except pa.ArrowInvalid as error:
+        fix = 'Save it with frame.to_json(path, orient="records", lines=True).'
+        raise UsageError(f"{path} is not one JSON object a line ({error}). {fix}") from error
+    return frames.to_table([table.flatten()], str(path))
+
+
+def _workbook(path: Path, request: Request, _: lazy.Scratch) -> Table:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    def spelt(cell: object) -> str | None:
+        return (repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)) or None
+
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            check_size(8 * sum(entry.file_size for entry in archive.infolist()), path)
+    with reporting_damage(path, CalamineError), CalamineWorkbook.from_path(path) as book:
+        sheets = [s for s in map(book.get_sheet_by_name, book.sheet_names) if s.height]
+        if not sheets:
+            raise UsageError(f"{path} is empty. It needs one example a row.")
+        sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
+        rows, top = sheet.to_python(), (sheet.start or (0, 0))[0]
+    columns = [pa.chunked_array([[*map(spelt, c)]], pa.string()) for c in zip(*rows, strict=True)]
+    table = Table(str(path), None, columns, lambda row: f"row {top + row + 1}")
+    if len(sheets) > 1:
+        table.notes.append(f"Of the sheets in {path}, only the largest is read: {sheet.name!r}.")
+    return layout.arrange(table, None, ",", request)
+
+
+def _anndata(path: Path, request: Request, _: lazy.Scratch) -> Table:
+    """`X` is the measurements. `--columns` may name a layer or an entry of `obsm` instead."""
+    try:
+        import anndata
+    except ImportError as error:
+        raise UsageError(f"Reading {path} needs anndata: pip install '.[anndata]'.") from error
+    with reporting_damage(path, KeyError, TypeError, ValueError):
+        data = anndata.read_h5ad(path)
+    chosen = next((n for n in request.wanted_columns if n in {*data.layers, *data.obsm}), None)
+    if (x := data.X if chosen is None else {**data.layers, **data.obsm}[chosen]) is None:
+        raise UsageError(f"{path} has no X. Name a layer or an entry of obsm with --columns.")
+    check_size(12 * x.shape[0] * x.shape[1], path, "Keep fewer cells or genes.")
+    x = x.toarray(order="F") if hasattr(x, "toarray") else np.asfortranarray(x)
+    values = frames.of_columns(
+        str(path),
+        [chosen] if chosen else [*map(str, data.var_names)],
+        [list(x)] if chosen else [*x.T],
+    )
+    obs = frames.to_table([data.obs.rename_axis(data.obs.index.name or "id")], str(path))
+    return replace(
+        obs,
+        header=[*obs.names, *values.names],
+        columns=[*obs.columns, *values.columns],
+        annotations=range(len(obs.columns)),
+        lists={len(obs.columns) + j: column for j, column in values.lists.items()},
+    )
+
+
+def _word_vectors(path: Path, request: Request, scratch: lazy.Scratch) -> Table | None:
+    """Lines of a word and its numbers, as GloVe, word2vec and fastText write them.
+
+    Words are any characters, quotation marks included, so the rules of tables do not apply.
+    """
+    from pyarrow import csv
+
+    with pa.input_stream(path) as stream:
+        lines = stream.read(2**17).decode(request.source.encoding or "utf-8-sig", "replace")
+    head = [line.rstrip("\r").split(" ") for line in lines.split("\n")[:-1][:40]]
+    has_sizes = bool(head and re.fullmatch(r"\d+ \d+ ?", " ".join(head[0])))
+    words, widths = [row[0] for row in head[has_sizes:]], {len(row) for row in head[has_sizes:]}
+    rest = [cell for row in head[has_sizes:] for cell in row[1:9] if cell]
+    is_plain = not (request.source.named_columns or getattr(request.schema, "file_width", None))
+    are_words = len(set(words)) == len(words) > 1 and 2 * sum(map(is_word, words)) > len(words)
+    are_numbers = all(re.fullmatch(r"-?\d+\.?\d*(e[-+]?\d+)?", cell) for cell in rest)
+    if not (is_plain and are_words and are_numbers and len(widths) == 1 and len(rest) > len(words)):
+        return None
+    names = [str(j) for j in range(widths.pop())]
+    numbers = [name for name, cell in zip(names[1:], head[-1][1:], strict=True) if cell]
+    types = {"0": pa.string()} | dict.fromkeys(numbers, pa.float32())
+    with pa.input_stream(path) as stream:
+        reader = csv.open_csv(
+            stream,
+            csv.ReadOptions(
+                column_names=names,
+                skip_rows=has_sizes,
+                block_size=_PIECE_BYTES,
+                encoding=request.source.encoding or "utf8",
+            ),
+            csv.ParseOptions(delimiter=" ", quote_char=False),
+            csv.ConvertOptions(column_types=types, include_columns=[*types]),
+        )
+        chunks, blocks = [], list[lazy.Array]()
+        for batch in reader:
+            chunks.append(batch.column(0))
+            rows = batch.drop_columns(["0"]).to_tensor(null_to_nan=True).to_numpy()
+            blocks.append(scratch.keep(path, rows))
+    ids = pa.chunked_array(chunks)
+    column = vectors.VectorColumn(lambda: vectors.Vectors(blocks, None), has_floats=True)
+    columns = [ids, pa.chunked_array([pa.nulls(len(ids), pa.string())])]
+    return Table(str(path), ["word", "vector"], columns, is_literal=True, lists={1: column})
+
+
+_READERS = {
+    **dict.fromkeys((".parquet", ".pq"), _parquet),
+    **dict.fromkeys((".arrow", ".feather"), _arrow),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_lines),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook),
+    ".h5ad": _anndata,
+}
+
+
+def read(path: Path, suffix: str, request: Request, scratch: lazy.Scratch) -> Table:
+    with reporting_damage(path, pa.ArrowException):
+        return _READERS.get(suffix, _word_vectors)(path, request, scratch) or text.read(
+            path, request
+        )
+
+
+def turned(table: Table, request: Request) -> Table:
+    """With its samples in rows. The sheet's ids, or a model's columns, show where they are."""
+    table.decimal = request.source.decimal or table.decimal
+    if (is_turned := request.source.transpose) is None and table.header and len(table):
+        trained = (
+            getattr(request.schema, "columns", ()) if getattr(request.schema, "named", 0) else ()
+        )
+        names, ids = {column.name for column in trained}, set(request.sheet_ids)
+        if not (names or ids):
+            return table
+        across = set(table.names)
+        firsts = range(min(len(table.columns), 5))
+        down = [set(table.only(j).spelt(0)[1]) for j in firsts]
+        is_counted = table.names[-2:] == [str(len(table.columns) + n) for n in (-2, -1)]
+
+        def share(found: set[str], wanted: set[str]) -> float:
+            return len(found & wanted) / max(3, min(len(found), len(wanted)))
+
+        if names:
+            is_turned = not names <= across and any(names <= column for column in down)
+        else:
+            is_down = any(share(column, ids) > 0.5 for column in down)
+            is_turned = share(across, ids) > 0.5 and not (is_down or is_counted)
+        table.notes += [
+            f"{table.name} has its samples in columns, so it is transposed."
+        ] * is_turned
+    return table.transposed() if is_turned else table

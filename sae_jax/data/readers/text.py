@@ -1,0 +1,162 @@
+"""A file of delimited text into a `Table`. pyarrow parses it, and every cell stays as spelt."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from sae_jax.data import lazy, limits
+from sae_jax.data.readers import layout
+from sae_jax.data.readers.contents import Request
+from sae_jax.data.tables.numerals import has_number, is_word, marks_of
+from sae_jax.data.tables.table import Table
+from sae_jax.errors import UsageError
+
+# In order of preference: a comma can also be a decimal mark, so it comes last.
+_SEPARATORS = "\t;|,"
+Text: TypeAlias = bytes | pa.Buffer
+"""A file that needs no mending stays in Arrow's memory: a copy costs a sixth of the parse."""
+
+
+def read(path: Path, request: Request) -> Table:
+    text = read_utf8(path, request.source.encoding)
+    # Excel's line "sep=;" goes, and so do opening comments but the last, which is NumPy's header.
+    if opening := re.match(rb"sep=.\n|(?:#(?: .*)?\n)*# +(?=[^\s,;|])", text):
+        text = b"\n" * opening[0].count(b"\n") + bytes(text[opening.end() :])
+    separator, width = _choose_separator(text, path, request.source.decimal)
+    mark, has_quotes = separator.encode(), any(b'"' in block for block in _blocks(text))
+    if separator == " ":
+        cells = re.compile(rb'"[^"]*"\S*|\S+').findall if has_quotes else bytes.split
+        text = b"\n".join(b" ".join(cells(line)) for line in bytes(text).split(b"\n"))
+    elif mark + b' "' in bytes(text[:10_000]):  # A quote counts only at the very start of a cell.
+        text = re.sub(rb'(?<=[%b]) +"(?=[^"%b])' % (mark, mark), b'"', text)
+
+    try:
+        columns, widths = _parse(text, separator, width, has_quotes), None
+    except pa.ArrowInvalid:  # Titles, R's header and trimmed rows: pad them all to one width.
+        _, records, widths = zip(*_records(text, mark, width), strict=True)
+        limits.check_size(8 * len(widths) * (most := max(widths)), path)
+        padded = b"\n".join(r + mark * (most - n) for r, n in zip(records, widths, strict=True))
+        try:
+            columns = _parse(padded + b"\n", separator, most, has_quotes)
+        except pa.ArrowInvalid as error:
+            raise UsageError(f"{path} has an unclosed quotation mark: {error!s:.200}") from error
+
+    table = Table(
+        str(path), None, columns, lambda row: f"line {_records(text, mark, width)[row][0]}"
+    )
+    if has_quotes and separator != " ":
+        whole_row = rf"\n([^\n{separator}]*[{separator}]){{{min(width - 1, 100)}}}"
+        if (row := pc.index(pc.match_substring_regex(columns[-1], whole_row), True).as_py()) >= 0:
+            raise UsageError(f"{path}, {table.locate(row)}: there is an unclosed quotation mark.")
+    table.doubts_points = separator in "\t;|" and width > 1
+    if not (table.doubts_points or (has_quotes if separator == "," else b"," in bytes(text))):
+        table.decimal = "point"
+    return layout.arrange(table, widths, separator, request)
+
+
+def _blocks(text: Text) -> Iterator[bytes]:
+    return (bytes(memoryview(text)[span]) for span in lazy.spans(np.frombuffer(text, np.uint8)))
+
+
+def read_utf8(path: Path, encoding: str | None) -> Text:
+    limit = limits.MAX_CSV_BYTES
+    with pa.input_stream(path) as stream:  # This unpacks .gz, .bz2 and .zst.
+        size = stream.size() if stream.seekable() else limit + 1
+        if path.stat().st_size > limit or len(raw := stream.read_buffer(size)) > limit:
+            raise UsageError(
+                f"{path} is past the limit for a CSV file, {limit / limits.GIB:g} GiB. Save it as "
+                "Parquet or as an .npz file."
+            )
+    if not encoding and all(
+        b.isascii() and b"\0" not in b and b"\r" not in b for b in _blocks(raw)
+    ):
+        return raw
+    try:
+        if b"\0" in (text := str(raw, encoding or "utf-8").encode().removeprefix(codecs.BOM_UTF8)):
+            raise UnicodeError("it has a zero byte")
+    except (UnicodeError, LookupError) as error:
+        raise UsageError(
+            f'{path} is not text in {encoding or "UTF-8"} ({error}). Save it as "CSV UTF-8", or '
+            "name its encoding, such as --encoding=cp1252 or --encoding=utf-16. If it is binary, "
+            "have the program that wrote it save CSV, Parquet or .npy."
+        ) from error
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _choose_separator(text: Text, path: Path, decimal: str | None) -> tuple[str, int]:
+    """The separator that reveals the most numbers, and the usual number of cells that it gives."""
+    lines = (line[0].decode() for line in re.finditer(rb".+", text) if line[0].strip())
+    head = [
+        re.sub(r'"([^"]*)"', lambda quoted: "x" if is_word(quoted[1][:30]) else "0", line)
+        for line in itertools.islice(lines, 40)
+    ]
+    if not head:
+        raise UsageError(f"{path} is empty. It needs one example a row.")
+
+    def merit(separator: str | None) -> tuple[int, bool, int]:
+        rows = [line.split(separator) for line in head]
+        width = layout.usual([len(row) for row in rows])
+        numbers = sum(has_number(cell) for row in rows for cell in row[:10])
+        return numbers * (width > 1), width > 1 and len(rows[0]) == width, width
+
+    best = max(_SEPARATORS, key=merit)
+    # A mark that the header lacks lies inside cells, if another divides every line alike.
+    for other in _SEPARATORS if len(head) > 1 and best not in head[0] else ():
+        if len({line.count(other) for line in head}) == 1 and other in head[0]:
+            return other, head[0].count(other) + 1
+    (numbers, _, width), (spaced, _, spaced_width) = merit(best), merit(None)
+    is_text = width == 1 or (2 * spaced > len(head) * spaced_width and len(head[0].split()) > 1)
+    if not numbers and spaced and is_text and not all(map(marks_of, head[1:] or [""])):
+        return " ", spaced_width
+    # "1,5" on each line is two columns, or one column with a decimal comma.
+    is_single = all("comma" in marks_of(line) for line in head[1:] or [""])
+    if best == "," and is_single and decimal != "point":
+        if decimal == "comma":
+            return ";", 1
+        if len({line.count(",") for line in head}) > 1:
+            raise UsageError(
+                f"{path}: {next(line for line in head[::-1] if ',' in line)!r} could be one number "
+                "or two. Pass --decimal=comma or --decimal=point."
+            )
+    return (best if width > 1 else ","), width
+
+
+def in_arrow(text: Text) -> pa.Buffer:
+    """Arrow's threads abort an exiting process if Python owns what they read."""
+    if not isinstance(text, bytes):
+        return text
+    (stream := pa.BufferOutputStream()).write(text)
+    return stream.getvalue()
+
+
+def _parse(text: Text, separator: str, width: int, has_quotes: bool) -> list[pa.ChunkedArray]:
+    types = {str(j): pa.string() for j in range(width)}
+    return csv.read_csv(
+        in_arrow(text),
+        csv.ReadOptions(column_names=[*types], block_size=min(max(2**22, 4096 * width), 2**26)),
+        csv.ParseOptions(
+            delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=width > 1
+        ),
+        csv.ConvertOptions(
+            column_types=types, null_values=[""], strings_can_be_null=True, check_utf8=False
+        ),
+    ).columns
+
+
+def _records(text: Text, separator: bytes, width: int) -> list[tuple[int, bytes, int]]:
+    """The line, text and number of cells of each row. Quotes may hide separators and line ends."""
+    quoted = rb'"(?<![^%b\n]")(?:[^"]|"")*+"' % separator
+    text, records, line, start = bytes(text), [], 1, 0
+    for bare in re.sub(quoted, lambda m: b"_" * len(m[0]), text).removesuffix(b"\n").split(b"\n"):
+        if (record := text[start : start + len(bare)]).strip(b" ") or width == 1:
+            records.append((line, record, bare.count(separator) + 1))
+        line, start = line + record.count(b"\n") + 1, start + len(bare) + 1
+    return records

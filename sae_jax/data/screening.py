@@ -1,0 +1,88 @@
+"""One pass over a view's rows, which finds all that splitting must know of their values."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from sae_jax.data.lazy import Array, spans, widened
+from sae_jax.errors import UsageError
+from sae_jax.host.resources import cores
+
+_CENTRE_ROWS = 2000
+_HUGE = 5
+"""Times the median distance from the centre. A transformer's first token is often at 30."""
+_FEW_ROWS, _MUCH_VARIANCE = 0.25, 0.2
+
+
+class Screen(NamedTuple):
+    """One value a row."""
+
+    hashes: np.ndarray
+    has_gap: np.ndarray
+    is_blank: np.ndarray
+    """Whether it has no value at all."""
+    is_padding: np.ndarray
+    squares: np.ndarray
+    """The squared distance from the centre of the rows."""
+
+    @property
+    def is_huge(self) -> np.ndarray:
+        """Rows far from all the rest, if they are few and yet hold much of the variance."""
+        squares = self.squares[is_real := ~(self.is_blank | self.is_padding)]
+        median = np.median(squares) if len(squares) else 0
+        is_far = is_real & (self.squares > _HUGE**2 * median)
+        are_few = median > 0 and is_far.sum() <= _FEW_ROWS * len(squares)
+        total = squares.sum(dtype=float)
+        return is_far & (
+            are_few and self.squares[is_far].sum(dtype=float) >= _MUCH_VARIANCE * total
+        )
+
+
+def _centre(x: Array) -> tuple[np.ndarray, bool]:
+    """The median row, and whether a row of zeros is too unlikely to be a real one."""
+    # A regular stride could fall on the first token of every sequence.
+    chosen = np.unique(np.random.RandomState(0).randint(len(x), size=_CENTRE_ROWS))
+    rows = np.nan_to_num(widened(x[chosen]), posinf=0, neginf=0)
+    rows = rows[rows.any(axis=1)] if rows.any() else rows
+    return np.median(rows, axis=0), max(np.mean(rows == 0), 0.5) ** x.shape[1] < 0.005
+
+
+def screen(
+    x: Array, fault: Callable[[int, str], str], *, gaps: bool, sizes: bool = False
+) -> Screen:
+    """Refuses an infinity and, unless `gaps` are allowed, a NaN. `fault` words that for a row.
+
+    Only with `sizes` does it look for padding and measure distances.
+    """
+    found = Screen(*(np.zeros(len(x), kind) for kind in ("u8", bool, bool, bool, "f4")))
+    centre, may_pad = _centre(x) if sizes and len(x) else (None, False)
+    size = int(np.prod(x.shape[1:])) * x.dtype.itemsize
+    word = np.dtype(np.uint8 if size % 4 else np.uint32)
+    weights = np.random.RandomState(0).randint(2**63, size=size // word.itemsize, dtype="u8") | 1
+
+    @np.errstate(over="ignore")
+    def visit(span: slice) -> None:
+        rows = np.ascontiguousarray(x[span])
+        rows = rows.reshape(len(rows), -1)
+        found.hashes[span] = np.einsum("ij,j->i", rows.view(word), weights)
+        if (rows := widened(rows)).dtype.kind == "f" and not np.isfinite(rows).all():
+            missing = np.isnan(rows)
+            found.has_gap[span] = missing.any(axis=1)
+            found.is_blank[span] = missing.all(axis=1) & (x.ndim == 2)
+            is_holed = found.has_gap[span] & ~found.is_blank[span] & (not gaps)
+            if (is_bad := np.isinf(rows).any(axis=1) | is_holed).any():
+                value = "a NaN" if is_holed[row := int(is_bad.argmax())] else "an infinity"
+                raise UsageError(fault(span.start + row, value))
+            rows = rows if centre is None else np.where(missing, centre, rows)
+        if centre is not None:
+            found.is_padding[span] = may_pad and ~rows.any(axis=1)
+            found.squares[span] = np.einsum("ij,ij->i", shifted := rows - centre, shifted)
+
+    threads = ThreadPoolExecutor(min(cores(), 8))
+    try:
+        list(threads.map(visit, spans(x)))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return found

@@ -1,0 +1,92 @@
+"""An endless shuffled stream of rows, in which any position can be found again."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from sae_jax.data.lazy import Array
+
+WINDOW_VALUES = 2**25
+BLOCKS_A_WINDOW = 2048
+_Item = TypeVar("_Item")
+
+
+class ReadAhead(Generic[_Item]):
+    """`read(number)`, with the next number read meanwhile. Threads that keep pace share a read."""
+
+    _KEPT = 3
+
+    def __init__(self, read: Callable[[int], _Item]) -> None:
+        self._read, self._lock = read, threading.Lock()
+        self._pool = ThreadPoolExecutor(1, "read-ahead")
+        self._reads: collections.OrderedDict[int, Future[_Item]] = collections.OrderedDict()
+
+    def __call__(self, number: int) -> _Item:
+        with self._lock:
+            for wanted in (number, number + 1):
+                if wanted not in self._reads:
+                    self._reads[wanted] = self._pool.submit(self._read, wanted)
+                self._reads.move_to_end(wanted)
+            future = self._reads[number]
+            while len(self._reads) > self._KEPT:
+                self._reads.popitem(last=False)
+        return future.result()
+
+
+class Shuffle:
+    """Epoch after epoch of `rows`, each row once an epoch.
+
+    Each epoch deals blocks of neighbours at random into windows that fit in memory, and shuffles
+    each window. A batch thus draws on the whole data, however the shards are sorted. The order
+    follows from the position alone, so a resumed job needs no state to get the same rows.
+    """
+
+    def __init__(self, rows: Array, window_values: int = WINDOW_VALUES) -> None:
+        self._rows, self._size = rows, len(rows)
+        window_rows = max(1, window_values // rows.shape[1])
+        self._window_rows = -(-self._size // -(-self._size // window_rows))
+        self._windows = -(-self._size // self._window_rows)
+        self._block_rows = max(1, window_rows // BLOCKS_A_WINDOW)
+        self._dealt = functools.lru_cache(2)(self._deal)
+        self._order = functools.lru_cache(2)(self._window_order)
+        self._window: Callable[[int], np.ndarray] = ReadAhead(self._read_window)
+        if self._windows == 1:
+            everything = functools.cache(lambda: np.asarray(rows))
+            self._window = lambda _: everything()
+
+    def _deal(self, epoch: int) -> np.ndarray:
+        """The blocks' first rows. A short block comes last, so that positions are easy to find."""
+        whole = np.random.default_rng([0, epoch]).permutation(self._size // self._block_rows)
+        return np.append(whole, len(whole)) * self._block_rows
+
+    def _span(self, window: int) -> range:
+        """A window's positions in its epoch."""
+        first = window % self._windows * self._window_rows
+        return range(first, min(first + self._window_rows, self._size))
+
+    def _read_window(self, window: int) -> np.ndarray:
+        span = self._span(window)
+        blocks, within = np.divmod(np.arange(span.start, span.stop), self._block_rows)
+        return np.asarray(
+            self._rows[np.sort(self._dealt(window // self._windows)[blocks] + within)]
+        )
+
+    def _window_order(self, window: int) -> np.ndarray:
+        return np.random.default_rng([1, window]).permutation(len(self._span(window)))
+
+    def read(self, position: int, count: int) -> np.ndarray:
+        """The `count` rows from this position of the stream on."""
+        parts, stop = [], position + count
+        while position < stop:
+            epoch, within = divmod(position, self._size)
+            index, start = divmod(within, self._window_rows)
+            window = epoch * self._windows + index
+            chosen = self._order(window)[start : start + stop - position]
+            parts.append(self._window(window)[chosen])
+            position += len(chosen)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -1,0 +1,66 @@
+"""Columns whose names say that they name rows or groups."""
+
+import re
+
+import numpy as np
+
+from sae_jax.data.tables.table import Table
+
+USUAL_LABELS = ("label", "class", "target")
+_ROW_NAME = re.compile(r"(?i)index|idx|row[ ._]?(names?|num|number)?|unnamed: 0|#")
+_NUMBER = "[ ._-]?(id|no|nr|num|number|code|name|#)?"
+_PERSON = "subject|subj|patient|participant|speaker|person|individual|donor|animal|mouse|user"
+# In order of preference, since a person's sessions belong together.
+_GROUPS = [f"(?i)({words}){_NUMBER}" for words in (_PERSON, "recording|session|groups|sequence")]
+_GROUPS.append("(?i)id")
+_ID = rf"(?i:(.*[ ._-]|row|case)?(id|uuid)|id[ ._-].*|identifier|sample{_NUMBER})|.*[a-z]I[dD]"
+_KEYS = [*map(re.compile, [*_GROUPS, _ID])]
+
+
+def is_row_name(table: Table, j: int) -> bool:
+    """Whether the header says that the program which saved the table added this column."""
+    name = None if table.header is None else table.header[j].strip()
+    return name is not None and ((j == 0 and not name) or bool(_ROW_NAME.fullmatch(name)))
+
+
+def rank(name: str) -> int | None:
+    """The lower, the more surely a column of this name is a group; None if it is no id."""
+    return next((place for place, key in enumerate(_KEYS) if key.fullmatch(name)), None)
+
+
+def is_named_as_group(name: str) -> bool:
+    return rank(name) in range(len(_GROUPS))
+
+
+def is_key(table: Table, j: int) -> bool:
+    """Whether the column is named like an id, and holds no fractions."""
+    if j in table.index:
+        return True
+    if not is_row_name(table, j) and rank(table.names[j]) is None:
+        return False
+    fractions = [bool(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell)) for cell in table.sample(j)]
+    is_measure = any(fractions) and all(cell[-1:].isdigit() for cell in table.sample(j))
+    return not is_measure
+
+
+def is_unique(table: Table, j: int) -> bool:
+    """Whether the column's values could name rows: they are short, and none comes twice."""
+    column = table.columns[j]
+    is_short = all(len(cell) < 200 for cell in table.sample(j))
+    return is_short and 0 < table.count_distinct(j) == len(column) - column.null_count
+
+
+def evident_id(table: Table, keys: list[int]) -> int | None:
+    unique = [j for j in keys if is_unique(table, j)]
+    return min(unique, key=lambda j: is_row_name(table, j), default=None)
+
+
+def serial_step(values: np.ndarray) -> float:
+    """The usual step of whole numbers that count in any order and never repeat; otherwise 0."""
+    if values[0] % 1 or len(values := values[~np.isnan(values)]) < 8 or (values % 1).any():
+        return 0
+    if len(np.unique(values[:1000])) < len(values[:1000]):  # Most columns are told by their start.
+        return 0
+    steps = np.diff(np.sort(values))
+    share = np.mean(steps == (usual := np.median(steps)))
+    return float(usual) if steps.all() and (share > 0.5 if len(values) >= 20 else share == 1) else 0

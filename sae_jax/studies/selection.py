@@ -1,0 +1,123 @@
+"""Choose on validation rows, blend, and refit: written once for the studies of networks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from sae_jax.engine.tasks import ABSENT, Nothing, Task, host_stage
+from sae_jax.ops.batches import Report
+from sae_jax.optimize.process import Fit, History, Status
+from sae_jax.studies.holdout import Part
+from sae_jax.studies.predictor import Predictor
+
+M = TypeVar("M")
+W = TypeVar("W")
+D = TypeVar("D")
+
+
+class Choices(NamedTuple):
+    """What validation rows decided, and how well that did on them."""
+
+    score: float | None
+    rows: int
+    history: History = {}
+    epoch: float | None = None
+    shares: Mapping[str, float] = {}
+    """Of the blended models, by their fields in the weights."""
+
+    def with_network(self, fit: Fit[M] | None) -> "Choices":
+        if fit is None:
+            return self
+        return self._replace(
+            history=fit.history, epoch=None if fit.epoch is None else float(fit.epoch)
+        )
+
+
+class Fitted(NamedTuple, Generic[W, D]):
+    weights: W
+    status: Status
+    choices: Choices
+    columns: dict[str, object]
+    """Cells of results.csv that describe `weights`."""
+    details: D
+    """The study's own, from the fit that had validation rows."""
+
+
+def choose_and_refit(
+    fit: Callable[[Part, Task[object]], Task[Fitted[W, D]]], first: Part, together: Part | None
+) -> Task[Fitted[W, D]]:
+    """`fit(part, earlier)` on the rows to choose by and, on small data, again on all of them."""
+    chosen = fit(first, ABSENT)
+    return chosen if together is None else refitted(Nothing(), chosen, fit(together, chosen))
+
+
+@host_stage
+def refitted(_: Nothing, __: Report, chosen: Fitted[W, D], final: Fitted[W, D]) -> Fitted[W, D]:
+    weights = final.weights._replace(**chosen.choices.shares)  # type: ignore[attr-defined]
+    status = Status.first_fault(chosen.status, final.status)
+    return chosen._replace(weights=weights, status=status, columns=final.columns)
+
+
+@host_stage
+def stopping_point(_: Nothing, __: Report, earlier: Fitted[W, D] | None) -> np.float32:
+    """The share of its epochs that an earlier fit, on fewer rows, chose to train for."""
+    if earlier is None or earlier.choices.epoch is None:
+        return np.float32(1)
+    return np.float32(earlier.choices.epoch / earlier.choices.history["epoch"][-1])
+
+
+def choose_blend(
+    predictor: Predictor,
+    x: np.ndarray,
+    given: Mapping[str, float | None],
+    loss: Callable[[np.ndarray], np.ndarray],
+    score: Callable[[np.ndarray], float | None],
+) -> Choices:
+    """Each blended model's share where `given` has none, by each validation row's `loss`."""
+    outputs = predictor.head(predictor.features(x, 0))
+    shares = {name: share or 0.0 for name, share in given.items()}
+    for name, other in predictor.blended(x).items():
+        if given[name] is None:
+            shares[name] = _choose_share(outputs, other, loss)
+        outputs = outputs + shares[name] * (other - outputs)
+    return Choices(score(outputs), len(x), shares=shares)
+
+
+def _choose_share(
+    own: np.ndarray, other: np.ndarray, loss: Callable[[np.ndarray], np.ndarray]
+) -> float:
+    """The share of `other` in a mix of two models' outputs on the validation rows.
+
+    It is the mean of all shares, weighted by their likelihood, so that a few rows move it only
+    a little from a half.
+    """
+    if len(own) < 2 or not np.isfinite(own).all():
+        return 0.5
+    shares = np.linspace(0, 1, 21)
+    losses = np.array([loss(own + share * (other - own)) for share in shares], float)
+    best = losses[losses.mean(axis=1).argmin()]
+    errors = (losses - best).std(axis=1) / len(best) ** 0.5
+    excess = (losses - best).mean(axis=1) / np.maximum(errors, 1e-300)
+    weights = np.exp(-0.5 * np.minimum(excess, 30) ** 2)
+    return round(float(shares @ weights / weights.sum()), 2)
+
+
+def choose_penalty(
+    penalties: Sequence[float],
+    paths: Sequence[Callable[[float], M]],
+    loss: Callable[[list[M]], float],
+    report: Report,
+    patience: int,
+) -> tuple[float, float]:
+    """The penalty with the least held-out loss, and that loss. `paths` has one model a fold.
+
+    It goes from the strongest down, and stops once `patience` in a row have done no better.
+    """
+    losses: list[float] = []
+    for penalty in penalties:
+        report(len(losses) / len(penalties))
+        losses.append(float(np.nan_to_num(loss([path(penalty) for path in paths]), nan=np.inf)))
+        if len(losses) - 1 - np.argmin(losses) >= patience:
+            break
+    return penalties[int(np.argmin(losses))], min(losses)

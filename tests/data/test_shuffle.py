@@ -1,0 +1,55 @@
+import threading
+
+import numpy as np
+import pytest
+
+from sae_jax.data import Samples, Split
+from sae_jax.data.shuffle import ReadAhead, Shuffle
+from sae_jax.studies.learn.tiling import Tiling
+
+ROWS = np.r_[:50_000, 60_000:100_003][:, None]
+
+
+@pytest.mark.parametrize("window_rows", [10_000, 10**6])
+def test_each_epoch_has_each_row_once_in_a_new_order(window_rows):
+    stream = Shuffle(ROWS, window_rows).read(0, 2 * 90_003).reshape(2, -1)
+    for epoch in stream:
+        np.testing.assert_array_equal(np.sort(epoch), np.r_[:50_000, 60_000:100_003])
+    assert np.mean(stream[0] == stream[1]) < 0.001
+
+
+def test_any_position_is_found_again_without_the_ones_before():
+    stream = Shuffle(ROWS, 10_000).read(0, 130_000)
+    for start in (120_000, 89_000):
+        again = Shuffle(ROWS, 10_000).read(start, 10_000)
+        np.testing.assert_array_equal(again, stream[start : start + 10_000])
+
+
+def test_every_batch_mixes_sorted_sources_about_as_well_as_a_full_shuffle():
+    stream = Shuffle(np.arange(100_000)[:, None], 10_000).read(0, 100_000)
+    counts = np.array([np.bincount(b // 10_000, minlength=10) for b in stream.reshape(-1, 500)])
+    assert counts.std() < 1.25 * (500 * 0.1 * 0.9) ** 0.5
+
+
+def test_the_next_read_starts_unasked_and_readers_share_it():
+    calls, started = [], threading.Event()
+
+    def read(number):
+        calls.append(number)
+        if number == 1:
+            started.set()
+        return -number
+
+    ahead = ReadAhead(read)
+    ahead(0)
+    assert started.wait(30)
+    assert [ahead(number) for number in (1, 0, 1, 2, 2)] == [-1, 0, -1, -2, -2]
+    assert calls[:3] == [0, 1, 2]
+
+
+def test_patch_rows_are_all_the_patches():
+    images = np.random.default_rng(0).integers(256, size=(3, 5, 4, 2), dtype=np.uint8)
+    split = Split(Samples(*[np.arange(3)] * 3), np.arange(3), {"x": images})
+    rows = Tiling((5, 4, 2), (2, 3, 2)).training_rows(split)
+    expected = [i[y : y + 2, x : x + 3].ravel() for x in range(2) for y in range(4) for i in images]
+    np.testing.assert_array_equal(np.asarray(rows), expected)
