@@ -19,9 +19,9 @@ from sklearn.metrics import r2_score
 import sae_jax
 from sae_jax import UsageError
 from sae_jax.cli.main import execute
+from sae_jax.data.shuffle import Shuffle
 from sae_jax.engine import programs
 from sae_jax.estimators import SparseAutoencoder
-from sae_jax.data.shuffle import Shuffle
 
 SHARDS, SHARD_ROWS = 4, 3000
 _rng = np.random.default_rng(0)
