@@ -76,7 +76,8 @@ def write_sizes(folder: Path, cifar: str) -> None:
     for size in (0.1, 1, 10):
         with zipfile.ZipFile(folder / f"x{size}.npz", "w") as archive:
             names = "x_train", "y_train", "x_test", "y_test"
-            for name, array in zip(names, (*data.train.views, *data.test.views), strict=True):
+            arrays = data.train.x, data.train.y, data.test.x, data.test.y
+            for name, array in zip(names, arrays, strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array[np.arange(int(size * len(array))) % len(array)])
 

@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `sae-jax --help` does not wait for JAX.
 _EXPORTS = {
     "UsageError": "errors",
     "setting": "settings",
-    "kl_sparsity": "ops.sparsity",
+    "kl_sparsity": "models.autoencoder",
     "total_correlation": "ops.correlation",
     "check_gradient": "optimize.gradient_check",
     "sparse_cost": "models.autoencoder",
@@ -30,13 +30,13 @@ __all__ = [*_EXPORTS]
 if TYPE_CHECKING:
     from sae_jax.errors import UsageError as UsageError
     from sae_jax.models.autoencoder import init_autoencoder as init_autoencoder
+    from sae_jax.models.autoencoder import kl_sparsity as kl_sparsity
     from sae_jax.models.autoencoder import sparse_cost as sparse_cost
     from sae_jax.models.autoencoder import sparse_cost_and_grad as sparse_cost_and_grad
     from sae_jax.models.learner import Learner as Learner
     from sae_jax.models.learner import unitwise as unitwise
     from sae_jax.models.objectives import Objective as Objective
     from sae_jax.ops.correlation import total_correlation as total_correlation
-    from sae_jax.ops.sparsity import kl_sparsity as kl_sparsity
     from sae_jax.optimize.gradient_check import check_gradient as check_gradient
     from sae_jax.settings import setting as setting
     from sae_jax.studies.custom import train as train

@@ -1,10 +1,11 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 from sae_jax import UsageError
-from sae_jax.settings import show
+from sae_jax.settings import Spec, provenance, show
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.classify.settings import ClassifySettings
 from sae_jax.studies.runs import trials_of
@@ -70,3 +71,19 @@ def test_random_points_follow_the_seed():
 
     assert drawn(1) == drawn(1)
     assert not set(drawn(1)) & set(drawn(2))
+
+
+@pytest.mark.parametrize("text", ["Qwen/Qwen2.5", "h.2.MLP:input"])
+def test_free_text_is_kept_as_it_is_typed(text):
+    assert Spec("model", "", str).parse(text) == text
+
+
+@pytest.mark.parametrize(
+    ("part", "is_other"), [("reporting/metrics.py", True), ("cli/main.py", False)]
+)
+def test_an_edit_that_could_change_a_score_is_other_code(part, is_other, tmp_path, monkeypatch):
+    shutil.copytree(provenance._PACKAGE, copy := tmp_path / "sae_jax")
+    monkeypatch.setattr(provenance, "_PACKAGE", copy)
+    before = provenance.package_code.__wrapped__()
+    (copy / part).write_text((copy / part).read_text() + "EDITED = 1\n")
+    assert (provenance.package_code.__wrapped__() != before) == is_other

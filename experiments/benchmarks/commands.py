@@ -34,7 +34,7 @@ _JOBS = {
 
 
 def _save(path: Path, data: Dataset, rows: int) -> None:
-    x, y = data.train.views
+    x, y = data.train.x, data.train.y
     parts = {"train": slice(rows), "val": slice(-4000, -2000), "test": slice(-2000, None)}
     if not len(data.validation.x):
         del parts["val"]

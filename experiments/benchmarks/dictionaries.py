@@ -5,19 +5,17 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from absl import flags
 
 from experiments.benchmarks.harness import Data, Row, cold, timed
 from experiments.benchmarks.peers import DEVICE
-from sae_jax.data import Source
+from sae_jax.data import Dataset, Source
 from sae_jax.engine.scheduler import compute
 from sae_jax.ops.compiler import bfloat16_is_faster
 from sae_jax.ops.scaling import shared_scaling
 from sae_jax.storage import trees
 from sae_jax.studies.learn.coder import Weights
-from sae_jax.studies.learn.loading import Streamed
 from sae_jax.studies.learn.plan import training_tasks
 from sae_jax.studies.learn.study import STUDY
 
@@ -38,7 +36,7 @@ class Tuned(NamedTuple):
 TUNED = {"gpt2": Tuned(0.003, 0.004, 290), "dinov2": Tuned(0.005, 0.005, 325)}
 
 
-def ours(data: Streamed, steps: int) -> tuple[float, float]:
+def ours(data: Dataset, steps: int) -> tuple[float, float]:
     """Seconds and test FVU. The time counts compiling, and reading the shards."""
     sizes = {"hidden": HIDDEN, "active": ACTIVE, "batch_size": BATCH, "iterations": steps}
     s = STUDY.resolve(STUDY.settings.of(sizes), data)
@@ -49,9 +47,9 @@ def ours(data: Streamed, steps: int) -> tuple[float, float]:
     return seconds, STUDY.metric.score(coder.rebuilt(data.test.x)[:, None], data.test.x[:, None])
 
 
-def in_memory(data: Streamed) -> list[torch.Tensor]:
+def in_memory(data: Dataset) -> list[torch.Tensor]:
     """Training and test rows for the peers, centred and scaled beforehand."""
-    rows = data.shards.take(data.training.numbers()).astype(np.float32)
+    rows = data.train.x
     scaling = shared_scaling(rows)
     return [torch.from_numpy(scaling.rows(x)).to(DEVICE) for x in (rows, data.test.x)]
 
@@ -87,9 +85,9 @@ def dictionaries(data: Data) -> Iterator[Row]:
         if not (data.folder and (data.folder / name).exists()):
             print(f"(no activations in {name}: left out)", file=sys.stderr)
             continue
-        streamed = STUDY.load(Source(str(data.folder / name)), None)
-        rows, test = in_memory(streamed)
-        mine = {steps: ours(streamed, steps) for steps in (STEPS, tuned.our_steps)}
+        shards = STUDY.load(Source(str(data.folder / name)), None)
+        rows, test = in_memory(shards)
+        mine = {steps: ours(shards, steps) for steps in (STEPS, tuned.our_steps)}
         for peer, train in _trainers(tuned, rows.shape[1]).items():
             sizes = {"steps": STEPS, "batch_size": BATCH, "bfloat16": bfloat16_is_faster()}
             theirs, rebuild = timed(functools.partial(train, rows, **sizes))

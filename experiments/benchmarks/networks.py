@@ -76,7 +76,7 @@ def deep_cca(data: Data) -> Iterator[Row]:
     s = trials_of(CORRELATE, {"leverage": 0.0}, "fast")[0].settings
     s = CORRELATE.resolve(s, halves)
     train, validation, test = (
-        [pixels(view) for view in split.views]
+        [pixels(view) for view in split.arrays]
         for split in (halves.train, halves.validation, halves.test)
     )
 
@@ -92,7 +92,7 @@ def deep_cca(data: Data) -> Iterator[Row]:
 
     def own() -> float:
         model, _ = runner.fit(CORRELATE, s, halves)
-        return CORRELATE.metric.score(*map(model.features, halves.test.views, (0, 1)))
+        return CORRELATE.metric.score(*map(model.features, halves.test.arrays, (0, 1)))
 
     (ours, score), (theirs, peer_score) = cold(own), timed(peer)
     work = f"{show(s.layers)}, {s.epochs} epochs at batch {s.batch_size}"

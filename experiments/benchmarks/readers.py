@@ -42,7 +42,7 @@ def _pillow(folder: Path) -> np.ndarray:
 def _own_files(data: Data, folder: Path) -> Iterator[Row]:
     import pandas
 
-    rng, (images, labels) = np.random.default_rng(0), data.cifar.train.views
+    rng, images, labels = np.random.default_rng(0), data.cifar.train.x, data.cifar.train.y
     for rows, columns in ((211, 5), (500_009, 13), (3001, 2003)):
         table, path = pandas.DataFrame(rng.random((rows, columns))), folder / "table.csv"
         table = table.add_prefix("c").assign(kind=rng.choice(["ash", "elm", "oak"], rows))

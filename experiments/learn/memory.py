@@ -1,6 +1,6 @@
-"""Peak memory of one pass over 10 GB of shards: python -m experiments.learn.memory [FOLDER]."""
+"""Peak memory of learn and apply on 10 GB: python -m experiments.learn.memory [FOLDER]."""
 
-import resource
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,23 +12,24 @@ import numpy as np
 SHARDS, ROWS, INPUTS = 50, 65_536, 768
 
 
+def measure(*command: str) -> None:
+    started = time.monotonic()
+    job = subprocess.Popen([sys.executable, "-m", "sae_jax", *command])
+    _, status, usage = os.wait4(job.pid, 0)
+    seconds, peak = time.monotonic() - started, usage.ru_maxrss * 1024
+    print(f"{command[0]}: status {status}, {seconds:.0f} s, and a peak of {peak / 1e9:.2f} GB")
+
+
 def main(scratch: Path) -> None:
     rng = np.random.default_rng(0)
     rows = np.float32(rng.random((ROWS, 128)) < 0.05) @ rng.standard_normal((128, INPUTS), "f4")
     (scratch / "shards").mkdir()
     for number in range(SHARDS):
         np.save(scratch / "shards" / f"{number:02}.npy", rows + rng.random(INPUTS, "f4"))
-    started = time.monotonic()
-    flags = [
-        f"--data={scratch / 'shards'}",
-        f"--out={scratch / 'run'}",
-        "--hidden=256",
-        "--active=8",
-    ]
-    subprocess.run([sys.executable, "-m", "sae_jax", "learn", *flags], check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    size, seconds = SHARDS * rows.nbytes, time.monotonic() - started
-    print(f"{size / 1e9:.1f} GB of shards: {seconds:.0f} s, and a peak of {peak / 1e9:.2f} GB")
+    size, shards, run = SHARDS * rows.nbytes, scratch / "shards", scratch / "run"
+    print(f"{size / 1e9:.1f} GB of shards")
+    measure("learn", f"--data={shards}", f"--out={run}", "--hidden=256", "--active=8")
+    measure("apply", str(run), str(shards), str(scratch / "codes.npz"))
 
 
 if __name__ == "__main__":

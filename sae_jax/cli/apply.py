@@ -12,7 +12,7 @@ import numpy as np
 
 from sae_jax.data import Inputs, Source, TableSchema, read_inputs
 from sae_jax.errors import UsageError, printable
-from sae_jax.storage import files, outputs
+from sae_jax.storage import files
 from sae_jax.studies.model import Model
 
 _CSV_CELLS = 2**18
@@ -94,9 +94,9 @@ def apply(model: Model, source: Source, output: str, view: int) -> int:
         raise UsageError(f"The output, {output}, must be the name of an .npz or a .csv file.")
     if target.exists() and Path(str(source.data)).exists() and target.samefile(str(source.data)):
         raise UsageError(f"{output} is the input, and holds other data. Name another file.")
-    outputs.refuse_foreign(target)
+    files.refuse_foreign(target)
     inputs = read_inputs(source, model.schema(view))
-    with jax.enable_x64(model.x64), outputs.output_file(target) as scratch:
+    with jax.enable_x64(model.x64), files.output_file(target) as scratch:
         model.check_range(inputs.x, view, inputs.ids)
         written = printable(", ".join(write(model, inputs, view, scratch)))
     print(f"Wrote {written} for {len(inputs.x):,} examples to {output}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from sae_jax.host.resources import cache_folder
+from sae_jax.resources import cache_folder
 
 _MOST_BYTES = 2**30
 _ANY_FAULT = "Error (reading|writing) persistent compilation cache"

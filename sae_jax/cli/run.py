@@ -1,17 +1,38 @@
 """A study's command: flags in, `sae_jax.run`, and an exit status out."""
 
+import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from sae_jax.cli import compilation_cache, flags, runtime
+from sae_jax.cli import compilation_cache, flags
 from sae_jax.engine.grid import split_scans
 from sae_jax.engine.progress import Interrupted
 from sae_jax.errors import UsageError
 from sae_jax.settings.components import plug_in
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.runs import Run, run
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def stop_on_signal(stop: threading.Event) -> Iterator[list[int]]:
+    """Turn the first SIGINT or SIGTERM into a request to stop; a second one ends the process."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    before = {number: signal.signal(number, handle) for number in _STOP_SIGNALS}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _image_size(text: str | None) -> tuple[int, ...] | None:
@@ -45,7 +66,7 @@ def run_study(name: str, arguments: Sequence[str], *, wants_help: bool) -> int:
 
     compilation_cache.enable()
     stop = threading.Event()
-    with runtime.stop_on_signal(stop) as signals:
+    with stop_on_signal(stop) as signals:
         try:
             return close(run(name, **keywords, verbose=True, stop=stop), drawn=values.report)
         except Interrupted:

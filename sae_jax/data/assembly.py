@@ -57,7 +57,7 @@ class Examples:
         # A category's first level is coded as 0.
         has_levels = bool(view.table and any(column.levels for column in view.table.columns))
         padding, huge = view.screen.is_padding & (not has_levels), view.screen.is_huge
-        padding |= view.blank & (view.table is None)
+        padding |= view.blank & (view.table is None or bool(view.table.vector))
         self.left_out = {"padding": int(padding.sum()), "huge": int(huge.sum())}
         view.keep(np.flatnonzero(~(view.blank | padding | huge)))
         reasons = {"padding": "are padding", "huge": "are many times as large as the others"}

@@ -57,6 +57,11 @@ def _check_order(first: Contents, second: Contents) -> None:
 
 def partners(ids: np.ndarray, others: np.ndarray, *, are_row_names: bool) -> np.ndarray | None:
     """Each id's place among `others`, or -1. None if too few agree for these to be the same ids."""
+    folded = [np.char.lower(names) for names in (ids, others)]
+    if all(
+        len(np.unique(a)) == len(np.unique(b)) for a, b in zip(folded, (ids, others), strict=True)
+    ):
+        ids, others = folded  # Letter case counts only where it tells two ids apart.
     own, named = np.unique(ids[ids != ""]), np.flatnonzero(others != "")
     order = named[np.argsort(others[named])]
     if not len(order) or (others[order[1:]] == others[order[:-1]]).any():

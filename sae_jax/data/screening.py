@@ -8,7 +8,7 @@ import numpy as np
 
 from sae_jax.data.lazy import Array, spans, widened
 from sae_jax.errors import UsageError
-from sae_jax.host.resources import cores
+from sae_jax.resources import cores
 
 _CENTRE_ROWS = 2000
 _HUGE = 5

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from sae_jax.buckets.inputs import local_input
+from sae_jax.buckets.copies import local_input
 from sae_jax.data import readers
 from sae_jax.data.joining import forms_of_ids, partners
 from sae_jax.data.limits import reporting_damage
@@ -37,9 +37,9 @@ class Sheet:
 
     @property
     def ids(self) -> set[str]:
-        """The values of every column that could name the samples."""
+        """The values of every column that could name the samples, in one letter case."""
         unique = (ids for j, ids in self._ids.items() if keys.is_unique(self._table, j))
-        return {name for ids in unique for name in ids.tolist()} - {""}
+        return {name.casefold() for ids in unique for name in ids.tolist()} - {""}
 
     def _rows_of(self, contents: Contents) -> tuple[np.ndarray, int | None]:
         """The sheet's row for each example, or -1, and the column that they were found by."""

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from sae_jax import resources
 from sae_jax.engine import placement
 from sae_jax.engine.journal import PART_BYTES, Journal
 from sae_jax.errors import UsageError, flag
-from sae_jax.host import resources
 from sae_jax.ops.batches import aligned_empty
 from sae_jax.ops.compiler import compile_program, devices, on_cpu
 

@@ -6,9 +6,9 @@ import functools
 import jax
 import threadpoolctl
 
+from sae_jax import resources
 from sae_jax.engine.programs import Layout
 from sae_jax.engine.tasks import Cost
-from sae_jax.host import resources
 from sae_jax.ops.compiler import cores, devices, on_cpu
 
 _MOST_LANES, _CPU_LANES = 64, 8

@@ -8,10 +8,14 @@ from sklearn.utils import Tags
 
 from sae_jax.data import from_arrays
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import PerLayer, Transformer, parameters
-from sae_jax.estimators.inputs import first_examples, new_examples, second_view
-from sae_jax.estimators.shared import NetworkParameters
-from sae_jax.models.objectives import Objective
+from sae_jax.estimators.base import (
+    NETWORK,
+    Transformer,
+    first_examples,
+    new_examples,
+    parameters,
+    second_view,
+)
 from sae_jax.ops.correlation import column_correlations
 from sae_jax.optimize.process import recorded
 from sae_jax.studies import runner
@@ -19,26 +23,18 @@ from sae_jax.studies.correlate.settings import CorrelateSettings as Settings
 from sae_jax.studies.correlate.study import STUDY
 
 
-@parameters
-class CCA(NetworkParameters, Transformer[Settings]):
+@parameters(
+    Settings,
+    NETWORK,
+    "method components ridge layers2 objective leverage outputs solver correlation_weight gamma",
+    "landmarks",
+)
+class CCA(Transformer[Settings]):
     """Codes of two views that correlate: linear, kernel or deep CCA, or correlated autoencoders.
 
     Each view is a matrix, a data frame or images, and `y` is the second. After `fit`, `model_` is
     the trained model and `history_` a network's learning curve.
     """
-
-    _settings_class = Settings
-    method: str = Settings.method
-    components: int | None = Settings.components
-    ridge: float | None = Settings.ridge
-    layers2: PerLayer = Settings.layers2
-    objective: str | type[Objective] = Settings.objective
-    leverage: float = Settings.leverage
-    outputs: int | None = Settings.outputs
-    solver: str = Settings.solver
-    correlation_weight: float = Settings.correlation_weight
-    gamma: float = Settings.gamma
-    landmarks: int = Settings.landmarks
 
     def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, groups: npt.ArrayLike | None = None) -> Self:
         """Rows that share a value of `groups` are held out together."""

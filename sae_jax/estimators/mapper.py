@@ -7,10 +7,15 @@ import numpy.typing as npt
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from sae_jax.data import from_arrays
-from sae_jax.estimators.base import Estimator, parameters
-from sae_jax.estimators.inputs import first_examples, is_frame, new_examples, second_view
-from sae_jax.estimators.shared import PretrainingParameters
-from sae_jax.models.objectives import Objective
+from sae_jax.estimators.base import (
+    PRETRAINING,
+    Estimator,
+    first_examples,
+    is_frame,
+    new_examples,
+    parameters,
+    second_view,
+)
 from sae_jax.studies import runner
 from sae_jax.studies.map.settings import MapSettings as Settings
 from sae_jax.studies.map.study import STUDY
@@ -26,28 +31,18 @@ def _holds_out(s: Settings, choose_epoch: bool) -> bool:
     return closed_form.get(s.method, choose_epoch)
 
 
-@parameters
-class Mapper(PretrainingParameters, MultiOutputMixin, RegressorMixin, Estimator[Settings]):
+# `loss` and `warp` need a second view of images, which scikit-learn's scorers do not take.
+@parameters(
+    Settings,
+    PRETRAINING,
+    "method mixup blend ridge gamma landmarks objective correlation_weight correlation_ridge",
+    "correlation_batch correlation_steps correlation_rate correlate_all_pairs",
+)
+class Mapper(MultiOutputMixin, RegressorMixin, Estimator[Settings]):
     """Predicts a vector or a matrix `y`, in its own units, from a matrix, a data frame or images.
 
     After `fit`, `model_` is the trained model.
     """
-
-    # `loss` and `warp` need a second view of images, which scikit-learn's scorers do not take.
-    _settings_class = Settings
-    method: str = Settings.method
-    mixup: float = Settings.mixup
-    blend: float | None = Settings.blend
-    ridge: float | None = Settings.ridge
-    gamma: float | None = Settings.gamma
-    landmarks: int = Settings.landmarks
-    objective: str | type[Objective] = Settings.objective
-    correlation_weight: float = Settings.correlation_weight
-    correlation_ridge: float = Settings.correlation_ridge
-    correlation_batch: int = Settings.correlation_batch
-    correlation_steps: int = Settings.correlation_steps
-    correlation_rate: float = Settings.correlation_rate
-    correlate_all_pairs: bool = Settings.correlate_all_pairs
 
     def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, groups: npt.ArrayLike | None = None) -> Self:
         """Rows that share a value of `groups` are held out together."""

@@ -10,11 +10,8 @@ from sklearn.utils.validation import validate_data
 from sae_jax.data import from_arrays
 from sae_jax.engine.scheduler import Scheduler
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import PerLayer, Transformer, parameters
-from sae_jax.estimators.inputs import is_frame, new_examples
-from sae_jax.estimators.shared import LearnerParameters
+from sae_jax.estimators.base import LEARNING, Transformer, is_frame, new_examples, parameters
 from sae_jax.models.extraction import Extraction
-from sae_jax.models.learners import sparse_ae
 from sae_jax.optimize.process import Status, recorded
 from sae_jax.studies.features import filters
 from sae_jax.studies.features.resolve import resolve_filters
@@ -22,8 +19,14 @@ from sae_jax.studies.features.settings import FeaturesSettings as Settings
 from sae_jax.studies.holdout import scaling_of, whole_part
 
 
-@parameters
-class PatchFeatures(LearnerParameters, Transformer[Settings]):
+@parameters(
+    Settings,
+    LEARNING,
+    "patch_size stride patches patch_images grayscale normalise extract_normalise whiten",
+    "whiten_epsilon decoder encoder threshold pool pool_overlap pool_by pool_power flip precision",
+    "map_size map_channels map_patch_size map_directions map_whiten image_shape",
+)
+class PatchFeatures(Transformer[Settings]):
     """The `features` study up to its classifier. It needs no labels.
 
     `X` is images, (n, height, width) or (n, height, width, channels), or flat rows with
@@ -31,31 +34,7 @@ class PatchFeatures(LearnerParameters, Transformer[Settings]):
     cost by step, and `measures_` its final cost, dead units and so on; all are the first layer's.
     """
 
-    _settings_class = Settings
-    patch_size: int | None = Settings.patch_size
-    stride: int | None = Settings.stride
-    patches: int | tuple[int, ...] = Settings.patches
-    patch_images: int | None = Settings.patch_images
-    grayscale: bool = Settings.grayscale
-    normalise: str = Settings.normalise
-    extract_normalise: str = Settings.extract_normalise
-    whiten: str = Settings.whiten
-    whiten_epsilon: float | None = Settings.whiten_epsilon
-    decoder: str = sparse_ae.LEARNER.decoder
-    encoder: str = Settings.encoder
-    threshold: float | tuple[float, ...] = Settings.threshold
-    pool: PerLayer = Settings.pool
-    pool_overlap: float = Settings.pool_overlap
-    pool_by: str = Settings.pool_by
-    pool_power: float = Settings.pool_power
-    flip: bool = Settings.flip
-    precision: str | None = Settings.precision
-    map_size: PerLayer = Settings.map_size
-    map_channels: PerLayer = Settings.map_channels
-    map_patch_size: int = Settings.map_patch_size
-    map_directions: PerLayer = Settings.map_directions
-    map_whiten: float = Settings.map_whiten
-    image_shape: tuple[int, ...] | None = None
+    image_shape: tuple[int, ...] | None
 
     def fit(self, X: npt.ArrayLike, y: object = None) -> Self:
         images = self._images(validate_data(self, X, allow_nd=True))

@@ -11,9 +11,15 @@ from sklearn.utils.extmath import softmax
 
 from sae_jax.data import UNLABELLED, Dataset, Samples, Split, as_examples, from_arrays
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import Estimator, parameters
-from sae_jax.estimators.inputs import first_examples, is_frame, new_examples, number_labels
-from sae_jax.estimators.shared import PretrainingParameters
+from sae_jax.estimators.base import (
+    PRETRAINING,
+    Estimator,
+    first_examples,
+    is_frame,
+    new_examples,
+    number_labels,
+    parameters,
+)
 from sae_jax.optimize.process import recorded
 from sae_jax.studies import runner
 from sae_jax.studies.classify.settings import ClassifySettings as Settings
@@ -40,20 +46,13 @@ def _with_unlabelled(data: Dataset, x: npt.ArrayLike, more: npt.ArrayLike) -> Da
     return dataclasses.replace(data, train=train)
 
 
-@parameters
-class PretrainedClassifier(PretrainingParameters, ClassifierMixin, Estimator[Settings]):
+@parameters(Settings, PRETRAINING, "method loss penalise noise denoising")
+class PretrainedClassifier(ClassifierMixin, Estimator[Settings]):
     """A network that learns from examples without labels as well as from those with them.
 
     `X` is a matrix, a data frame or images. After `fit`, `model_.features(X)` gives the last
     hidden layer, and `history_` has the classifier's learning curve.
     """
-
-    _settings_class = Settings
-    method: str | None = Settings.method
-    loss: str = Settings.loss
-    penalise: str = Settings.penalise
-    noise: float | None = Settings.noise
-    denoising: float | None = Settings.denoising
 
     def fit(
         self,

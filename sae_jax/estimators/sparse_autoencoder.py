@@ -11,26 +11,37 @@ from sklearn.utils.validation import check_is_fitted
 
 from sae_jax.data import Dataset, ImageSchema, Source, from_arrays
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import Transformer, parameters
-from sae_jax.estimators.inputs import FLOATS, first_examples, new_examples
-from sae_jax.estimators.shared import LearnerParameters
+from sae_jax.estimators.base import (
+    FLOATS,
+    LEARNING,
+    Transformer,
+    first_examples,
+    new_examples,
+    parameters,
+)
 from sae_jax.models import learning
 from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.compiler import compile_program
 from sae_jax.optimize.process import recorded
 from sae_jax.settings import known
 from sae_jax.studies import runner
+from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.learn.coder import Coder
 from sae_jax.studies.learn.plan import learning_of
 from sae_jax.studies.learn.settings import LearnSettings as Settings
 from sae_jax.studies.learn.study import STUDY
 from sae_jax.studies.learner_settings import with_solver
 
+_DEFAULTS = {"scale": "columns"} | {
+    name: FeaturesSettings.spec(name).default
+    for name in ("learner", "hidden", "l1", "active", "batch_size")
+}
+"""A matrix in scikit-learn is usually a small table, which `learn`'s own defaults do not suit."""
 _measure = compile_program(learning.measure)
 
 
-@parameters
-class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
+@parameters(Settings, LEARNING, "scale tied revival devices", **_DEFAULTS)
+class SparseAutoencoder(Transformer[Settings]):
     """The `learn` study's autoencoders, on a matrix or on the path of shards too large for one.
 
     It scales each column itself, and `inverse_transform` gives the data's own units back. For a
@@ -40,12 +51,6 @@ class SparseAutoencoder(LearnerParameters, Transformer[Settings]):
     `scaling_.rows(X)`, `history_` has the cost by step, and `measures_` the final cost, dead units
     and so on. `model_.export(folder)` writes what SAELens loads.
     """
-
-    _settings_class = Settings
-    scale: str | None = "columns"
-    tied: bool | None = Settings.tied
-    revival: float | None = Settings.revival
-    devices: int = Settings.devices
 
     def _data(self, X: npt.ArrayLike | os.PathLike[str]) -> Dataset:
         if not isinstance(X, str | os.PathLike):

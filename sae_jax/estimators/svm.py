@@ -10,8 +10,14 @@ from sklearn.utils import check_consistent_length
 from sae_jax.data import from_arrays
 from sae_jax.engine.scheduler import compute
 from sae_jax.engine.tasks import given
-from sae_jax.estimators.base import Estimator, parameters
-from sae_jax.estimators.inputs import FLOATS, first_examples, new_examples, number_labels
+from sae_jax.estimators.base import (
+    FLOATS,
+    Estimator,
+    first_examples,
+    new_examples,
+    number_labels,
+    parameters,
+)
 from sae_jax.ops.scaling import Scaling, fit_scaling
 from sae_jax.optimize.process import Status
 from sae_jax.studies.features import classifier
@@ -19,21 +25,13 @@ from sae_jax.studies.features.resolve import check_classifier
 from sae_jax.studies.features.settings import FeaturesSettings as Settings
 
 
-@parameters
+@parameters(Settings, "classifier svm_c gamma landmarks folds standardise")
 class SVM(ClassifierMixin, Estimator[Settings]):
     """A one-versus-all SVM with the squared hinge. Its linear form is `LinearSVC`'s.
 
     After `fit`, `svm_c_` and `gamma_` are the values in use, and `validation_score_` is their
     cross-validated accuracy (NaN with `folds=0`).
     """
-
-    _settings_class = Settings
-    classifier: str = Settings.classifier
-    svm_c: float | None = Settings.svm_c
-    gamma: float | None = Settings.gamma
-    landmarks: int | None = Settings.landmarks
-    folds: int = Settings.folds
-    standardise: bool = True
 
     def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, groups: npt.ArrayLike | None = None) -> Self:
         """Rows that share a value of `groups` stay in one fold."""

@@ -7,10 +7,16 @@ loses what collinear columns, such as spectra, have to tell. The cost follows th
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import cho_factor, cho_solve
 from scipy import special
 
+from sae_jax.models.networks import Layer
+from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.correlation import Projection
+from sae_jax.ops.whitening import covariance
 
 _BLOCK_ROWS = 4096
 _NEGLIGIBLE = 1e-14
@@ -203,5 +209,20 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[
         weights[:] = gains * found.x.reshape(weights.shape)
         kernel = own.to_columns(weights[:-1])
         return Affine(kernel, weights[-1] - own.mean @ kernel)
+
+    return solve
+
+
+def ridge_solver(x: jax.Array, y: jax.Array) -> Callable[[jax.Array], Layer]:
+    """The layer that minimises mean |x W + b - y|^2 + ridge |W|^2, as a function of the ridge.
+
+    The ridge is raised to the rounding of the covariance.
+    """
+    matrix, cross, info = covariance(x, x), covariance(x, y), jnp.finfo(x.dtype)
+
+    def solve(ridge: jax.Array) -> Layer:
+        ridge = jnp.maximum(ridge, 4 * info.eps * jnp.trace(matrix) + info.eps**2)
+        kernel = cho_solve(cho_factor(matrix + ridge * jnp.eye(len(matrix))), cross)
+        return {"kernel": kernel, "bias": y.mean(axis=0) - exact_dot(x.mean(axis=0), kernel)}
 
     return solve

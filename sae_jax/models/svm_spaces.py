@@ -5,10 +5,9 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from sae_jax.ops.blocks import narrow_product
+from sae_jax.ops.blocks import narrow_product, unpack
 from sae_jax.ops.compiler import exact_dot
-from sae_jax.ops.packing import unpack
-from sae_jax.ops.spectrum import leading_spectrum
+from sae_jax.ops.whitening import leading_spectrum
 
 _KERNEL_RANK, _KERNEL_SAMPLE = 32, 256
 """A kernel's later directions are local, and damping those slows the search for the margin."""

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from sae_jax.ops.compiler import exact_dot, on_cpu
-from sae_jax.ops.packing import unpack
 
 T = TypeVar("T")
 R = TypeVar("R")
 _CPU_TILE_VALUES, _CPU_TILE_COLUMNS = 2**20, 2048
+PACKED = jnp.uint16
 
 
 def block_rows(width: int) -> int:
@@ -93,3 +93,16 @@ def narrow_product(x: jax.Array, narrow: jax.Array, axis: int) -> jax.Array:
 
     zeros = jnp.zeros((x.shape[1 - axis], narrow.shape[1]), narrow.dtype)
     return jax.lax.fori_loop(0, down[0] * across[0], add, zeros)[:, :count]
+
+
+def pack(x: jax.Array) -> jax.Array:
+    """float64 was asked for, so it stays."""
+    if x.dtype == jnp.float64:
+        return x
+    return jax.lax.bitcast_convert_type(x.astype(jnp.bfloat16), PACKED)
+
+
+def unpack(x: jax.Array) -> jax.Array:
+    if x.dtype != PACKED:
+        return x
+    return jax.lax.bitcast_convert_type(x, jnp.bfloat16).astype(jnp.float32)

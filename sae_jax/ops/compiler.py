@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from sae_jax.host.resources import cores as cores
+from sae_jax.resources import cores as cores
 
 A = ParamSpec("A")
 R = TypeVar("R")

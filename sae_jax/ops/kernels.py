@@ -8,9 +8,8 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from sae_jax.ops.blocks import map_blocks
+from sae_jax.ops.blocks import map_blocks, unpack
 from sae_jax.ops.compiler import exact_dot
-from sae_jax.ops.packing import unpack
 
 POLY_DEGREE = 3
 _BLOCK_ROWS = 2048

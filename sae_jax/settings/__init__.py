@@ -1,8 +1,7 @@
 """Declare a setting once; flags, scans, checks and the reference page derive from it."""
 
-from sae_jax.settings.base import Settings, known
+from sae_jax.settings.base import Config, Scalar, Settings, known, traced
 from sae_jax.settings.components import Chosen, Registry
-from sae_jax.settings.configs import Config, Scalar, traced
 from sae_jax.settings.spec import Spec, Value, setting, show
 
 __all__ = [

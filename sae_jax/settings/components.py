@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
 from sae_jax.errors import UsageError
-from sae_jax.settings.configs import Config, traced
+from sae_jax.settings.base import Config, traced
 from sae_jax.settings.provenance import code_of
 from sae_jax.settings.spec import Spec, Value, declared
 

@@ -1,15 +1,16 @@
 """Files of earlier formats, as this release would have written them. Nothing on disk changes."""
 
 from pathlib import Path
+from typing import Any
 
 from sae_jax.errors import UsageError
 from sae_jax.storage import files
-from sae_jax.storage.format_1_views import schemas_of
 from sae_jax.storage.records import FORMAT_VERSION, Card, Result, RunConfig
 from sae_jax.storage.trees import Tree
 
 _FORMAT_1_CODE = {"sae-jax": "0.1.0"}
 _FORMAT_1_TASK = ("train_size", "labelled", "components")
+Json = dict[str, Any]
 
 
 def read_versioned(path: Path) -> tuple[int, Tree]:
@@ -71,3 +72,46 @@ def model_of_format_1(card: Tree, weights: Tree) -> tuple[Card, Tree]:
         x64=card["x64"],
     )
     return upgraded, weights
+
+
+def schemas_of(card: Json) -> list[Json]:
+    """A schema for each view, as JSON, that gives the model the numbers it always got."""
+    return [
+        (_image if len(view["shape"]) == 3 else _table)(view, card["reading"], index)
+        for index, view in enumerate(card["views"])
+    ]
+
+
+def _image(view: Json, reading: Json, index: int) -> Json:
+    is_half = bool(reading.get("halves"))
+    return {
+        "kind": "image",
+        "image": reading["shape"] if is_half else view["shape"],
+        "low": 0.0,
+        "high": 255.0 if view["bytes"] else 1.0,
+        "bytes": view["bytes"],
+        "half": index if is_half else None,
+        "resized": bool(reading.get("resized")) and (is_half or index == 0),
+        "format_1": True,
+    }
+
+
+def _table(view: Json, reading: Json, index: int) -> Json:
+    (width,) = view["shape"]
+    names = reading.get("target_columns" if index else "columns")
+    # A file without names could have one column more than the model takes: the label.
+    label = None if index else reading.get("label_position")
+    if label is not None and label > width:
+        label = None
+    positions = [j for j in range(width + (label is not None)) if j != label]
+    return {
+        "kind": "table",
+        "columns": [
+            {"name": names[i] if names else str(j + 1), "position": j}
+            for i, j in enumerate(positions)
+        ],
+        "named": names is not None,
+        "file_width": width + (label is not None),
+        "label_position": label,
+        "decimal": reading.get("decimal"),
+    }

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sae_jax.buckets.addresses import locate
-from sae_jax.buckets.inputs import local_copy
+from sae_jax.buckets.copies import local_copy
 from sae_jax.storage import files, migrations, trees
 from sae_jax.storage.records import FORMAT_VERSION, Card
 from sae_jax.storage.volumes import Volume, writing

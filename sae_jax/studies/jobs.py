@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from sae_jax import resources
 from sae_jax.data import Dataset
 from sae_jax.engine import placement
 from sae_jax.engine.scheduler import Plan
 from sae_jax.engine.tasks import Task, digest, walk
 from sae_jax.errors import UsageError, flag
-from sae_jax.host import resources
 from sae_jax.settings import Settings, Value
 from sae_jax.studies.study import AnyStudy, Trained
 

@@ -18,7 +18,7 @@ from sae_jax.ops.compiler import in_x64
 from sae_jax.settings import Registry, Settings
 from sae_jax.settings.components import Plugin, plug_in
 from sae_jax.settings.spec import declared
-from sae_jax.storage import files, outputs, trees
+from sae_jax.storage import files, trees
 from sae_jax.storage.models import local_model, read_model
 from sae_jax.storage.records import Card, Code
 from sae_jax.studies import SUMMARIES, study_named
@@ -88,9 +88,9 @@ class Model:
             raise UsageError(f"{folder} is a file. Name a folder to export to.")
         paths = [target / name for name in contents]
         for path in paths:
-            outputs.refuse_foreign(path)
+            files.refuse_foreign(path)
         for path in paths:
-            with outputs.output_file(path) as scratch:
+            with files.output_file(path) as scratch:
                 scratch.write_bytes(contents[path.name])
         return paths
 

@@ -82,7 +82,7 @@ class Predictor:
 
 
 def warn_if_far(x: Array, ids: Array | None, schema: Schema, scaling: Scaling) -> None:
-    """Says which rows a model holds in, or that they are unlike those that it was trained on."""
+    """Says which rows a model clips, or that they are unlike those that it was trained on."""
     if not (isinstance(schema, TableSchema) and len(x)):
         return
     free, columns = scaling.unbounded(), np.zeros(x.shape[1], bool)
@@ -107,7 +107,7 @@ def warn_if_far(x: Array, ids: Array | None, schema: Schema, scaling: Scaling) -
     typical, spread = np.median(sizes) ** 0.5, np.median(spreads or 1) ** 0.5
     if is_held.any():
         names = listed([schema.names[j] for j in np.flatnonzero(columns)])
-        fault = f"{named(is_held)} are held in, since {names} lies far outside the training range"
+        fault = f"{named(is_held)} are clipped: column {names} is far outside its training range"
     elif len(x) >= _FEWEST_FOR_SPREAD and typical > _FAR_INPUT:
         fault = f"The input is {typical:.3g} times as far from the centre as the training rows were"
     elif spread < 1 / _FAR_INPUT:

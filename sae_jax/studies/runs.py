@@ -20,9 +20,9 @@ from sae_jax.engine.scheduler import Options
 from sae_jax.engine.tasks import digest
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.compiler import devices, in_x64
-from sae_jax.reporting import findings, summary, tables
+from sae_jax.reporting import findings, tables
+from sae_jax.reporting.findings import verdicts
 from sae_jax.reporting.results import Results, read_results
-from sae_jax.reporting.verdicts import verdicts
 from sae_jax.settings.components import Plugin, plug_in
 from sae_jax.storage.records import Command
 from sae_jax.storage.runs import RunFolder
@@ -64,7 +64,7 @@ class Run:
         return findings.findings(self.stored, verdicts(self.stored))
 
     def __repr__(self) -> str:
-        return "\n".join([summary.closing_table(self.stored), "", *self.findings])
+        return "\n".join([tables.closing_table(self.stored), "", *self.findings])
 
 
 def _study_of(folder: RunFolder) -> AnyStudy:

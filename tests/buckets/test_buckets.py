@@ -13,8 +13,7 @@ from PIL import Image
 
 import sae_jax
 from sae_jax.buckets import copies
-from sae_jax.buckets.copies import Copy
-from sae_jax.buckets.inputs import local_input
+from sae_jax.buckets.copies import Copy, local_input
 from sae_jax.cli import main
 from sae_jax.data import Source, load_labelled
 from sae_jax.engine.progress import Interrupted
@@ -159,6 +158,10 @@ def test_shards_in_a_bucket_are_the_same_data_as_on_disk(bucket, tmp_path, rng):
         for place in (folder, f"{bucket.address}/shards")
     )
     assert there == here | {"source": f"{bucket.address}/shards"}
+    (folder / "d.npy").touch()
+    bucket.upload(folder, "shards")
+    with pytest.raises(sae_jax.UsageError, match=r"d\.npy"):
+        study_named("learn").load(Source(f"{bucket.address}/shards"), None)
 
 
 def test_mistakes_are_named(bucket, execute, capsys, monkeypatch):

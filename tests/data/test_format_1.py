@@ -9,7 +9,7 @@ from PIL import Image
 
 from sae_jax.data import read_inputs, schema_from_json
 from sae_jax.errors import UsageError
-from sae_jax.storage.format_1_views import schemas_of
+from sae_jax.storage.migrations import schemas_of
 
 
 def schemas(*shapes, bytes=False, **reading):

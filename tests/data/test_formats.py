@@ -122,3 +122,13 @@ def test_a_value_past_a_detection_limit_is_read_as_the_limit(csv):
     levels = np.abs(X[:, 1])
     path = csv(ppm=[f"<{v}" if v < 0.5 else v for v in levels], label=LABEL)
     assert_array_equal(read_inputs(path, load(path).schemas[0]).x[:, 0], levels)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_an_empty_cell_among_vectors_is_a_row_of_gaps(tmp_path, name):
+    cells = [None if row in (0, 7, 8) else vector for row, vector in enumerate(X.tolist())]
+    frame = pd.DataFrame({"vector": cells, "label": LABEL})
+    getattr(frame, f"to_{name[2:]}")(tmp_path / name, index=False)
+    expected = np.where(np.isin(np.arange(60), (0, 7, 8))[:, None], np.nan, X)
+    assert_array_equal(read_inputs(Source(tmp_path / name)).x, expected)
+    assert load_unlabelled(Source(tmp_path / name), validation=True).left_out["padding"] == 3

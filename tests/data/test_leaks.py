@@ -203,6 +203,18 @@ def test_so_is_one_beside_vectors_and_with_no_label(rng, name):
     assert_kept_together(load_unlabelled(Source(vectors), validation=True), frame[name].to_numpy())
 
 
+def test_an_id_that_counts_each_customers_visits_is_no_group(rng):
+    customer = np.arange(200).repeat(visits := rng.integers(2, 30, 200))
+    frame = pd.DataFrame(
+        rng.normal(size=(200, 5))[customer] + rng.normal(0, 0.1, (len(customer), 5))
+    )
+    frame["id"] = np.concatenate([*map(np.arange, visits)])
+    frame["label"] = rng.integers(2, size=200)[customer]
+    data = load_labelled(Source(frame), validation=True)
+    assert data.train.x.shape[1] == 5
+    assert nearest_neighbour_accuracy(data) < 0.7
+
+
 def test_a_measurement_that_decides_the_label_stays_a_feature(rng):
     age = rng.integers(18, 90, 900)
     frame = pd.DataFrame(age[:, None] + rng.normal(size=(900, 5))).add_prefix("v")

@@ -129,8 +129,7 @@ def test_a_shard_that_changes_during_a_run_is_named(tmp_path):
     [
         ({"a": lists(X), "b": lists(X)}, "a, b; name one with --columns"),
         ({"a": [[1.0, 2.0], [3.0]]}, "differ in length"),
-        ({"a": [[1.0, 2.0], None]}, "missing"),
-        ({"a": [[1.0, None], [1.0, 2.0]]}, "missing"),
+        ({"a": [[1.0, None], [1.0, 2.0]]}, "a NaN in example 0"),
         ({"a": [[1, 2], [3, 4]]}, "no columns to learn from"),
         ({"a": ["[0.1 0.2 0.3 ... 0.4]"] * 2}, "shortened"),
         ({"box": lists(X[:, :2].copy())} | {f"c{j}": X[:, 0] for j in range(9)}, "--ignore=box"),

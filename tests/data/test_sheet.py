@@ -58,6 +58,12 @@ def test_samples_in_columns_give_the_same_data(load, tmp_path):
     assert_array_equal(read_inputs(Source(GENES.T, transpose=True)).x, GENES)
 
 
+def test_ids_match_in_any_letter_case(load):
+    expected = load(label="kind").description["fingerprint"]
+    for genes in (GENES.rename(str.upper), GENES.rename(str.upper).T):
+        assert load(genes, label="kind").description["fingerprint"] == expected
+
+
 def test_it_gives_a_group_or_a_target(load):
     data = load(label="kind", group="batch")
     assert not set(SHEET.batch[data.train.ids]) & set(SHEET.batch[data.test.ids])
@@ -80,7 +86,7 @@ def test_a_sample_that_the_sheet_lacks_has_no_label(load):
 @pytest.mark.parametrize(
     ("sheet", "options", "message"),
     [
-        (SHEET.rename(str.upper), {"label": "kind"}, r"ids such as S\d+.* has s0, s1"),
+        (SHEET.rename("p{}".format), {"label": "kind"}, r"ids such as ps\d+.* has s0, s1"),
         (pd.concat([SHEET, SHEET[:1]]), {"label": "kind"}, f"'{SHEET.index[0]}' twice"),
         (SHEET, {}, "Pass --label=COLUMN: kind, age, batch"),
         (SHEET, {"label": "sort"}, "no column 'sort'"),

@@ -149,3 +149,12 @@ def test_a_large_cca_avoids_the_call_that_no_signal_gets_past(rng, monkeypatch):
     np.testing.assert_allclose(
         left.T @ matrix @ right, np.diag(np.linalg.svdvals(matrix)[:3]), atol=1e-9
     )
+
+
+def test_a_resumed_run_takes_a_new_chunk_width_and_otherwise_keeps_its_own(monkeypatch):
+    run, store, widths = Chunk.run, MemoryStore(), []
+    monkeypatch.setattr(Chunk, "run", lambda c, *rest: widths.append(len(c.tasks)) or run(c, *rest))
+    for chunk, width in [(4, 4), (None, 4), (1, 1)]:
+        widths.clear()
+        list(Scheduler(plans([1.0], [1.0, 2.0, 3.0, 4.0], []), store=store, options=Options(chunk)))
+        assert set(widths) == {width}

@@ -7,7 +7,7 @@ from sklearn.svm import LinearSVC
 
 from sae_jax.models import svm
 from sae_jax.ops import kernels
-from sae_jax.ops.packing import pack, unpack
+from sae_jax.ops.blocks import pack, unpack
 from sae_jax.optimize.process import Status
 
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import pairwise
 
 from sae_jax.ops import blocks, kernels, patches, pooling
-from sae_jax.ops.blocks import narrow_product
+from sae_jax.ops.blocks import narrow_product, pack, unpack
 from sae_jax.ops.dense import product
-from sae_jax.ops.packing import pack, unpack
 from sae_jax.ops.random import keys, mask_out, shuffled
 from sae_jax.ops.warps import warp
 from sae_jax.ops.whitening import whitening_matrix

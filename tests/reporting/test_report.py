@@ -6,8 +6,7 @@ import numpy as np
 import sae_jax
 from sae_jax.reporting.findings import findings
 from sae_jax.reporting.metrics import Accuracy, SquaredError
-from sae_jax.reporting.summary import closing_table
-from sae_jax.reporting.tables import trial_rows, write_results
+from sae_jax.reporting.tables import closing_table, trial_rows, write_results
 from sae_jax.storage.runs import RunFolder
 
 

@@ -9,7 +9,7 @@ import sae_jax
 from sae_jax.engine import matrix
 from sae_jax.engine.progress import Interrupted
 from sae_jax.models.extraction import Extraction
-from sae_jax.studies.features import matrices
+from sae_jax.studies.features import plan
 
 SMALL = "features --hidden=16 --patches=2000 --iterations=30"
 
@@ -103,8 +103,8 @@ TINY = {"learner": "random_patches", "hidden": 16, "patches": 2000, "svm_c": 0.1
 @pytest.fixture
 def in_small_steps(monkeypatch):
     monkeypatch.setattr(Extraction, "batch_size", lambda *_: 100)
-    monkeypatch.setattr(matrices, "_SCALING_VALUES", 0)
-    monkeypatch.setattr(matrices, "_FEWEST_SCALING_ROWS", 300)
+    monkeypatch.setattr(plan, "_SCALING_VALUES", 0)
+    monkeypatch.setattr(plan, "_FEWEST_SCALING_ROWS", 300)
 
 
 @pytest.mark.usefixtures("in_small_steps")

@@ -56,13 +56,13 @@ def test_a_model_warns_of_input_that_is_far_from_its_own(clean, change, message)
         clean.model.features(change(TOKENS[:, 0]))
 
 
-def test_a_line_goes_on_and_a_network_says_which_rows_it_held_in(study, rng):
+def test_a_line_goes_on_and_a_network_says_which_rows_it_clips(study, rng):
     x = rng.uniform(0, 10, 600)
     line, new = pd.DataFrame({"x": x, "y": 3 * x + 1}), pd.DataFrame({"x": [15, 30, 100]})
     with pytest.warns(UserWarning, match=r"\(3\) are far"):
         found = study("map", line, label="y", method="ridge").model.predict(new)
     np.testing.assert_allclose(found[:, 0], [46, 91, 301], rtol=1e-5)
-    with pytest.warns(UserWarning, match=r"\(2, 3\) are held in, since x"):
+    with pytest.warns(UserWarning, match=r"\(2, 3\) are clipped: column x"):
         study("map", line, label="y", layers=4, epochs=1, dropout=0, out="mlp").model.predict(new)
 
 

@@ -11,6 +11,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import sae_jax
 from sae_jax.engine.chunks import Chunk
+from sae_jax.engine.progress import Interrupted
 
 SMALL = {"hidden": 6, "patches": 300, "iterations": 25, "svm_c": 0.1, "folds": 1}
 
@@ -130,3 +131,36 @@ def test_train_stores_and_resumes(tmp_path, monkeypatch, rng):
     assert list(pd.read_csv(tmp_path / "results.csv").decay) == [0.1, 1.0]
     with pytest.raises(sae_jax.UsageError, match="other code"):
         train(power=4)
+
+
+def test_static_values_that_differ_only_in_their_nesting_are_two_trials(tmp_path):
+    def loss(w, x, key, s):
+        return jnp.mean((w - len(s.widths[0])) ** 2)
+
+    scan = {"widths": [((64, 64), (32,)), ((64,), (64, 32))]}
+    fits = sae_jax.train(
+        loss, lambda *_: jnp.zeros(()), jnp.ones(4), steps=9, scan=scan, static=scan, out=tmp_path
+    )
+    assert [round(float(fit["params"]), 3) for fit in fits] == [2, 1]
+
+
+def test_a_stopped_cross_validation_keeps_its_finished_folds(tmp_path, rng, monkeypatch):
+    x, run, finished = rng.normal(size=(100, 4)), Chunk.run, []
+
+    def correlate(most):
+        def counted(chunk, *arguments):
+            if len(finished) >= most:
+                raise Interrupted
+            results = run(chunk, *arguments)
+            finished.extend(task.key for task in chunk.tasks)
+            return results
+
+        monkeypatch.setattr(Chunk, "run", counted)
+        settings = {"method": "kcca", "test_folds": 2, "baseline": False, "report": False}
+        return sae_jax.run("correlate", (x, x**2), out=tmp_path, **settings)
+
+    with pytest.raises(Interrupted):
+        correlate(most=2)
+    assert correlate(most=99).results[0]["status"] == "ok"
+    assert len(finished) == len(set(finished)) == 6
+    assert not list(tmp_path.glob("stages/checkpoint-*"))

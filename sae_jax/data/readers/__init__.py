@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sae_jax.buckets.inputs import local_input
+from sae_jax.buckets.copies import local_input
 from sae_jax.data import framing
 from sae_jax.data.lazy import Scratch
 from sae_jax.data.limits import reporting_damage

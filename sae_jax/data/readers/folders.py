@@ -17,19 +17,8 @@ from sae_jax.data.readers.contents import (
 )
 from sae_jax.errors import UsageError
 
-IMAGES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".pgm",
-    ".ppm",
-)
+_TIFF = (".tif", ".tiff")
+IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", *_TIFF, ".webp", ".pgm", ".ppm")
 _UNLABELLED_FOLDERS = ("unlabelled", "unlabeled")
 Parts = tuple[str, ...]
 """A file's path below the folder."""

@@ -62,7 +62,7 @@ def _find_roles(table: Table, request: Request) -> _Roles:
 
 def _id_in_sheet(table: Table, tried: list[int], ids: set[str]) -> int | None:
     for j in sorted(tried, key=lambda j: keys.is_row_name(table, j)):
-        own = set(table.spelt(j)[1])
+        own = set(map(str.casefold, table.spelt(j)[1]))
         if 2 * len(own & ids) > min(len(own), len(ids)):
             return j
     return None
@@ -76,7 +76,7 @@ def _evident_group(table: Table, named: list[int], id_: int | None) -> int | Non
         rank, count = keys.rank(name := table.names[j]), table.count_distinct(j)
         fewest = 2 if j == id_ or keys.is_named_as_group(name) else _MOST_CATEGORY_IDS
         is_repeated = fewest < count < len(table) - table.columns[j].null_count
-        if is_repeated and (rank is not None or j == id_):
+        if is_repeated and (rank is not None or j == id_) and not keys.counts_visits(table, j):
             ranked.append((rank if rank is not None else np.inf, count, j))
     return min(ranked)[2] if ranked else None
 

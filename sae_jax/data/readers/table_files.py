@@ -123,7 +123,8 @@ def _workbook(path: Path, request: Request, _: lazy.Scratch) -> Table:
         with zipfile.ZipFile(path) as archive:
             check_size(8 * sum(entry.file_size for entry in archive.infolist()), path)
     with reporting_damage(path, CalamineError), CalamineWorkbook.from_path(path) as book:
-        sheets = [s for s in map(book.get_sheet_by_name, book.sheet_names) if s.height]
+        every = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
+        sheets = [sheet for sheet in every if sheet.height]
         if not sheets:
             raise UsageError(f"{path} is empty. It needs one example a row.")
         sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
@@ -172,7 +173,7 @@ def _word_vectors(path: Path, request: Request, scratch: lazy.Scratch) -> Table 
 
     with pa.input_stream(path) as stream:
         lines = stream.read(2**17).decode(request.source.encoding or "utf-8-sig", "replace")
-    head = [line.rstrip("\r").split(" ") for line in lines.split("\n")[:-1][:40]]
+    head = [line.rstrip("\r").split(" ") for line in lines.split("\n")[:-1][:40] if line.strip()]
     has_sizes = bool(head and re.fullmatch(r"\d+ \d+ ?", " ".join(head[0])))
     words, widths = [row[0] for row in head[has_sizes:]], {len(row) for row in head[has_sizes:]}
     rest = [cell for row in head[has_sizes:] for cell in row[1:9] if cell]
@@ -181,6 +182,10 @@ def _word_vectors(path: Path, request: Request, scratch: lazy.Scratch) -> Table 
     are_numbers = all(re.fullmatch(r"-?\d+\.?\d*(e[-+]?\d+)?", cell) for cell in rest)
     if not (is_plain and are_words and are_numbers and len(widths) == 1 and len(rest) > len(words)):
         return None
+
+    def skip_blank(row: "csv.InvalidRow") -> str:
+        return "error" if row.text.strip() else "skip"
+
     names = [str(j) for j in range(widths.pop())]
     numbers = [name for name, cell in zip(names[1:], head[-1][1:], strict=True) if cell]
     types = {"0": pa.string()} | dict.fromkeys(numbers, pa.float32())
@@ -193,7 +198,7 @@ def _word_vectors(path: Path, request: Request, scratch: lazy.Scratch) -> Table 
                 block_size=_PIECE_BYTES,
                 encoding=request.source.encoding or "utf8",
             ),
-            csv.ParseOptions(delimiter=" ", quote_char=False),
+            csv.ParseOptions(delimiter=" ", quote_char=False, invalid_row_handler=skip_blank),
             csv.ConvertOptions(column_types=types, include_columns=[*types]),
         )
         chunks, blocks = [], list[lazy.Array]()
@@ -230,12 +235,12 @@ def turned(table: Table, request: Request) -> Table:
         trained = (
             getattr(request.schema, "columns", ()) if getattr(request.schema, "named", 0) else ()
         )
-        names, ids = {column.name for column in trained}, set(request.sheet_ids)
+        names, ids = {column.name.casefold() for column in trained}, set(request.sheet_ids)
         if not (names or ids):
             return table
-        across = set(table.names)
+        across = set(map(str.casefold, table.names))
         firsts = range(min(len(table.columns), 5))
-        down = [set(table.only(j).spelt(0)[1]) for j in firsts]
+        down = [set(map(str.casefold, table.spelt(j)[1])) for j in firsts]
         is_counted = table.names[-2:] == [str(len(table.columns) + n) for n in (-2, -1)]
 
         def share(found: set[str], wanted: set[str]) -> float:

@@ -21,7 +21,7 @@ from tensorflow_datasets.core.download import checksums, download_manager, extra
 from tensorflow_datasets.core.utils import gcs_utils
 
 from sae_jax.buckets.addresses import Address, locate
-from sae_jax.buckets.inputs import local_copy
+from sae_jax.buckets.copies import local_copy
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
 from sae_jax.data.readers import published
 from sae_jax.data.readers.contents import Contents, Request, in_splits

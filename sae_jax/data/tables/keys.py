@@ -64,3 +64,11 @@ def serial_step(values: np.ndarray) -> float:
     steps = np.diff(np.sort(values))
     share = np.mean(steps == (usual := np.median(steps)))
     return float(usual) if steps.all() and (share > 0.5 if len(values) >= 20 else share == 1) else 0
+
+
+def counts_visits(table: Table, j: int) -> bool:
+    """Whether the column counts up and starts again at uneven lengths, as within each customer."""
+    values, is_text = table.codes(j)
+    starts = np.flatnonzero(np.diff(values, prepend=np.nan) != 1)
+    is_uneven = len(np.unique(np.diff(starts))) > 2
+    return bool(not is_text and is_uneven and (values[starts] == values[0]).all())

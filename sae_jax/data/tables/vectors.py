@@ -53,14 +53,18 @@ def _matrix(lists: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
         counts = np.full(len(rows), rows[0].size // rows.shape[-1]) if len(tensor) > 1 else None
         return rows.reshape(-1, rows.shape[-1]), counts
     edges = None
-    while not values.null_count and number_type(values.type.value_type):
-        ends = np.append(0, np.cumsum(values.value_lengths().to_numpy()))
+    while number_type(values.type.value_type):
+        ends = np.append(0, np.cumsum(values.value_lengths().fill_null(0).to_numpy()))
         values, edges = values.flatten(), ends if edges is None else ends[edges]
-    if values.null_count or (numbers := values.flatten()).null_count:
-        raise ValueError("some of its values are missing")
-    if len(widths := values.value_lengths().unique()) > 1:
+    if len(widths := values.value_lengths().drop_null().unique()) > 1:
         raise ValueError(f"its lists differ in length: {widths[0]} and {widths[1]}")
-    rows = numbers.to_numpy().reshape(len(values), len(numbers) // (len(values) or 1))
+    if len(values) and not len(widths):
+        raise ValueError(f"{len(values):,} cells in a row are empty")
+    rows = values.flatten().to_numpy(zero_copy_only=False)
+    rows = rows.reshape(len(values) - values.null_count, widths[0].as_py() if len(widths) else 0)
+    if values.null_count:  # An empty cell is a row of gaps.
+        gaps = np.flatnonzero(values.is_null()) - np.arange(values.null_count)
+        rows = np.insert(rows.astype(np.result_type(rows, np.float16)), gaps, np.nan, axis=0)
     return rows, None if edges is None else np.diff(edges)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import expit
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema, Source, load_labelled
-from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.networks import Layer
 from sae_jax.ops.batches import in_batches
@@ -20,8 +19,7 @@ from sae_jax.studies import holdout, pretraining, training
 from sae_jax.studies.classification import with_classes
 from sae_jax.studies.classify import plan
 from sae_jax.studies.classify.plan import Classifier, Trained, Weights
-from sae_jax.studies.classify.presets import PRESETS
-from sae_jax.studies.classify.settings import ClassifySettings
+from sae_jax.studies.classify.settings import PRESETS, ClassifySettings
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
 
@@ -93,12 +91,10 @@ class Classify(Study[ClassifySettings, Trained]):
     metric = Accuracy()
     sizes = ("layers", "batch_size", "train_size")
     task = ("train_size", "labelled")
+    resolve, plan = staticmethod(_resolve), staticmethod(plan.plan)
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_labelled(source, validation=True, test_folds=test_folds)
-
-    def resolve(self, s: ClassifySettings, data: Dataset) -> ClassifySettings:
-        return _resolve(s, data)
 
     def baselines(
         self, given: ClassifySettings, resolved: ClassifySettings
@@ -112,9 +108,6 @@ class Classify(Study[ClassifySettings, Trained]):
             else {"no pre-training": given.replace(method="mlp")}
         )
         return plain | {"logistic regression": linear}
-
-    def plan(self, s: ClassifySettings, data: Dataset) -> Task[Trained]:
-        return plan.plan(s, data)
 
     def restore(self, s: ClassifySettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         own = named(Weights, weights)

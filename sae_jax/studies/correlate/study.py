@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from sae_jax.data import Dataset, Schema, Source, TableSchema, load_paired
-from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError, flag
 from sae_jax.models import networks
 from sae_jax.models.encoders import Network
@@ -22,8 +21,7 @@ from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, training, views
 from sae_jax.studies.correlate import plan
 from sae_jax.studies.correlate.plan import Correlator, Trained, Weights
-from sae_jax.studies.correlate.presets import PRESETS
-from sae_jax.studies.correlate.settings import CorrelateSettings
+from sae_jax.studies.correlate.settings import PRESETS, CorrelateSettings
 from sae_jax.studies.correlate.stages import Encoder
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
@@ -127,12 +125,10 @@ class Correlate(Study[CorrelateSettings, Trained]):
     sizes = ("layers", "landmarks", "batch_size", "train_size")
     task = ("train_size", "components")
     paired, encoded_views, predicts = True, 2, False
+    resolve, plan = staticmethod(_resolve), staticmethod(plan.plan)
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_paired(source, test_folds=test_folds, has_target=False)
-
-    def resolve(self, s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
-        return _resolve(s, data)
 
     def baselines(
         self, given: CorrelateSettings, resolved: CorrelateSettings
@@ -142,9 +138,6 @@ class Correlate(Study[CorrelateSettings, Trained]):
                 method="cca", train_size=given.train_size, components=resolved.components
             )
         }
-
-    def plan(self, s: CorrelateSettings, data: Dataset) -> Task[Trained]:
-        return plan.plan(s, data)
 
     def restore(self, s: CorrelateSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return Correlator(plan.networks_of(s, schemas), named(Weights, weights))

@@ -1,28 +1,96 @@
 """The tasks of one trial of `features`, and the model that they leave."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset
 from sae_jax.engine import matrix
+from sae_jax.engine.journal import Journal, resumable_stage
 from sae_jax.engine.tasks import Cost, Task, given, host_stage
 from sae_jax.models.convolution import Filters
 from sae_jax.models.extraction import Extraction, Extractor
 from sae_jax.ops.batches import Report
-from sae_jax.ops.scaling import Scaling
+from sae_jax.ops.blocks import pack
+from sae_jax.ops.compiler import compile_program, on_cpu
+from sae_jax.ops.scaling import Scaling, fit_scaling
 from sae_jax.optimize.process import Status
 from sae_jax.settings import Config
-from sae_jax.studies.features import classifier, filters, matrices
-from sae_jax.studies.features.classifier import Classifier, Head
+from sae_jax.studies.features import classifier, filters
+from sae_jax.studies.features.classifier import Classifier, Head, Labelled
 from sae_jax.studies.features.samples import Learnt
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.holdout import View, scale, whole_part
+from sae_jax.studies.holdout import Part, View, scale, whole_part
 from sae_jax.studies.predictor import Predictor
 
+_SCALING_VALUES, _FEWEST_SCALING_ROWS = 2**25, 1024
 _VALUES_AT_ONCE = 2**26
+
+
+@resumable_stage
+def extract(
+    extractor: Extractor, journal: Journal, images: np.ndarray, scaling: Scaling, *learnt: Learnt
+) -> jax.Array:
+    extraction = Extraction(extractor, scaling, [layer.filters for layer in learnt])
+    shape = len(images), extractor.width(images.shape[1:])
+    return matrix.fill(
+        shape, jnp.result_type(float), lambda n: extraction.blocks(images[n:]), journal
+    )
+
+
+@compile_program
+def _packed(columns: Scaling, features: jax.Array | np.ndarray) -> jax.Array:
+    return pack(columns.traced(jnp.asarray(features)))
+
+
+@resumable_stage
+def extract_training(
+    extractor: Extractor,
+    journal: Journal,
+    part: Part,
+    first: jax.Array,
+    scaling: Scaling,
+    *learnt: Learnt,
+) -> Labelled:
+    """Standardised as the `first` rows suggest, and only then rounded, so offsets cost no bits."""
+    extraction = Extraction(extractor, scaling, [layer.filters for layer in learnt])
+    known = part.train.y != UNLABELLED
+    train, columns = (
+        part.train if known.all() else part.train[known],
+        fit_scaling(np.asarray(first)),
+    )
+    size, placed = extraction.batch_size(train.x.shape[1:]), jax.device_put(columns)
+    held = np.asarray(first) if on_cpu() else first
+
+    def blocks_from(row: int) -> Iterable[jax.Array | np.ndarray]:
+        done = (held[start : start + size] for start in range(row, len(first), size))
+        rest = extraction.blocks(train.x[max(row, len(first)) :])
+        return (_packed(placed, block) for block in itertools.chain(done, rest))
+
+    dtype = jax.eval_shape(pack, first).dtype
+    x = matrix.fill((len(train), first.shape[1]), dtype, blocks_from, journal)
+    return classifier.labelled(x, train.y, train.groups, columns)
+
+
+def training_task(
+    extractor: Extractor, part: Part, flops: float, *inputs: Task[object]
+) -> Task[Labelled]:
+    """`inputs` are the pixels' scaling and the layers, and `flops` is for one image."""
+    known = np.flatnonzero(part.train.y != UNLABELLED)
+    width = extractor.width(part.train.x.shape[1:])
+    first = known[: max(_FEWEST_SCALING_ROWS, _SCALING_VALUES // width)]
+    is_prefix = first[-1] == len(first) - 1
+    images = part.train.x[: len(first)] if is_prefix else part.train.x[first]
+    cost = Cost(len(first) * flops, 6 * len(first) * width)
+    source = given(f"{len(first)} labelled images of {part.name}", images)
+    start = extract(extractor, source, *inputs, cost=cost)
+    cost = cost._replace(flops=(len(known) - len(first)) * flops + 200 * len(known) * width)
+    return extract_training(extractor, part.task, start, *inputs, cost=cost)
 
 
 class Weights(NamedTuple):
@@ -88,9 +156,9 @@ def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
     width, rows = extractor.width(shape), int(np.count_nonzero(part.train.y != UNLABELLED))
     matrix.check_room(width * max(2 * rows, 4 * len(data.test)))
     flops = filters.extraction_flops(s, extractor, shape) if extractor.layers else width
-    training = matrices.training_task(extractor, part, flops, *inputs)
+    training = training_task(extractor, part, flops, *inputs)
     fit = classifier.classifier_task(s, training, rows, width, len(data.classes))
     images = given(f"test images of {part.name}", data.test.x)
-    test = matrices.extract(extractor, images, *inputs, cost=Cost(len(data.test) * flops))
+    test = extract(extractor, images, *inputs, cost=Cost(len(data.test) * flops))
     # The SVM comes first, so that the training features are gone before the test's are made.
     return conclude(Deciding.of(s), fit, test, *inputs)

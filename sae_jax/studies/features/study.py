@@ -7,7 +7,6 @@ import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema, Source, load_labelled
 from sae_jax.engine.scheduler import compute
-from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.random import keys
@@ -20,9 +19,8 @@ from sae_jax.studies.classification import with_classes
 from sae_jax.studies.features import filters, plan, resolve
 from sae_jax.studies.features.classifier import GAMMAS
 from sae_jax.studies.features.plan import PatchClassifier, Trained, Weights
-from sae_jax.studies.features.presets import PRESETS
 from sae_jax.studies.features.samples import Learnt
-from sae_jax.studies.features.settings import FeaturesSettings
+from sae_jax.studies.features.settings import PRESETS, FeaturesSettings
 from sae_jax.studies.holdout import whole_part
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
@@ -86,6 +84,7 @@ class Features(Study[FeaturesSettings, Trained]):
         "classify_seconds": ("kernel_features", "fit_svm"),
     }
     checks = {"check_gradient": _gradient_check}
+    resolve, plan = staticmethod(resolve.resolve), staticmethod(plan.plan)
 
     def default_preset(self, data: Dataset) -> str | None:
         if not isinstance(schema := data.schemas[0], ImageSchema):
@@ -96,9 +95,6 @@ class Features(Study[FeaturesSettings, Trained]):
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_labelled(source, validation=False, test_folds=test_folds, shrink=True)
 
-    def resolve(self, s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
-        return resolve.resolve(s, data)
-
     def baselines(
         self, given: FeaturesSettings, resolved: FeaturesSettings
     ) -> Mapping[str, FeaturesSettings]:
@@ -106,9 +102,6 @@ class Features(Study[FeaturesSettings, Trained]):
             learner="pixels", train_size=given.train_size, grayscale=given.grayscale, folds=1
         )
         return {"pixels": pixels}
-
-    def plan(self, s: FeaturesSettings, data: Dataset) -> Task[Trained]:
-        return plan.plan(s, data)
 
     def restore(self, s: FeaturesSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         extractor = filters.extractor_of(s, schemas[0].shape)

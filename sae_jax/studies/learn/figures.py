@@ -8,14 +8,14 @@ import numpy.typing as npt
 
 from sae_jax.data import Dataset, ImageSchema
 from sae_jax.models.autoencoder import decoder_of
-from sae_jax.models.survey import EXAMPLES, Survey
+from sae_jax.models.learning import EXAMPLES, Survey
 from sae_jax.reporting import exhibits
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.results import Results, Seeds, Setting
 from sae_jax.settings import show
+from sae_jax.studies.learn.coder import Tiling
 from sae_jax.studies.learn.plan import validation_rows
 from sae_jax.studies.learn.scores import agreement
-from sae_jax.studies.learn.tiling import Tiling
 
 _DRAWN_DIRECTIONS, _DRAWN_UNITS = 256, 12
 _LONGEST_EXAMPLE = 80

@@ -13,17 +13,15 @@ from sae_jax.engine.tasks import Cost, Feed, Nothing, Task, device_stage, given,
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner
-from sae_jax.models.learning import Learning
-from sae_jax.models.survey import Survey, survey
+from sae_jax.models.learning import Learning, Survey, survey
 from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import in_this_context
 from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
 from sae_jax.optimize.process import Fit, History, Process, Status, once
 from sae_jax.settings import Chosen, Config, known
-from sae_jax.studies.learn.coder import Weights, learner_of
+from sae_jax.studies.learn.coder import Tiling, Weights, learner_of
 from sae_jax.studies.learn.settings import PCA, LearnSettings
-from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.learner_settings import learning_with
 
 _STARTING_ROWS = 8192

@@ -1,4 +1,4 @@
-"""Settings of the `learn` study."""
+"""Settings and presets of the `learn` study."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Self
 from sae_jax.models.learners import LEARNERS
 from sae_jax.models.sparse_coder import REVIVAL, TIED
 from sae_jax.settings import Settings, setting
+from sae_jax.studies.presets import Preset
 
 PCA = "pca"
 SHARED = ("active", "tied", "revival", "l1")
@@ -65,3 +66,16 @@ class LearnSettings(Settings):
     def of(cls, values: Mapping[str, object]) -> Self:
         others = super().of({name: value for name, value in values.items() if name not in SHARED})
         return dataclasses.replace(others, **{name: values.get(name) for name in SHARED})  # type: ignore[arg-type]
+
+
+_SPARSE = ("topk_ae", "batch_topk_ae", "jumprelu_ae", "matryoshka_ae", "l1_ae")
+
+PRESETS = {
+    "learners": Preset(
+        "The five sparse learners at one L0",
+        "FVU 0.22 to 0.32 on DINOv2 tokens, with 1,024 units and 600 steps of 256",
+        "95 s on one core",
+        {},
+        {name: {"learner": name} for name in _SPARSE},
+    ),
+}

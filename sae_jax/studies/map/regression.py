@@ -10,8 +10,7 @@ import numpy as np
 
 from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
 from sae_jax.models import encoders, networks
-from sae_jax.models.linear import RidgePath
-from sae_jax.models.ridge import ridge_solver
+from sae_jax.models.linear import RidgePath, ridge_solver
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import block_rows, map_blocks

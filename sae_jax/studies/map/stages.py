@@ -10,8 +10,8 @@ from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage
 from sae_jax.models import networks
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.encoders import Weights
+from sae_jax.models.linear import ridge_solver
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
-from sae_jax.models.ridge import ridge_solver
 from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import keys, mask_out

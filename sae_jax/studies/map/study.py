@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema, Source, TableSchema, load_paired
-from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError, flag
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import exhibits
@@ -16,8 +15,7 @@ from sae_jax.studies import holdout, pretraining, training, views
 from sae_jax.studies.map import plan
 from sae_jax.studies.map.mapping import Mapper, Weights, truth_of
 from sae_jax.studies.map.plan import Trained
-from sae_jax.studies.map.presets import PRESETS
-from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, MapSettings
+from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, PRESETS, MapSettings
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
 
@@ -123,12 +121,10 @@ class Map(Study[MapSettings, Trained]):
     sizes = ("layers", "landmarks", "batch_size", "train_size")
     task = ("train_size", "labelled")
     paired = True
+    resolve, plan = staticmethod(_resolve), staticmethod(plan.plan)
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_paired(source, test_folds=test_folds)
-
-    def resolve(self, s: MapSettings, data: Dataset) -> MapSettings:
-        return _resolve(s, data)
 
     def baselines(self, given: MapSettings, resolved: MapSettings) -> Mapping[str, MapSettings]:
         return {
@@ -139,9 +135,6 @@ class Map(Study[MapSettings, Trained]):
                 labelled_halves=given.labelled_halves,
             )
         }
-
-    def plan(self, s: MapSettings, data: Dataset) -> Task[Trained]:
-        return plan.plan(s, data)
 
     def restore(self, s: MapSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return Mapper(plan.form_of(s, schemas), named(Weights, weights), schemas[1])

@@ -1,9 +1,13 @@
-"""The limits that Linux's control groups, of version 1 or 2, put on this process."""
+"""A job's own share of the machine, within the limits of Slurm and of Linux's control groups."""
 
+import functools
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+
+import psutil
 
 _PROCESS = Path("/proc/self")
 
@@ -57,3 +61,39 @@ def core_quotas() -> Iterator[int]:
         match _numbers(*(folder / name for name in names)):
             case [quota, period]:
                 yield math.ceil(quota / period)
+
+
+@functools.cache
+def _core_quotas() -> tuple[int, ...]:
+    return tuple(core_quotas())
+
+
+def cores() -> int:
+    """The cores that this process may keep busy."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([allowed or 1, *_core_quotas()])
+
+
+def _memory_limits() -> list[MemoryLimit]:
+    machine = psutil.virtual_memory()
+    limits = [MemoryLimit(machine.total, machine.total - machine.available)]
+    per_node, per_cpu, cpus = (
+        int(os.environ.get(f"SLURM_{name}", 0))
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    # Slurm may enforce its limit with no cgroup. It counts in MiB, and 0 means the whole node.
+    if granted := 2**20 * (per_node or per_cpu * cpus):
+        limits.append(MemoryLimit(granted, psutil.Process().memory_info().rss))
+    return [*limits, *memory_limits()]
+
+
+def total_memory() -> int:
+    return min(limit.most for limit in _memory_limits())
+
+
+def free_memory() -> int:
+    return max(0, min(limit.most - limit.used for limit in _memory_limits()))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sae-jax"

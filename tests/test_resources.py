@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sae_jax.host import cgroups, resources
+from sae_jax import resources
 
 MIB = 2**20
 V1 = "cgroup cgroup rw,memory,cpu,cpuacct"
@@ -45,7 +45,7 @@ LAYOUTS = {
 
 @pytest.fixture(autouse=True)
 def sixty_four_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
+    monkeypatch.setattr(resources, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     resources._core_quotas.cache_clear()
     yield

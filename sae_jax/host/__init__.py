@@ -1,1 +1,0 @@
-"""What this machine gives a job: cores, memory and a folder for caches."""
