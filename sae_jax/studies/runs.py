@@ -73,9 +73,9 @@ def _study_of(folder: RunFolder) -> AnyStudy:
 
 def open_run(folder: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) -> Run:
     """A stored run. Its `model` needs the `plugins` that it was made with; its results do not."""
+    study = _study_of(stored := RunFolder(folder))  # It brings the kinds that a plug-in may be.
     plug_in(plugins)
-    stored = RunFolder(folder)
-    return Run(read_results(stored, _study_of(stored).metric))
+    return Run(read_results(stored, study.metric))
 
 
 def conclude(folder: RunFolder, *, report: bool, part: Slice = Slice()) -> Run:  # noqa: B008

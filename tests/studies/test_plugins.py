@@ -2,6 +2,8 @@
 
 import csv
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -101,6 +103,9 @@ def test_a_file_is_scanned_resumed_and_never_run_unasked(run, execute, tmp_path,
     assert "needs the plug-in learner 'hoyer'" in capsys.readouterr().err
     assert execute(f"report {finished.path}") == 0
     assert execute(f"apply {finished.path} digits {tmp_path}/out.csv --plugin={plugin}") == 0
+
+    fresh = f"import sae_jax; sae_jax.open_run({str(finished.path)!r}, {str(plugin)!r}).model"
+    subprocess.run([sys.executable, "-c", fresh], check=True)
 
     plugin.write_text(f"# A comment changes nothing.\n{plugin.read_text()}")
     run(f"{command} --scan=spread=0,3")
