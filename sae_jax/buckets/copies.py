@@ -27,6 +27,8 @@ from sae_jax.resources import cache_folder
 
 TRANSFERS = 16
 _PIECE_BYTES = 2**24
+_MOST_PARTS = 10_000
+"""Of one upload, in S3 and in GCS."""
 # The default limit of 30 seconds covers a whole download, however large. Plain HTTP comes into use
 # only if the user names such an endpoint.
 _CLIENT: "ClientConfig" = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
@@ -160,7 +162,10 @@ class Copy:
             before = self.held.pop(name, None)
             mode: PutMode = (before or "create") if if_unchanged else "overwrite"
             with self._explaining():
-                sent = self._store.put(self._key(name), self.root / name, mode=mode)
+                piece = max(_PIECE_BYTES, (self.root / name).stat().st_size // _MOST_PARTS + 1)
+                sent = self._store.put(
+                    self._key(name), self.root / name, mode=mode, chunk_size=piece
+                )
             self._note(name, sent["e_tag"], sent["version"])
 
         _side_by_side(upload, list(names))

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +18,7 @@ from sae_jax.errors import UsageError
 
 _BLOCK_BYTES = 2**21  # Small enough to stay in the cache between a read and its conversion.
 _SPOOLED_BYTES = 2**27
+_READERS = 32  # A network disk answers slowly, but to many reads at once.
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -139,7 +141,7 @@ class Scratch:
 
 
 def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: object) -> Lazy:
-    """The parts end to end. A read allocates its result once, and goes through them in order."""
+    """The parts end to end. A read allocates its result once, and fills it in pieces."""
     starts, row = np.cumsum([0, *map(len, parts)]), parts[0].shape[1:]
     step = _block_rows(row, dtype)
 
@@ -148,12 +150,18 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
         order = np.argsort(numbers) if (numbers[1:] < numbers[:-1]).any() else None
         numbers = numbers if order is None else numbers[order]
         edges = np.searchsorted(numbers, starts)
-        for part in np.flatnonzero(np.diff(edges)).tolist():
-            for first in range(edges[part], edges[part + 1], step):
-                span = slice(first, min(first + step, edges[part + 1]))
-                rows[span if order is None else order[span]] = parts[part][
-                    numbers[span] - starts[part]
-                ]
+        pieces = [
+            (part, slice(first, min(first + step, edges[part + 1])))
+            for part in np.flatnonzero(np.diff(edges)).tolist()
+            for first in range(edges[part], edges[part + 1], step)
+        ]
+
+        def fill(piece: tuple[int, slice]) -> None:
+            part, span = piece
+            rows[span if order is None else order[span]] = parts[part][numbers[span] - starts[part]]
+
+        with ThreadPoolExecutor(_READERS) as threads:
+            list((threads.map if len(pieces) > 1 else map)(fill, pieces))
         return rows
 
     return Lazy(read, (int(starts[-1]), *row), dtype)

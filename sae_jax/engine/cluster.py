@@ -8,6 +8,8 @@ would need the devices, time out, and be deaf to signals.
 import contextlib
 import dataclasses
 import itertools
+import os
+import re
 import sys
 import threading
 import time
@@ -31,8 +33,10 @@ def _connect(coordinator: str | None, index: int | None, count: int | None) -> N
     """JAX finds what is left unset on Slurm, Open MPI and Cloud TPU."""
     # JAX's own SIGTERM handler would swallow the signal that tells this job to save and exit.
     jax.config.update("jax_enable_preemption_service", False)
+    # JAX asks for the card of the task's rank on its node, but a task with one card knows it as 0.
+    has_one_card = bool(re.fullmatch(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")))
     try:
-        jax.distributed.initialize(coordinator, count, index)
+        jax.distributed.initialize(coordinator, count, index, [0] if has_one_card else None)
     except ValueError as error:
         raise UsageError(
             f"No cluster was found ({error}). Give {flag('coordinator')}, "

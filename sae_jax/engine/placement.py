@@ -9,6 +9,7 @@ import threadpoolctl
 from sae_jax import resources
 from sae_jax.engine.programs import Layout
 from sae_jax.engine.tasks import Cost
+from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import cores, devices, on_cpu
 
 _MOST_LANES, _CPU_LANES = 64, 8
@@ -79,8 +80,11 @@ def blas_threads(flops: float) -> contextlib.AbstractContextManager[object]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """After a program's first call, JAX reports it as a plain `ValueError`."""
     text = str(error).lower()
     exhausted = "resource_exhausted" in text or "out of memory" in text
+    if isinstance(error, UsageError):
+        return False
     return isinstance(error, MemoryError) or (
-        isinstance(error, jax.errors.JaxRuntimeError) and exhausted
+        isinstance(error, jax.errors.JaxRuntimeError | ValueError) and exhausted
     )

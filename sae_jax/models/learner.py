@@ -14,6 +14,8 @@ from sae_jax.settings import Value
 
 State = dict[str, jax.Array]
 """What a learner tracks while it trains, such as how long each unit has been silent."""
+PROGRESS = "progress"
+"""A state with this entry is told the share of training that is done. Outside training it is 1."""
 Solver = Literal["adam", "lbfgs", "lloyd"]
 F = TypeVar("F", bound=Callable[..., jax.Array])
 

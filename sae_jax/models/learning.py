@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import Learner, Solver, State
+from sae_jax.models.learner import PROGRESS, Learner, Solver, State
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import on_cpu
 from sae_jax.ops.random import keys
@@ -99,14 +99,17 @@ def learn(
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
 
     def init(key: jax.Array) -> tuple[Params, State]:
-        params = learner.init(key, x)
-        return params, learner.start(params)
+        state = learner.start(params := learner.init(key, x))
+        return params, state | {PROGRESS: jnp.zeros(())} if PROGRESS in state else state
 
     def step(
         params: Params, state: State, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, State]:
         batch = fed(rows[0]) if fed else x.at[rows[0]].get(mode="promise_in_bounds")
-        return learner.step(learner.constrain(params), state, key, batch)
+        terms, after = learner.step(learner.constrain(params), state, key, batch)
+        if PROGRESS in state:
+            after = after | {PROGRESS: state[PROGRESS] + 1 / steps}
+        return terms, after
 
     def export(params: Params, state: State) -> Params:
         return learner.finish(learner.constrain(params), state)

@@ -6,10 +6,11 @@ from typing import ClassVar, NewType, cast
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from sae_jax.models.autoencoder import Params, decoder_of, squared_error
 from sae_jax.models.dictionary import tied_unit_init, unit_length, with_unit_filters
-from sae_jax.models.learner import Learner, State, drive, unitwise
+from sae_jax.models.learner import PROGRESS, Learner, State, drive, unitwise
 from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.sparse_codes import (
@@ -38,6 +39,8 @@ _PATIENCE = 80
 """A unit is dead after a silence in which an average unit would have fired this often."""
 _FEWEST_SLOTS = 64
 _MOST_SHARES = 4
+_AS_TOPK, _RELEASE = 0.8, 0.1
+"""The share of training in which a threshold learner is TopK, and that in which it ceases to be."""
 Slots = NewType("Slots", int)
 """A count that is no setting."""
 _NO_SLOTS = Slots(0)
@@ -52,7 +55,8 @@ class SparseCoder(Learner):
 
     Dead units learn from the detached residual r, as in Gao et al., "Scaling and evaluating sparse
     autoencoders" (2024). Here each row goes to the dead unit j with the largest z = x W + b, at a
-    cost of revival * ((z_j - |r|)^2 + ||r| D_j - r|^2) / 2. That lifts the unit until it competes.
+    cost of revival * ((z_j - a)^2 + ||r| D_j - r|^2) / 2. The aim a is |r|, or the row's weakest
+    code if that is larger, so the unit is lifted until it competes.
     """
 
     active: int = setting(5, "Units to use for each row.", traced=True, at_least=1)
@@ -103,8 +107,12 @@ class SparseCoder(Learner):
         x: jax.Array,
         rebuilt: jax.Array,
         usage: jax.Array,
+        weakest: jax.Array | None = None,
     ) -> tuple[Terms, State]:
-        """The revival term, and how many rows each unit has been silent for."""
+        """The revival term, and how many rows each unit has been silent for.
+
+        `weakest` is the code that a unit must exceed to be chosen in each row, if units compete.
+        """
         if is_off(self.revival):
             return {}, {"silence": state["silence"]}
         silence = jnp.where(usage > 0, 0, state["silence"] + len(x))
@@ -113,13 +121,19 @@ class SparseCoder(Learner):
         claims = dead + jax.random.uniform(key, dead.shape)
         _, units = jax.lax.top_k(claims, min(_REVIVED_UNITS, self.hidden))
         x, residual = x[:_REVIVING_ROWS], jax.lax.stop_gradient(x - rebuilt)[:_REVIVING_ROWS]
-        filters, bias = params["encoder"]["kernel"].T[units], params["encoder"]["bias"][units]
+        # The gradient of a gather is a scatter, which a GPU runs serially unless told it is unique.
+        encoder = params["encoder"]
+        filters, bias, directions = (
+            part.at[units].get(unique_indices=True)
+            for part in (encoder["kernel"].T, encoder["bias"], decoder_of(params)["kernel"])
+        )
         drives = x @ filters.T + bias
         ranked = jnp.where(dead[units], drives, -jnp.inf)
         won = dead[units] & (ranked == ranked.max(axis=1, keepdims=True))
         size = jnp.linalg.norm(residual, axis=1, keepdims=True)
-        overlaps = residual @ decoder_of(params)["kernel"][units].T
-        gaps = (drives - size) ** 2 / 2 + size * (size - overlaps)
+        overlaps = residual @ directions.T
+        aim = size if weakest is None else jnp.maximum(size, weakest[:_REVIVING_ROWS, None])
+        gaps = (drives - aim) ** 2 / 2 + size * (size - overlaps)
         return {"revival": self.revival * jnp.sum(won * gaps) / len(x)}, {"silence": silence}
 
 
@@ -138,11 +152,12 @@ class Selector(SparseCoder):
     def room(self) -> int:
         return min(self.slots or self.active, self.hidden)
 
-    def strongest(self, params: Params, x: jax.Array, times: int = 1) -> Sparse:
-        """Each row's largest positive pre-activations, `times * active` of them at most."""
-        chosen = in_halves(
-            lambda x: largest(drive(params, x), times * self.room, times * self.active), x
-        )
+    def strongest(
+        self, params: Params, x: jax.Array, times: int = 1, freedom: ArrayLike = 1
+    ) -> Sparse:
+        """Each row's largest positive pre-activations, `times**freedom * active` at most."""
+        count = jnp.round(self.active * jnp.power(times, freedom)).astype(jnp.int32)
+        chosen = in_halves(lambda x: largest(drive(params, x), times * self.room, count), x)
         filters, bias = params["encoder"]["kernel"].T, params["encoder"]["bias"]
         return chosen._replace(values=as_drive(chosen, x, filters, bias))
 
@@ -155,13 +170,17 @@ class Selector(SparseCoder):
         """The reconstruction and revival terms of these codes."""
         rebuilt = self.rebuild(params, codes)
         usage = unit_sums(jax.lax.stop_gradient(codes), self.hidden)
-        terms, silence = self.revive(params, state, key, x, rebuilt, usage)
+        terms, silence = self.revive(params, state, key, x, rebuilt, usage, codes.weakest)
         return {"reconstruction": squared_error(rebuilt, x)} | terms, state | silence
 
 
 @dataclasses.dataclass(frozen=True)
 class Thresholded(Selector):
-    """A coder whose trained code is z [z > threshold], for z = x W + b."""
+    """A coder whose trained code is z [z > threshold], for z = x W + b.
+
+    It trains as TopK for most of its steps. While the directions are still wrong, a threshold
+    gives most units to the longest rows, and rare directions are never found.
+    """
 
     solvers = ("adam",)
 
@@ -169,6 +188,13 @@ class Thresholded(Selector):
     def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
         return jnp.where(drive > encoder["threshold"], jax.nn.relu(drive), 0)
 
-    def candidates(self, params: Params, x: jax.Array) -> Sparse:
-        """The units that a row may use while training: a few times its share."""
-        return self.strongest(params, x, _MOST_SHARES)
+    def start(self, params: Params) -> State:
+        return super().start(params) | {PROGRESS: jnp.ones(())}
+
+    def freedom(self, state: State) -> jax.Array:
+        """From 0, while every row takes `active` units as in TopK, to 1."""
+        return jnp.clip((state[PROGRESS] - _AS_TOPK) / _RELEASE, 0, 1)
+
+    def candidates(self, params: Params, x: jax.Array, freedom: ArrayLike = 1) -> Sparse:
+        """The units that a row may use while training: its share, and later a few times that."""
+        return self.strongest(params, x, _MOST_SHARES, freedom)

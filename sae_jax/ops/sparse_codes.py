@@ -17,7 +17,7 @@ from sae_jax.ops.compiler import on_cpu
 
 _TILE = 8
 """Rows, and slots."""
-_BISECTIONS = 24
+_BISECTIONS = 20
 _FEWEST_HALVED = 512
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,6 +34,12 @@ class Sparse(NamedTuple):
         live = self.live & kept
         return Sparse(jnp.where(live, self.values, 0), self.units, live)
 
+    @property
+    def weakest(self) -> jax.Array:
+        """Each row's least live value, or 0, with no gradient."""
+        values = jax.lax.stop_gradient(self.values)
+        return jnp.where(self.live & (values > 0), values, values.max(1, keepdims=True)).min(1)
+
     def dense(self, hidden: int) -> jax.Array:
         """(rows, hidden)."""
         rows, slots = jnp.indices(self.units.shape)
@@ -42,9 +48,14 @@ class Sparse(NamedTuple):
         return blank.at[rows, units].set(self.values, unique_indices=True, mode="drop")
 
 
+def _is_divided() -> bool:
+    """Whether one trial's units are spread over devices. A gather of their rows would then be
+    sent to every device before it is summed, so dense products are cheaper."""
+    return bool(jax.sharding.get_abstract_mesh().auto_axes)
+
+
 def _in_loops() -> bool:
-    # Where one trial is divided among devices, each turn of a loop would pass messages.
-    return on_cpu() and not jax.sharding.get_abstract_mesh().auto_axes
+    return on_cpu() and not _is_divided()
 
 
 def in_halves(function: Callable[[T], R], rows: T) -> R:
@@ -90,7 +101,8 @@ def _largest_in_turn(scores: jax.Array, slots: int, count: jax.Array) -> list[ja
 
 def _largest_at_once(scores: jax.Array, slots: int) -> list[jax.Array]:
     """The k largest all lie in the k groups with the largest maxima, so two short sorts do."""
-    size = math.isqrt(scores.shape[1] // slots)
+    # With a power of two, no group lies across two devices of a divided trial.
+    size = 1 << (math.isqrt(scores.shape[1] // slots).bit_length() - 1)
     groups = _grouped(scores, size)
     chosen = jax.lax.top_k(groups.max(axis=2), slots)[1]
     members = jnp.take_along_axis(groups, chosen[..., None], axis=1).reshape(len(scores), -1)
@@ -163,6 +175,8 @@ def _rows_of(table: jax.Array, codes: Sparse) -> jax.Array:
 
 
 def _weighted_sum(codes: Sparse, table: jax.Array) -> jax.Array:
+    if _is_divided():
+        return codes.dense(len(table)) @ table
     if not _in_loops():
         return jnp.sum(codes.values[..., None] * _rows_of(table, codes), axis=1)
 
@@ -179,6 +193,8 @@ def _weighted_sum(codes: Sparse, table: jax.Array) -> jax.Array:
 
 def _overlaps(codes: Sparse, table: jax.Array, x: jax.Array) -> jax.Array:
     """Each entry's row of `table`, times its own row of `x`."""
+    if _is_divided():
+        return jnp.take_along_axis(x @ table.T, codes.units, axis=1)
     if not _in_loops():
         return jnp.sum(x[:, None] * _rows_of(table, codes), axis=2)
     (rows, slots), x = codes.units.shape, _whole_tiles(x, 1)
@@ -207,6 +223,22 @@ def unit_sums(codes: Sparse, hidden: int) -> jax.Array:
     if not _in_loops():
         return codes.dense(hidden).sum(axis=0)
     return jnp.zeros(hidden, codes.values.dtype).at[codes.units].add(codes.values)
+
+
+@jax.custom_vjp
+def at_units(codes: Sparse, vector: jax.Array) -> jax.Array:
+    """`vector[codes.units]` in the live slots, and 0 in the others."""
+    return jnp.where(codes.live, _rows_of(vector, codes), 0)
+
+
+def _units_backward(
+    saved: tuple[Sparse, jax.Array], cotangent: jax.Array
+) -> tuple[None, jax.Array]:
+    codes, vector = saved
+    return None, unit_sums(codes._replace(values=cotangent).where(codes.live), len(vector))
+
+
+at_units.defvjp(lambda *given: (at_units(*given), given), _units_backward)
 
 
 @jax.custom_vjp

@@ -114,7 +114,8 @@ class Schedule:
         rows = sum(stream.batch for stream in self.streams)
         most = int(max(1, min(self.period, ROUND_FLOPS // self.flops_per_step, _MOST_ROWS // rows)))
         whole = math.gcd(self.period, self.steps)
-        return next((n for n in range(most, most // 16, -1) if whole % n == 0), most)
+        fewest = max(most // 16, min(most // 2, 2))  # A prime length must not get rounds of one.
+        return next((n for n in range(most, fewest, -1) if whole % n == 0), most)
 
     @property
     def even(self) -> bool:

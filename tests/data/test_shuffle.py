@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 
-from sae_jax.data import Samples, Split
+from sae_jax.data import Samples, Split, lazy
 from sae_jax.data.shuffle import ReadAhead, Shuffle
 from sae_jax.studies.learn.coder import Tiling
 
@@ -53,3 +53,17 @@ def test_patch_rows_are_all_the_patches():
     rows = Tiling((5, 4, 2), (2, 3, 2)).training_rows(split)
     expected = [i[y : y + 2, x : x + 3].ravel() for x in range(2) for y in range(4) for i in images]
     np.testing.assert_array_equal(np.asarray(rows), expected)
+
+
+def test_shards_are_read_side_by_side():
+    everyone = threading.Barrier(8, timeout=30)
+
+    def shard(value):
+        def read(numbers):
+            everyone.wait()  # Reads in turn would never all arrive.
+            return np.full((len(numbers), 2), value)
+
+        return lazy.Lazy(read, (3, 2), np.dtype(float))
+
+    rows = lazy.concatenated([*map(shard, range(8))], np.dtype(float), "The shards")
+    np.testing.assert_array_equal(np.asarray(rows)[:, 0], np.arange(8).repeat(3))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import sae_jax
+from sae_jax.engine import cluster
 
 
 @pytest.mark.slow
@@ -46,3 +47,12 @@ def test_hosts_start_stop_and_leave_together(bucket, tmp_path, save, rng):
     assert (first["failed"], len(second["failed"])) == ("OSError: disk full", 2)
     assert first["stopped"] == second["stopped"] == "Interrupted: "
     assert len(sae_jax.open_run(tmp_path / "stopped").results) <= 2
+
+
+@pytest.mark.parametrize(("visible", "cards"), [("3", [0]), ("0,1", None), ("", None)])
+def test_a_task_with_one_card_asks_for_its_first(monkeypatch, visible, cards):
+    calls = []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr("jax.distributed.initialize", lambda *given: calls.append(given))
+    cluster._connect("host:1", 1, 2)
+    assert calls == [("host:1", 2, 1, cards)]

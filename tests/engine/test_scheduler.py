@@ -62,13 +62,14 @@ def test_what_is_held_does_not_grow_with_the_grid():
     assert max(alive) <= 8
 
 
+@pytest.mark.parametrize("error", [MemoryError(), ValueError("RESOURCE_EXHAUSTED: Out of memory")])
 @pytest.mark.parametrize("fitting", [2, 0])
-def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting):
+def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting, error):
     run, store = Chunk.run, MemoryStore()
 
     def limited(chunk, *arguments):
         if chunk.layout.lanes > fitting:
-            raise MemoryError
+            raise error
         return run(chunk, *arguments)
 
     monkeypatch.setattr(Chunk, "run", limited)

@@ -58,7 +58,7 @@ def test_matryoshka_keeps_the_largest_of_the_batch_and_scores_each_prefix(x):
 
 def test_jumprelu_has_the_straight_through_gradient_of_the_paper(x):
     learner, params = started("jumprelu_ae", x)
-    params["encoder"]["threshold"] *= 0.9
+    params["encoder"]["threshold"] *= 0.9 * np.quantile(drive(params, x), 1 - ACTIVE / HIDDEN)
     z, threshold, decoder = drive(params, x), params["encoder"]["threshold"], params["decoder"]
     codes, width = z * (z > threshold), 0.4 * threshold.mean()
     excess = np.sum(codes > 0) / ROWS - ACTIVE
@@ -92,3 +92,25 @@ def test_revival_moves_the_dead_units_and_no_others(x):
     gradient = jax.jit(jax.grad(lambda p: learner.step(p, state, KEY, x)[0]["revival"]))(params)
     moved = np.abs(gradient["encoder"]["kernel"]).sum(axis=0) > 0
     np.testing.assert_array_equal(moved, np.arange(HIDDEN) < 3)
+
+
+@pytest.mark.parametrize("name", ["batch_topk_ae", "matryoshka_ae", "jumprelu_ae"])
+def test_a_threshold_learner_starts_as_topk(x, name):
+    learner, params = started(name, x)
+    params["encoder"]["bias"] += 10  # Every row then has enough positive units.
+    z, state = drive(params, x), learner.start(params) | {"progress": 0.5}
+    weakest = np.sort(z)[:, -ACTIVE, None]
+    terms, after = jax.jit(learner.step)(params, state, KEY, x)
+    assert terms["reconstruction"] == error(params, z * (z >= weakest), x)
+    if name == "jumprelu_ae":
+        assert terms["sparsity"] == 0
+        found = learner.finish(params, after)["encoder"]["threshold"]
+        np.testing.assert_allclose(found, weakest.mean(), rtol=1e-5)
+
+
+def test_revival_lifts_a_unit_to_the_weakest_code_where_the_residual_is_smaller(x):
+    learner, params = started("topk_ae", x, revival=1.0)
+    state = {"silence": np.where(np.arange(HIDDEN) == 0, 1e6, 0).astype(np.float32)}
+    usage, weakest = np.arange(HIDDEN), np.full(ROWS, 7.0)
+    terms, _ = learner.revive(jax.device_put(params), state, KEY, x, x, usage, weakest)
+    assert terms["revival"] == pytest.approx(np.mean((drive(params, x)[:, 0] - 7) ** 2) / 2)

@@ -1,5 +1,8 @@
 """What all studies promise."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +13,7 @@ from sae_jax.data import Source
 from sae_jax.engine.journal import Journal
 from sae_jax.engine.programs import Layout, arguments, program_for
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import walk
+from sae_jax.engine.tasks import Feed, walk
 from sae_jax.ops import compiler
 from sae_jax.storage.stages import MemoryStore
 from sae_jax.studies import SUMMARIES, jobs, study_named
@@ -139,7 +142,8 @@ def _device_tasks(name, changes):
             inputs = map(read, task.inputs)
             journal = Journal(task, MemoryStore(), progress, 60)
             report = journal if task.stage.has_journal else journal.report
-            results[task.key] = task.stage.function(task.config, report, *inputs)
+            result = task.stage.function(task.config, report, *inputs)
+            results[task.key] = result.read(0) if isinstance(result, Feed) else result
         elif task.key not in results:
             shapes = jax.eval_shape(_whole(task, Layout()), arguments(task, read))
             results[task.key] = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes)
@@ -169,6 +173,7 @@ def _assert_lowers(function, given, monkeypatch):
         module = jax.export.export(flat, platforms=["cuda", "tpu"])(leaves).mlir_module()
     assert "callback" not in module
     assert "lapack" not in module
+    return module
 
 
 def test_that_check_fails_what_only_a_cpu_can_run(monkeypatch):
@@ -200,6 +205,29 @@ def test_every_stage_lowers_for_cuda_and_tpu(study, changes, monkeypatch):
     assert tasks
     for task, read in tasks:
         _assert_lowers(_whole(task, Layout(lanes=3)), arguments(task, read), monkeypatch)
+
+
+def _largest_serial_scatter(module):
+    """A GPU that must repeat its results makes one update at a time, unless they are unique."""
+    counts = []
+    for scatter in module.split('"stablehlo.scatter"')[1:]:
+        about, shape = re.match(r"(?s)(.*?)\}\) : \(.*?, tensor<(.*?)x?i\d+>", scatter).groups()
+        if "unique_indices = true" not in about:
+            counts.append(math.prod(map(int, shape.split("x")[:-1])))
+    return max(counts, default=0)
+
+
+def test_that_check_finds_the_gradient_of_a_gather(monkeypatch):
+    gradient = jax.grad(lambda x: x[np.zeros((30, 7), int)].sum())
+    assert _largest_serial_scatter(_assert_lowers(gradient, jnp.ones(3), monkeypatch)) == 210
+
+
+@pytest.mark.parametrize("learner", [*study_named("learn").presets["learners"].trials])
+@pytest.mark.slow
+def test_learn_lowers_with_no_serial_scatter(learner, monkeypatch):
+    for task, read in _device_tasks("learn", {"learner": learner, "hidden": 300, "iterations": 2}):
+        module = _assert_lowers(_whole(task, Layout(lanes=3)), arguments(task, read), monkeypatch)
+        assert _largest_serial_scatter(module) <= 3
 
 
 @pytest.mark.parametrize("encoder", ["own", "triangle", "soft_threshold"])

@@ -22,6 +22,8 @@ from sae_jax.cli.main import execute
 from sae_jax.data.shuffle import Shuffle
 from sae_jax.engine import programs
 from sae_jax.estimators import SparseAutoencoder
+from sae_jax.models.learning import fed_schedule
+from sae_jax.studies.learn import study as learn
 
 SHARDS, SHARD_ROWS = 4, 3000
 _rng = np.random.default_rng(0)
@@ -260,6 +262,48 @@ def test_one_trial_is_divided_among_devices(shards, run, tmp_path):
     assert np.median([matched_cosine(a[None], b[None]) for a, b in pairs]) > 0.99
 
 
+_MESSAGES = """
+import math, re, sys
+import jax, numpy as np
+from sae_jax.data import Source
+from sae_jax.engine.programs import Layout, program_for
+from sae_jax.studies.learn import plan
+from sae_jax.studies.learn.study import STUDY
+
+inputs, hidden, batch = 1152, 32768, 2048
+data = STUDY.load(Source(np.random.default_rng(0).random((4000, inputs), "f4")), None)
+sizes = {"hidden": hidden, "active": 32, "batch_size": batch, "iterations": 9, "devices": 4}
+s = STUDY.resolve(STUDY.settings.of(sizes | {"learner": sys.argv[1]}), data)
+task = plan.training_tasks(s, data)[1]
+rows = np.zeros((3 * batch, inputs), "f4")
+sample = plan.Sample(rows, plan.shared_scaling(rows))
+given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, rows]
+program, given = program_for(task, Layout(shares=4)), dict(enumerate(given))
+start = program.init.lower({}, given).compile()
+state = jax.tree.map(
+    lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
+    jax.eval_shape(program.init, {}, given)[0], start.output_shardings[0],
+)
+step = program.advance.lower({}, given, state, np.int32(0)).compile()
+lines = re.findall(r"= (.*) (?:all-[a-z-]+|collective-permute)\\(", step.as_text())
+shapes = re.findall(r"\\[([\\d,]+)\\]", " ".join(lines))
+largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
+memory = step.memory_analysis()
+used = memory.temp_size_in_bytes + memory.argument_size_in_bytes
+print(largest / (batch * inputs), used / task.cost.memory)
+"""
+
+
+@pytest.mark.parametrize("learner", ["topk_ae", "jumprelu_ae", "matryoshka_ae"])
+@pytest.mark.slow
+def test_a_divided_trial_sends_a_few_batches_and_stays_within_its_plan(learner):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    said = subprocess.check_output([sys.executable, "-c", _MESSAGES, learner], env=environment)
+    batches, share_of_plan = map(float, said.split())
+    assert batches <= 4
+    assert share_of_plan <= 1
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -276,3 +320,23 @@ def test_what_cannot_work_is_refused_before_anything_is_written(shards, tmp_path
     with pytest.raises(UsageError, match=message):
         sae_jax.run("learn", shards, out=tmp_path / "run", **given)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden", "steps"),
+    [
+        (10**6, 64, 1000),
+        (10**5, 64, 500),
+        (10**6, 2048, 2500),
+        (10**5, 16384, 2500),
+        (2000, 2048, 1000),
+    ],
+)
+def test_training_lasts_as_long_as_the_dictionary_needs_and_the_rows_allow(rows, hidden, steps):
+    settings = learn.LearnSettings(hidden=hidden, active=16, batch_size=1024)
+    assert learn._steps(settings, rows, are_patches=False) == steps
+
+
+def test_a_prime_number_of_steps_still_gets_long_rounds(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert fed_schedule(24_413, 4096, 768, 24_576).round_steps == 5

@@ -26,7 +26,7 @@ class BatchTopKAutoencoder(Thresholded):
         return super().start(params) | {"cut": jnp.zeros((), params["encoder"]["bias"].dtype)}
 
     def select(self, params: Params, state: State, x: jax.Array) -> tuple[Sparse, State]:
-        candidates = self.candidates(params, x)
+        candidates = self.candidates(params, x, self.freedom(state))
         cut = cut_for(candidates.values, self.active * len(x))
         average = jnp.where(state["cut"] > 0, _MEMORY * state["cut"] + (1 - _MEMORY) * cut, cut)
         return candidates.where(~(candidates.values <= cut)), state | {"cut": average}

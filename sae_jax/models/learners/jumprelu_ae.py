@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import State, drive
-from sae_jax.models.sparse_coder import FIRST_ROWS, Thresholded
-from sae_jax.ops.sparse_codes import cut_for
+from sae_jax.models.learner import State
+from sae_jax.models.sparse_coder import Thresholded
+from sae_jax.ops.sparse_codes import at_units
 from sae_jax.optimize.process import Terms
 
 _BANDWIDTH = 0.4
@@ -29,9 +29,8 @@ class JumpReLUAutoencoder(Thresholded):
     """
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
-        params, x = super().init(key, x), x[:FIRST_ROWS]
-        cut = cut_for(drive(super().constrain(params), x), self.active * len(x))
-        params["encoder"]["log_threshold"] = jnp.full(self.hidden, jnp.log(cut + 1e-3))
+        params = super().init(key, x)
+        params["encoder"]["log_threshold"] = jnp.zeros(self.hidden)
         return params
 
     def constrain(self, params: Params) -> Params:
@@ -39,19 +38,30 @@ class JumpReLUAutoencoder(Thresholded):
         params["encoder"]["threshold"] = jnp.exp(params["encoder"].pop("log_threshold"))
         return params
 
+    def start(self, params: Params) -> State:
+        return super().start(params) | {"cut": jnp.ones(())}
+
+    def finish(self, params: Params, state: State) -> Params:
+        """The thresholds are learnt as multiples of the cut that the TopK start ended with."""
+        encoder = params["encoder"]
+        return params | {"encoder": encoder | {"threshold": state["cut"] * encoder["threshold"]}}
+
     def step(
         self, params: Params, state: State, key: jax.Array, x: jax.Array
     ) -> tuple[Terms, State]:
-        encoder, typical = params["encoder"], stop_gradient(params["encoder"]["threshold"].mean())
+        encoder, is_free = self.finish(params, state)["encoder"], self.freedom(state) > 0
+        typical = stop_gradient(encoder["threshold"].mean())
         width = _BANDWIDTH * typical
-        foot = encoder["threshold"] - width / 2
-        near = self.candidates(params | {"encoder": encoder | {"bias": encoder["bias"] - foot}}, x)
-        ramp = jnp.minimum(near.values / width, 1)
+        foot = jnp.where(is_free, encoder["threshold"] - width / 2, 0)
+        shifted = params | {"encoder": encoder | {"bias": encoder["bias"] - foot}}
+        near = self.candidates(shifted, x, 1.0 * is_free)
+        ramp = jnp.where(is_free, jnp.minimum(near.values / width, 1), near.live)
         gates = (ramp > 0.5) + ramp - stop_gradient(ramp)
-        codes = near._replace(values=gates * (near.values + foot[near.units]))
-        terms, state = self.fit(params, state, key, x, codes)
-        excess = gates.sum() / len(x) - self.active
-        return terms | {"sparsity": _STIFFNESS * typical**2 * excess**2 / self.active}, state
+        codes = near._replace(values=gates * (near.values + at_units(near, foot)))
+        terms, after = self.fit(params, state, key, x, codes)
+        excess = is_free * (gates.sum() / len(x) - self.active)
+        after["cut"] = jnp.where(is_free, state["cut"], near.weakest.mean())
+        return terms | {"sparsity": _STIFFNESS * typical**2 * excess**2 / self.active}, after
 
 
 LEARNER = JumpReLUAutoencoder

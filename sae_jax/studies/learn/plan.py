@@ -128,7 +128,8 @@ def scale_held_out(_: Nothing, __: Report, rows: np.ndarray, sample: Sample) -> 
 @device_stage
 def survey_units(c: Surveying, fit: Fit[Params], held_out: Sample) -> Process[Survey]:
     rows, scale = jnp.asarray(held_out.rows), jnp.asarray(held_out.scaling.scale)
-    return once(lambda: survey(c.learner.build(), fit.params, rows, scale))
+    exact = jax.default_matmul_precision("highest")(survey)
+    return once(lambda: exact(c.learner.build(), fit.params, rows, scale))
 
 
 @host_stage
@@ -164,9 +165,10 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     batch = config.adam.batch_size
     schedule = learning.fed_schedule(steps, batch, width, hidden)
     feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
-    # Two matrices, each with two moments, a gradient, a form in effect and a kept copy.
-    memory = 56 * width * hidden + 16 * batch * hidden
-    cost = Cost(4 * steps * batch * width * hidden, memory / s.devices, s.devices, gathers=True)
+    # Two matrices with their moments, gradients and kept copies; then scores and dense codes.
+    divided = (80 * width * hidden + 24 * batch * hidden) / s.devices
+    memory = divided + 4 * width * (count + schedule.round_steps * batch)
+    cost = Cost(4 * steps * batch * width * hidden, memory, s.devices, gathers=True)
     return sample, train_on_feed(config, sample, feed, cost=cost)
 
 

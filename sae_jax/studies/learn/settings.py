@@ -52,7 +52,7 @@ class LearnSettings(Settings):
         None, "Auto is adam, which alone streams its rows.", choices=("adam", "lbfgs")
     )
     iterations: int | None = setting(
-        None, "Adam steps; auto is one pass over the rows, and at least 1,000.", at_least=1
+        None, "Adam steps; auto suits the dictionary, and is at least one pass.", at_least=1
     )
     batch_size: int | None = setting(
         None, "Rows in one step; auto is 1,024, or less if rows are few.", at_least=2

@@ -1,6 +1,7 @@
 """The `learn` study: a sparse dictionary of unlabelled rows, judged on held-out ones."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import cast
@@ -33,7 +34,9 @@ _WHOLE_IMAGE_PIXELS, _PATCH_SIZE = 256, 8
 _MIXED_UNITS = 10
 """Columns whose deviations differ by more than this factor are taken to be in different units."""
 _EXPANSION, _ROWS_A_UNIT = 8, 16
-_FEWEST_STEPS, _MOST_PATCH_STEPS = 1000, 2000
+_FIRINGS = 20_000
+"""How often an average unit should fire in training, for the rare ones to find their directions."""
+_FEWEST_STEPS, _SMALL_DATA_STEPS, _MOST_PATCH_STEPS, _MOST_PASSES = 500, 1000, 2000, 25
 _TUNED_STEPS = 500
 """A learner's own rate suits a run this short. A longer one gains from less noise."""
 _DENSE = 0.1
@@ -74,6 +77,15 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
     return s.fill(**{n: own[n].default for n in SHARED if n in own and not own[n].optional})
 
 
+def _steps(s: LearnSettings, rows: int, *, are_patches: bool) -> int:
+    """What the dictionary needs, short of learning the rows by heart, and at least one pass."""
+    one_pass = rows / known(s.batch_size)
+    needed = _FIRINGS * known(s.hidden) / (known(s.active) * known(s.batch_size))
+    needed = np.clip(needed, _FEWEST_STEPS, max(_SMALL_DATA_STEPS, _MOST_PASSES * one_pass))
+    steps = max(needed, min(one_pass, _MOST_PATCH_STEPS) if are_patches else one_pass)
+    return 100 * math.ceil(steps / 100)  # A round number divides into rounds of equal length.
+
+
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     s = _resolve_rows(s, data)
     tiling = Tiling.of(data.schemas[0], s.patch_size)
@@ -88,9 +100,7 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
         return s
     s = s.fill(batch_size=int(np.clip(rows // 8, 16, 1024)))
     s = s.replace(batch_size=max(2, min(known(s.batch_size), rows)))
-    one_pass = rows // known(s.batch_size)
-    most = _MOST_PATCH_STEPS if tiling.tiles > 1 else one_pass
-    s = s.fill(iterations=max(_FEWEST_STEPS, min(one_pass, most)))
+    s = s.fill(iterations=_steps(s, rows, are_patches=tiling.tiles > 1))
     calm = min(1, _TUNED_STEPS / known(s.iterations)) ** 0.5
     return s.fill(learning_rate=float(f"{kind.rate * calm:.2g}"))
 
