@@ -39,8 +39,8 @@ _PATIENCE = 80
 """A unit is dead after a silence in which an average unit would have fired this often."""
 _FEWEST_SLOTS = 64
 _MOST_SHARES = 4
-_AS_TOPK, _RELEASE = 0.8, 0.1
-"""The share of training in which a threshold learner is TopK, and that in which it ceases to be."""
+_RELEASE = 0.1
+"""The share of training over which a threshold learner's rows come to differ in their L0."""
 Slots = NewType("Slots", int)
 """A count that is no setting."""
 _NO_SLOTS = Slots(0)
@@ -182,6 +182,9 @@ class Thresholded(Selector):
     gives most units to the longest rows, and rare directions are never found.
     """
 
+    as_topk: Scalar = setting(
+        0.8, "Share of the steps that train as TopK.", traced=True, at_least=0, at_most=0.9
+    )
     solvers = ("adam",)
 
     @unitwise
@@ -193,7 +196,7 @@ class Thresholded(Selector):
 
     def freedom(self, state: State) -> jax.Array:
         """From 0, while every row takes `active` units as in TopK, to 1."""
-        return jnp.clip((state[PROGRESS] - _AS_TOPK) / _RELEASE, 0, 1)
+        return jnp.clip((state[PROGRESS] - self.as_topk) / _RELEASE, 0, 1)
 
     def candidates(self, params: Params, x: jax.Array, freedom: ArrayLike = 1) -> Sparse:
         """The units that a row may use while training: its share, and later a few times that."""

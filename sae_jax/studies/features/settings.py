@@ -243,7 +243,10 @@ PRESETS = {
         _IMPROVED,
     ),
     "plain": Preset(
-        "One layer of sparse_ae filters: the defaults for small images", "99% on digits", "10 s", {}
+        "One layer of sparse_ae filters: the defaults for small images",
+        "99.4% on digits",
+        "25 s on one core",
+        {},
     ),
     "photos": Preset(
         "Two small layers; the default from 48 pixels up",

@@ -74,7 +74,7 @@ PRESETS = {
     "learners": Preset(
         "The five sparse learners at one L0",
         "FVU 0.22 to 0.32 on DINOv2 tokens, with 1,024 units and 600 steps of 256",
-        "95 s on one core",
+        "85 s on one core",
         {},
         {name: {"learner": name} for name in _SPARSE},
     ),
