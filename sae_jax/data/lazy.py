@@ -5,6 +5,7 @@ import dataclasses
 import math
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,8 @@ from sae_jax.errors import UsageError
 
 _BLOCK_BYTES = 2**21  # Small enough to stay in the cache between a read and its conversion.
 _SPOOLED_BYTES = 2**27
-_READERS = 32  # A network disk answers slowly, but to many reads at once.
+_READERS, _SLOW_SECONDS = 32, 0.025
+"""A network disk is slow, but takes many reads at once. On a quick disk, threads only contend."""
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -160,8 +162,13 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
             part, span = piece
             rows[span if order is None else order[span]] = parts[part][numbers[span] - starts[part]]
 
-        with ThreadPoolExecutor(_READERS) as threads:
-            list((threads.map if len(pieces) > 1 else map)(fill, pieces))
+        while pieces:
+            started = time.monotonic()
+            fill(pieces.pop(0))
+            if time.monotonic() - started > _SLOW_SECONDS:
+                with ThreadPoolExecutor(_READERS) as threads:
+                    list(threads.map(fill, pieces))
+                break
         return rows
 
     return Lazy(read, (int(starts[-1]), *row), dtype)

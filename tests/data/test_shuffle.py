@@ -55,12 +55,14 @@ def test_patch_rows_are_all_the_patches():
     np.testing.assert_array_equal(np.asarray(rows), expected)
 
 
-def test_shards_are_read_side_by_side():
-    everyone = threading.Barrier(8, timeout=30)
+def test_after_a_slow_read_shards_are_read_side_by_side(monkeypatch):
+    monkeypatch.setattr(lazy, "_SLOW_SECONDS", -1)
+    everyone = threading.Barrier(7, timeout=30)
 
     def shard(value):
         def read(numbers):
-            everyone.wait()  # Reads in turn would never all arrive.
+            if value:
+                everyone.wait()  # Reads in turn would never all arrive.
             return np.full((len(numbers), 2), value)
 
         return lazy.Lazy(read, (3, 2), np.dtype(float))
