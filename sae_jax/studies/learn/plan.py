@@ -167,8 +167,8 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
     # Two matrices with their moments, gradients and kept copies; then scores and dense codes.
     divided = (80 * width * hidden + 24 * batch * hidden) / s.devices
-    memory = divided + 4 * width * (count + schedule.round_steps * batch)
-    cost = Cost(4 * steps * batch * width * hidden, memory, s.devices, gathers=True)
+    held = divided + 4 * width * (count + schedule.round_steps * batch)
+    cost = Cost(4 * steps * batch * width * hidden, held, s.devices, gathers=True)
     return sample, train_on_feed(config, sample, feed, cost=cost)
 
 
