@@ -46,7 +46,7 @@ def _folders(controller: str) -> Iterator[Path]:
             yield from (Path(mount, level) for level in (group, *group.parents))
 
 
-def memory_limits() -> Iterator[MemoryLimit]:
+def _cgroup_memory_limits() -> Iterator[MemoryLimit]:
     for folder in _folders("memory"):
         names = ("memory.max", "memory.high", "memory.limit_in_bytes")
         if limits := _numbers(*(folder / name for name in names)):
@@ -54,18 +54,12 @@ def memory_limits() -> Iterator[MemoryLimit]:
             yield MemoryLimit(min(limits), int(counts.get("anon") or counts.get("total_rss") or 0))
 
 
-def core_quotas() -> Iterator[int]:
-    """Each group's share of time, as a number of cores, rounded up."""
-    for folder in _folders("cpu"):
-        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        match _numbers(*(folder / name for name in names)):
-            case [quota, period]:
-                yield math.ceil(quota / period)
-
-
 @functools.cache
 def _core_quotas() -> tuple[int, ...]:
-    return tuple(core_quotas())
+    """Each group's share of time, as a number of cores, rounded up."""
+    names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    found = (_numbers(*(folder / name for name in names)) for folder in _folders("cpu"))
+    return tuple(math.ceil(pair[0] / pair[1]) for pair in found if len(pair) == 2)
 
 
 def cores() -> int:
@@ -84,7 +78,7 @@ def _memory_limits() -> list[MemoryLimit]:
     # Slurm may enforce its limit with no cgroup. It counts in MiB, and 0 means the whole node.
     if granted := 2**20 * (per_node or per_cpu * cpus):
         limits.append(MemoryLimit(granted, psutil.Process().memory_info().rss))
-    return [*limits, *memory_limits()]
+    return [*limits, *_cgroup_memory_limits()]
 
 
 def total_memory() -> int:

@@ -1,29 +1,26 @@
 """Local copies of a bucket's files, fetched and sent one by one. Inputs stay for the next job."""
 
 import contextlib
+import hashlib
+import json
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
-from sae_jax.buckets.addresses import Address
+import filelock
+
+from sae_jax.buckets.addresses import Address, locate
+from sae_jax.errors import UsageError
+from sae_jax.resources import cache_folder
 
 if TYPE_CHECKING:
     from obstore import PutMode, UpdateVersion
     from obstore.store import ClientConfig, RetryConfig
-import hashlib
-import json
-import os
-import shutil
-from collections.abc import Sequence
-
-import filelock
-
-from sae_jax.buckets.addresses import locate
-from sae_jax.errors import UsageError
-from sae_jax.resources import cache_folder
 
 TRANSFERS = 16
 _PIECE_BYTES = 2**24

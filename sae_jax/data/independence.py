@@ -28,6 +28,10 @@ class Groups:
         names, ranks = np.unique(distinct.astype(str), return_inverse=True)
         return cls(ranks.astype(np.int32)[which], names)
 
+    @property
+    def row_names(self) -> np.ndarray:
+        return self.names[self.codes]
+
     def __getitem__(self, rows: np.ndarray) -> "Groups":
         return Groups(self.codes[rows], self.names)
 
@@ -53,7 +57,7 @@ def find_groups(
     is_copy = originals != every
     if named is not None:
         is_missing = np.isin(named.names, ("", "nan"))[named.codes]
-        groups = _compact(np.where(is_missing, len(named.names) + every, named.codes))
+        groups = compact(np.where(is_missing, len(named.names) + every, named.codes))
         groups = _joined(groups, originals, hashes) if is_copy.any() else groups
         notes.append(f"The rows form {groups.max() + 1:,} groups, and no split divides one.")
         return groups
@@ -62,17 +66,17 @@ def find_groups(
     rows = np.flatnonzero(ordered & ~is_copy)
     if (length := _run_length(x, y, rows)) > 1:
         every[rows] = _runs(x, y if y is not None and y.ndim == 1 else None, rows, length)
-        runs = _compact(every[rows]).max() + 1
+        runs = compact(every[rows]).max() + 1
         notes.append(
             "Neighbouring rows are alike, so they are held out in runs of about "
             f"{len(rows) // runs:,}. If they form groups, pass --group."
         )
-    return _compact(every[originals])
+    return compact(every[originals])
 
 
-def _compact(numbers: np.ndarray) -> np.ndarray:
+def compact(numbers: np.ndarray) -> np.ndarray:
     """Numbers from 0 with none left out, in the same order."""
-    is_used = np.zeros(numbers.max() + 1, bool)
+    is_used = np.zeros(numbers.max(initial=0) + 1, bool)
     is_used[numbers] = True
     return (np.cumsum(is_used, dtype=np.int32) - 1)[numbers]
 
@@ -119,7 +123,7 @@ def _joined(groups: np.ndarray, originals: np.ndarray, hashes: np.ndarray) -> np
     links = (np.bincount(originals)[originals] <= _MOST_JOINED) & (groups != groups[originals])
     lowest = _lowest_linked(count, groups[links], groups[originals[links]])
     are_few = np.bincount(lowest)[lowest] <= np.clip(count // 10, 2, _MOST_JOINED)
-    return _compact(np.where(are_few, lowest, np.arange(count))[groups])
+    return compact(np.where(are_few, lowest, np.arange(count))[groups])
 
 
 def _run_length(x: Array, y: np.ndarray | None, rows: np.ndarray) -> int:

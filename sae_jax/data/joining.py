@@ -41,8 +41,7 @@ def join_views(views: Sequence[Contents], *, has_target: bool) -> None:
 def _check_order(first: Contents, second: Contents) -> None:
     """Views that name the same groups, or ids that repeat, must name them in the same order."""
     left, right = (
-        view.ids if view.groups is None else view.groups.names[view.groups.codes]
-        for view in (first, second)
+        view.ids if view.groups is None else view.groups.row_names for view in (first, second)
     )
     if left is None or right is None or (first.groups is None and second.groups is None):
         return
@@ -141,7 +140,7 @@ def check_shared_columns(first: Contents, second: Contents, allowed: Sequence[st
 
 def forms_of_ids(contents: Contents) -> list[np.ndarray]:
     """What a sheet might call the rows. A file may go by the end of its path, or by its stem."""
-    groups = [] if contents.groups is None else [contents.groups.names[contents.groups.codes]]
+    groups = [] if contents.groups is None else [contents.groups.row_names]
     if contents.id_kind is None:
         return groups
     if contents.id_kind != "file":

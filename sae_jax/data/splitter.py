@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sae_jax.data.dataset import UNLABELLED
+from sae_jax.data.independence import compact
 from sae_jax.errors import UsageError
 
 _CARVED_SHARE = 5
@@ -99,7 +100,7 @@ class Splitter:
 
     def _describe_groups(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's group from 0, the class that each has the largest share of, and sizes."""
-        which = (np.cumsum(self._occupied(rows), dtype=np.int32) - 1)[self.groups[rows]]
+        which = compact(self.groups[rows])
         sizes, totals = np.bincount(which), np.bincount(self.classes[rows])
         if len(totals) < 2:
             return which, np.zeros_like(sizes), sizes

@@ -260,9 +260,10 @@ class Scheduler(Generic[R]):
                 results, seconds = future.result()
                 for task, result in zip(chunk.tasks, results, strict=True):
                     self._finish(task, result, seconds / tasks)
-                self._checkpoints.append(chunk.checkpoint)
                 if chunk.tasks[0].stage.keep:
-                    self._store.drop(self._checkpoints.pop())
+                    self._store.drop(chunk.checkpoint)
+                else:
+                    self._checkpoints.append(chunk.checkpoint)
         for fault in filter(None, faults):
             raise fault
 

@@ -118,11 +118,12 @@ def learn(
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
     steps, flops = known(config.iterations), 10 * x.shape[1] * learner.hidden
     if (adam := config.adam) is not None:
-        stream, betas = minibatch.Stream(len(x), adam.batch_size), _USUAL_BETAS
-        schedule = minibatch.Schedule((stream,), steps, flops * stream.batch)
         if fed:
             schedule = fed_schedule(steps, adam.batch_size, x.shape[1], learner.hidden)
-            betas = _SHORT_MEMORY
+        else:
+            stream = minibatch.Stream(len(x), adam.batch_size)
+            schedule = minibatch.Schedule((stream,), steps, flops * stream.batch)
+        betas = _SHORT_MEMORY if fed else _USUAL_BETAS
         optimizer = minibatch.optimizer("adam", adam.learning_rate, "decay", steps, betas)
         return minibatch.minimise(
             minibatch.Problem(init, step, export), optimizer, schedule, (init_key, key)

@@ -1,6 +1,6 @@
 """Ridge regression, CCA and logistic regression at any penalty, from one decomposition.
 
-They run on the host in float64: a covariance squares the condition number, and in float32 that
+The paths run on the host in float64: a covariance squares the condition number, and in float32 that
 loses what collinear columns, such as spectra, have to tell. The cost follows the smaller side.
 """
 
@@ -216,7 +216,8 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[
 def ridge_solver(x: jax.Array, y: jax.Array) -> Callable[[jax.Array], Layer]:
     """The layer that minimises mean |x W + b - y|^2 + ridge |W|^2, as a function of the ridge.
 
-    The ridge is raised to the rounding of the covariance.
+    Unlike `RidgePath`, it runs inside a compiled program, so the ridge is raised to the rounding
+    of the covariance.
     """
     matrix, cross, info = covariance(x, x), covariance(x, y), jnp.finfo(x.dtype)
 

@@ -33,7 +33,7 @@ _DIRECTION_SIZE = 0.033
 this sets how fast directions turn, whatever the number of inputs."""
 _CORRECTION_PACE = 0.33
 """How fast a filter leaves its direction, compared with how fast that turns."""
-FIRST_ROWS = 256
+_FIRST_ROWS = 256
 _REVIVED_UNITS, _REVIVING_ROWS = 64, 256
 _PATIENCE = 80
 """A unit is dead after a silence in which an average unit would have fired this often."""
@@ -70,7 +70,7 @@ class SparseCoder(Learner):
         if self.tied:
             return tied_unit_init(key, x, self.hidden)
         raw = _DIRECTION_SIZE * jax.random.normal(key, (self.hidden, x.shape[1]), x.dtype)
-        x, directions = x[:FIRST_ROWS], unit_length(raw, axis=1)
+        x, directions = x[:_FIRST_ROWS], unit_length(raw, axis=1)
         scores = x @ directions.T
         cut = cut_for(scores, self.active * len(x))
         rebuilt = jnp.where(scores > cut, scores - self.shrinks * cut, 0) @ directions

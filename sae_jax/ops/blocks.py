@@ -12,6 +12,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 _CPU_TILE_VALUES, _CPU_TILE_COLUMNS = 2**20, 2048
 PACKED = jnp.uint16
+"""The bits of bfloat16, typed as integers. NumPy can save those, and XLA's CPU backend never widens
+a whole matrix of them ahead of a loop."""
 
 
 def block_rows(width: int) -> int:
@@ -96,7 +98,7 @@ def narrow_product(x: jax.Array, narrow: jax.Array, axis: int) -> jax.Array:
 
 
 def pack(x: jax.Array) -> jax.Array:
-    """float64 was asked for, so it stays."""
+    """As bfloat16, in half the memory. float64 was asked for, so it stays."""
     if x.dtype == jnp.float64:
         return x
     return jax.lax.bitcast_convert_type(x.astype(jnp.bfloat16), PACKED)

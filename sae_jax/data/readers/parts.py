@@ -12,7 +12,7 @@ from sae_jax.data.examples import as_examples, example_type, is_tabular
 from sae_jax.data.independence import Groups
 from sae_jax.data.lazy import Array
 from sae_jax.data.readers.contents import SPLIT_NAMES, TRAIN, Contents, Request, Values, in_splits
-from sae_jax.data.schemas import ImageSchema, TableSchema
+from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 
@@ -152,9 +152,7 @@ def _are_sequences(x: Array, request: Request) -> bool:
     if x.ndim != 3 or "float" not in x.dtype.name or not request.streams:
         return False
     if request.schema or request.wants_images or request.image_size:
-        return isinstance(request.schema, TableSchema) and not isinstance(
-            request.schema, ImageSchema
-        )
+        return isinstance(request.schema, TableSchema)
     if x.shape[1] != x.shape[2] or x.shape[2] < 4:
         return True
     sample = np.nan_to_num(lazy.widened(x[:64]))
@@ -322,7 +320,7 @@ def _add_places(contents: Contents, parts: list[Part]) -> None:
     def by_token(names: Array) -> Array:
         def read(rows: np.ndarray) -> list[str]:
             own = np.searchsorted(ends, rows, "right")
-            pairs = zip(np.asarray(names[own]), rows - (ends - lengths)[own], strict=True)
+            pairs = zip(np.asarray(names[own]), rows - ends[own] + lengths[own], strict=True)
             return [f"{name}[{position}]" for name, position in pairs]
 
         return lazy.names(ends[-1], read)

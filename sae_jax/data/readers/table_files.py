@@ -240,7 +240,7 @@ def turned(table: Table, request: Request) -> Table:
             return table
         across = set(map(str.casefold, table.names))
         firsts = range(min(len(table.columns), 5))
-        down = [set(map(str.casefold, table.spelt(j)[1])) for j in firsts]
+        down = (set(map(str.casefold, table.spelt(j)[1])) for j in firsts)
         is_counted = table.names[-2:] == [str(len(table.columns) + n) for n in (-2, -1)]
 
         def share(found: set[str], wanted: set[str]) -> float:
