@@ -20,7 +20,7 @@ from sae_jax.resources import cache_folder
 
 if TYPE_CHECKING:
     from obstore import PutMode, UpdateVersion
-    from obstore.store import ClientConfig, RetryConfig
+    from obstore.store import ClientConfig, GCSCredentialProvider, RetryConfig
 
 TRANSFERS = 16
 _PIECE_BYTES = 2**24
@@ -30,6 +30,7 @@ _MOST_PARTS = 10_000
 # only if the user names such an endpoint.
 _CLIENT: "ClientConfig" = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
 _PATIENCE: "RetryConfig" = {"max_retries": 1000, "retry_timeout": timedelta(minutes=3)}
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _REASON = re.compile(r"<Message>(.*?)</Message>", re.S)
 _LOGIN = re.compile(r"//\S*@")
 _RECORDS = 20
@@ -44,6 +45,24 @@ class Listed(NamedTuple):
     tag: str | None
     """Changes whenever the content does."""
     size: int
+
+
+def _workload_identity() -> "GCSCredentialProvider | None":
+    """obstore reads a service account's key, but not a file that federates another identity."""
+    if not (path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")):
+        return None
+    if not re.search(rb'"type":\s*"(external|impersonated)_', Path(path).read_bytes()):
+        return None
+    import google.auth
+    from obstore.auth.google import GoogleCredentialProvider
+
+    try:
+        credentials, _ = google.auth.default(_SCOPES)
+    except google.auth.exceptions.GoogleAuthError as error:
+        raise OSError(
+            f"Cannot use the identity in {path}: {str(error.args[0]).rstrip('.')}"
+        ) from None
+    return GoogleCredentialProvider(credentials)
 
 
 class Copy:
@@ -61,11 +80,13 @@ class Copy:
         """A wrong address should fail in seconds, but a job under way should outlast an outage."""
         from obstore import store  # Only a job that names a bucket needs the library.
 
+        identity = _workload_identity() if self.address.scheme == "gs" else None
         with self._explaining():
             self._store = store.from_url(
                 f"{self.address.scheme}://{self.address.bucket}",
                 client_options=_CLIENT,
                 retry_config=_PATIENCE if patient else None,
+                credential_provider=identity,
             )
 
     @contextlib.contextmanager

@@ -14,6 +14,7 @@ from sae_jax.data.labels import check_classes
 from sae_jax.data.lazy import Array, Lazy, widened
 from sae_jax.data.limits import check_size
 from sae_jax.data.readers.contents import TRAIN, VALIDATION, Contents
+from sae_jax.data.remembered import remembered
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.source import Source
 from sae_jax.data.spelling import name_key
@@ -69,6 +70,35 @@ class Examples:
         if not len(view.x):
             raise UsageError(f"Every row of {self.source.name} is empty or all zeros.")
 
+    def _divide(
+        self, wanted: Wanted, given: np.ndarray, notes: list[str], *, shuffles: bool
+    ) -> tuple[np.ndarray, Splits, list[Splits]]:
+        """Each row's group, the rows of the whole set, and those of each fold."""
+        first, labels = self.views[0], self.labels
+
+        def divide() -> list[np.ndarray]:
+            views, said = self.views[: len(self.views) - self.has_target], list[str]()
+            inputs = [(view.x, view.screen.hashes) for view in views]
+            target = np.asarray(self.views[1].x) if len(self.views) > 1 else labels
+            # Published sets keep their order, so nothing is made of their runs or copies.
+            in_sequence = (given == TRAIN) & (first.may_have_runs and not first.kept_order)
+            groups = find_groups(
+                inputs, target, first.groups, in_sequence, said if shuffles else []
+            )
+            strata = np.broadcast_to(np.int32(0), len(groups)) if labels is None else labels
+            splitter = Splitter(strata, groups, shuffles, math.prod(first.x.shape[1:]))
+            whole, folds = choose_rows(splitter, given, wanted, said)
+            return [np.array(said, str), groups, *whole, *(rows for fold in folds for rows in fold)]
+
+        # Rows that stay in their files are one view with no labels, and are slow to divide.
+        files = first.files if isinstance(first.x, Lazy) else ()
+        named = [first.groups.codes, first.groups.names] if first.groups and files else []
+        content = files and _fingerprint([first.screen.hashes, given, *named], first.x.shape)
+        said, groups, *rows = remembered(files, (content, wanted), divide)
+        notes += said.tolist()
+        whole, *folds = (Splits(*rows[start : start + 3]) for start in range(0, len(rows), 3))
+        return groups, whole, folds
+
     def split(self, wanted: Wanted) -> Dataset:
         self._settle_columns()
         if self.screens:
@@ -81,14 +111,7 @@ class Examples:
             if order and is_sorted_by_class(labels[given == TRAIN]):
                 order = None
                 notes.append("The training examples were sorted by class, so they are shuffled.")
-        inputs = [(v.x, v.screen.hashes) for v in self.views[: len(self.views) - self.has_target]]
-        target = np.asarray(self.views[1].x) if len(self.views) > 1 else labels
-        # Published sets keep their order, so nothing is made of their runs or copies.
-        in_sequence = (given == TRAIN) & (first.may_have_runs and not first.kept_order)
-        groups = find_groups(inputs, target, first.groups, in_sequence, [] if order else notes)
-        strata = np.broadcast_to(np.int32(0), len(groups)) if labels is None else labels
-        splitter = Splitter(strata, groups, not order, math.prod(first.x.shape[1:]))
-        whole, folds = choose_rows(splitter, given, wanted, notes)
+        groups, whole, folds = self._divide(wanted, given, notes, shuffles=not order)
 
         no_labels = np.broadcast_to(np.int32(UNLABELLED), len(groups))
         known = no_labels if labels is None else labels

@@ -19,7 +19,7 @@ from sae_jax.errors import UsageError
 
 _BLOCK_BYTES = 2**21  # Small enough to stay in the cache between a read and its conversion.
 _SPOOLED_BYTES = 2**27
-_READERS, _SLOW_SECONDS = 32, 0.025
+_READERS, _SLOW_SECONDS = 256, 0.004
 """A network disk is slow, but takes many reads at once. On a quick disk, threads only contend."""
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -145,30 +145,30 @@ class Scratch:
 def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: object) -> Lazy:
     """The parts end to end. A read allocates its result once, and fills it in pieces."""
     starts, row = np.cumsum([0, *map(len, parts)]), parts[0].shape[1:]
-    step = _block_rows(row, dtype)
+    step, latency = _block_rows(row, dtype), 0.0
 
     def read(numbers: np.ndarray) -> np.ndarray:
+        nonlocal latency
         rows = allocate((len(numbers), *row), dtype, what)
         order = np.argsort(numbers) if (numbers[1:] < numbers[:-1]).any() else None
         numbers = numbers if order is None else numbers[order]
-        edges = np.searchsorted(numbers, starts)
-        pieces = [
-            (part, slice(first, min(first + step, edges[part + 1])))
-            for part in np.flatnonzero(np.diff(edges)).tolist()
-            for first in range(edges[part], edges[part + 1], step)
-        ]
+        seeks = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
+        edges = np.union1d(np.searchsorted(numbers, starts), np.arange(0, len(numbers), step))
 
-        def fill(piece: tuple[int, slice]) -> None:
-            part, span = piece
-            rows[span if order is None else order[span]] = parts[part][numbers[span] - starts[part]]
+        def fill(first: int, stop: int) -> float:
+            """Returns the seconds that one seek took."""
+            part, started = starts.searchsorted(numbers[first], "right") - 1, time.monotonic()
+            places = slice(first, stop) if order is None else order[first:stop]
+            rows[places] = parts[part][numbers[first:stop] - starts[part]]
+            count = seeks.searchsorted(stop) - seeks.searchsorted(first, "right") + 1
+            return (time.monotonic() - started) / int(count)
 
-        while pieces:
-            started = time.monotonic()
-            fill(pieces.pop(0))
-            if time.monotonic() - started > _SLOW_SECONDS:
-                with ThreadPoolExecutor(_READERS) as threads:
-                    list(threads.map(fill, pieces))
-                break
+        while len(edges) > 1 and latency < _SLOW_SECONDS:
+            latency, edges = fill(*edges[:2]), edges[1:]
+        if len(edges) > 1:
+            edges = np.union1d(edges, seeks[seeks > edges[0]])
+            with ThreadPoolExecutor(_READERS) as threads:
+                latency = min(threads.map(fill, edges[:-1], edges[1:]))
         return rows
 
     return Lazy(read, (int(starts[-1]), *row), dtype)

@@ -53,11 +53,7 @@ class Shuffle:
         self._windows = -(-self._size // self._window_rows)
         self._block_rows = max(1, window_rows // BLOCKS_A_WINDOW)
         self._dealt = functools.lru_cache(2)(self._deal)
-        self._order = functools.lru_cache(2)(self._window_order)
         self._window: Callable[[int], np.ndarray] = ReadAhead(self._read_window)
-        if self._windows == 1:
-            everything = functools.cache(lambda: np.asarray(rows))
-            self._window = lambda _: everything()
 
     def _deal(self, epoch: int) -> np.ndarray:
         """The blocks' first rows. A short block comes last, so that positions are easy to find."""
@@ -72,12 +68,9 @@ class Shuffle:
     def _read_window(self, window: int) -> np.ndarray:
         span = self._span(window)
         blocks, within = np.divmod(np.arange(span.start, span.stop), self._block_rows)
-        return np.asarray(
-            self._rows[np.sort(self._dealt(window // self._windows)[blocks] + within)]
-        )
-
-    def _window_order(self, window: int) -> np.ndarray:
-        return np.random.default_rng([1, window]).permutation(len(self._span(window)))
+        numbers = np.sort(self._dealt(window // self._windows)[blocks] + within)
+        # Rows are read straight into their shuffled places, so a batch is only a slice.
+        return np.asarray(self._rows[np.random.default_rng([1, window]).permutation(numbers)])
 
     def read(self, position: int, count: int) -> np.ndarray:
         """The `count` rows from this position of the stream on."""
@@ -86,7 +79,6 @@ class Shuffle:
             epoch, within = divmod(position, self._size)
             index, start = divmod(within, self._window_rows)
             window = epoch * self._windows + index
-            chosen = self._order(window)[start : start + stop - position]
-            parts.append(self._window(window)[chosen])
-            position += len(chosen)
+            parts.append(self._window(window)[start : start + stop - position])
+            position += len(parts[-1])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
 
 import sae_jax
 from sae_jax.buckets import copies
@@ -195,3 +197,35 @@ def test_a_secret_in_an_address_is_refused_unseen(
     assert execute(f"map --method=mean --{flag}={address}") == 2
     assert "cret" not in "".join(capsys.readouterr())
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_workload_identity_is_exchanged_for_the_token_of_each_request(
+    bucket, tmp_path, monkeypatch
+):
+    shown = []
+
+    @Request.application
+    def google(request):
+        if request.path == "/token":
+            token = {"access_token": f"for-{request.form['subject_token']}", "expires_in": 3600}
+            return Response(json.dumps(token))
+        shown.append(request.headers["Authorization"])
+        return Response("<ListBucketResult></ListBucketResult>")
+
+    server = make_server("127.0.0.1", 0, google)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    (tmp_path / "proof").write_text("this-job")
+    identity = {
+        "type": "external_account",
+        "audience": "a-pool",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"http://127.0.0.1:{server.port}/token",
+        "credential_source": {"file": str(tmp_path / "proof")},
+    }
+    (tmp_path / "identity.json").write_text(json.dumps(identity))
+    monkeypatch.delenv("GOOGLE_SERVICE_ACCOUNT_KEY")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "identity.json"))
+    monkeypatch.setenv("GOOGLE_BASE_URL", f"http://127.0.0.1:{server.port}")
+    assert Copy(copies.locate("gs://bucket/data"), tmp_path).files_in("", deep=False) == {}
+    server.shutdown()
+    assert shown == ["Bearer for-this-job"]

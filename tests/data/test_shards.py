@@ -1,7 +1,9 @@
 """Every kind of shard gives back the rows that its own library wrote."""
 
 import json
+import os
 import re
+import time
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 
-from sae_jax.data import Source, load_labelled, load_unlabelled, read_inputs
+from sae_jax.data import Source, load_labelled, load_unlabelled, read_inputs, readers, remembered
 from sae_jax.data.lazy import Lazy
 from sae_jax.errors import UsageError
 
@@ -242,3 +244,35 @@ def test_every_study_reads_shards(tmp_path):
         pq.write_table(table, tmp_path / f"{number}.parquet")
     data = load_labelled(Source(tmp_path), validation=False)
     np.testing.assert_array_equal(data.test.y, data.test.x[:, 0] > 0)
+
+
+def test_unchanged_shards_are_not_screened_again_and_a_changed_one_is(tmp_path, monkeypatch, when):
+    monkeypatch.setattr(remembered, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(remembered, "_SETTLED_SECONDS", -1)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    screened, screen = [], readers.screen
+    monkeypatch.setattr(readers, "screen", lambda *a, **k: screened.append(1) or screen(*a, **k))
+    (folder := tmp_path / "shards").mkdir()
+    np.savez(folder / "a.npz", first=X, second=X[::-1] + 1)
+
+    def fingerprint(column="first"):
+        return load(folder, columns=[column]).description["fingerprint"]
+
+    first, before = fingerprint(), (folder / "a.npz").stat()
+    assert fingerprint() == first
+    assert len(screened) == (1 if when == "later" else 2)
+    assert fingerprint("second") != first
+    again = load(folder, columns=["first"])
+    with monkeypatch.context() as patch:
+        patch.setattr(remembered, "FEWEST_BYTES", np.inf)
+        anew = load(folder, columns=["first"])
+    assert again.description == anew.description
+    for name in ("train", "validation", "test"):
+        np.testing.assert_array_equal(getattr(again, name).x, getattr(anew, name).x)
+    for entry in tmp_path.glob("cache/**/*.npz"):
+        entry.write_bytes(entry.read_bytes()[:50])
+    assert fingerprint() == first
+    time.sleep(0.02)  # A file's times move in ticks.
+    np.savez(folder / "a.npz", first=2 * X, second=X)
+    os.utime(folder / "a.npz", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert fingerprint() != first

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -55,17 +56,21 @@ def test_patch_rows_are_all_the_patches():
     np.testing.assert_array_equal(np.asarray(rows), expected)
 
 
-def test_after_a_slow_read_shards_are_read_side_by_side(monkeypatch):
-    monkeypatch.setattr(lazy, "_SLOW_SECONDS", -1)
-    everyone = threading.Barrier(7, timeout=30)
+def test_after_a_slow_read_all_blocks_are_read_side_by_side_and_then_in_turn_again():
+    everyone, threads = threading.Barrier(7, timeout=30), []
 
-    def shard(value):
-        def read(numbers):
-            if value:
-                everyone.wait()  # Reads in turn would never all arrive.
-            return np.full((len(numbers), 2), value)
+    def read(numbers):
+        threads.append(threading.current_thread())
+        if len(threads) == 1:
+            time.sleep(0.05)
+        elif len(threads) <= 8:
+            everyone.wait()  # Reads in turn would never all arrive.
+        return numbers[:, None]
 
-        return lazy.Lazy(read, (3, 2), np.dtype(float))
-
-    rows = lazy.concatenated([*map(shard, range(8))], np.dtype(float), "The shards")
-    np.testing.assert_array_equal(np.asarray(rows)[:, 0], np.arange(8).repeat(3))
+    shards = [lazy.Lazy(read, (size, 1), np.dtype(int)) for size in (1, 70)]
+    rows = lazy.concatenated(shards, np.dtype(int), "The shards")
+    wanted = np.r_[61:0:-10, 0]
+    np.testing.assert_array_equal(np.asarray(rows[wanted])[:, 0], (wanted - 1).clip(0))
+    for _ in range(50):
+        np.asarray(rows[:1])
+    assert threading.current_thread() in threads[8:]

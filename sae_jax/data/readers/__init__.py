@@ -1,5 +1,6 @@
 """The one way in: a name, a path or a Python object becomes checked `Contents`."""
 
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -8,12 +9,13 @@ import numpy as np
 
 from sae_jax.buckets.copies import local_input
 from sae_jax.data import framing
-from sae_jax.data.lazy import Scratch
+from sae_jax.data.lazy import Lazy, Scratch
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import array_files, folders, parts, published
 from sae_jax.data.readers.contents import TRAIN, Contents, Request
+from sae_jax.data.remembered import remembered
 from sae_jax.data.schemas import ImageSchema
-from sae_jax.data.screening import screen
+from sae_jax.data.screening import Screen, screen
 from sae_jax.data.source import name_of
 from sae_jax.errors import UsageError
 
@@ -66,9 +68,12 @@ def read(data: object, request: Request) -> Contents:
     is_table = bool(contents.table and not contents.table.vector)
     is_rows = contents.x.ndim == 2
     gaps = is_rows and (is_table or request.purpose != "unlabelled")
-    contents.screen = screen(
-        contents.x, fault, gaps=gaps, sizes=is_rows and request.purpose == "unlabelled"
-    )
+    x, sizes = contents.x, is_rows and request.purpose == "unlabelled"
+    flags = dataclasses.replace(request.source, data="digits", data2=None, views=(), sheet=None)
+    question = flags, request.wanted_columns, contents.table, x.shape, x.dtype, gaps, sizes
+    files = contents.files if isinstance(x, Lazy) else ()
+    found = remembered(files, question, lambda: screen(x, fault, gaps=gaps, sizes=sizes))
+    contents.screen = Screen(*found)
     return contents
 
 
@@ -98,7 +103,15 @@ def _read_named(name: str, data: object, request: Request) -> Contents | None:
         if contents := published.read(path, request):
             return contents
         raise UsageError(f"{path} has no CIFAR or IDX files. Unpack it and pass what it holds.")
-    return parts.joined(parts.of(open_file(path, request), str(path), request), str(path), request)
+    return _joined(parts.of(open_file(path, request), str(path), request), path, [path], request)
+
+
+def _joined(
+    each: list[parts.Part], path: Path, files: list[Path], request: Request
+) -> Contents | None:
+    if contents := parts.joined(each, str(path), request):
+        contents.files = files
+    return contents
 
 
 def suffix_of(name: str) -> str:
@@ -140,17 +153,17 @@ def _read_folder(path: Path, request: Request) -> Contents | None:
         for file in found:
             _refuse_foreign(path.joinpath(*file))
         return None
-    scratch = Scratch()
+    scratch, files = Scratch(), [path.joinpath(*file) for file in shards]
     opened = {file: open_file(path.joinpath(*file), request, scratch) for file in shards}
     stems = {file[-1].partition(".")[0]: arrays.get("x") for file, arrays in opened.items()}
     if len(stems) == len(shards) and all(map(parts.USUAL_NAMES.fullmatch, stems)):
-        return parts.joined(parts.of(stems, str(path), request), str(path), request)
+        return _joined(parts.of(stems, str(path), request), path, files, request)
     each = [
         part._replace(split=split if part.split == TRAIN else part.split, place="/".join(file))
         for file, split in zip(shards, folders.shard_splits(path, shards), strict=True)
         for part in parts.of(opened[file], str(path.joinpath(*file)), request)
     ]
-    return parts.joined(each, str(path), request)
+    return _joined(each, path, files, request)
 
 
 def _resize(contents: Contents, x: np.ndarray, name: str, request: Request) -> None:

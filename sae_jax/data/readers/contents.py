@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -108,6 +109,8 @@ class Contents:
     """Whether the images were fitted into a working size."""
     locate: Callable[[int], tuple[str, int]] | None = None
     """The file of a row as it was read, and its place there."""
+    files: Sequence[Path] = ()
+    """The shards that the rows come from."""
     screen: Screen = field(init=False)
     sheet: Mapping[str, Array] = field(default_factory=dict)
     candidates: list[Candidates] = field(default_factory=list)
