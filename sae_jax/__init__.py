@@ -16,6 +16,7 @@ _EXPORTS = {
     "sparse_cost_and_grad": "models.autoencoder",
     "init_autoencoder": "models.autoencoder",
     "Learner": "models.learner",
+    "Export": "models.learner",
     "unitwise": "models.learner",
     "Objective": "models.objectives",
     "Model": "studies.model",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from sae_jax.models.autoencoder import kl_sparsity as kl_sparsity
     from sae_jax.models.autoencoder import sparse_cost as sparse_cost
     from sae_jax.models.autoencoder import sparse_cost_and_grad as sparse_cost_and_grad
+    from sae_jax.models.learner import Export as Export
     from sae_jax.models.learner import Learner as Learner
     from sae_jax.models.learner import unitwise as unitwise
     from sae_jax.models.objectives import Objective as Objective

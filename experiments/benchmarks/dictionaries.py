@@ -1,8 +1,8 @@
-"""`learn` beside sparsify and SAELens, on shards that experiments.learn.activations.py wrote."""
+"""`learn` beside sparsify, on shards that experiments/learn/activations.py wrote."""
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from absl import flags
 
 from experiments.benchmarks.harness import Data, Row, cold, timed
 from experiments.benchmarks.peers import DEVICE
-from sae_jax.data import Dataset, Source
+from sae_jax.data import Dataset, Source, Split
 from sae_jax.engine.scheduler import compute
 from sae_jax.ops.compiler import bfloat16_is_faster
 from sae_jax.ops.scaling import shared_scaling
@@ -19,26 +19,34 @@ from sae_jax.studies.learn.coder import Weights
 from sae_jax.studies.learn.plan import training_tasks
 from sae_jax.studies.learn.study import STUDY
 
-HIDDEN, ACTIVE, BATCH, STEPS = 4096, 32, 1024, 500
-_ALL = flags.DEFINE_bool("all_dictionaries", False, "Also GPT-2 and SAELens, for 8 more minutes.")
+ACTIVE, BATCH = 32, 1024
+_ALL = flags.DEFINE_bool("all_dictionaries", False, "Every case, for 10 more minutes.")
 
 
-class Tuned(NamedTuple):
-    """From validation rows; docs/learn.md lists what was tried."""
+class Case(NamedTuple):
+    """The last four were chosen on validation rows; docs/learn.md lists what was tried."""
 
-    sparsify_rate: float
-    saelens_rate: float
-    """Not tuned: it is the slower peer at any rate."""
+    model: str
+    hidden: int
+    steps: int
+    optimizer: str
+    rate: float
+    decay: float
     our_steps: int
     """About as many as our defaults need to reach sparsify's FVU."""
 
 
-TUNED = {"gpt2": Tuned(0.003, 0.004, 290), "dinov2": Tuned(0.005, 0.005, 325)}
+CASES = [
+    Case("dinov2", 2048, 1500, "adam", 0.005, 0.5, 600),
+    Case("dinov2", 8192, 400, "adam", 0.007, 0.2, 250),
+    Case("gpt2", 2048, 500, "adam", 0.004, 0.5, 350),
+    Case("gpt2", 8192, 300, "adam", 0.003, 0.5, 160),
+]
 
 
-def ours(data: Dataset, steps: int) -> tuple[float, float]:
+def ours(data: Dataset, hidden: int, steps: int) -> tuple[float, float]:
     """Seconds and test FVU. The time counts compiling, and reading the shards."""
-    sizes = {"hidden": HIDDEN, "active": ACTIVE, "batch_size": BATCH, "iterations": steps}
+    sizes = {"hidden": hidden, "active": ACTIVE, "batch_size": BATCH, "iterations": steps}
     s = STUDY.resolve(STUDY.settings.of(sizes), data)
     sample, training = training_tasks(s, data)
     seconds, fit = cold(lambda: compute(training))
@@ -47,31 +55,11 @@ def ours(data: Dataset, steps: int) -> tuple[float, float]:
     return seconds, STUDY.metric.score(coder.rebuilt(data.test.x)[:, None], data.test.x[:, None])
 
 
-def in_memory(data: Dataset) -> list[torch.Tensor]:
-    """Training and test rows for the peers, centred and scaled beforehand."""
+def in_memory(data: Dataset, held_out: Split) -> list[torch.Tensor]:
+    """Training and held-out rows for the peer, centred and scaled beforehand."""
     rows = data.train.x
     scaling = shared_scaling(rows)
-    return [torch.from_numpy(scaling.rows(x)).to(DEVICE) for x in (rows, data.test.x)]
-
-
-def _trainers(tuned: Tuned, width: int) -> dict[str, Callable[..., Callable]]:
-    import sae_lens
-
-    from experiments.benchmarks import dictionary_peers as peers
-
-    trainers = {
-        "sparsify": functools.partial(
-            peers.train_sparsify, hidden=HIDDEN, active=ACTIVE, rate=tuned.sparsify_rate
-        )
-    }
-    if _ALL.value:
-        config = sae_lens.TopKTrainingSAEConfig(
-            d_in=width, d_sae=HIDDEN, k=ACTIVE, use_sparse_activations=DEVICE == "cpu"
-        )
-        trainers["SAELens"] = functools.partial(
-            peers.train_saelens, config=config, rate=tuned.saelens_rate
-        )
-    return trainers
+    return [torch.from_numpy(scaling.rows(x)).to(DEVICE) for x in (rows, held_out.x)]
 
 
 def dictionaries(data: Data) -> Iterator[Row]:
@@ -79,20 +67,23 @@ def dictionaries(data: Data) -> Iterator[Row]:
     # Importing these peers takes seconds, and the other groups must run without them.
     from experiments.benchmarks import dictionary_peers as peers
 
-    for name, tuned in TUNED.items():
-        if name != "dinov2" and not _ALL.value:
+    for model, hidden, steps, optimizer, rate, decay, our_steps in CASES[
+        : None if _ALL.value else 1
+    ]:
+        if not (data.folder and (data.folder / model).exists()):
+            print(f"(no activations in {model}: left out)", file=sys.stderr)
             continue
-        if not (data.folder and (data.folder / name).exists()):
-            print(f"(no activations in {name}: left out)", file=sys.stderr)
-            continue
-        shards = STUDY.load(Source(str(data.folder / name)), None)
-        rows, test = in_memory(shards)
-        mine = {steps: ours(shards, steps) for steps in (STEPS, tuned.our_steps)}
-        for peer, train in _trainers(tuned, rows.shape[1]).items():
-            sizes = {"steps": STEPS, "batch_size": BATCH, "bfloat16": bfloat16_is_faster()}
-            theirs, rebuild = timed(functools.partial(train, rows, **sizes))
-            fvu = peers.unexplained(rebuild, test)
-            for steps, (seconds, own) in mine.items():
-                work = f"{name}, {STEPS} steps"
-                work = work if steps == STEPS else f"Recipe: {name}, {steps} steps against {STEPS}"
-                yield Row(work, seconds, peer, theirs, f"FVU {own:.4f}, {fvu:.4f}")
+        shards = STUDY.load(Source(str(data.folder / model)), None)
+        rows, test = in_memory(shards, shards.test)
+        sizes = {"hidden": hidden, "active": ACTIVE, "steps": steps, "batch_size": BATCH}
+        recipe = {"optimizer": optimizer, "rate": rate, "decay": decay}
+        train = functools.partial(peers.train_sparsify, rows, **sizes, **recipe)
+        theirs, rebuild = timed(functools.partial(train, bfloat16=bfloat16_is_faster()))
+        fvu, name = peers.unexplained(rebuild, test), f"{model}, {hidden:,} units"
+        works = {
+            steps: f"{name}, {steps:,} steps",
+            our_steps: f"Recipe: {name}, {our_steps:,} steps against {steps:,}",
+        }
+        for count, work in works.items():
+            seconds, own = ours(shards, hidden, count)
+            yield Row(work, seconds, "sparsify", theirs, f"FVU {own:.4f}, {fvu:.4f}")

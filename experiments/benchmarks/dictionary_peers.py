@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from unittest import mock
 
 import sae_lens
 import sparsify
@@ -9,9 +10,11 @@ import torch
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 from schedulefree import ScheduleFreeWrapper
+from sparsify import muon
 from sparsify.sign_sgd import SignSGD
 
 Rebuild = Callable[[torch.Tensor], torch.Tensor]
+_NEWTON_SCHULZ = muon.quintic_newtonschulz
 
 
 def batches(rows: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
@@ -28,6 +31,12 @@ def unexplained(rebuild: Rebuild, rows: torch.Tensor) -> float:
     return error / (rows - rows.mean(0)).square().sum().item()
 
 
+def _in_float32(gradient: torch.Tensor, steps: int) -> torch.Tensor:
+    """Muon casts to bfloat16, which is many times slower on a CPU with no instructions for it."""
+    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.float):
+        return _NEWTON_SCHULZ(gradient, steps)
+
+
 def train_sparsify(
     rows: torch.Tensor,
     *,
@@ -35,39 +44,46 @@ def train_sparsify(
     active: int,
     steps: int,
     batch_size: int,
+    optimizer: str,
     rate: float,
-    optimizer: str = "adam",
-    decay: float = 0.2,
+    decay: float = 0.5,
     bfloat16: bool = False,
 ) -> Rebuild:
     """Its trainer needs a language model, so this is that trainer's step around its coder.
 
-    Adam's rate falls to zero over the last `decay` of the steps.
+    The rate of `adam` and `muon` falls to zero over the last `decay` of the steps. `signum` is
+    schedule-free.
     """
     torch.manual_seed(0)
     config = sparsify.SparseCoderConfig(num_latents=hidden, k=active)
     coder = sparsify.SparseCoder(rows.shape[1], config, rows.device)
     coder.b_dec.data = rows.mean(0)
-    if optimizer == "adam":
-        solver = torch.optim.Adam(coder.parameters(), rate, fused=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(
+    muon.quintic_newtonschulz = _NEWTON_SCHULZ if bfloat16 else _in_float32
+    if optimizer == "signum":
+        solvers = [ScheduleFreeWrapper(SignSGD(coder.parameters(), rate), momentum=0.95)]
+        solvers[0].train()
+    else:
+        matrices = [p for p in coder.parameters() if p.ndim > 1 and optimizer == "muon"]
+        others = [p for p in coder.parameters() if p.ndim == 1 or not matrices]
+        solvers = [torch.optim.Adam(others, rate, fused=True)]
+        solvers += [muon.Muon(matrices, rate, ddp=False)] if matrices else []
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(
             solver, lambda step: min((step + 1) / (0.02 * steps), 1, (1 - step / steps) / decay)
         )
-    else:
-        solver = ScheduleFreeWrapper(SignSGD(coder.parameters(), rate), momentum=0.95)
-        solver.train()
+        for solver in solvers * (optimizer != "signum")
+    ]
     for batch in itertools.islice(batches(rows, batch_size), steps):
         coder.set_decoder_norm_to_unit_norm()
         with torch.autocast(rows.device.type, torch.bfloat16, enabled=bfloat16):
             loss = coder(batch).fvu
         loss.backward()
         coder.remove_gradient_parallel_to_decoder_directions()
-        solver.step()
-        solver.zero_grad()
-        if optimizer == "adam":
-            schedule.step()
-    if optimizer != "adam":
-        solver.eval()
+        for part in solvers + schedules:
+            part.step()
+        coder.zero_grad()
+    if optimizer == "signum":
+        solvers[0].eval()
     return lambda x: coder(x).sae_out
 
 

@@ -4,12 +4,14 @@ It uses SAELens's generator at a quarter of its 16,384 features, and keeps the r
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import sae_lens
 import torch
 from sae_lens import synthetic
+from sae_lens.synthetic.evals import ClassificationMetricsCalculator
 
 import sae_jax
 from experiments.benchmarks.dictionary_peers import train_saelens
@@ -19,13 +21,18 @@ FEATURES, INPUTS, HIDDEN, ACTIVE = 4096, 384, 1024, 12
 """As at full size, the dictionary has a quarter as many units as there are features, `ACTIVE` is
 about how many of the commonest quarter fire in a row, and 4% of the inputs' count fire in all."""
 ROWS, STEPS, BATCH = 2**20, 2000, 512
+FRESH_ROWS = 20_000
+"""Rows that nothing trains on, on which each unit is scored as a detector of its nearest feature."""
 LEARNERS = ("topk_ae", "batch_topk_ae", "matryoshka_ae", "jumprelu_ae", "l1_ae")
+RECIPES = {name: {"learner": name} for name in LEARNERS} | {
+    "matryoshka_ae, as_topk=0.4": {"learner": "matryoshka_ae", "as_topk": 0.4}
+}
 _SIZES = {"d_in": INPUTS, "d_sae": HIDDEN, "k": ACTIVE}
 PEERS = {
     "BatchTopK": (sae_lens.BatchTopKTrainingSAEConfig(**_SIZES), 0.003),
     "Matryoshka": (
         sae_lens.MatryoshkaBatchTopKTrainingSAEConfig(
-            **_SIZES, matryoshka_widths=[HIDDEN // 16, HIDDEN // 4, HIDDEN]
+            **_SIZES, matryoshka_widths=[HIDDEN // 32, HIDDEN // 8, HIDDEN // 2, HIDDEN]
         ),
         0.003,
     ),
@@ -64,6 +71,8 @@ def generate(folder: Path) -> None:
     folder.mkdir(parents=True)
     np.save(folder / "features.npy", model.feature_dict.feature_vectors.detach().numpy())
     np.save(folder / "rows.npy", rows.numpy())
+    fresh, sizes = model.sample_with_features(FRESH_ROWS)
+    np.savez(folder / "fresh.npz", rows=fresh.numpy(), fired=(sizes > 0).numpy())
 
 
 def main(folder: Path) -> None:
@@ -71,23 +80,29 @@ def main(folder: Path) -> None:
         generate(folder)
     features = torch.from_numpy(np.load(folder / "features.npy"))
 
-    def show(name: str, directions: torch.Tensor) -> None:
+    fresh, fired = np.load(folder / "fresh.npz").values()
+
+    def show(name: str, directions: torch.Tensor, codes: torch.Tensor) -> None:
         cosine = synthetic.mean_correlation_coefficient(directions, features)
-        print(f"{name}: mean cosine {cosine:.3f}", flush=True)
+        detectors = ClassificationMetricsCalculator(directions, features)
+        detectors.add_batch(codes, torch.from_numpy(fired))
+        print(
+            f"{name}: mean cosine {cosine:.3f}, F1 {detectors.compute().f1_score:.3f}", flush=True
+        )
 
     sizes = {"hidden": HIDDEN, "active": ACTIVE, "iterations": STEPS, "batch_size": BATCH}
-    run = sae_jax.run(
-        "learn", folder / "rows.npy", scan={"learner": LEARNERS}, out=folder / "run", **sizes
-    )
-    print(run)
-    for row in run.results:
-        model = sae_jax.load(run.folder / "models" / str(row["trial"]))
-        show(row["learner"], torch.tensor(model.dictionary))
+    for name, settings in RECIPES.items():
+        with tempfile.TemporaryDirectory() as out:
+            quiet = {"baseline": False, "report": False, "out": out}
+            model = sae_jax.run("learn", folder / "rows.npy", **sizes, **settings, **quiet).model
+        show(name, torch.tensor(model.dictionary), torch.tensor(model.features(fresh)))
     rows = np.load(folder / "rows.npy").astype(np.float32)
-    rows = torch.from_numpy(shared_scaling(rows).rows(rows, out=rows))
+    scaling = shared_scaling(rows)
+    rows, scaled = (torch.from_numpy(scaling.rows(x)) for x in (rows, fresh))
     for name, (config, rate) in PEERS.items():
         model = train_saelens(rows, config, steps=STEPS, batch_size=BATCH, rate=rate)
-        show(f"SAELens {name}", model.W_dec)
+        with torch.no_grad():
+            show(f"SAELens {name}", model.W_dec, model.encode(scaled))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -14,17 +15,29 @@ from sae_jax.engine.programs import TRIALS, Arguments, Layout, arguments, progra
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Feed, Task, digest
 from sae_jax.errors import UsageError
-from sae_jax.storage.stages import Store
+from sae_jax.ops.compiler import in_this_context
+from sae_jax.storage.stages import MemoryStore, Store
 
 T = TypeVar("T")
 Read = Callable[[Task[object]], object]
-_WATCH_SECONDS = 2
+_WATCH_SECONDS, _WATCH_SHARE = 2, 0.1
+"""Curves are shown this often, unless measuring them would take more than this share of time."""
 _ROUND_GRACE_SECONDS = 2.5
 """A stop waits this long for a round. One step on a vast matrix can take far longer."""
 
 
+class _Fetched:
+    """An array that comes to the host only while it is written. JAX would keep each such copy."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self._array, self.shape = array, array.shape
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return np.asarray(jnp.copy(self._array))
+
+
 class Checkpoint(NamedTuple):
-    leaves: list[np.ndarray]
+    leaves: Sequence[object]
     round: int
     seconds: float
 
@@ -71,6 +84,7 @@ class Chunk:
         program = program_for(self.tasks[0], self.layout, self.varying)
         own, shared, feeds = self.arguments(read)
 
+        @in_this_context
         def given_in(number: int) -> tuple[Arguments, Arguments]:
             return own, shared | self._place({n: feed.read(number) for n, feed in feeds.items()})
 
@@ -84,16 +98,19 @@ class Chunk:
         if self.checkpoint in store:
             kept = store.read(self.checkpoint, Checkpoint)
             leaves, structure = jax.tree.flatten(state)
-            if self.layout.devices == self.layout.shares == 1:
-                leaves = jax.device_put(kept.leaves)
-            else:
-                leaves = jax.device_put(kept.leaves, [leaf.sharding for leaf in leaves])
-            state = jax.tree.unflatten(structure, map(jnp.copy, leaves))
-            number, started = kept.round, started - kept.seconds
+            is_spread = self.layout.devices > 1 or self.layout.shares > 1
+            del state  # Each new leaf replaces an old one, so the device holds one state.
+            for place, leaf in enumerate(kept.leaves):
+                sharding = leaves[place].sharding if is_spread else None
+                leaves[place] = jnp.copy(jax.device_put(leaf, sharding))
+            state, number = jax.tree.unflatten(structure, leaves), kept.round
+            started -= kept.seconds
+            del kept, leaves
 
         def save() -> None:
             if number:
-                leaves = [np.array(leaf) for leaf in jax.tree.leaves(state)]
+                fetch = np.array if isinstance(store, MemoryStore) else _Fetched
+                leaves = [fetch(leaf) for leaf in jax.tree.leaves(state)]
                 store.write(self.checkpoint, Checkpoint(leaves, number, time.monotonic() - started))
 
         def show_curves() -> None:
@@ -105,6 +122,9 @@ class Chunk:
         def advance() -> tuple[object, jax.Array]:
             return jax.block_until_ready(program.advance(*given, state, np.int32(number)))
 
+        # The next round's rows travel to the device while this round is computed.
+        copier, interval = ThreadPoolExecutor(1, "feed"), float(_WATCH_SECONDS)
+        upcoming = copier.submit(given_in, number) if feeds else None
         while (fraction := float(np.min(np.asarray(fractions)))) < 1:
             for task in self.tasks:
                 progress.update(task, fraction)
@@ -114,14 +134,16 @@ class Chunk:
                 saved = time.monotonic()
             if stopping:
                 progress.raise_if_stopped()
-            if time.monotonic() - watched >= _WATCH_SECONDS:
+            if (now := time.monotonic()) - watched >= interval:
                 show_curves()
                 watched = time.monotonic()
-            try:
-                given = given_in(number) if number else given
-            except UsageError:  # The work so far outlives a file that has gone bad.
-                save()
-                raise
+                interval = max(_WATCH_SECONDS, (watched - now) / _WATCH_SHARE)
+            if upcoming:
+                try:
+                    given, upcoming = upcoming.result(), copier.submit(given_in, number + 1)
+                except UsageError:  # The work so far outlives a file that has gone bad.
+                    save()
+                    raise
             state, fractions = progress.unless_stopped(advance, _ROUND_GRACE_SECONDS)
             number += 1
 

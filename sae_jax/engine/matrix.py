@@ -16,10 +16,14 @@ from sae_jax.engine import placement
 from sae_jax.engine.journal import PART_BYTES, Journal
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.batches import aligned_empty
-from sae_jax.ops.compiler import compile_program, devices, on_cpu
+from sae_jax.ops.compiler import Device, compile_program, devices, on_cpu
 
 _SHARE = 0.65
 """Of the free memory. The rest is for the work on the matrix."""
+
+# JAX starts only the backends in `JAX_PLATFORMS`. The first stays the default.
+if (_platforms := jax.config.values["jax_platforms"]) and "cpu" not in _platforms.split(","):
+    jax.config.update("jax_platforms", f"{_platforms},cpu")
 
 
 class Part(NamedTuple):
@@ -41,6 +45,16 @@ def check_room(size: float) -> None:
             f"they need {size / 1e9:,.1f} GB. Lower {flag('hidden')} or {flag('pool')}, or set "
             "TMPDIR to a larger disk."
         )
+
+
+def _host() -> Device:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise UsageError(
+            "The features do not fit on the accelerator, and JAX was started without the CPU. "
+            "Add ',cpu' to JAX_PLATFORMS."
+        ) from None
 
 
 def _empty(shape: tuple[int, int], dtype: npt.DTypeLike) -> jax.Array | np.ndarray:
@@ -74,6 +88,7 @@ def fill(
     A matrix that stayed off the accelerator belongs to the CPU, so programs that read it run there.
     """
     matrix, filled = _empty(shape, dtype), 0
+    device = None if on_cpu() or isinstance(matrix, jax.Array) else _host()
 
     def append(rows: jax.Array | np.ndarray) -> None:
         nonlocal matrix, filled
@@ -94,6 +109,4 @@ def fill(
                 journal.add(Part(np.asarray(matrix[start : min(start + step, filled)])))
             saved = filled
         journal.report(filled / shape[0])
-    if isinstance(matrix, jax.Array):
-        return matrix
-    return jax.device_put(matrix, None if on_cpu() else jax.local_devices(backend="cpu")[0])
+    return matrix if isinstance(matrix, jax.Array) else jax.device_put(matrix, device)

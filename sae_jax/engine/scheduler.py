@@ -17,7 +17,7 @@ from sae_jax.engine.programs import Layout
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Feed, Task, walk
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.compiler import in_this_context
+from sae_jax.ops.compiler import Device, devices, in_this_context
 from sae_jax.storage.stages import MemoryStore, Store
 
 R = TypeVar("R")
@@ -170,18 +170,27 @@ class Scheduler(Generic[R]):
         while task.key in self._waiting[task.family]:
             self._progress.raise_if_stopped()
             chunks = [] if task.stage.on_host else self._next_chunks(task)
-            for member in [task, *(member for chunk in chunks for member in chunk.tasks)]:
-                for parent in member.inputs:
-                    self._compute(parent)
+            members = [task, *(member for chunk in chunks for member in chunk.tasks)]
+            for parent in (parent for member in members for parent in member.inputs):
+                self._compute(parent)
             try:
                 if task.stage.on_host:
                     self._run_on_host(task)
+                elif any(map(self._spilled_to, members)):
+                    with jax.default_device(self._spilled_to(task) or jax.default_device.value):
+                        self._run_chunks([Chunk([task], Layout(), self._varying[task.group])])
                 else:
                     self._run_chunks(chunks)
             except Exception as error:
                 if not placement.is_out_of_memory(error):
                     raise
                 self._back_off(task, chunks)
+
+    def _spilled_to(self, task: Task[object]) -> Device | None:
+        """The CPU, if an input was too large for the accelerator. The task then goes to it."""
+        held = [self._held[parent.key].result for parent in task.inputs if parent.key in self._held]
+        arrays = (leaf for leaf in jax.tree.leaves(held) if isinstance(leaf, jax.Array))
+        return next((d for array in arrays for d in array.devices() if d not in devices()), None)
 
     def _limits(self, task: Task[object]) -> Limits:
         """The widest chunk for this family. It is stored, since rounding depends on it."""

@@ -34,12 +34,12 @@ class Cost(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    """A host stage's result that a device stage sees as an array: another one in each round.
+    """A host stage's result that a device stage sees as arrays: other ones in each round.
 
-    All trials of a chunk get the same array. It must follow from the round's number alone.
+    All trials of a chunk get the same. They must follow from the round's number alone.
     """
 
-    read: Callable[[int], np.ndarray]
+    read: Callable[[int], object]
 
 
 class Nothing(Config):

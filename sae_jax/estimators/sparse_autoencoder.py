@@ -40,7 +40,12 @@ _DEFAULTS = {"scale": "columns"} | {
 _measure = compile_program(learning.measure)
 
 
-@parameters(Settings, LEARNING, "scale tied revival devices", **_DEFAULTS)
+@parameters(
+    Settings,
+    LEARNING,
+    "scale tied revival k_anneal optimizer beta1 beta2 precondition devices",
+    **_DEFAULTS,
+)
 class SparseAutoencoder(Transformer[Settings]):
     """The `learn` study's autoencoders, on a matrix or on the path of shards too large for one.
 

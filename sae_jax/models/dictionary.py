@@ -11,19 +11,14 @@ from sae_jax.models.autoencoder import Params
 from sae_jax.models.networks import Layer
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import on_cpu
-from sae_jax.ops.sparse_codes import in_halves
 
 Elementwise = Callable[[jax.Array], jax.Array]
 _COLUMNS = 32
 _CACHED_VALUES = 2**18
 
 
-def unit_length(vectors: jax.Array, axis: int) -> jax.Array:
-    return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=axis, keepdims=True) + 1e-12)
-
-
 def unit_columns(kernel: jax.Array) -> jax.Array:
-    return unit_length(kernel, axis=0)
+    return kernel * jax.lax.rsqrt(jnp.sum(kernel**2, axis=0) + 1e-12)
 
 
 def with_unit_filters(params: Params) -> Params:
@@ -84,8 +79,10 @@ def assignment_sums(
     kernel = params["encoder"]["kernel"]
     # On a CPU, finding the best units is twice as quick while the products are still in the cache.
     rows = max(256, _CACHED_VALUES // kernel.shape[1]) if on_cpu() else block_rows(kernel.shape[1])
-    halves = in_halves(lambda half: [s[None] for s in sum_blocks(part, half, rows)], patches)
-    products, squares = (sums.sum(axis=0) for sums in halves)
+    # XLA runs one loop on one core, but two loops side by side.
+    halves = jnp.array_split(patches, 2 if on_cpu() and len(patches) >= 2 * rows else 1)
+    sums = [sum_blocks(part, half, rows) for half in halves]
+    products, squares = jax.tree.map(lambda *each: sum(each), *sums)
     # With one unit per patch, the squared error follows from these sums.
     gain = 2 * jnp.sum(products * kernel) - jnp.sum(squares * kernel**2)
     return products, squares, 0.5 * (jnp.sum(patches**2) - gain) / len(patches)

@@ -1,8 +1,9 @@
 """What a learner is: its settings, its parameters, its code and its loss."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Literal, Protocol, TypeVar
+from typing import ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,16 @@ def unitwise(activate: F) -> F:
     return activate
 
 
+class Export(NamedTuple):
+    """Which of SAELens's autoencoders computes a learner's code."""
+
+    architecture: str
+    arrays: tuple[str, ...] = ()
+    """Those of `params["encoder"]` that it needs beside the kernel and the bias."""
+    config: Mapping[str, Value] = {}
+    """Its own entries of cfg.json."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Learner(Protocol):
     """Subclass this, declare settings as fields, and override what differs from a ReLU autoencoder.
@@ -41,12 +52,16 @@ class Learner(Protocol):
     """
 
     hidden: int
+    outputs: int | None = dataclasses.field(default=None, kw_only=True)
+    """The width of the targets `y`, if it predicts those instead of rebuilding `x`."""
 
     solvers: ClassVar[tuple[Solver, ...]] = ("adam", "lbfgs")
     """Those that can train it. `auto` is the first, or Adam once L-BFGS would be slow. With none,
     the initial parameters are kept."""
     rate: ClassVar[float] = 0.003
     """Adam's default learning rate."""
+    defaults: ClassVar[Mapping[str, Value]] = {}
+    """What `learn` gives settings that are left on auto, such as its `optimizer`."""
     decodes: ClassVar[bool] = True
     """Whether `decode` is fitted to the data. If not, it is measured at its best gain."""
 
@@ -56,7 +71,10 @@ class Learner(Protocol):
         return {}
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
-        return init_autoencoder(key, x.shape[1], self.hidden)
+        params = init_autoencoder(key, x.shape[1], self.hidden)
+        if self.outputs:
+            params["decoder"] = init_autoencoder(key, self.outputs, self.hidden)["decoder"]
+        return params
 
     @unitwise
     def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
@@ -85,14 +103,24 @@ class Learner(Protocol):
         return {}
 
     def step(
-        self, params: Params, state: State, key: jax.Array, x: jax.Array
+        self, params: Params, state: State, key: jax.Array, x: jax.Array, y: jax.Array | None = None
     ) -> tuple[Terms, State]:
-        """The loss on a batch, and the next state."""
-        return self.loss(params, key, x), state
+        """The loss on a batch, and the next state.
+
+        Targets `y` are passed only where there are some, and a `loss` of your own gets them last.
+        """
+        if y is not None and type(self).loss is Learner.loss:
+            predicted = self.decode(params, self.encode(params, x))
+            return {"reconstruction": squared_error(predicted, y)}, state
+        return self.loss(params, key, *((x,) if y is None else (x, y))), state
 
     def finish(self, params: Params, state: State) -> Params:
         """The parameters to save, with whatever `encode` needs from the state."""
         return params
+
+    def export(self) -> Export | None:
+        """How SAELens loads it. An override of the code or of `decode` needs its own."""
+        return Export("standard")
 
     def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
         """For the solver `lloyd`: better parameters from one pass, and the cost before it."""
@@ -110,3 +138,20 @@ def is_affine(learner: Learner) -> bool:
 
 def is_unitwise(learner: Learner) -> bool:
     return is_affine(learner) and type(learner).activate in _UNITWISE
+
+
+def takes_targets(learner: Learner) -> bool:
+    kind = type(learner)
+    method = kind.loss if kind.step is Learner.step and kind.loss is not Learner.loss else kind.step
+    is_tied = getattr(learner, "tied", False)
+    return "adam" in kind.solvers and not is_tied and "y" in inspect.signature(method).parameters
+
+
+def export_of(learner: Learner) -> Export | None:
+    """None unless the class that says how it exports knew of every change to its code."""
+    for kind in type(learner).__mro__:
+        if "export" in vars(kind):
+            return learner.export()
+        if {"activate", "encode", "decode"} & vars(kind).keys():
+            break
+    return None

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sae_jax.errors import UsageError
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import PROGRESS, Learner, Solver, State
+from sae_jax.models.learner import PROGRESS, Learner, Solver, State, takes_targets
 from sae_jax.ops.blocks import block_rows, sum_blocks
-from sae_jax.ops.compiler import on_cpu
+from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.ops.random import keys
-from sae_jax.optimize import lbfgs, minibatch
+from sae_jax.optimize import lbfgs, minibatch, optimizers
 from sae_jax.optimize.process import (
     ROUND_FLOPS,
     UNRECORDED,
@@ -28,15 +29,20 @@ from sae_jax.settings import Chosen, Config, Scalar, known, traced
 
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
-_USUAL_BETAS = (0.9, 0.999)
-_SHORT_MEMORY = (0.6, 0.9)
-"""Adam's betas. A unit's rows change as it turns, so its old gradients soon mislead."""
+_VARIANCE_FLOOR = 0.01
 EXAMPLES = 6
 
 
-class Adam(Config):
+class Descent(Config):
+    """Training on minibatches. What the optimiser lacks, or chooses itself, is None."""
+
     batch_size: int
-    learning_rate: Scalar = traced()
+    optimizer: str
+    learning_rate: Scalar | None = traced()
+    beta1: Scalar | None = traced()
+    beta2: Scalar | None = traced()
+    whiten: bool = False
+    """Whether the encoder learns on partly whitened rows. The whitening ends up in its kernel."""
 
 
 class Learning(Config):
@@ -44,7 +50,7 @@ class Learning(Config):
     seed: int = traced()
     iterations: int | None
     """None for a learner that keeps its initial parameters."""
-    adam: Adam | None
+    adam: Descent | None
     """Without it, the learner's full-batch solver."""
 
 
@@ -54,6 +60,24 @@ class Measures(NamedTuple):
     active_units: jax.Array
     dead_units: jax.Array
     explained_variance: jax.Array
+
+
+class Tracked(NamedTuple):
+    """What training carries beside the parameters."""
+
+    state: State
+    whitening: jax.Array | None
+
+
+def _half_whitening(x: jax.Array) -> jax.Array:
+    """The covariance of centred rows to the power -1/4, scaled to keep their size.
+
+    A few strong directions would limit the learning rate, and full whitening would amplify noise.
+    """
+    variances, axes = jnp.linalg.eigh(exact_dot(x.T, x))
+    variances = jnp.maximum(variances, 0) + _VARIANCE_FLOOR * variances.mean() + 1e-30
+    gains = variances**-0.25 * jnp.sqrt(variances.sum() / jnp.sqrt(variances).sum())
+    return exact_dot(axes * gains, axes.T)
 
 
 def _lloyd(learner: Learner, key: jax.Array, x: jax.Array, passes: int) -> Process[Fit[Params]]:
@@ -90,29 +114,53 @@ def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minib
 
 
 def learn(
-    config: Learning, x: jax.Array, fed: Callable[[jax.Array], jax.Array] | None = None
+    config: Learning,
+    x: jax.Array,
+    y: jax.Array | None = None,
+    *,
+    fed: Callable[[jax.Array], Sequence[jax.Array]] | None = None,
+    watch: Callable[[Params], Terms] | None = None,
 ) -> Process[Fit[Params]]:
-    """By any solver on the rows `x`, or by Adam on rows that are fed a round at a time.
+    """Rebuild the rows `x` by any solver, or by minibatches predict the targets `y` from them.
 
-    `fed` gives the rows of a round of `fed_schedule` by number, and `x` then only starts training.
+    `fed` gives the rows, and any targets, of a round of `fed_schedule` by number. `x` then only
+    starts training. `watch` measures the parameters whenever the curves are shown.
     """
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
+    views = (x,) if y is None else (x, y)
+    if y is not None and not (config.adam and takes_targets(learner)):
+        raise UsageError(
+            f"{config.learner.name} cannot predict targets. That needs an untied learner, trained "
+            "by minibatches, whose `step` or `loss` takes `y`."
+        )
 
-    def init(key: jax.Array) -> tuple[Params, State]:
-        state = learner.start(params := learner.init(key, x))
-        return params, state | {PROGRESS: jnp.zeros(())} if PROGRESS in state else state
+    def init(key: jax.Array) -> tuple[Params, Tracked]:
+        whitening = _half_whitening(x) if config.adam and config.adam.whiten else None
+        state = learner.start(
+            params := learner.init(key, x if whitening is None else x @ whitening)
+        )
+        state = state | {PROGRESS: jnp.zeros(())} if PROGRESS in state else state
+        return params, Tracked(state, whitening)
 
     def step(
-        params: Params, state: State, key: jax.Array, rows: Sequence[jax.Array]
-    ) -> tuple[Terms, State]:
-        batch = fed(rows[0]) if fed else x.at[rows[0]].get(mode="promise_in_bounds")
-        terms, after = learner.step(learner.constrain(params), state, key, batch)
+        params: Params, tracked: Tracked, key: jax.Array, rows: Sequence[jax.Array]
+    ) -> tuple[Terms, Tracked]:
+        state, whitening = tracked
+        batch = (
+            fed(rows[0]) if fed else [v.at[rows[0]].get(mode="promise_in_bounds") for v in views]
+        )
+        batch = batch if whitening is None else [batch[0] @ whitening, batch[-1]]
+        terms, after = learner.step(learner.constrain(params), state, key, *batch)
         if PROGRESS in state:
             after = after | {PROGRESS: state[PROGRESS] + 1 / steps}
-        return terms, after
+        return terms, Tracked(after, whitening)
 
-    def export(params: Params, state: State) -> Params:
-        return learner.finish(learner.constrain(params), state)
+    def export(params: Params, tracked: Tracked) -> Params:
+        params = learner.finish(learner.constrain(params), tracked.state)
+        if tracked.whitening is None:
+            return params
+        kernel = exact_dot(tracked.whitening, params["encoder"]["kernel"])
+        return params | {"encoder": params["encoder"] | {"kernel": kernel}}
 
     if not (learner.solvers and config.iterations):
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
@@ -123,11 +171,12 @@ def learn(
         else:
             stream = minibatch.Stream(len(x), adam.batch_size)
             schedule = minibatch.Schedule((stream,), steps, flops * stream.batch)
-        betas = _SHORT_MEMORY if fed else _USUAL_BETAS
-        optimizer = minibatch.optimizer("adam", adam.learning_rate, "decay", steps, betas)
-        return minibatch.minimise(
-            minibatch.Problem(init, step, export), optimizer, schedule, (init_key, key)
+        rate = minibatch.rate_schedule(
+            1.0 if adam.learning_rate is None else adam.learning_rate, "decay", steps
         )
+        optimizer = optimizers.named(adam.optimizer, rate, adam.beta1, adam.beta2)
+        problem = minibatch.Problem(init, step, export)
+        return minibatch.minimise(problem, optimizer, schedule, (init_key, key), watch=watch)
     if "lloyd" in learner.solvers:
         return _lloyd(learner, init_key, x, steps)
     return lbfgs.minimise(
@@ -135,7 +184,7 @@ def learn(
         lambda: learner.init(init_key, x),
         steps,
         flops * len(x),
-    ).then(lambda fit: fit._replace(params=export(fit.params, {})))
+    ).then(lambda fit: fit._replace(params=export(fit.params, Tracked({}, None))))
 
 
 def measure(config: Learning, params: Params, x: jax.Array) -> Measures:

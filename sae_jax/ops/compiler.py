@@ -5,15 +5,17 @@ import enum
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from sae_jax.resources import cores as cores
 
 A = ParamSpec("A")
 R = TypeVar("R")
+Device: TypeAlias = jax.Device  # type: ignore[valid-type]
 
 _CONTEXTS = (
     jax.enable_x64, jax.default_matmul_precision, jax.default_device, jax.debug_nans,
@@ -51,6 +53,21 @@ def compile_program(
     return jax.jit(function, compiler_options=_OPTIONS | effort.value, donate_argnums=donated)
 
 
+def as_one_kernel(loops: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Have XLA's CPU backend compile these loops whole, as it does the smallest ones.
+
+    It would otherwise start several kernels in each turn. Such a kernel cannot hold a scatter,
+    which vmap would make of an update, so a vmapped call takes its items in turn.
+    """
+
+    @jax.custom_batching.sequential_vmap
+    def marked(*arguments: jax.Array) -> jax.Array:
+        result = jax.jit(loops)(*arguments)
+        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+
+    return marked
+
+
 def in_this_context(function: Callable[A, R]) -> Callable[A, R]:
     """`function` for another thread, under the settings of the `with jax...` blocks in this one."""
     values = [(context, context.value) for context in _CONTEXTS]
@@ -74,7 +91,7 @@ def in_x64() -> bool:
     return jnp.result_type(float) == jnp.float64
 
 
-def devices() -> list[jax.Device]:  # type: ignore[valid-type]
+def devices() -> list[Device]:
     """The devices to work on: all local ones, unless `jax.default_device` names one."""
     chosen = jax.default_device.value
     return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
@@ -83,6 +100,12 @@ def devices() -> list[jax.Device]:  # type: ignore[valid-type]
 def on_cpu() -> bool:
     chosen = jax.default_device.value or jax.default_backend()
     return getattr(chosen, "platform", chosen) == "cpu"
+
+
+def is_divided() -> bool:
+    """Whether one trial's units are spread over devices. A gather of their rows would then be
+    sent to every device before it is summed, so dense products are cheaper."""
+    return bool(jax.sharding.get_abstract_mesh().auto_axes)
 
 
 def bfloat16_is_faster() -> bool:

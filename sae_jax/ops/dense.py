@@ -1,9 +1,10 @@
-"""The product of a dense layer, with a backward pass that suits XLA on the CPU."""
+"""Dense products, in forms that suit XLA on the CPU."""
 
 import functools
 import operator
 
 import jax
+import jax.numpy as jnp
 
 from sae_jax.ops.compiler import on_cpu
 
@@ -11,6 +12,7 @@ _SMALL_BATCH = 12
 """Past this many terms, the fused sum of outer products is slower than a matrix product."""
 _TALL_BATCH = 4096
 """Past this many rows, copying the transpose costs more than it gains."""
+_MOST_PIECES = 16
 
 
 @jax.custom_vjp
@@ -39,3 +41,50 @@ _product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
 def product(x: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
     """`x @ kernel`, in a form that can stand as the `dot_general` of Linen's `Dense`."""
     return _product(x, kernel) if on_cpu() and x.ndim == 2 and len(x) <= _TALL_BATCH else x @ kernel
+
+
+def row_dots(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`sum(a * b, axis=-1)`, without storing `a`, `b` or their product. It is not for autodiff."""
+    if not on_cpu():
+        return jnp.sum(a * b, axis=-1)
+    width = a.shape[-1]
+    pieces = max(n for n in range(1, _MOST_PIECES + 1) if not width % n)
+    terms = a.reshape(*a.shape[:-1], pieces, -1) * b.reshape(*b.shape[:-1], pieces, -1)
+    # XLA hands a plain or a long sum to a library, which cannot fuse with what makes the terms.
+    # This sum is short, and its rule, though equal to +, is not one that the library knows.
+    sums = jax.lax.reduce(
+        terms, terms.dtype.type(0), lambda s, t: jnp.where(s == s, s + t, s), [terms.ndim - 2]
+    )
+    return jax.lax.optimization_barrier(sums).sum(axis=-1)
+
+
+# These two gradients are written in terms of the results. The inputs can then be updated in place.
+
+
+@jax.custom_vjp
+def unit_rows(rows: jax.Array) -> jax.Array:
+    return _unit_rows_forward(rows)[0]
+
+
+def _unit_rows_forward(rows: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    factors = jax.lax.rsqrt(row_dots(rows, rows) + 1e-12)[:, None]
+    return (units := rows * factors), (units, factors)
+
+
+def _unit_rows_backward(saved: tuple[jax.Array, jax.Array], slopes: jax.Array) -> tuple[jax.Array]:
+    units, factors = saved
+    return (factors * (slopes - units * row_dots(units, slopes)[:, None]),)
+
+
+unit_rows.defvjp(_unit_rows_forward, _unit_rows_backward)
+
+
+@jax.custom_vjp
+def amplified(rows: jax.Array, log_gain: jax.Array) -> jax.Array:
+    return rows * jnp.exp(log_gain)
+
+
+amplified.defvjp(
+    lambda rows, log_gain: ((result := amplified(rows, log_gain)), (result, log_gain)),
+    lambda saved, slopes: (amplified(slopes, saved[1]), row_dots(slopes, saved[0]).sum()),
+)

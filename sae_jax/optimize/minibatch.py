@@ -180,22 +180,23 @@ class State(NamedTuple, Generic[P, S, R]):
     diverged: jax.Array
 
 
-def optimizer(
-    name: str, rate: ArrayLike, schedule: str, steps: int, betas: tuple[float, float] = (0.9, 0.999)
-) -> optax.GradientTransformation:
-    """`sgd`, `momentum` or `adam`, at a rate that is `constant` or follows `decay`.
-
-    `decay` warms up over 3% of the steps, holds to half-way and then falls linearly to zero.
-    """
+def rate_schedule(rate: ArrayLike, shape: str, steps: int) -> optax.Schedule:
+    """`constant`, or `decay`: up over 3% of the steps, level to half-way, then down to zero."""
 
     def rate_at(step: ArrayLike) -> ArrayLike:
-        if schedule == "constant":
+        if shape == "constant":
             return rate
         return rate * jnp.clip(jnp.minimum((step + 1) / (0.03 * steps), 2 - 2 * step / steps), 0, 1)
 
+    return rate_at
+
+
+def optimizer(name: str, rate: ArrayLike, shape: str, steps: int) -> optax.GradientTransformation:
+    """`sgd`, `momentum` or `adam`."""
+    rates = rate_schedule(rate, shape, steps)
     if name == "adam":
-        return optax.adam(rate_at, *betas)
-    return optax.sgd(rate_at, momentum=0.9 if name == "momentum" else None)
+        return optax.adam(rates)
+    return optax.sgd(rates, momentum=0.9 if name == "momentum" else None)
 
 
 def _convolves(program: Jaxpr) -> bool:
@@ -211,11 +212,13 @@ def minimise(
     *,
     score: Callable[[R], jax.Array] | None = None,
     until: ArrayLike = 1.0,
+    watch: Callable[[R], Terms] | None = None,
 ) -> Process[Fit[R]]:
     """Minimise the sum of the problem's terms, with one key to start and one to train.
 
     At each check, the export is a candidate. The one with the highest `score` is kept, the later
     on a tie; without `score`, the last. `until` ends training at that share of the schedule.
+    `watch` adds measures of the present export to the curves, and runs only when those are shown.
     """
     step_key, *stream_keys = jax.random.split(keys[1], 1 + len(schedule.streams))
     period, per_check = schedule.period, schedule.points_per_check
@@ -320,6 +323,17 @@ def minimise(
             **{name: jnp.where(done, curve, UNRECORDED) for name, curve in curves.items()},
         }
 
+    def watched(state: State[P, S, R]) -> History:
+        curves = history(state)
+        if watch is None:
+            return curves
+        now = watch(problem.export(state.moving.params, state.moving.state)) | {"step": state.step}
+        blank = jnp.full(len(curves["step"]), UNRECORDED)
+        return {
+            name: jnp.append(curves.get(name, blank), now.get(name, UNRECORDED))
+            for name in curves | now
+        }
+
     def finish(state: State[P, S, R]) -> Fit[R]:
         best, status = state.best, status_if(~state.diverged)
         epoch = jnp.asarray(check_ends / schedule.streams[0].steps_per_epoch)[best.check]
@@ -330,4 +344,4 @@ def minimise(
         done = state.diverged | (state.step >= check_steps[last_check])
         return jnp.where(done, 1, jnp.minimum(state.step / check_steps[last_check], 0.999))
 
-    return Process(begin, advance, progress, finish, history)
+    return Process(begin, advance, progress, finish, watched)

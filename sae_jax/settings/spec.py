@@ -45,6 +45,7 @@ def setting(
     traced: bool = False,
     choices: tuple[str, ...] = (),
     among: Catalogue | None = None,
+    naming: Callable[[object], object] | None = None,
     **bounds: float,
 ) -> Any:
     """A dataclass field with its help, bounds (`at_least`, `above`, `at_most`, `below`) or choices.
@@ -53,7 +54,7 @@ def setting(
     the mathematics as a JAX scalar and cannot set a shape or choose a branch.
     """
     metadata = {"help": help, "traced": traced, "words": choices, "among": among, "bounds": bounds}
-    return dataclasses.field(default=default, metadata={"setting": metadata})
+    return dataclasses.field(default=default, metadata={"setting": metadata | {"naming": naming}})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Spec:
     traced: bool = False
     words: tuple[str, ...] = ()
     among: Catalogue | None = None
+    naming: Callable[[object], object] | None = None
+    """Turns a Python object that stands for a value into that value."""
     bounds: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
@@ -102,6 +105,7 @@ class Spec:
             return None
         if self.among and isinstance(value, type):
             return self.among.add(value)
+        value = self.naming(value) if self.naming else value
         items = list(value) if isinstance(value, list | tuple) else [value]
         items = [np.asarray(i).item() if getattr(i, "shape", None) == () else i for i in items]
         if not items or (len(items) > 1 and not self.per_layer) or not all(map(self._fits, items)):

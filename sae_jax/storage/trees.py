@@ -4,6 +4,7 @@ import json
 import types
 import typing
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,15 +18,15 @@ Tree = Any
 _TREE, _ARRAY = "__tree__", "__array__"
 
 
-def plain(tree: object) -> Tree:
+def plain(tree: object, array: Callable[[Tree], object] = np.asarray) -> Tree:
     """The same with dicts for named tuples, lists for other tuples, and NumPy's arrays."""
     if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
         tree = {name: value for name, value in tree._asdict().items() if value is not None}
     if isinstance(tree, typing.Mapping):
-        return {key: plain(value) for key, value in tree.items()}
+        return {key: plain(value, array) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return [plain(value) for value in tree]
-    return np.asarray(tree) if hasattr(tree, "shape") else tree
+        return [plain(value, array) for value in tree]
+    return array(tree) if hasattr(tree, "shape") else tree
 
 
 def named(kind: type[T], tree: Tree) -> T:
@@ -60,12 +61,13 @@ def write_tree(path: Path, tree: object) -> None:
             return {key: skeleton(value, f"{name}/{key}") for key, value in node.items()}
         if isinstance(node, list):
             return [skeleton(value, f"{name}/{index}") for index, value in enumerate(node)]
-        if isinstance(node, np.ndarray):
+        if hasattr(node, "shape"):
             arrays[name[1:]] = node
             return {_ARRAY: name[1:]}
         return node
 
-    arrays[_TREE] = np.array(json.dumps(skeleton(plain(tree), "")).encode())
+    # NumPy converts the arrays one at a time, so a device's are never all on the host.
+    arrays[_TREE] = np.array(json.dumps(skeleton(plain(tree, lambda array: array), "")).encode())
     with path.open("wb") as handle:
         np.savez(handle, **arrays)
 

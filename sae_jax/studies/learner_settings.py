@@ -4,7 +4,8 @@ from typing import TypeVar
 
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.learner import Learner
-from sae_jax.models.learning import Adam, Learning, solvers_of
+from sae_jax.models.learners import own_settings
+from sae_jax.models.learning import Descent, Learning, solvers_of
 from sae_jax.settings import Chosen, Settings
 from sae_jax.settings.spec import declared
 
@@ -14,8 +15,8 @@ _FULL_BATCH_ACTIVATIONS = 2e7
 
 def reads_active(s: Settings, kind: type[Learner]) -> bool:
     """Whether `active` sets the learner's sparsity. A given L1 penalty, for one, overrides it."""
-    defaults = {name: spec.default for name, spec in declared(kind).items()}
-    return "active" in defaults and "active" not in kind.derived(1, defaults | s.values)
+    own = own_settings(declared(kind), s.values)
+    return "active" in own and "active" not in kind.derived(1, own)
 
 
 def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
@@ -39,9 +40,16 @@ def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
     return s.fill(iterations=400) if values["solver"] == "lbfgs" else s
 
 
+def _descent(s: Settings) -> Descent:
+    """`features` has no settings for the optimiser, and takes optax's Adam as it comes."""
+    if "beta1" not in declared(type(s)):
+        return Descent.of(s, optimizer="adam", beta1=None, beta2=None, whiten=False)
+    return Descent.of(s, whiten=s.values["precondition"])
+
+
 def learning_with(s: Settings, learner: Chosen[Learner], *, seed: int) -> Learning:
     """Leaves out the settings of any solver that `learner` does not use."""
     solvers, values = learner.kind.solvers, s.values
-    adam = Adam.of(s) if values["solver"] == "adam" and "adam" in solvers else None
+    adam = _descent(s) if values["solver"] == "adam" and "adam" in solvers else None
     iterations = values["iterations"] if solvers else None
     return Learning.of(s, learner=learner, seed=seed, iterations=iterations, adam=adam)

@@ -1,9 +1,13 @@
+import os
+import subprocess
+import sys
 import threading
 import time
 import weakref
 from unittest.mock import ANY
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,13 +15,15 @@ import pytest
 import scipy.linalg
 
 import sae_jax
+from sae_jax.engine import chunks
 from sae_jax.engine.chunks import Chunk
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import Options, Scheduler
-from sae_jax.engine.tasks import Cost, Nothing, device_stage, given, host_stage, kept
+from sae_jax.engine.tasks import Cost, Feed, Nothing, device_stage, given, host_stage, kept
 from sae_jax.models import linear
-from sae_jax.optimize.process import once
+from sae_jax.optimize.process import Process, once
 from sae_jax.settings import Config, traced
+from sae_jax.storage.runs import RunFolder
 from sae_jax.storage.stages import MemoryStore
 from sae_jax.studies.jobs import Memory
 
@@ -159,3 +165,107 @@ def test_a_resumed_run_takes_a_new_chunk_width_and_otherwise_keeps_its_own(monke
         widths.clear()
         list(Scheduler(plans([1.0], [1.0, 2.0, 3.0, 4.0], []), store=store, options=Options(chunk)))
         assert set(widths) == {width}
+
+
+@host_stage
+def counting(_, __):
+    return Feed(lambda number: np.float32(number))
+
+
+@device_stage
+def add_up(_, fed):
+    """Three rounds, in a state of four arrays."""
+    return Process(
+        lambda: [jnp.zeros(2) for _ in range(4)],
+        lambda state, _: [part + jnp.stack([fed, 1]) for part in state],
+        lambda state: state[0][1] / 3,
+        lambda state: state[0][0],
+    )
+
+
+def test_the_next_rows_reach_the_device_during_a_round(monkeypatch):
+    placed, place, program_for = (
+        [threading.Event() for _ in range(5)],
+        Chunk._place,
+        chunks.program_for,
+    )
+
+    def noting(chunk, tree, *axes):
+        for leaf in jax.tree.leaves(tree):
+            placed[int(leaf)].set()
+        return place(chunk, tree, *axes)
+
+    def waiting(*given):
+        program = program_for(*given)
+
+        def advance(own, shared, state, number):
+            assert placed[number + 1].wait(30)
+            return program.advance(own, shared, state, number)
+
+        advance.lower = program.advance.lower
+        return program._replace(advance=advance)
+
+    monkeypatch.setattr(Chunk, "_place", noting)
+    monkeypatch.setattr(chunks, "program_for", waiting)
+    (done,) = Scheduler([[add_up(Nothing(), counting(Nothing()))]])
+    assert done.results == [0 + 1 + 2]
+
+
+def test_a_checkpoint_is_never_whole_on_the_host(tmp_path, monkeypatch):
+    fetch, fetched, alive = chunks._Fetched.__array__, [], []
+
+    def watched(self, *_, **__):
+        fetched.append(weakref.ref(array := fetch(self)))
+        alive.append(sum(reference() is not None for reference in fetched))
+        return array
+
+    monkeypatch.setattr(chunks._Fetched, "__array__", watched)
+    plan, store = [add_up(Nothing(), counting(Nothing()))], RunFolder(tmp_path).stages
+    list(Scheduler([plan], store=store, options=Options(checkpoint_seconds=0)))
+    assert len(alive) == 2 * 4
+    assert max(alive) <= 2
+
+
+_SPILLED = """
+import jax, numpy as np
+from sae_jax.engine import scheduler
+from sae_jax.engine.tasks import Nothing, device_stage, host_stage
+from sae_jax.optimize.process import once
+from sae_jax.settings import Config, traced
+
+host, *cards = jax.devices()
+jax.local_devices = lambda **_: cards
+put, seen = jax.device_put, set()
+
+def device_put(tree, *place):
+    placed = put(tree, *place)
+    seen.update(d for leaf in jax.tree.leaves(placed) if leaf.size == 99 for d in leaf.devices())
+    return placed
+
+class Number(Config):
+    value: float = traced()
+
+@host_stage
+def spilled(_, __):
+    return put(np.ones(99), host)
+
+@device_stage
+def times(number, matrix):
+    return once(lambda: number.value * matrix.sum())
+
+jax.device_put = device_put
+plans = [[times(Number(value=v), spilled(Nothing()))] for v in (1.0, 2.0, 3.0)]
+assert [done.results[0] for done in scheduler.Scheduler(plans)] == [99, 198, 297]
+assert seen == {host}, seen
+"""
+
+
+def test_a_matrix_too_large_for_a_card_is_copied_to_none():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", _SPILLED], env=environment, check=True)
+
+
+def test_the_cpu_is_started_beside_the_platforms_that_were_named():
+    script = "import jax, sae_jax.engine.matrix; print(jax.config.jax_platforms)"
+    environment = os.environ | {"JAX_PLATFORMS": "cuda"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"cuda,cpu\n"

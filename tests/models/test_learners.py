@@ -1,13 +1,17 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.cluster import KMeans
 
+from sae_jax import Learner, UsageError
 from sae_jax.models import ladder, learning, networks
 from sae_jax.models.dictionary import best_units
-from sae_jax.models.learners import LEARNERS
+from sae_jax.models.learners import LEARNERS, learner_named
 from sae_jax.ops.random import keys
+from sae_jax.settings import Chosen
 from sae_jax.studies.features.filters import learning_of
 from sae_jax.studies.features.resolve import resolve_learner
 from sae_jax.studies.features.settings import FeaturesSettings
@@ -76,3 +80,44 @@ def test_penalties_are_the_gradient_of_their_sums(rng):
     expected = jax.grad(lambda p: 0.1 * abs(p["kernel"]).sum() + 0.2 * (p["kernel"] ** 2).sum())
     found, _ = networks.penalties(0.1, 0.2).update(jax.tree.map(np.zeros_like, layer), (), layer)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected(layer))
+
+
+def _to_targets(learner):
+    descent = learning.Descent(
+        batch_size=64, optimizer="adam", learning_rate=0.01, beta1=0.6, beta2=0.9
+    )
+    return learning.Learning(learner=learner, seed=0, iterations=400, adam=descent)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OwnLoss(Learner):
+    def loss(self, params, key, x, y=None):
+        return {"absolute": jnp.abs(self.decode(params, self.encode(params, x)) - y).sum(1).mean()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plain(Learner):
+    pass
+
+
+@pytest.mark.parametrize("kind", ["topk_ae", "jumprelu_ae", _OwnLoss, _Plain])
+def test_a_learner_predicts_targets_that_no_linear_map_gives(kind, rng):
+    x = np.float32(rng.normal(size=(2000, 6)))
+    y = np.abs(x[:, :3]) - np.abs(x[:, :3]).mean(axis=0)
+    if isinstance(kind, str):
+        learner = learner_named(kind, 24, {"active": 6, "tied": False}, outputs=3)
+    else:
+        learner = Chosen(
+            name="own", code="", kind=kind, fixed=(("hidden", 24), ("outputs", 3)), varied={}
+        )
+    params = jax.jit(lambda c: learning.learn(c, jnp.array(x), jnp.array(y)).run().params)(
+        _to_targets(learner)
+    )
+    predicted = learner.build().decode(params, learner.build().encode(params, x))
+    assert np.mean((predicted - y) ** 2) < 0.1 * y.var()
+
+
+@pytest.mark.parametrize("name", ["sparse_ae", "kmeans", "topk_ae"])
+def test_a_learner_that_can_only_rebuild_its_rows_refuses_targets(name, patches):
+    with pytest.raises(UsageError, match="cannot predict targets"):
+        learning.learn(_to_targets(learner_named(name, 8, {}, outputs=16)), patches, patches)

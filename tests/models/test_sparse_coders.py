@@ -16,8 +16,9 @@ def x(rng):
     return rng.normal(size=(ROWS, 10)).astype(np.float32)
 
 
-def started(name, x, **settings):
-    learner = learner_named(name, HIDDEN, {"active": ACTIVE, "tied": False, **settings}).build()
+def started(name, x, outputs=None, **settings):
+    settings = {"active": ACTIVE, "tied": False, **settings}
+    learner = learner_named(name, HIDDEN, settings, outputs).build()
     params = jax.jit(lambda x: learner.constrain(learner.init(KEY, x)))(x)
     return learner, jax.tree.map(np.array, params)
 
@@ -53,7 +54,42 @@ def test_matryoshka_keeps_the_largest_of_the_batch_and_scores_each_prefix(x):
         assert terms[name] == error(params, codes[:, :size], x)
     # Its threshold, after one batch, must give that batch the same codes.
     found = learner.encode(learner.finish(params, state), x)
-    assert np.sum(np.abs(found - codes) > 1e-4) <= 1
+    assert np.sum(np.abs(np.sort(found) - np.sort(codes)).max(axis=1) > 1e-4) <= 1
+
+
+def test_matryoshkas_prefixes_are_the_units_that_fire_most_and_are_saved_first(x, rng):
+    learner, params = started("matryoshka_ae", x, prefixes=(0.25,))
+    state = learner.start(params) | {"firings": np.float32(1e4 * rng.permutation(HIDDEN))}
+    terms, state = jax.jit(learner.step)(params, state, KEY, x)
+    z, order = drive(params, x), np.argsort(-state["firings"])
+    codes = z * (z >= np.sort(z, axis=None)[-ACTIVE * ROWS])
+    saved = learner.finish(params, state)
+    np.testing.assert_allclose(drive(saved, x), z[:, order], atol=1e-5)
+    assert terms["first_12"] == error(saved, codes[:, order[:12]], x)
+
+
+@pytest.mark.parametrize(("progress", "k"), [(0.0, 18), (0.4, 12), (0.8, 6)])
+def test_k_falls_to_active_while_training(x, progress, k):
+    learner, params = started("topk_ae", x, k_anneal=3.0)
+    z, state = drive(params, x), learner.start(params) | {"progress": progress}
+    terms, _ = jax.jit(learner.step)(params, state, KEY, x)
+    assert terms["reconstruction"] == error(params, z.clip(0) * (z >= np.sort(z)[:, -k, None]), x)
+
+
+def test_a_threshold_forgets_the_cuts_of_its_start_as_topk(x):
+    learner, params = started("batch_topk_ae", x)
+    state = learner.start(params) | {"cut": np.float32(1e-6), "progress": 0.899}
+    saved = learner.finish(params, jax.jit(learner.step)(params, state, KEY, x)[1])
+    assert np.count_nonzero(learner.encode(saved, x)) == pytest.approx(ROWS * ACTIVE, abs=1)
+
+
+@pytest.mark.parametrize("name", ["topk_ae", "batch_topk_ae", "matryoshka_ae", "l1_ae"])
+def test_a_step_predicts_targets_of_another_width(x, rng, name):
+    y = np.float32(rng.normal(size=(ROWS, 4)))
+    learner, params = started(name, x, outputs=4)
+    terms, state = jax.jit(learner.step)(params, learner.start(params), KEY, x, y)
+    saved = learner.finish(params, state)
+    assert terms["reconstruction"] == error(saved, np.asarray(learner.encode(saved, x)), y)
 
 
 def test_jumprelu_has_the_straight_through_gradient_of_the_paper(x):
@@ -112,5 +148,5 @@ def test_revival_lifts_a_unit_to_the_weakest_code_where_the_residual_is_smaller(
     learner, params = started("topk_ae", x, revival=1.0)
     state = {"silence": np.where(np.arange(HIDDEN) == 0, 1e6, 0).astype(np.float32)}
     usage, weakest = np.arange(HIDDEN), np.full(ROWS, 7.0)
-    terms, _ = learner.revive(jax.device_put(params), state, KEY, x, x, usage, weakest)
+    terms, _ = learner.revive(jax.device_put(params), state, KEY, x, 0 * x, usage, weakest)
     assert terms["revival"] == pytest.approx(np.mean((drive(params, x)[:, 0] - 7) ** 2) / 2)

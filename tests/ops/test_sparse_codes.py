@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sae_jax.ops import sparse_codes
+from sae_jax.ops import dense, sparse_codes, sparse_products
 
 
 @pytest.fixture(params=[True, False], ids=["cpu", "accelerator"], autouse=True)
 def form(request, monkeypatch):
-    monkeypatch.setattr(sparse_codes, "on_cpu", lambda: request.param)
-    monkeypatch.setattr(sparse_codes, "_FEWEST_HALVED", 16)
+    for module in (sparse_products, dense):
+        monkeypatch.setattr(module, "on_cpu", lambda: request.param)
 
 
 def top(scores, count):
@@ -19,12 +19,43 @@ def top(scores, count):
     return (scores >= cut) & (scores > 0)
 
 
-@pytest.mark.parametrize(("hidden", "slots"), [(301, 13), (5, 64)])
+@pytest.mark.parametrize(("hidden", "slots"), [(301, 13), (5, 64), (1500, 16), (9000, 16)])
 def test_the_largest_are_those_of_a_full_sort(rng, hidden, slots):
-    scores = rng.normal(size=(21, hidden)).astype(np.float32) - np.arange(21)[:, None] / 8
-    find = jax.jit(lambda count: sparse_codes.largest(scores, slots, count).dense(hidden))
+    products = np.float32(rng.normal(size=(21, hidden)) - np.arange(21)[:, None] / 4)
+    scores = products + (bias := np.float32(rng.normal(size=hidden)))
+
+    @jax.jit
+    def find(count):
+        cut = sparse_codes.kth_largest(scores[None], min(slots, hidden), count)[0]
+        return sparse_codes.largest(jnp.eye(21), products.T, bias, slots, count).dense(hidden), cut
+
     for count in (1, 4, 13):
-        np.testing.assert_allclose(find(count), scores * top(scores, count), rtol=1e-6)
+        codes, cut = find(count)
+        np.testing.assert_allclose(codes, scores * top(scores, count), rtol=1e-6)
+        np.testing.assert_array_equal(cut[:, 0], np.sort(scores)[:, -min(count, hidden)])
+
+
+def test_equal_scores_each_take_a_slot():
+    bias = jnp.array([2.0, 0.0, 2.0, 2.0, 1.0] * 20)
+    codes = sparse_codes.largest(jnp.zeros((3, 1)), jnp.zeros((100, 1)), bias, 128, 99)
+    np.testing.assert_array_equal(codes.dense(100), np.tile(bias, (3, 1)))
+
+
+@pytest.mark.parametrize("width", [7, 37, 96])
+def test_unit_rows_have_the_value_and_gradient_of_plain_division(rng, width):
+    rows, weights = jnp.float32(rng.normal(size=(2, 5, width)))
+
+    def plain(rows):
+        return rows / jnp.linalg.norm(rows, axis=1, keepdims=True) * jnp.exp(rows[0, 0])
+
+    def fused(rows):
+        return dense.amplified(dense.unit_rows(rows), rows[0, 0])
+
+    found, expected = (
+        jax.jit(jax.value_and_grad(lambda r, f=f: jnp.sum(weights * f(r))))(rows)
+        for f in (fused, plain)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
 
 
 def test_values_and_gradients_are_those_of_dense_codes(rng):
@@ -33,12 +64,11 @@ def test_values_and_gradients_are_those_of_dense_codes(rng):
     kept = top(np.asarray(x @ filters.T + bias), 11) & (np.arange(50) % 3 > 0)
 
     def sparse(x, filters, bias, directions):
-        chosen = sparse_codes.largest(x @ filters.T + bias, 20, 11)
-        codes = chosen._replace(values=sparse_codes.as_drive(chosen, x, filters, bias))
+        codes = sparse_codes.largest(x, filters, bias, 20, 11)
         return jnp.sin(sparse_codes.combine(codes.where(codes.units % 3 > 0), directions)).sum()
 
-    def dense(x, filters, bias, directions):
+    def plain(x, filters, bias, directions):
         return jnp.sin((kept * (x @ filters.T + bias)) @ directions).sum()
 
-    found, expected = (jax.jit(jax.value_and_grad(f, range(4)))(*given) for f in (sparse, dense))
+    found, expected = (jax.jit(jax.value_and_grad(f, range(4)))(*given) for f in (sparse, plain))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=3e-4), found, expected)

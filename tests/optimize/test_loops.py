@@ -6,7 +6,7 @@ import pytest
 
 from sae_jax import check_gradient
 from sae_jax.ops.random import keys
-from sae_jax.optimize import lbfgs, minibatch
+from sae_jax.optimize import lbfgs, minibatch, optimizers
 from sae_jax.optimize.process import ROUND_FLOPS, Status, recorded
 
 OK, DIVERGED = Status.OK, Status.DIVERGED
@@ -111,3 +111,18 @@ def test_divergence_is_marked_for_that_trial_alone():
 
 def test_the_gradient_check_notices_a_wrong_gradient():
     assert check_gradient(lambda w: jnp.sum(w * jax.lax.stop_gradient(w)), jnp.ones(3)) > 0.1
+
+
+def test_row_adam_is_adam_on_each_rows_mean_square(rng):
+    ours, gradients = optimizers.row_adam(0.1, 0.6, 0.9), np.float32(rng.normal(size=(3, 4, 6)))
+    state, mean, square = ours.init({"w": gradients[0], "b": gradients[0, 0]}), 0, 0
+    adam = optax.adam(0.1, 0.6, 0.9)
+    plain = adam.init(gradients[0, 0])
+    for step, gradient in enumerate(gradients, 1):
+        updates, state = ours.update({"w": gradient, "b": gradient[0]}, state)
+        mean = 0.6 * mean + 0.4 * gradient
+        square = 0.9 * square + 0.1 * np.mean(gradient**2, axis=1, keepdims=True)
+        expected = -0.1 * mean / (1 - 0.6**step) / np.sqrt(square / (1 - 0.9**step))
+        np.testing.assert_allclose(updates["w"], expected, rtol=1e-4)
+        expected, plain = adam.update(gradient[0], plain)
+        np.testing.assert_allclose(updates["b"], expected, rtol=1e-4)

@@ -204,7 +204,8 @@ def test_every_stage_lowers_for_cuda_and_tpu(study, changes, monkeypatch):
     tasks = _device_tasks(study, changes)
     assert tasks
     for task, read in tasks:
-        _assert_lowers(_whole(task, Layout(lanes=3)), arguments(task, read), monkeypatch)
+        module = _assert_lowers(_whole(task, Layout(lanes=3)), arguments(task, read), monkeypatch)
+        assert _largest_serial_scatter(module) <= 64, task.stage.name
 
 
 def _largest_serial_scatter(module):
@@ -225,9 +226,11 @@ def test_that_check_finds_the_gradient_of_a_gather(monkeypatch):
 @pytest.mark.parametrize("learner", [*study_named("learn").presets["learners"].trials])
 @pytest.mark.slow
 def test_learn_lowers_with_no_serial_scatter(learner, monkeypatch):
-    for task, read in _device_tasks("learn", {"learner": learner, "hidden": 300, "iterations": 2}):
+    for task, read in _device_tasks("learn", {"learner": learner, "hidden": 2048, "iterations": 2}):
         module = _assert_lowers(_whole(task, Layout(lanes=3)), arguments(task, read), monkeypatch)
         assert _largest_serial_scatter(module) <= 3
+        # XLA sorts for a top_k of so many slots, so none may span the dictionary.
+        assert not re.search(r"top_?k.*k = \d\d.*x2048x", module)
 
 
 @pytest.mark.parametrize("encoder", ["own", "triangle", "soft_threshold"])

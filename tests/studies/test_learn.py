@@ -1,5 +1,6 @@
 """`learn` on rows that are sums of a few planted directions."""
 
+import collections
 import csv
 import json
 import os
@@ -8,6 +9,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -22,7 +24,9 @@ from sae_jax.cli.main import execute
 from sae_jax.data.shuffle import Shuffle
 from sae_jax.engine import programs
 from sae_jax.estimators import SparseAutoencoder
+from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.learning import fed_schedule
+from sae_jax.optimize import minibatch, optimizers
 from sae_jax.studies.learn import study as learn
 
 SHARDS, SHARD_ROWS = 4, 3000
@@ -180,6 +184,67 @@ def test_each_learner_meets_its_l0_and_exports_its_codes(shards, tmp_path, learn
     np.testing.assert_allclose(sae_jax.load(tmp_path / "out").features(X[:200]), codes, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_an_optimiser_is_a_name_a_function_or_a_transformation(tmp_path, monkeypatch):
+    rates = minibatch.rate_schedule(0.01, "decay", 40)
+    ways = [
+        {"optimizer": "lion", "beta1": 0.5, "learning_rate": 0.01},
+        {"optimizer": lambda rate: optax.lion(rate, 0.5), "learning_rate": 0.01},
+        {"optimizer": optax.lion(rates, 0.5)},
+        {"optimizer": optax.lion(rates, 0.95)},
+    ]
+    runs = [
+        sae_jax.run("learn", X, out=tmp_path / str(n), **SMALL | QUIET | way | {"iterations": 40})
+        for n, way in enumerate(ways)
+    ]
+    monkeypatch.setattr(optimizers, "_GIVEN", {})  # A model opens without its optimiser.
+    named, *others = (sae_jax.load(run.folder).dictionary for run in runs)
+    same = [np.median(np.abs(other - named)) < 1e-3 * named.std() for other in others]
+    assert same == [True, True, False]
+
+
+class Louder(TopKAutoencoder):
+    defaults = {"tied": False, "optimizer": "adam", "beta1": 0.3}
+
+    def activate(self, encoder, drive):
+        return 2 * super().activate(encoder, drive)
+
+
+class Declared(Louder):
+    def export(self):
+        return sae_jax.Export("louder_topk", config={"k": self.active, "gain": 2})
+
+
+def test_a_learner_owns_its_defaults_and_its_export(tmp_path):
+    scan, settings = {"learner": [Louder, Declared]}, SMALL | QUIET | {"iterations": 2}
+    sae_jax.run("learn", X[:2000], scan=scan, out=tmp_path / "run", **settings)
+    louder, declared = (sae_jax.load(tmp_path / "run/models" / n) for n in "01")
+    s = louder.settings
+    assert (s.tied, s.optimizer, s.beta1, s.beta2, s.k_anneal) == (False, "adam", 0.3, 0.9, 1)
+    with pytest.raises(UsageError, match="no autoencoder with the code of louder"):
+        louder.export(tmp_path / "out")
+    declared.export(tmp_path / "out")
+    config = json.loads((tmp_path / "out/cfg.json").read_text())
+    assert (config["architecture"], config["k"], config["gain"]) == ("louder_topk", 3, 2)
+
+
+def test_tensorboard_gets_validation_measures_while_training(tmp_path, monkeypatch):
+    monkeypatch.setattr("sae_jax.engine.chunks._WATCH_SECONDS", 0)
+    monkeypatch.setattr("sae_jax.engine.chunks._WATCH_SHARE", np.inf)
+    monkeypatch.setattr("sae_jax.models.learning._ROUND_VALUES", 128 * 32 * 20)
+    curves = collections.defaultdict(dict)
+    monkeypatch.setattr(
+        "tensorboardX.SummaryWriter.add_scalar",
+        lambda _, tag, value, step: curves[tag.partition("/")[2]].update({step: value}),
+    )
+    settings = SMALL | QUIET | {"iterations": 60, "revival": 0.0, "hidden": 512}
+    (row,) = sae_jax.run("learn", X[:3000], out=tmp_path, tensorboard=True, **settings).results
+    for name in ("val_fvu", "l0", "dead_units"):
+        assert [*curves[name]] == [20, 40, 60]
+        assert curves[name][60] == pytest.approx(row[name], rel=1e-3)
+    assert curves["val_fvu"][20] > curves["val_fvu"][60]
+
+
 def test_export_and_apply_from_the_command_line(run, shards, tmp_path, capsys):
     out = tmp_path / "out"
     for _ in range(2):
@@ -277,7 +342,8 @@ s = STUDY.resolve(STUDY.settings.of(sizes | {"learner": sys.argv[1]}), data)
 task = plan.training_tasks(s, data)[1]
 rows = np.zeros((3 * batch, inputs), "f4")
 sample = plan.Sample(rows, plan.shared_scaling(rows))
-given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, rows]
+fed = plan.Round(rows, *sample.scaling[:2])
+given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, fed, sample]
 program, given = program_for(task, Layout(shares=4)), dict(enumerate(given))
 start = program.init.lower({}, given).compile()
 state = jax.tree.map(
@@ -312,6 +378,10 @@ def test_a_divided_trial_sends_a_few_batches_and_stays_within_its_plan(learner):
         ({"devices": 99}, "devices that JAX sees"),
         ({"learner": "batch_topk_ae", "solver": "lbfgs"}, "cannot be trained by lbfgs"),
         ({"learner": "l1_ae", "l1": 0.5, "scan": {"active": [2, 3]}}, "No trial reads active"),
+        ({"optimizer": "adma"}, "give row_adam, the name of an optimiser"),
+        ({"optimizer": "lbfgs"}, "cannot take a step from a gradient alone"),
+        ({"optimizer": "sgd", "beta1": 0.5}, "takes no .*beta1"),
+        ({"optimizer": optax.sgd(0.1), "learning_rate": 0.5}, "takes no .*learning_rate"),
         ({"image_size": 8}, "resizes images"),
         ({"group": "speaker"}, "no column 'speaker'"),
     ],
@@ -327,7 +397,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(shards, tmp_path
     [
         (10**6, 64, 1000),
         (10**5, 64, 500),
-        (10**6, 2048, 2500),
+        (10**6, 2048, 1500),
         (10**5, 16384, 2500),
         (2000, 2048, 1000),
     ],

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Mapping
 
 from sae_jax.models.learner import Learner
-from sae_jax.settings import Chosen, Registry, Value
+from sae_jax.settings import Chosen, Registry, Spec, Value
 
 
 @functools.cache
@@ -18,6 +18,16 @@ def _built_in() -> dict[str, type[Learner]]:
 LEARNERS = Registry[Learner]("learner", Learner, _built_in)
 
 
-def learner_named(name: str, hidden: int, settings: Mapping[str, Value]) -> Chosen[Learner]:
-    own = {key: settings.get(key, spec.default) for key, spec in LEARNERS.specs(name).items()}
-    return LEARNERS.choose(name, own, hidden=hidden, **LEARNERS[name].derived(hidden, own))
+def own_settings(specs: Mapping[str, Spec], settings: Mapping[str, Value]) -> dict[str, Value]:
+    """One that a stored model lacks, or that is still on auto, has the learner's own default."""
+    own = {name: settings.get(name, spec.default) for name, spec in specs.items()}
+    is_open = [name for name in own if own[name] is None and not specs[name].optional]
+    return own | {name: specs[name].default for name in is_open}
+
+
+def learner_named(
+    name: str, hidden: int, settings: Mapping[str, Value], outputs: int | None = None
+) -> Chosen[Learner]:
+    own = own_settings(LEARNERS.specs(name), settings)
+    sizes = {"hidden": hidden, "outputs": outputs}
+    return LEARNERS.choose(name, own, **sizes, **LEARNERS[name].derived(hidden, own))

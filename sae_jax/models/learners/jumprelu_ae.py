@@ -8,8 +8,8 @@ from jax.lax import stop_gradient
 
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import State
-from sae_jax.models.sparse_coder import Thresholded
-from sae_jax.ops.sparse_codes import at_units
+from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
+from sae_jax.ops.sparse_codes import Sparse, at_units
 from sae_jax.optimize.process import Terms
 
 _BANDWIDTH = 0.4
@@ -19,7 +19,7 @@ _STIFFNESS = 8.0
 
 
 @dataclasses.dataclass(frozen=True)
-class JumpReLUAutoencoder(Thresholded):
+class JumpReLUAutoencoder(BatchTopKAutoencoder):
     """Codes h = z [z > t] for z = x W + b, with a learnt threshold t for each unit:
 
         mean(|h D + c - x|^2) / 2 + 8 mean(t)^2 (L0 - active)^2 / active
@@ -46,22 +46,19 @@ class JumpReLUAutoencoder(Thresholded):
         encoder = params["encoder"]
         return params | {"encoder": encoder | {"threshold": state["cut"] * encoder["threshold"]}}
 
-    def step(
-        self, params: Params, state: State, key: jax.Array, x: jax.Array
-    ) -> tuple[Terms, State]:
+    def select(self, params: Params, state: State, x: jax.Array) -> tuple[Sparse, Terms, State]:
         encoder, is_free = self.finish(params, state)["encoder"], self.freedom(state) > 0
-        typical = stop_gradient(encoder["threshold"].mean())
+        typical, k = stop_gradient(encoder["threshold"].mean()), self.k(state)
         width = _BANDWIDTH * typical
         foot = jnp.where(is_free, encoder["threshold"] - width / 2, 0)
-        shifted = params | {"encoder": encoder | {"bias": encoder["bias"] - foot}}
-        near = self.candidates(shifted, x, 1.0 * is_free)
+        most = jnp.maximum(k, is_free * self.busiest * self.active)
+        near = self.strongest(encoder | {"bias": encoder["bias"] - foot}, x, most)
         ramp = jnp.where(is_free, jnp.minimum(near.values / width, 1), near.live)
         gates = (ramp > 0.5) + ramp - stop_gradient(ramp)
         codes = near._replace(values=gates * (near.values + at_units(near, foot)))
-        terms, after = self.fit(params, state, key, x, codes)
-        excess = is_free * (gates.sum() / len(x) - self.active)
-        after["cut"] = jnp.where(is_free, state["cut"], near.weakest.mean())
-        return terms | {"sparsity": _STIFFNESS * typical**2 * excess**2 / self.active}, after
+        excess = is_free * (gates.sum() / len(x) - k)
+        cut = jnp.where(is_free, state["cut"], near.weakest.mean())
+        return codes, {"sparsity": _STIFFNESS * typical**2 * excess**2 / k}, state | {"cut": cut}
 
 
 LEARNER = JumpReLUAutoencoder

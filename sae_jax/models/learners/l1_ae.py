@@ -44,21 +44,21 @@ class L1Autoencoder(SparseCoder):
         return super().start(params) | {"l1": 1e-3 - params["encoder"]["bias"].mean() / 2}
 
     def step(
-        self, params: Params, state: State, key: jax.Array, x: jax.Array
+        self, params: Params, state: State, key: jax.Array, x: jax.Array, y: jax.Array | None = None
     ) -> tuple[Terms, State]:
-        encoder, decoder = params["encoder"], decoder_of(params)
+        y, encoder, decoder = x if y is None else y, params["encoder"], decoder_of(params)
         codes = jax.nn.relu(product(x, encoder["kernel"]) + encoder["bias"])
         rebuilt = codes @ decoder["kernel"] + decoder["bias"]
         weight = state["l1"] if self.l1 is None else self.l1
-        revival, silence = self.revive(params, state, key, x, rebuilt, codes.sum(axis=0))
+        revival, state = self.revive(params, state, key, x, y - rebuilt, codes.sum(axis=0))
         if self.l1 is None:
             excess = jnp.sum(codes > 0) / (len(x) * self.active) - 1
             state = state | {"l1": weight * jnp.exp(_STEERING * jnp.minimum(excess, 1))}
         terms = {
-            "reconstruction": squared_error(rebuilt, x),
+            "reconstruction": squared_error(rebuilt, y),
             "sparsity": weight * codes.sum() / len(x),
         }
-        return terms | revival, state | silence
+        return terms | revival, state
 
 
 LEARNER = L1Autoencoder

@@ -3,12 +3,17 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params, squared_error
 from sae_jax.models.learner import State
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
+from sae_jax.models.networks import Layer
+from sae_jax.ops.sparse_codes import Sparse, at_units, combine, unit_sums
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import setting
+
+_MEMORY = 0.97
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,23 +22,40 @@ class MatryoshkaAutoencoder(BatchTopKAutoencoder):
 
         sum_m mean(|h[:m] D[:m] + c - x|^2) / 2
 
-    Early units thus keep general features, which later ones cannot absorb. See Bussmann et al.,
+    Early units thus keep general features, which later ones cannot absorb. Units are ordered by how
+    often they have lately fired, so a rare feature cannot hold an early place. See Bussmann et al.,
     "Learning multi-level features with Matryoshka sparse autoencoders" (2025).
     """
 
     prefixes: tuple[float, ...] = setting(
-        (0.0625, 0.25), "The nested dictionaries, as shares of all units.", above=0, below=1
+        (0.03125, 0.125, 0.5), "The nested dictionaries, as shares of all units.", above=0, below=1
     )
 
-    def step(
-        self, params: Params, state: State, key: jax.Array, x: jax.Array
-    ) -> tuple[Terms, State]:
-        codes, state = self.select(params, state, x)
-        terms, state = self.fit(params, state, key, x, codes)
+    def start(self, params: Params) -> State:
+        return super().start(params) | {"firings": jnp.linspace(1e-3, 0, self.hidden)}
+
+    def select(self, params: Params, state: State, x: jax.Array) -> tuple[Sparse, Terms, State]:
+        codes, penalties, state = super().select(params, state, x)
+        counts = unit_sums(codes._replace(values=codes.live.astype(x.dtype)), self.hidden)
+        firings = _MEMORY * state["firings"] + (1 - _MEMORY) * counts
+        return codes, penalties, state | {"firings": firings}
+
+    def errors(self, decoder: Layer, state: State, codes: Sparse, y: jax.Array) -> Terms:
+        rates, terms = jnp.sort(state["firings"]), {}
         for size in sorted({max(1, round(share * self.hidden)) for share in self.prefixes}):
-            rebuilt = self.rebuild(params, codes.where(codes.units < size))
-            terms[f"first_{size}"] = squared_error(rebuilt, x)
-        return terms, state
+            inner = codes.where(at_units(codes, state["firings"]) >= rates[-size])
+            rebuilt = combine(inner, decoder["kernel"]) + decoder["bias"]
+            terms[f"first_{size}"] = squared_error(rebuilt, y)
+        return terms
+
+    def finish(self, params: Params, state: State) -> Params:
+        """The units are put in their order, so that the prefixes are those of the dictionary."""
+        params, order = super().finish(params, state), jnp.argsort(-state["firings"])
+        encoder = {name: part[..., order] for name, part in params["encoder"].items()}
+        decoder = {
+            n: part[order] if n == "kernel" else part for n, part in params["decoder"].items()
+        }
+        return params | {"encoder": encoder, "decoder": decoder}
 
 
 LEARNER = MatryoshkaAutoencoder

@@ -78,7 +78,9 @@ class Tiling(NamedTuple):
         """In an order that is quick to read, and the same whether rows are read now or later."""
         (x,) = split.views.values()
         if x.ndim == 2:
-            order = np.argsort(split.numbers)
+            places = np.full(split.numbers.max() + 1, -1)  # Quicker than sorting them.
+            places[split.numbers] = np.arange(len(x))
+            order = places[places >= 0]
             return Lazy(lambda numbers: np.asarray(x[order[numbers]]), x.shape, x.dtype)
         windows = np.lib.stride_tricks.sliding_window_view(split.x, (1, *self.tile))[:, :, :, 0, 0]
 

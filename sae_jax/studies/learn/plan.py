@@ -18,7 +18,7 @@ from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import in_this_context
 from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
-from sae_jax.optimize.process import Fit, History, Process, Status, once
+from sae_jax.optimize.process import Fit, History, Process, Status, Terms, once
 from sae_jax.settings import Chosen, Config, known
 from sae_jax.studies.learn.coder import Tiling, Weights, learner_of
 from sae_jax.studies.learn.settings import PCA, LearnSettings
@@ -53,6 +53,14 @@ class Feeding(Config):
     rows_a_round: int
 
 
+class Round(NamedTuple):
+    """Training rows, and the scaling that is still to be done."""
+
+    rows: np.ndarray
+    offset: np.ndarray
+    scale: np.ndarray
+
+
 class Surveying(Config):
     learner: Chosen[Learner]
 
@@ -83,25 +91,36 @@ def sample_rows(c: Sampling, _: Report, training: Lazy) -> Sample:
 def feed_rows(c: Feeding, _: Report, training: Lazy, sample: Sample) -> Feed:
     shuffle = Shuffle(training)
 
-    def read(number: int) -> np.ndarray:
-        rows = shuffle.read(number * c.rows_a_round, c.rows_a_round)
-        # Narrow values travel as they are, since the host is slow to widen them.
-        is_narrow = rows.itemsize < 4 and not np.isfinite(sample.scaling.high).any()
-        return rows if is_narrow else sample.scaling.rows(rows)
+    def read(number: int) -> Round:
+        rows, scaling = shuffle.read(number * c.rows_a_round, c.rows_a_round), sample.scaling
+        # The host is slow to widen and scale rows, so it does only what a device cannot.
+        if rows.itemsize <= 4 and not np.isfinite(scaling.high).any():
+            return Round(rows, scaling.offset, scaling.scale)
+        return Round(scaling.rows(rows), np.array(0.0), np.array(1.0))
 
     return Feed(ReadAhead(in_this_context(read)))
 
 
+def _surveyed(learner: Chosen[Learner], params: Params, held_out: Sample) -> Survey:
+    rows, scale = jnp.asarray(held_out.rows), jnp.asarray(held_out.scaling.scale)
+    with jax.default_matmul_precision("highest"):
+        return survey(learner.build(), params, rows, scale)
+
+
 @kept
 @device_stage
-def train_on_feed(c: Learning, sample: Sample, fed: jax.Array) -> Process[Fit[Params]]:
-    def batch(numbers: jax.Array) -> jax.Array:
-        rows = fed[numbers]
-        if fed.dtype.itemsize >= 4:
-            return rows
-        return (rows.astype(float) - sample.scaling.offset) / sample.scaling.scale
+def train_on_feed(
+    c: Learning, sample: Sample, fed: Round, watched: Sample | None = None
+) -> Process[Fit[Params]]:
+    def batch(numbers: jax.Array) -> list[jax.Array]:
+        return [(jnp.asarray(fed.rows)[numbers].astype(float) - fed.offset) / fed.scale]
 
-    return learning.learn(c, jnp.asarray(sample.rows), batch)
+    def watch(params: Params) -> Terms:
+        found = _surveyed(c.learner, params, known(watched))
+        dead = jnp.sum(found.density == 0)
+        return {"val_fvu": found.fvu, "l0": found.density.sum(), "dead_units": dead}
+
+    return learning.learn(c, jnp.asarray(sample.rows), fed=batch, watch=watched and watch)
 
 
 @kept
@@ -127,9 +146,7 @@ def scale_held_out(_: Nothing, __: Report, rows: np.ndarray, sample: Sample) -> 
 
 @device_stage
 def survey_units(c: Surveying, fit: Fit[Params], held_out: Sample) -> Process[Survey]:
-    rows, scale = jnp.asarray(held_out.rows), jnp.asarray(held_out.scaling.scale)
-    exact = jax.default_matmul_precision("highest")(survey)
-    return once(lambda: exact(c.learner.build(), fit.params, rows, scale))
+    return once(lambda: _surveyed(c.learner, fit.params, held_out))
 
 
 @host_stage
@@ -142,6 +159,14 @@ def gather(
 
 def validation_rows(data: Dataset, tiling: Tiling) -> np.ndarray:
     return tiling.rows(data.validation.x[: max(1, most_held(tiling.width) // tiling.tiles)])
+
+
+def _held_out(
+    data: Dataset, tiling: Tiling, sample: Task[Sample], most: int | None = None
+) -> Task[Sample]:
+    rows = validation_rows(data, tiling)[:most]
+    name = f"{data.description['fingerprint']}, {len(rows)} of validation, {tiling.tile}"
+    return scale_held_out(Nothing(), given(name, rows), sample)
 
 
 def learning_of(s: LearnSettings) -> Learning:
@@ -167,9 +192,10 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
     # Two matrices with their moments, gradients and kept copies; then scores and dense codes.
     divided = (80 * width * hidden + 24 * batch * hidden) / s.devices
-    held = divided + 4 * width * (count + schedule.round_steps * batch)
+    held = divided + 8 * width * (count + schedule.round_steps * batch)
     cost = Cost(4 * steps * batch * width * hidden, held, s.devices, gathers=True)
-    return sample, train_on_feed(config, sample, feed, cost=cost)
+    watched = [_held_out(data, tiling, sample, count)] if len(data.validation) else []
+    return sample, train_on_feed(config, sample, feed, *watched, cost=cost)
 
 
 def plan(s: LearnSettings, data: Dataset) -> Task[Trained]:
@@ -177,10 +203,10 @@ def plan(s: LearnSettings, data: Dataset) -> Task[Trained]:
     if not len(data.validation):
         return gather(Nothing(), sample, fit)
     tiling = Tiling.of(data.schemas[0], s.patch_size)
-    rows = validation_rows(data, tiling)
-    name = f"{data.description['fingerprint']}, validation, {tiling.tile}"
-    held_out = scale_held_out(Nothing(), given(name, rows), sample)
-    size = tiling.width * known(s.hidden)
-    cost = Cost(4 * len(rows) * size, 4 * rows.size + 16 * size)
+    rows, size = len(validation_rows(data, tiling)), tiling.width * known(s.hidden)
+    cost, held_out = (
+        Cost(4 * rows * size, 4 * rows * tiling.width + 16 * size),
+        _held_out(data, tiling, sample),
+    )
     surveyed = survey_units(Surveying(learner=learner_of(s)), fit, held_out, cost=cost)
     return gather(Nothing(), sample, fit, surveyed)

@@ -12,9 +12,7 @@ from sae_jax.data import TableSchema
 from sae_jax.data.limits import reporting_damage
 from sae_jax.errors import UsageError
 from sae_jax.models.autoencoder import Params, decoder_of
-from sae_jax.models.learner import Learner, is_affine
-from sae_jax.models.learners.topk_ae import TopKAutoencoder
-from sae_jax.models.sparse_coder import Thresholded
+from sae_jax.models.learner import export_of
 from sae_jax.ops.scaling import Scaling
 from sae_jax.storage import files
 from sae_jax.studies.learn.coder import Coder, Weights
@@ -24,22 +22,17 @@ from sae_jax.studies.study import Adopted
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 _FORMAT_VERSION = "6.0.0"
 """SAELens reads a folder that names no version by the rules of its old releases."""
-_ARCHITECTURES = {
-    Learner.activate: "standard",
-    TopKAutoencoder.activate: "topk",
-    Thresholded.activate: "jumprelu",
-}
 _LEARNERS = {"standard": "l1_ae", "topk": "topk_ae", "jumprelu": "jumprelu_ae"}
 
 
 def export(s: LearnSettings, coder: Coder) -> dict[str, bytes]:
     """Files by name. The scaling is folded into the weights, so the codes stay the same."""
-    (params, scaling), kind = coder.weights, coder.learner.kind
-    is_linear = is_affine(coder.learner.build()) and kind.decode is Learner.decode
-    if not (is_linear and (architecture := _ARCHITECTURES.get(kind.activate))):
+    params, scaling = coder.weights
+    if (form := export_of(coder.learner.build())) is None:
         raise UsageError(
             f"SAELens has no autoencoder with the code of {s.learner}. It can load topk_ae, "
-            "batch_topk_ae, jumprelu_ae, matryoshka_ae and l1_ae."
+            "batch_topk_ae, jumprelu_ae, matryoshka_ae and l1_ae, and a learner of your own "
+            "whose `export` names an architecture."
         )
     if scaling.bends:
         raise UsageError(
@@ -57,12 +50,12 @@ def export(s: LearnSettings, coder: Coder) -> dict[str, bytes]:
         "W_dec": coder.dictionary,
         "b_dec": centre,
     }
-    tensors |= {"threshold": encoder["threshold"]} if architecture == "jumprelu" else {}
+    tensors |= {name: encoder[name] for name in form.arrays}
     config = {
-        "architecture": architecture,
+        "architecture": form.architecture,
         "d_in": kernel.shape[0],
         "d_sae": kernel.shape[1],
-        **({"k": s.active} if architecture == "topk" else {}),
+        **form.config,
         "dtype": "float32",
         "device": "cpu",
         "apply_b_dec_to_input": True,

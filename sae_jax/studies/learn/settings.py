@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Self
 
 from sae_jax.models.learners import LEARNERS
+from sae_jax.models.learners.topk_ae import K_ANNEAL
 from sae_jax.models.sparse_coder import REVIVAL, TIED
+from sae_jax.optimize import optimizers
 from sae_jax.settings import Settings, setting
 from sae_jax.studies.presets import Preset
 
 PCA = "pca"
-SHARED = ("active", "tied", "revival", "l1")
+SHARED = ("active", "tied", "revival", "k_anneal", "l1")
 """Learners declare these too, with defaults that suit the patches of `features`."""
 
 
@@ -19,8 +21,9 @@ class LearnSettings(Settings):
     steps = {
         "Task": "seed train_size",
         "Rows": "patch_size scale",
-        "Dictionary": "learner hidden active tied revival l1",
-        "Training": "solver iterations batch_size learning_rate devices",
+        "Dictionary": "learner hidden active tied revival k_anneal l1",
+        "Training": "solver iterations batch_size devices",
+        "Optimiser": "optimizer learning_rate beta1 beta2 precondition",
     }
 
     patch_size: int | None = setting(
@@ -43,22 +46,39 @@ class LearnSettings(Settings):
         at_least=1,
     )
     tied: bool | None = setting(None, f"{TIED} Auto is false.")
-    revival: float | None = setting(None, f"{REVIVAL} Auto is 0.2.", traced=True, at_least=0)
+    revival: float | None = setting(None, f"{REVIVAL} Auto is 0.05.", traced=True, at_least=0)
+    k_anneal: float | None = setting(
+        None, f"{K_ANNEAL} Auto is 2.", traced=True, at_least=1, at_most=8
+    )
     l1: float | None = setting(
         None, "Weight of l1_ae's penalty; auto steers it to `active`.", traced=True, at_least=0
     )
 
     solver: str | None = setting(
-        None, "Auto is adam, which alone streams its rows.", choices=("adam", "lbfgs")
+        None, "Auto is adam: minibatches, which alone are streamed.", choices=("adam", "lbfgs")
     )
     iterations: int | None = setting(
-        None, "Adam steps; auto suits the dictionary, and is at least one pass.", at_least=1
+        None, "Steps; auto suits the dictionary, and is at least one pass.", at_least=1
     )
     batch_size: int | None = setting(
         None, "Rows in one step; auto is 1,024, or less if rows are few.", at_least=2
     )
+    optimizer: str | None = setting(
+        None,
+        "row_adam, or one of optax's, such as adam or lion; auto suits the learner.",
+        naming=optimizers.name_of,
+    )
     learning_rate: float | None = setting(
-        None, "Adam's rate; auto suits the learner and the steps.", traced=True, above=0
+        None, "Auto suits the learner and the steps.", traced=True, above=0
+    )
+    beta1: float | None = setting(
+        None, "Memory of the mean gradient; auto is 0.6 for Adam.", traced=True, at_least=0, below=1
+    )
+    beta2: float | None = setting(
+        None, "Memory of its square; auto is 0.9 for Adam.", traced=True, at_least=0, below=1
+    )
+    precondition: bool | None = setting(
+        None, "Train the encoder on partly whitened rows; auto is true for a wide sparse coder."
     )
     devices: int = setting(1, "Devices that each trial is divided among.", at_least=1)
 

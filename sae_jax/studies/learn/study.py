@@ -10,10 +10,12 @@ import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema, Source, Split, TableSchema, load_unlabelled
 from sae_jax.errors import UsageError, flag
+from sae_jax.models.learner import is_affine, takes_targets
 from sae_jax.models.learners import LEARNERS
 from sae_jax.models.sparse_coder import SparseCoder
 from sae_jax.ops.compiler import devices
 from sae_jax.ops.random import host_generator
+from sae_jax.optimize import optimizers
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import exhibits
 from sae_jax.reporting.exhibits import Exhibit
@@ -34,11 +36,13 @@ _WHOLE_IMAGE_PIXELS, _PATCH_SIZE = 256, 8
 _MIXED_UNITS = 10
 """Columns whose deviations differ by more than this factor are taken to be in different units."""
 _EXPANSION, _ROWS_A_UNIT = 8, 16
-_FIRINGS = 20_000
+_FIRINGS = 12_000
 """How often an average unit should fire in training, for the rare ones to find their directions."""
 _FEWEST_STEPS, _SMALL_DATA_STEPS, _MOST_PATCH_STEPS, _MOST_PASSES = 500, 1000, 2000, 25
 _TUNED_STEPS = 500
 """A learner's own rate suits a run this short. A longer one gains from less noise."""
+_SHORT_MEMORY = {"beta1": 0.6, "beta2": 0.9}
+"""A unit's rows change as it turns, so its old gradients soon mislead."""
 _DENSE = 0.1
 """A unit that more than this share of rows use is dense."""
 _FEWEST_FIRINGS = 5
@@ -68,12 +72,11 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
     if s.learner == PCA:
         s = s.fill(active=usual)
         return s.replace(hidden=min(known(s.active), width))
+    s = s.fill(**LEARNERS[s.learner].defaults)
     roomy = min(_EXPANSION * width, rows // _ROWS_A_UNIT)
     s = s.fill(hidden=max(roomy, 2 * (s.active or usual)))
     s = s.fill(active=min(usual, known(s.hidden)))
     own = LEARNERS.specs(s.learner)
-    if issubclass(LEARNERS[s.learner], SparseCoder):
-        s = s.fill(tied=SparseCoder.tied, revival=SparseCoder.revival)
     return s.fill(**{n: own[n].default for n in SHARED if n in own and not own[n].optional})
 
 
@@ -84,6 +87,31 @@ def _steps(s: LearnSettings, rows: int, *, are_patches: bool) -> int:
     needed = np.clip(needed, _FEWEST_STEPS, max(_SMALL_DATA_STEPS, _MOST_PASSES * one_pass))
     steps = max(needed, min(one_pass, _MOST_PATCH_STEPS) if are_patches else one_pass)
     return 100 * math.ceil(steps / 100)  # A round number divides into rounds of equal length.
+
+
+def _resolve_preconditioning(s: LearnSettings, width: int) -> LearnSettings:
+    """It costs a product of width x width, which only a wider dictionary makes up for."""
+    learner = learner_of(s).build()
+    is_possible = takes_targets(learner) and is_affine(learner)
+    if s.precondition and not is_possible:
+        raise UsageError(
+            f"{flag('precondition')} needs an untied learner that takes targets and keeps the "
+            "usual `encode`. Omit it."
+        )
+    is_wide = isinstance(learner, SparseCoder) and learner.hidden >= 2 * width
+    return s.fill(precondition=is_possible and is_wide)
+
+
+def _resolve_optimizer(s: LearnSettings, rate: float) -> LearnSettings:
+    optimizers.check(known(s.optimizer))
+    read = optimizers.settings_read_by(known(s.optimizer))
+    for name in ("learning_rate", *_SHORT_MEMORY):
+        if name not in read and getattr(s, name) is not None:
+            raise UsageError(f"{s.named('optimizer')} takes no {flag(name)}. Omit it.")
+    s = s.fill(**_SHORT_MEMORY) if s.optimizer in ("adam", "row_adam") else s
+    rate *= 2 if s.precondition else 1
+    calm = min(1, _TUNED_STEPS / known(s.iterations)) ** 0.5
+    return s.fill(learning_rate=float(f"{rate * calm:.2g}") if read else None)
 
 
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
@@ -101,8 +129,8 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     s = s.fill(batch_size=int(np.clip(rows // 8, 16, 1024)))
     s = s.replace(batch_size=max(2, min(known(s.batch_size), rows)))
     s = s.fill(iterations=_steps(s, rows, are_patches=tiling.tiles > 1))
-    calm = min(1, _TUNED_STEPS / known(s.iterations)) ** 0.5
-    return s.fill(learning_rate=float(f"{kind.rate * calm:.2g}"))
+    s = _resolve_preconditioning(s, tiling.width)
+    return _resolve_optimizer(s.fill(optimizer="adam"), kind.rate)
 
 
 def _coder(s: LearnSettings, weights: Weights, schema: Schema) -> Coder:

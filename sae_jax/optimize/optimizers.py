@@ -1,0 +1,114 @@
+"""The optimisers of learners by name: ours, optax's, and any transformation that Python gives."""
+
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from sae_jax.errors import UsageError, flag
+from sae_jax.ops.dense import row_dots
+from sae_jax.settings.provenance import code_of
+
+Factory = Callable[..., optax.GradientTransformation]
+"""From a schedule of learning rates to a transformation, as `optax.adam` is."""
+_GIVEN: dict[str, Factory | optax.GradientTransformation] = {}
+
+
+class Moments(NamedTuple):
+    steps: jax.Array
+    mean: optax.Updates
+    square: optax.Updates
+
+
+def row_adam(
+    learning_rate: optax.ScalarOrSchedule, b1: ArrayLike = 0.9, b2: ArrayLike = 0.999
+) -> optax.GradientTransformation:
+    """Adam with one second moment for each row of a matrix, which is a unit of a sparse coder.
+
+    It needs half of Adam's memory, and its steps do not depend on how the inputs are rotated.
+    """
+
+    def squared(gradient: jax.Array) -> jax.Array:
+        if gradient.ndim < 2:
+            return gradient**2
+        return row_dots(gradient, gradient)[..., None] / gradient.shape[-1]
+
+    def init(params: optax.Params) -> Moments:
+        squares = jax.eval_shape(lambda: jax.tree.map(squared, params))
+        return Moments(jnp.int32(0), *optax.tree.zeros_like((params, squares)))
+
+    def update(
+        updates: optax.Updates, state: Moments, params: object = None
+    ) -> tuple[optax.Updates, Moments]:
+        steps = state.steps + 1
+        mean = optax.tree.update_moment(updates, state.mean, b1, 1)
+        square = optax.tree.update_moment(jax.tree.map(squared, updates), state.square, b2, 1)
+
+        def scaled(mean: jax.Array, square: jax.Array) -> jax.Array:
+            factor = 1 / ((1 - b1**steps) * (jnp.sqrt(square / (1 - b2**steps)) + 1e-8))
+            return mean * factor.astype(mean.dtype)
+
+        return jax.tree.map(scaled, mean, square), Moments(steps, mean, square)
+
+    moments = optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+    return optax.chain(moments, optax.scale_by_learning_rate(learning_rate))
+
+
+def name_of(given: object) -> object:
+    """A name for a transformation or a function that makes one. It changes with their content."""
+    if not (callable(given) or isinstance(given, optax.GradientTransformation)):
+        return given
+    _GIVEN[name := f"{getattr(given, '__name__', 'given').strip('<>')}_{code_of(given)[:8]}"] = (
+        given
+    )
+    return name
+
+
+def _found(name: str) -> Factory | optax.GradientTransformation:
+    if name in (known := _GIVEN | {"row_adam": row_adam}):
+        return known[name]
+    found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
+    if inspect.isfunction(found) and [*inspect.signature(found).parameters][:1] == [
+        "learning_rate"
+    ]:
+        return found
+    raise UsageError(
+        f"{flag('optimizer')}={name} is not possible: give row_adam, the name of an optimiser of "
+        "optax, such as adam, lion or muon, or from Python any transformation."
+    )
+
+
+def settings_read_by(name: str) -> set[str]:
+    """Which of `learning_rate`, `beta1` and `beta2` it takes."""
+    if isinstance(found := _found(name), optax.GradientTransformation):
+        return set()
+    taken = inspect.signature(found).parameters
+    return {"learning_rate", *(f"beta{n}" for n in (1, 2) if f"b{n}" in taken)}
+
+
+def named(
+    name: str, rate: optax.Schedule, b1: ArrayLike | None, b2: ArrayLike | None
+) -> optax.GradientTransformation:
+    """A beta of None is the optimiser's own."""
+    if isinstance(found := _found(name), optax.GradientTransformation):
+        return found
+    return found(rate, **{key: b for key, b in {"b1": b1, "b2": b2}.items() if b is not None})
+
+
+def check(name: str) -> None:
+    """Refuses one that needs more than a gradient, such as a line search's loss."""
+
+    def first_step(params: dict[str, jax.Array]) -> object:
+        optimizer = named(name, optax.constant_schedule(1.0), None, None)
+        return optimizer.update(params, optimizer.init(params), params)
+
+    try:
+        jax.eval_shape(first_step, {"kernel": jax.ShapeDtypeStruct((2, 2), jnp.float32)})
+    except TypeError as error:
+        raise UsageError(
+            f"{flag('optimizer')}={name} cannot take a step from a gradient alone: {error}"
+        ) from None
