@@ -27,6 +27,7 @@ SCANS = {
     "classify": {"layers": 64, "epochs": 5, "pretrain_epochs": 2, "dropout": 0.1},
     "correlate": {"layers": 64, "epochs": 5, "components": 10},
     "map": {"layers": 64, "epochs": 5},
+    "learn": {"hidden": 256, "active": 8, "iterations": 300},
 }
 _SCORE_TOLERANCE = 0.01
 

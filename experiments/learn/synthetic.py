@@ -22,7 +22,7 @@ FEATURES, INPUTS, HIDDEN, ACTIVE = 4096, 384, 1024, 12
 about how many of the commonest quarter fire in a row, and 4% of the inputs' count fire in all."""
 ROWS, STEPS, BATCH = 2**20, 2000, 512
 FRESH_ROWS = 20_000
-"""Rows that nothing trains on, on which each unit is scored as a detector of its nearest feature."""
+"""On these, each unit is scored as a detector of its nearest feature."""
 LEARNERS = ("topk_ae", "batch_topk_ae", "matryoshka_ae", "jumprelu_ae", "l1_ae")
 RECIPES = {name: {"learner": name} for name in LEARNERS} | {
     "matryoshka_ae, as_topk=0.4": {"learner": "matryoshka_ae", "as_topk": 0.4}

@@ -52,7 +52,7 @@ class Learner(Protocol):
     """
 
     hidden: int
-    outputs: int | None = dataclasses.field(default=None, kw_only=True)
+    target_width: int | None = dataclasses.field(default=None, kw_only=True)
     """The width of the targets `y`, if it predicts those instead of rebuilding `x`."""
 
     solvers: ClassVar[tuple[Solver, ...]] = ("adam", "lbfgs")
@@ -72,8 +72,8 @@ class Learner(Protocol):
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         params = init_autoencoder(key, x.shape[1], self.hidden)
-        if self.outputs:
-            params["decoder"] = init_autoencoder(key, self.outputs, self.hidden)["decoder"]
+        if self.target_width:
+            params["decoder"] = init_autoencoder(key, self.target_width, self.hidden)["decoder"]
         return params
 
     @unitwise

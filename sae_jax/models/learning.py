@@ -12,6 +12,7 @@ from sae_jax.models.learner import PROGRESS, Learner, Solver, State, takes_targe
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.ops.random import keys
+from sae_jax.ops.sparse_products import take
 from sae_jax.optimize import lbfgs, minibatch, optimizers
 from sae_jax.optimize.process import (
     ROUND_FLOPS,
@@ -136,19 +137,16 @@ def learn(
 
     def init(key: jax.Array) -> tuple[Params, Tracked]:
         whitening = _half_whitening(x) if config.adam and config.adam.whiten else None
-        state = learner.start(
-            params := learner.init(key, x if whitening is None else x @ whitening)
-        )
+        params = learner.init(key, x if whitening is None else x @ whitening)
+        state = learner.start(params)
         state = state | {PROGRESS: jnp.zeros(())} if PROGRESS in state else state
         return params, Tracked(state, whitening)
 
     def step(
         params: Params, tracked: Tracked, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, Tracked]:
-        state, whitening = tracked
-        batch = (
-            fed(rows[0]) if fed else [v.at[rows[0]].get(mode="promise_in_bounds") for v in views]
-        )
+        (state, whitening), (numbers,) = tracked, rows
+        batch = fed(numbers) if fed else [take(view, numbers) for view in views]
         batch = batch if whitening is None else [batch[0] @ whitening, batch[-1]]
         terms, after = learner.step(learner.constrain(params), state, key, *batch)
         if PROGRESS in state:
@@ -171,10 +169,9 @@ def learn(
         else:
             stream = minibatch.Stream(len(x), adam.batch_size)
             schedule = minibatch.Schedule((stream,), steps, flops * stream.batch)
-        rate = minibatch.rate_schedule(
-            1.0 if adam.learning_rate is None else adam.learning_rate, "decay", steps
-        )
-        optimizer = optimizers.named(adam.optimizer, rate, adam.beta1, adam.beta2)
+        peak = 1.0 if adam.learning_rate is None else adam.learning_rate
+        rates = minibatch.rate_schedule(peak, "decay", steps)
+        optimizer = optimizers.named(adam.optimizer, rates, adam.beta1, adam.beta2)
         problem = minibatch.Problem(init, step, export)
         return minibatch.minimise(problem, optimizer, schedule, (init_key, key), watch=watch)
     if "lloyd" in learner.solvers:

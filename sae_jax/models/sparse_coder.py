@@ -13,6 +13,7 @@ from sae_jax.models.learner import Learner, State
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.dense import amplified, unit_rows
 from sae_jax.ops.sparse_codes import cut_for
+from sae_jax.ops.sparse_products import top_k
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting
 
@@ -59,7 +60,7 @@ class SparseCoder(Learner):
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         if self.tied:
             return tied_unit_init(key, x, self.hidden)
-        x, outputs = x[:_FIRST_ROWS], self.outputs or x.shape[1]
+        x, outputs = x[:_FIRST_ROWS], self.target_width or x.shape[1]
         raw = _DIRECTION_SIZE * jax.random.normal(key, (self.hidden, x.shape[1]), x.dtype)
         # The gain starts where these filters, as directions, rebuild x best.
         scores = x @ (filters := unit_rows(raw)).T
@@ -67,7 +68,7 @@ class SparseCoder(Learner):
         rebuilt = jnp.where(scores > cut, scores - self.shrinks * cut, 0) @ filters
         gain = (jnp.sum(rebuilt * x) + 1e-12) / (jnp.sum(rebuilt**2) + 1e-12)
         bias, correction = jnp.full(self.hidden, -gain * cut * self.shrinks), jnp.zeros_like(raw)
-        if self.outputs:
+        if self.target_width:
             correction, key = raw / _CORRECTION_PACE, jax.random.fold_in(key, 1)
             raw = _DIRECTION_SIZE * jax.random.normal(key, (self.hidden, outputs), x.dtype)
         return {
@@ -81,7 +82,7 @@ class SparseCoder(Learner):
         encoder, directions = dict(params["encoder"]), unit_rows(params["decoder"]["kernel"])
         correction, log_gain = encoder.pop("correction"), encoder.pop("log_gain")
         filters = correction * (_CORRECTION_PACE / (_DIRECTION_SIZE * correction.shape[1] ** 0.5))
-        filters = filters if self.outputs else filters + directions
+        filters = filters if self.target_width else filters + directions
         return {
             "encoder": encoder | {"kernel": amplified(filters, log_gain).T},
             "decoder": params["decoder"] | {"kernel": directions},
@@ -113,7 +114,7 @@ class SparseCoder(Learner):
         dead = silence > _PATIENCE * self.hidden / self.active
         # A new draw at each step, or a few hopeless units would keep all the places.
         claims = dead + jax.random.uniform(key, dead.shape)
-        _, units = jax.lax.top_k(claims, min(_REVIVED_UNITS, self.hidden))
+        (units,) = top_k(claims[None], min(_REVIVED_UNITS, self.hidden))[1]
         x, residual = x[:_REVIVING_ROWS], jax.lax.stop_gradient(residual[:_REVIVING_ROWS])
         # The gradient of a gather is a scatter, which a GPU runs serially unless told it is unique.
         encoder = params["encoder"]

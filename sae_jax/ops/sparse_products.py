@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from sae_jax.ops.compiler import as_one_kernel, is_divided, on_cpu
 from sae_jax.ops.dense import row_dots
@@ -20,10 +21,8 @@ _TILE = 8
 _FROM_ZERO = {"allow_negative_indices": False}
 _FUSED_WIDTH = 32
 """XLA's CPU backend stores the whole input of a longer reduction."""
-# Where ties may come in any order, a GPU selects without sorting. Earlier releases cannot be told.
-_top_k = functools.partial(
-    jax.lax.top_k, **({"is_stable": False} if jax.__version_info__ >= (0, 12) else {})
-)
+_ANY_ORDER = {"is_stable": False} if jax.__version_info__ >= (0, 12) else {}
+"""Where ties may come in any order, a GPU selects without sorting. Earlier releases lack this."""
 
 
 def in_loops() -> bool:
@@ -32,6 +31,15 @@ def in_loops() -> bool:
 
 def take(table: jax.Array, *places: jax.Array) -> jax.Array:
     return table.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def reordered(table: jax.Array, order: jax.Array) -> jax.Array:
+    """`table[order]`. Devices share out its columns meanwhile, or each would gather all rows."""
+    if not is_divided() or table.ndim < 2:
+        return table[order]
+    columns = PartitionSpec(None, jax.sharding.get_abstract_mesh().auto_axes)
+    table = jax.lax.with_sharding_constraint(table, columns)
+    return jax.lax.with_sharding_constraint(table[order], columns)
 
 
 def dense(values: jax.Array, units: jax.Array, live: jax.Array, hidden: int) -> jax.Array:
@@ -93,9 +101,9 @@ def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     # With a power of two, no group lies across two devices of a divided trial.
     size = 1 << (math.isqrt(scores.shape[1] // k).bit_length() - 1)
     groups = _grouped(scores, size)
-    chosen = _top_k(groups.max(axis=2), k=k)[1]
+    chosen = jax.lax.top_k(groups.max(axis=2), k, **_ANY_ORDER)[1]
     members = jnp.take_along_axis(groups, chosen[..., None], axis=1).reshape(len(scores), -1)
-    values, places = _top_k(members, k=k)
+    values, places = jax.lax.top_k(members, k, **_ANY_ORDER)
     return values, jnp.take_along_axis(chosen, places // size, axis=1) * size + places % size
 
 

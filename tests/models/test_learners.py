@@ -105,10 +105,10 @@ def test_a_learner_predicts_targets_that_no_linear_map_gives(kind, rng):
     x = np.float32(rng.normal(size=(2000, 6)))
     y = np.abs(x[:, :3]) - np.abs(x[:, :3]).mean(axis=0)
     if isinstance(kind, str):
-        learner = learner_named(kind, 24, {"active": 6, "tied": False}, outputs=3)
+        learner = learner_named(kind, 24, {"active": 6, "tied": False}, target_width=3)
     else:
         learner = Chosen(
-            name="own", code="", kind=kind, fixed=(("hidden", 24), ("outputs", 3)), varied={}
+            name="own", code="", kind=kind, fixed=(("hidden", 24), ("target_width", 3)), varied={}
         )
     params = jax.jit(lambda c: learning.learn(c, jnp.array(x), jnp.array(y)).run().params)(
         _to_targets(learner)
@@ -120,4 +120,4 @@ def test_a_learner_predicts_targets_that_no_linear_map_gives(kind, rng):
 @pytest.mark.parametrize("name", ["sparse_ae", "kmeans", "topk_ae"])
 def test_a_learner_that_can_only_rebuild_its_rows_refuses_targets(name, patches):
     with pytest.raises(UsageError, match="cannot predict targets"):
-        learning.learn(_to_targets(learner_named(name, 8, {}, outputs=16)), patches, patches)
+        learning.learn(_to_targets(learner_named(name, 8, {}, target_width=16)), patches, patches)

@@ -16,9 +16,9 @@ def x(rng):
     return rng.normal(size=(ROWS, 10)).astype(np.float32)
 
 
-def started(name, x, outputs=None, **settings):
+def started(name, x, target_width=None, **settings):
     settings = {"active": ACTIVE, "tied": False, **settings}
-    learner = learner_named(name, HIDDEN, settings, outputs).build()
+    learner = learner_named(name, HIDDEN, settings, target_width).build()
     params = jax.jit(lambda x: learner.constrain(learner.init(KEY, x)))(x)
     return learner, jax.tree.map(np.array, params)
 
@@ -86,7 +86,7 @@ def test_a_threshold_forgets_the_cuts_of_its_start_as_topk(x):
 @pytest.mark.parametrize("name", ["topk_ae", "batch_topk_ae", "matryoshka_ae", "l1_ae"])
 def test_a_step_predicts_targets_of_another_width(x, rng, name):
     y = np.float32(rng.normal(size=(ROWS, 4)))
-    learner, params = started(name, x, outputs=4)
+    learner, params = started(name, x, target_width=4)
     terms, state = jax.jit(learner.step)(params, learner.start(params), KEY, x, y)
     saved = learner.finish(params, state)
     assert terms["reconstruction"] == error(saved, np.asarray(learner.encode(saved, x)), y)

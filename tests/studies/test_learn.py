@@ -21,6 +21,7 @@ from sklearn.metrics import r2_score
 import sae_jax
 from sae_jax import UsageError
 from sae_jax.cli.main import execute
+from sae_jax.data import Source
 from sae_jax.data.shuffle import Shuffle
 from sae_jax.engine import programs
 from sae_jax.estimators import SparseAutoencoder
@@ -404,7 +405,20 @@ def test_what_cannot_work_is_refused_before_anything_is_written(shards, tmp_path
 )
 def test_training_lasts_as_long_as_the_dictionary_needs_and_the_rows_allow(rows, hidden, steps):
     settings = learn.LearnSettings(hidden=hidden, active=16, batch_size=1024)
-    assert learn._steps(settings, rows, are_patches=False) == steps
+    assert learn._steps(settings, rows, 256, are_patches=False) == steps
+
+
+@pytest.mark.parametrize(("active", "k_anneal"), [(4, 2), (12, 1.33), (24, 1)])
+def test_annealing_starts_no_denser_than_the_inputs_allow(rng, active, k_anneal):
+    data = learn.STUDY.load(Source(rng.normal(size=(500, 96))), None)
+    given = {"active": active, "hidden": 256, "batch_size": 300}
+    assert learn.resolve(learn.LearnSettings.of(given), data).k_anneal == k_anneal
+    assert learn.resolve(learn.LearnSettings.of(given | {"k_anneal": 3}), data).k_anneal == 3
+
+
+def test_crowded_rows_train_for_longer():
+    settings = learn.LearnSettings(hidden=2048, active=16, batch_size=1024)
+    assert learn._steps(settings, 10**6, 64, are_patches=False) == 4400
 
 
 def test_a_prime_number_of_steps_still_gets_long_rounds(monkeypatch):

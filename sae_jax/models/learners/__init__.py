@@ -26,8 +26,8 @@ def own_settings(specs: Mapping[str, Spec], settings: Mapping[str, Value]) -> di
 
 
 def learner_named(
-    name: str, hidden: int, settings: Mapping[str, Value], outputs: int | None = None
+    name: str, hidden: int, settings: Mapping[str, Value], target_width: int | None = None
 ) -> Chosen[Learner]:
     own = own_settings(LEARNERS.specs(name), settings)
-    sizes = {"hidden": hidden, "outputs": outputs}
+    sizes = {"hidden": hidden, "target_width": target_width}
     return LEARNERS.choose(name, own, **sizes, **LEARNERS[name].derived(hidden, own))

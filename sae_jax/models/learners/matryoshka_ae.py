@@ -10,6 +10,7 @@ from sae_jax.models.learner import State
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
 from sae_jax.models.networks import Layer
 from sae_jax.ops.sparse_codes import Sparse, at_units, combine, unit_sums
+from sae_jax.ops.sparse_products import reordered
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import setting
 
@@ -51,10 +52,10 @@ class MatryoshkaAutoencoder(BatchTopKAutoencoder):
     def finish(self, params: Params, state: State) -> Params:
         """The units are put in their order, so that the prefixes are those of the dictionary."""
         params, order = super().finish(params, state), jnp.argsort(-state["firings"])
-        encoder = {name: part[..., order] for name, part in params["encoder"].items()}
-        decoder = {
-            n: part[order] if n == "kernel" else part for n, part in params["decoder"].items()
-        }
+        encoder = {name: reordered(part.T, order).T for name, part in params["encoder"].items()}
+        decoder = dict(params["decoder"])
+        if not self.tied:
+            decoder["kernel"] = reordered(decoder["kernel"], order)
         return params | {"encoder": encoder, "decoder": decoder}
 
 

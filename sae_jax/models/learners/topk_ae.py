@@ -19,7 +19,8 @@ from sae_jax.settings import Scalar, Value, setting
 K_ANNEAL = "How many times `active` a row uses at the first step."
 _ANNEALED = 0.8
 """The share of training after which a row uses `active` units."""
-_FEWEST_SLOTS = 64
+_SHARED_ACTIVE = 32
+"""Every `active` up to this gets the same shapes, so a scan of them compiles once."""
 Slots = NewType("Slots", int)
 """A field of this type is not offered as a setting."""
 _NO_SLOTS = Slots(0)
@@ -48,11 +49,8 @@ class TopKAutoencoder(SparseCoder):
     def derived(cls, hidden: int, settings: Mapping[str, Value]) -> Mapping[str, Value]:
         times = max(cls.busiest, cast(float, settings["k_anneal"]))
         most = math.ceil(times * cast(int, settings["active"]))
-        return {
-            "slots": max(
-                cls.busiest * _FEWEST_SLOTS // 2, _FEWEST_SLOTS, 1 << (most - 1).bit_length()
-            )
-        }
+        fewest = max(cls.busiest, 2) * _SHARED_ACTIVE
+        return {"slots": max(fewest, 1 << (most - 1).bit_length())}
 
     @property
     def room(self) -> int:

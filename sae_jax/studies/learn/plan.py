@@ -190,8 +190,10 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     batch = config.adam.batch_size
     schedule = learning.fed_schedule(steps, batch, width, hidden)
     feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
-    # Two matrices with their moments, gradients and kept copies; then scores and dense codes.
-    divided = (80 * width * hidden + 24 * batch * hidden) / s.devices
+    # Two matrices with their moments, gradients and kept copies; then scores and dense codes,
+    # of which a nested dictionary has more.
+    codes = 3 + len(getattr(config.learner.build(), "prefixes", ()))
+    divided = (80 * width * hidden + 8 * codes * batch * hidden) / s.devices
     held = divided + 8 * width * (count + schedule.round_steps * batch)
     cost = Cost(4 * steps * batch * width * hidden, held, s.devices, gathers=True)
     watched = [_held_out(data, tiling, sample, count)] if len(data.validation) else []
@@ -204,9 +206,7 @@ def plan(s: LearnSettings, data: Dataset) -> Task[Trained]:
         return gather(Nothing(), sample, fit)
     tiling = Tiling.of(data.schemas[0], s.patch_size)
     rows, size = len(validation_rows(data, tiling)), tiling.width * known(s.hidden)
-    cost, held_out = (
-        Cost(4 * rows * size, 4 * rows * tiling.width + 16 * size),
-        _held_out(data, tiling, sample),
-    )
+    cost = Cost(4 * rows * size, 4 * rows * tiling.width + 16 * size)
+    held_out = _held_out(data, tiling, sample)
     surveyed = survey_units(Surveying(learner=learner_of(s)), fit, held_out, cost=cost)
     return gather(Nothing(), sample, fit, surveyed)

@@ -48,7 +48,7 @@ class LearnSettings(Settings):
     tied: bool | None = setting(None, f"{TIED} Auto is false.")
     revival: float | None = setting(None, f"{REVIVAL} Auto is 0.05.", traced=True, at_least=0)
     k_anneal: float | None = setting(
-        None, f"{K_ANNEAL} Auto is 2.", traced=True, at_least=1, at_most=8
+        None, f"{K_ANNEAL} Auto is up to 2.", traced=True, at_least=1, at_most=8
     )
     l1: float | None = setting(
         None, "Weight of l1_ae's penalty; auto steers it to `active`.", traced=True, at_least=0

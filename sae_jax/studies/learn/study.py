@@ -36,8 +36,11 @@ _WHOLE_IMAGE_PIXELS, _PATCH_SIZE = 256, 8
 _MIXED_UNITS = 10
 """Columns whose deviations differ by more than this factor are taken to be in different units."""
 _EXPANSION, _ROWS_A_UNIT = 8, 16
-_FIRINGS = 12_000
-"""How often an average unit should fire in training, for the rare ones to find their directions."""
+_FIRINGS, _CROWDED_FIRINGS = 12_000, 140_000
+"""How often an average unit should fire in training, for the rare ones to find their directions.
+Units of a row blur each other's gradients, so it is at least the second times active / inputs."""
+_INPUTS_AN_ACTIVE_UNIT = 6
+"""With fewer, a code can fit a row with wrong directions, so annealing starts no denser."""
 _FEWEST_STEPS, _SMALL_DATA_STEPS, _MOST_PATCH_STEPS, _MOST_PASSES = 500, 1000, 2000, 25
 _TUNED_STEPS = 500
 """A learner's own rate suits a run this short. A longer one gains from less noise."""
@@ -72,18 +75,24 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
     if s.learner == PCA:
         s = s.fill(active=usual)
         return s.replace(hidden=min(known(s.active), width))
-    s = s.fill(**LEARNERS[s.learner].defaults)
+    asked = s
+    # A tied kernel's rows are inputs and not units, so `row_adam` does not suit it.
+    s = s.fill(optimizer="adam" if s.tied else None).fill(**LEARNERS[s.learner].defaults)
     roomy = min(_EXPANSION * width, rows // _ROWS_A_UNIT)
     s = s.fill(hidden=max(roomy, 2 * (s.active or usual)))
     s = s.fill(active=min(usual, known(s.hidden)))
+    if asked.k_anneal is None and s.k_anneal is not None:
+        most = min(width, known(s.hidden)) / (_INPUTS_AN_ACTIVE_UNIT * known(s.active))
+        s = s.replace(k_anneal=round(float(np.clip(most, 1, s.k_anneal)), 2))
     own = LEARNERS.specs(s.learner)
     return s.fill(**{n: own[n].default for n in SHARED if n in own and not own[n].optional})
 
 
-def _steps(s: LearnSettings, rows: int, *, are_patches: bool) -> int:
+def _steps(s: LearnSettings, rows: int, width: int, *, are_patches: bool) -> int:
     """What the dictionary needs, short of learning the rows by heart, and at least one pass."""
     one_pass = rows / known(s.batch_size)
-    needed = _FIRINGS * known(s.hidden) / (known(s.active) * known(s.batch_size))
+    firings = max(_FIRINGS, _CROWDED_FIRINGS * known(s.active) / width)
+    needed = firings * known(s.hidden) / (known(s.active) * known(s.batch_size))
     needed = np.clip(needed, _FEWEST_STEPS, max(_SMALL_DATA_STEPS, _MOST_PASSES * one_pass))
     steps = max(needed, min(one_pass, _MOST_PATCH_STEPS) if are_patches else one_pass)
     return 100 * math.ceil(steps / 100)  # A round number divides into rounds of equal length.
@@ -99,7 +108,8 @@ def _resolve_preconditioning(s: LearnSettings, width: int) -> LearnSettings:
             "usual `encode`. Omit it."
         )
     is_wide = isinstance(learner, SparseCoder) and learner.hidden >= 2 * width
-    return s.fill(precondition=is_possible and is_wide)
+    is_plug_in = s.learner in LEARNERS.plugged  # Its `constrain` may mean the rows as they are.
+    return s.fill(precondition=is_possible and is_wide and not is_plug_in)
 
 
 def _resolve_optimizer(s: LearnSettings, rate: float) -> LearnSettings:
@@ -128,7 +138,7 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
         return s
     s = s.fill(batch_size=int(np.clip(rows // 8, 16, 1024)))
     s = s.replace(batch_size=max(2, min(known(s.batch_size), rows)))
-    s = s.fill(iterations=_steps(s, rows, are_patches=tiling.tiles > 1))
+    s = s.fill(iterations=_steps(s, rows, tiling.width, are_patches=tiling.tiles > 1))
     s = _resolve_preconditioning(s, tiling.width)
     return _resolve_optimizer(s.fill(optimizer="adam"), kind.rate)
 
