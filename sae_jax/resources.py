@@ -3,10 +3,12 @@
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import psutil
 
 _PROCESS = Path("/proc/self")
@@ -91,3 +93,11 @@ def free_memory() -> int:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sae-jax"
+
+
+def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> np.ndarray:
+    """An array on a 64-byte boundary, which XLA's CPU backend can use without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

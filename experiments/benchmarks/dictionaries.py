@@ -20,7 +20,7 @@ from sae_jax.studies.learn.plan import training_tasks
 from sae_jax.studies.learn.study import STUDY
 
 ACTIVE, BATCH = 32, 1024
-_ALL = flags.DEFINE_bool("all_dictionaries", False, "Every case, for 10 more minutes.")
+_ALL = flags.DEFINE_bool("all_dictionaries", False, "Every case, for 8 more minutes.")
 
 
 class Case(NamedTuple):

@@ -67,7 +67,7 @@ def main() -> None:
             time.sleep(3)  # What was found in a file this new is not remembered.
             (first, _), (again, data) = opened(folder), opened(folder)
             quick, slow = (gigabytes_a_second(data, slow=slow) for slow in (False, True))
-            cells = f"{quick:.1f} GB/s | {slow:.1f} GB/s | {first:.1f} s | {again:.1f} s"
+            cells = f"{quick:.1f} GB/s | {slow:.2f} GB/s | {first:.1f} s | {again:.1f} s"
             print(f"| {kind} | {cells} |", flush=True)
 
 

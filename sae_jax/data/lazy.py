@@ -16,11 +16,14 @@ import numpy as np
 
 from sae_jax.data.limits import allocate, reporting_damage
 from sae_jax.errors import UsageError
+from sae_jax.resources import cores
 
 _BLOCK_BYTES = 2**21  # Small enough to stay in the cache between a read and its conversion.
 _SPOOLED_BYTES = 2**27
-_READERS, _SLOW_SECONDS = 256, 0.004
-"""A network disk is slow, but takes many reads at once. On a quick disk, threads only contend."""
+_READERS, _SLOW_SECONDS = 512, 0.004
+"""A network disk is slow, but takes many reads at once."""
+_COPIERS = 8
+"""Threads for a quick disk, where more only contend."""
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -163,11 +166,12 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
             count = seeks.searchsorted(stop) - seeks.searchsorted(first, "right") + 1
             return (time.monotonic() - started) / int(count)
 
-        while len(edges) > 1 and latency < _SLOW_SECONDS:
+        if len(edges) > 1 and latency < _SLOW_SECONDS:
             latency, edges = fill(*edges[:2]), edges[1:]
         if len(edges) > 1:
-            edges = np.union1d(edges, seeks[seeks > edges[0]])
-            with ThreadPoolExecutor(_READERS) as threads:
+            if is_slow := latency >= _SLOW_SECONDS:
+                edges = np.union1d(edges, seeks[seeks > edges[0]][:: -(-len(seeks) // _READERS)])
+            with ThreadPoolExecutor(_READERS if is_slow else min(cores(), _COPIERS)) as threads:
                 latency = min(threads.map(fill, edges[:-1], edges[1:]))
         return rows
 

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from sae_jax.errors import UsageError, printable
+from sae_jax.resources import aligned_empty
 
 GIB = 2**30
 MAX_ARRAY_BYTES = 8 * GIB  # CIFAR-10 takes 0.17 GiB.
@@ -26,7 +27,7 @@ def allocate(
 ) -> np.ndarray:
     """An uninitialised array for `what`, unless it is past the limit."""
     check_size(math.prod(shape) * np.dtype(dtype).itemsize, what, fix)
-    return np.empty(shape, dtype)
+    return np.empty(shape, dtype) if np.dtype(dtype).hasobject else aligned_empty(shape, dtype)
 
 
 def check_size(size: int, what: object, fix: str = "Use fewer examples.") -> None:

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from sae_jax.data.lazy import Array
+from sae_jax.resources import aligned_empty
 
 WINDOW_VALUES = 2**25
 BLOCKS_A_WINDOW = 2048
@@ -81,4 +82,8 @@ class Shuffle:
             window = epoch * self._windows + index
             parts.append(self._window(window)[start : start + stop - position])
             position += len(parts[-1])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(
+            parts, out=aligned_empty((count, *parts[0].shape[1:]), parts[0].dtype)
+        )

@@ -15,7 +15,6 @@ from sae_jax import resources
 from sae_jax.engine import placement
 from sae_jax.engine.journal import PART_BYTES, Journal
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.batches import aligned_empty
 from sae_jax.ops.compiler import Device, compile_program, devices, on_cpu
 
 _SHARE = 0.65
@@ -62,7 +61,7 @@ def _empty(shape: tuple[int, int], dtype: npt.DTypeLike) -> jax.Array | np.ndarr
     if not on_cpu() and size <= _SHARE * placement.free_memory():
         return jnp.zeros(shape, np.dtype(dtype))
     if size <= _SHARE * resources.free_memory():
-        return aligned_empty(shape, dtype)
+        return resources.aligned_empty(shape, dtype)
     # The file has no name, so it goes with the process, however that ends.
     with tempfile.TemporaryFile() as file:
         if shutil.disk_usage(tempfile.gettempdir()).free < size:

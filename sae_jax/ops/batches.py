@@ -9,23 +9,15 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
 from sae_jax.ops.compiler import compile_program, cores, devices, in_this_context, on_cpu
+from sae_jax.resources import aligned_empty
 
 W = TypeVar("W")
 Report = Callable[[float], None]
 """Takes the fraction done, and raises when the job must stop."""
 
 _compiled = functools.cache(compile_program)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
-    """An array on a 64-byte boundary, which XLA's CPU backend can use without a copy."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def batches(
