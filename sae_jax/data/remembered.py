@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from sae_jax.resources import cache_folder
-from sae_jax.settings.provenance import package_code
 
 FEWEST_BYTES = 2**28
 """Smaller files are quickly read again."""
@@ -35,6 +34,8 @@ def remembered(
     is_small = sum(stamp[0] for stamp in stamps) < FEWEST_BYTES
     if is_small or not stamps or now - max(stamp[1] for stamp in stamps) / 1e9 < _SETTLED_SECONDS:
         return find()
+    from sae_jax.settings.provenance import package_code  # Small data needs no JAX.
+
     name = hashlib.sha256(repr((package_code(), question, stamps)).encode()).hexdigest()
     entry = cache_folder() / "passes" / f"{name}.npz"
     # A cache that is missing, damaged, full or read-only only means another pass.
