@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -93,6 +93,17 @@ def free_memory() -> int:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sae-jax"
+
+
+def trim(entries: Iterable[Path], most_bytes: int) -> None:
+    """Delete the files of a cache that have gone unused for longest, until the rest fit."""
+    found = sorted(
+        (max((about := path.stat()).st_atime, about.st_mtime), about.st_size, path)
+        for path in entries
+    )
+    for _, size, path in reversed(found):
+        if (most_bytes := most_bytes - size) < 0:
+            path.unlink(missing_ok=True)
 
 
 def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from sae_jax.resources import cache_folder
+from sae_jax.resources import cache_folder, trim
 
 _MOST_BYTES = 2**30
 _ANY_FAULT = "Error (reading|writing) persistent compilation cache"
@@ -19,23 +19,11 @@ def enable() -> None:
     """A folder named in `JAX_COMPILATION_CACHE_DIR` is the user's, and so is its size."""
     if not (folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")):
         jax.config.update("jax_compilation_cache_dir", folder := str(cache_folder()))
-        _shrink(Path(folder))
+        # JAX's own limit takes a lock for each read, and fails on entries written without it.
+        with contextlib.suppress(OSError):
+            trim(Path(folder).glob("*-cache"), _MOST_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     _mend_on_warning(Path(folder))
-
-
-def _shrink(folder: Path) -> None:
-    """Drop the programs that have gone unused for longest.
-
-    JAX's own limit takes a lock for each read, and fails on entries that were written without it.
-    """
-    with contextlib.suppress(OSError):
-        entries = {path: path.stat() for path in folder.glob("*-cache")}
-        used = {path: max(about.st_atime, about.st_mtime) for path, about in entries.items()}
-        total = 0
-        for path in sorted(entries, key=used.__getitem__, reverse=True):
-            if (total := total + entries[path].st_size) > _MOST_BYTES:
-                path.unlink(missing_ok=True)
 
 
 def _mend_on_warning(folder: Path) -> None:

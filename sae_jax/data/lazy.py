@@ -20,6 +20,8 @@ from sae_jax.resources import cores
 
 _BLOCK_BYTES = 2**21  # Small enough to stay in the cache between a read and its conversion.
 _SPOOLED_BYTES = 2**27
+_SKIPPED_ROWS = 3
+"""A gap this short, as held-out rows leave, is quicker to read through than to seek over."""
 _READERS, _SLOW_SECONDS = 512, 0.004
 """A network disk is slow, but takes many reads at once."""
 _COPIERS = 8
@@ -81,16 +83,25 @@ class _Extent:
                 f"{self.path} holds pickled objects, which could run any code. Save numbers or "
                 "text, after astype(float) or astype(str)."
             )
-        rows = allocate((len(numbers), *self.row), self.dtype, self.path)
+        seeks = _seeks(numbers)
+        places = np.cumsum(np.where(seeks, 1, np.diff(numbers, prepend=0))) - 1
+        rows = allocate((int(places.max(initial=-1)) + 1, *self.row), self.dtype, self.path)
         raw, size = rows.reshape(-1).view(np.uint8).data, rows[:1].nbytes
-        starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1).tolist()
+        edges = (size * np.append(places[seeks], len(rows))).tolist()
         # Plain reads, since the pages of a memory map would count as this process's memory.
         with reporting_damage(self.path), self.opened() as file:
-            for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=False):
-                file.seek(self.offset + int(numbers[start]) * size)
-                if file.readinto(raw[start * size : stop * size]) != (stop - start) * size:  # type: ignore[attr-defined]
+            for number, start, stop in zip(numbers[seeks].tolist(), edges, edges[1:], strict=False):
+                file.seek(self.offset + number * size)
+                if file.readinto(raw[start:stop]) != stop - start:  # type: ignore[attr-defined]
                     raise EOFError("it ends before its last row")
-        return rows
+        return rows if len(rows) == len(numbers) else rows[places]
+
+
+def _seeks(numbers: np.ndarray) -> np.ndarray:
+    """Whether each row begins a new read. Dropping gaps costs a copy, so they must be many."""
+    steps = np.diff(numbers, prepend=-2 - _SKIPPED_ROWS)
+    near, far = steps != 1, (steps < 1) | (steps > 1 + _SKIPPED_ROWS)
+    return far if near.sum() > 2 * far.sum() else near
 
 
 def stored(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Lazy:
@@ -155,7 +166,7 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
         rows = allocate((len(numbers), *row), dtype, what)
         order = np.argsort(numbers) if (numbers[1:] < numbers[:-1]).any() else None
         numbers = numbers if order is None else numbers[order]
-        seeks = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
+        seeks = np.flatnonzero(_seeks(numbers))
         edges = np.union1d(np.searchsorted(numbers, starts), np.arange(0, len(numbers), step))
 
         def fill(first: int, stop: int) -> float:

@@ -3,15 +3,15 @@
 import contextlib
 import hashlib
 import os
+import tempfile
 import time
-import uuid
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from sae_jax.resources import cache_folder
+from sae_jax.resources import cache_folder, trim
 
 FEWEST_BYTES = 2**28
 """Smaller files are quickly read again."""
@@ -47,14 +47,8 @@ def remembered(
     found = [*find()]
     with contextlib.suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        _make_room(entry.parent, sum(array.nbytes for array in found))
-        np.savez(scratch := entry.with_stem(uuid.uuid4().hex), *found)
-        scratch.replace(entry)
+        trim(entry.parent.glob("*.npz"), _KEPT_BYTES - sum(array.nbytes for array in found))
+        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+            np.savez(scratch := Path(folder, entry.name), *found)
+            scratch.replace(entry)
     return found
-
-
-def _make_room(folder: Path, size: int) -> None:
-    """Drops the entries that have gone unused for longest."""
-    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
-        if (size := size + path.stat().st_size) > _KEPT_BYTES:
-            path.unlink()

@@ -69,7 +69,7 @@ class Shuffle:
     def _read_window(self, window: int) -> np.ndarray:
         span = self._span(window)
         blocks, within = np.divmod(np.arange(span.start, span.stop), self._block_rows)
-        numbers = np.sort(self._dealt(window // self._windows)[blocks] + within)
+        numbers = self._dealt(window // self._windows)[blocks] + within
         # Rows are read straight into their shuffled places, so a batch is only a slice.
         return np.asarray(self._rows[np.random.default_rng([1, window]).permutation(numbers)])
 

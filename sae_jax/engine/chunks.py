@@ -16,7 +16,7 @@ from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Feed, Task, digest
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_this_context
-from sae_jax.storage.stages import MemoryStore, Store
+from sae_jax.storage.stages import Store
 
 T = TypeVar("T")
 Read = Callable[[Task[object]], object]
@@ -66,7 +66,7 @@ class Chunk:
         return self._place(jax.tree.map(_stack, *own), TRIALS), self._place(shared), feeds
 
     def _place(self, tree: T, *axes: str) -> T:
-        if self.layout.devices == self.layout.shares == 1 or not jax.tree.leaves(tree):
+        if not self.layout.is_spread or not jax.tree.leaves(tree):
             return jax.device_put(tree)
         return jax.device_put(tree, NamedSharding(self.layout.mesh(), PartitionSpec(*axes)))
 
@@ -90,7 +90,7 @@ class Chunk:
 
         given, number = given_in(0), 0
         # On several devices, only running one part tells where the next one's arrays lie.
-        if self.layout.devices == self.layout.shares == 1:
+        if not self.layout.is_spread:
             progress.unless_stopped(lambda: program.compile_together(*given))
         state, fractions = progress.unless_stopped(
             lambda: jax.block_until_ready(program.init(*given))
@@ -98,10 +98,9 @@ class Chunk:
         if self.checkpoint in store:
             kept = store.read(self.checkpoint, Checkpoint)
             leaves, structure = jax.tree.flatten(state)
-            is_spread = self.layout.devices > 1 or self.layout.shares > 1
             del state  # Each new leaf replaces an old one, so the device holds one state.
             for place, leaf in enumerate(kept.leaves):
-                sharding = leaves[place].sharding if is_spread else None
+                sharding = leaves[place].sharding if self.layout.is_spread else None
                 leaves[place] = jnp.copy(jax.device_put(leaf, sharding))
             state, number = jax.tree.unflatten(structure, leaves), kept.round
             started -= kept.seconds
@@ -109,8 +108,7 @@ class Chunk:
 
         def save() -> None:
             if number:
-                fetch = np.array if isinstance(store, MemoryStore) else _Fetched
-                leaves = [fetch(leaf) for leaf in jax.tree.leaves(state)]
+                leaves = [_Fetched(leaf) for leaf in jax.tree.leaves(state)]
                 store.write(self.checkpoint, Checkpoint(leaves, number, time.monotonic() - started))
 
         def show_curves() -> None:

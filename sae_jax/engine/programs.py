@@ -40,6 +40,10 @@ class Layout(NamedTuple):
     def width(self) -> int:
         return self.lanes * self.devices
 
+    @property
+    def is_spread(self) -> bool:
+        return self.devices * self.shares > 1
+
     def mesh(self) -> Mesh:
         axis = SHARES if self.shares > 1 else TRIALS
         return Mesh(np.array(devices()[: self.devices * self.shares]), (axis,))

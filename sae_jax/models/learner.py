@@ -70,6 +70,11 @@ class Learner(Protocol):
         """Fields that follow from the settings, such as a shape from a traced count."""
         return {}
 
+    @property
+    def decodings(self) -> int:
+        """How many codes a step decodes. The plan of its memory follows from this."""
+        return 1
+
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         params = init_autoencoder(key, x.shape[1], self.hidden)
         if self.target_width:

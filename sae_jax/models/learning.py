@@ -13,6 +13,7 @@ from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.ops.random import keys
 from sae_jax.ops.sparse_products import take
+from sae_jax.ops.whitening import half_whitening
 from sae_jax.optimize import lbfgs, minibatch, optimizers
 from sae_jax.optimize.process import (
     ROUND_FLOPS,
@@ -30,7 +31,6 @@ from sae_jax.settings import Chosen, Config, Scalar, known, traced
 
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
-_VARIANCE_FLOOR = 0.01
 EXAMPLES = 6
 
 
@@ -42,7 +42,7 @@ class Descent(Config):
     learning_rate: Scalar | None = traced()
     beta1: Scalar | None = traced()
     beta2: Scalar | None = traced()
-    whiten: bool = False
+    precondition: bool = False
     """Whether the encoder learns on partly whitened rows. The whitening ends up in its kernel."""
 
 
@@ -68,17 +68,6 @@ class Tracked(NamedTuple):
 
     state: State
     whitening: jax.Array | None
-
-
-def _half_whitening(x: jax.Array) -> jax.Array:
-    """The covariance of centred rows to the power -1/4, scaled to keep their size.
-
-    A few strong directions would limit the learning rate, and full whitening would amplify noise.
-    """
-    variances, axes = jnp.linalg.eigh(exact_dot(x.T, x))
-    variances = jnp.maximum(variances, 0) + _VARIANCE_FLOOR * variances.mean() + 1e-30
-    gains = variances**-0.25 * jnp.sqrt(variances.sum() / jnp.sqrt(variances).sum())
-    return exact_dot(axes * gains, axes.T)
 
 
 def _lloyd(learner: Learner, key: jax.Array, x: jax.Array, passes: int) -> Process[Fit[Params]]:
@@ -136,7 +125,7 @@ def learn(
         )
 
     def init(key: jax.Array) -> tuple[Params, Tracked]:
-        whitening = _half_whitening(x) if config.adam and config.adam.whiten else None
+        whitening = half_whitening(x) if config.adam and config.adam.precondition else None
         params = learner.init(key, x if whitening is None else x @ whitening)
         state = learner.start(params)
         state = state | {PROGRESS: jnp.zeros(())} if PROGRESS in state else state

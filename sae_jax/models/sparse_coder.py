@@ -14,11 +14,14 @@ from sae_jax.ops.compiler import is_off
 from sae_jax.ops.dense import amplified, unit_rows
 from sae_jax.ops.sparse_codes import cut_for
 from sae_jax.ops.sparse_products import top_k
+from sae_jax.ops.whitening import whitening_matrix
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting
 
 TIED = "Decode with the filters themselves."
 REVIVAL = "Weight of the loss in which dead units fit the residual."
+
+USUAL_REVIVAL = 0.05
 
 _DIRECTION_SIZE = 0.033
 """Of an entry of a direction before it is scaled to unit length. Adam's steps have one size, so
@@ -26,9 +29,24 @@ this sets how fast directions turn, whatever the number of inputs."""
 _CORRECTION_PACE = 0.2
 """How fast a filter leaves its direction, compared with how fast that turns."""
 _FIRST_ROWS = 256
+_WHITENING_FLOOR = 0.01
 _REVIVED_UNITS, _REVIVING_ROWS = 64, 256
 _PATIENCE = 40
 """A unit is dead after a silence in which an average unit would have fired this often."""
+
+
+def _first_directions(key: jax.Array, x: jax.Array, hidden: int) -> jax.Array:
+    """Noise plus a whitened row each, with entries of size 1.
+
+    Whitening leaves what is rare in a row, such as its token, and the noise parts equal rows. Its
+    cost grows with the cube of the inputs, which only a wider dictionary makes up for.
+    """
+    noise = jax.random.normal(key, (hidden, width := x.shape[1]), x.dtype)
+    if hidden < 2 * width:
+        return noise
+    whitening = whitening_matrix(x, "zca", _WHITENING_FLOOR * x.var(axis=0).mean() + 1e-30)
+    rows = unit_rows(jnp.resize(x[::-1], noise.shape) @ whitening)
+    return (noise + width**0.5 * rows) / 2**0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +65,11 @@ class SparseCoder(Learner):
 
     active: int = setting(5, "Units to use for each row.", traced=True, at_least=1)
     tied: bool = setting(False, TIED)
-    revival: Scalar = setting(0.05, REVIVAL, traced=True, at_least=0)
+    revival: Scalar = setting(USUAL_REVIVAL, REVIVAL, traced=True, at_least=0)
     rate = 0.01
     defaults: ClassVar[Mapping[str, Value]] = {
         "tied": False,
-        "revival": 0.05,
+        "revival": USUAL_REVIVAL,
         "optimizer": "row_adam",
     }
     shrinks: ClassVar[bool] = False
@@ -60,8 +78,8 @@ class SparseCoder(Learner):
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         if self.tied:
             return tied_unit_init(key, x, self.hidden)
+        raw = _DIRECTION_SIZE * _first_directions(key, x, self.hidden)
         x, outputs = x[:_FIRST_ROWS], self.target_width or x.shape[1]
-        raw = _DIRECTION_SIZE * jax.random.normal(key, (self.hidden, x.shape[1]), x.dtype)
         # The gain starts where these filters, as directions, rebuild x best.
         scores = x @ (filters := unit_rows(raw)).T
         cut = cut_for(scores, self.active * len(x))

@@ -52,7 +52,7 @@ def largest(
         rows = jnp.arange(len(x))[:, None]
         values = kernels.take(products, rows, units) + kernels.take(offsets, units)
     else:
-        values, units = kernels.top_k(products + offsets, slots)
+        values, units = kernels.top_k(kernels.nan_first(products + offsets), slots)
         live = (values > 0) & (jnp.arange(slots) < count)
     chosen = Sparse(values, units, live).where(live)
     return chosen._replace(values=_with_gradient(chosen, x, filters, bias))

@@ -55,6 +55,11 @@ def _grouped(scores: jax.Array, size: int, groups: int = 1) -> jax.Array:
     return jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(*scores.shape[:-1], -1, size)
 
 
+def nan_first(scores: jax.Array) -> jax.Array:
+    """Selection would pass over a NaN whose sign is set, and so hide that a trial has diverged."""
+    return jnp.where(jnp.isnan(scores), jnp.inf, scores)
+
+
 def _row_max(keys: jax.Array) -> jax.Array:
     if not (width := keys.shape[-1]) % _FUSED_WIDTH:
         keys = functools.reduce(jnp.maximum, jnp.split(keys, width // _FUSED_WIDTH, axis=-1))
@@ -76,7 +81,7 @@ def tournament(products: jax.Array, bias: jax.Array, slots: int, count: jax.Arra
     groups, least = jnp.arange(len(bias), dtype=jnp.int32), jnp.iinfo(integer).min
 
     def keys(scores: jax.Array) -> jax.Array:
-        bits = jax.lax.bitcast_convert_type(scores, integer)
+        bits = jax.lax.bitcast_convert_type(nan_first(scores), integer)
         return bits & -size | jnp.arange(size, dtype=integer)
 
     def turn(slot: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -11,6 +11,7 @@ from sae_jax.ops.random import keys
 
 _WIDE = 512
 _SAMPLED_ROWS = 4096
+_VARIANCE_FLOOR = 0.01
 
 
 def covariance(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -34,6 +35,17 @@ def whitening_matrix(x: jax.Array, kind: str, epsilon: ArrayLike) -> jax.Array:
     floor = jnp.finfo(x.dtype).eps * variances[-1]
     scaled = axes * jax.lax.rsqrt(jnp.maximum(variances, floor) + epsilon)
     return scaled[:, ::-1] if kind == "pca" else exact_dot(scaled, axes.T)
+
+
+def half_whitening(x: jax.Array) -> jax.Array:
+    """The covariance to the power -1/4, scaled to keep the size of the rows.
+
+    A few strong directions would limit the learning rate, and full whitening would amplify noise.
+    """
+    variances, axes = jnp.linalg.eigh(covariance(x, x))
+    variances = jnp.maximum(variances, 0) + _VARIANCE_FLOOR * variances.mean() + 1e-30
+    gains = variances**-0.25 * jnp.sqrt(variances.sum() / jnp.sqrt(variances).sum())
+    return exact_dot(axes * gains, axes.T)
 
 
 def principal_axes(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -191,14 +191,6 @@ def rate_schedule(rate: ArrayLike, shape: str, steps: int) -> optax.Schedule:
     return rate_at
 
 
-def optimizer(name: str, rate: ArrayLike, shape: str, steps: int) -> optax.GradientTransformation:
-    """`sgd`, `momentum` or `adam`."""
-    rates = rate_schedule(rate, shape, steps)
-    if name == "adam":
-        return optax.adam(rates)
-    return optax.sgd(rates, momentum=0.9 if name == "momentum" else None)
-
-
 def _convolves(program: Jaxpr) -> bool:
     own = any(step.primitive.name == "conv_general_dilated" for step in program.eqns)
     return own or any(map(_convolves, subjaxprs(program)))

@@ -58,6 +58,10 @@ def row_adam(
     return optax.chain(moments, optax.scale_by_learning_rate(learning_rate))
 
 
+def momentum(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    return optax.sgd(learning_rate, momentum=0.9)
+
+
 def name_of(given: object) -> object:
     """A name for a transformation or a function that makes one. It changes with their content."""
     if not (callable(given) or isinstance(given, optax.GradientTransformation)):
@@ -69,7 +73,7 @@ def name_of(given: object) -> object:
 
 
 def _found(name: str) -> Factory | optax.GradientTransformation:
-    if name in (known := _GIVEN | {"row_adam": row_adam}):
+    if name in (known := _GIVEN | {"row_adam": row_adam, "momentum": momentum}):
         return known[name]
     found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
     if inspect.isfunction(found) and [*inspect.signature(found).parameters][:1] == [
@@ -91,7 +95,7 @@ def settings_read_by(name: str) -> set[str]:
 
 
 def named(
-    name: str, rate: optax.Schedule, b1: ArrayLike | None, b2: ArrayLike | None
+    name: str, rate: optax.Schedule, b1: ArrayLike | None = None, b2: ArrayLike | None = None
 ) -> optax.GradientTransformation:
     """A beta of None is the optimiser's own."""
     if isinstance(found := _found(name), optax.GradientTransformation):
@@ -103,7 +107,7 @@ def check(name: str) -> None:
     """Refuses one that needs more than a gradient, such as a line search's loss."""
 
     def first_step(params: dict[str, jax.Array]) -> object:
-        optimizer = named(name, optax.constant_schedule(1.0), None, None)
+        optimizer = named(name, optax.constant_schedule(1.0))
         return optimizer.update(params, optimizer.init(params), params)
 
     try:

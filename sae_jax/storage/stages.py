@@ -3,6 +3,9 @@
 import re
 from typing import Protocol, TypeVar, cast
 
+import jax
+import numpy as np
+
 from sae_jax.storage import trees
 from sae_jax.storage.volumes import Volume, local_file, writing
 
@@ -30,6 +33,9 @@ class MemoryStore:
         return cast(T, self.values[name])
 
     def write(self, name: str, value: object) -> None:
+        # An unfinished task goes on to overwrite the arrays of its checkpoint.
+        if name.startswith(_CHECKPOINT):
+            value = jax.tree.map(lambda x: np.array(x) if hasattr(x, "shape") else x, value)
         self.values[name] = value
 
     def drop(self, name: str) -> None:

@@ -43,8 +43,8 @@ def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
 def _descent(s: Settings) -> Descent:
     """`features` has no settings for the optimiser, and takes optax's Adam as it comes."""
     if "beta1" not in declared(type(s)):
-        return Descent.of(s, optimizer="adam", beta1=None, beta2=None, whiten=False)
-    return Descent.of(s, whiten=s.values["precondition"])
+        return Descent.of(s, optimizer="adam", beta1=None, beta2=None, precondition=False)
+    return Descent.of(s)
 
 
 def learning_with(s: Settings, learner: Chosen[Learner], *, seed: int) -> Learning:

@@ -14,7 +14,7 @@ from sae_jax.errors import UsageError, flag
 from sae_jax.models import networks
 from sae_jax.models.encoders import ENCODERS, Network
 from sae_jax.ops.random import keys
-from sae_jax.optimize import minibatch
+from sae_jax.optimize import minibatch, optimizers
 from sae_jax.optimize.process import Fit, History, Process, recorded
 from sae_jax.reporting import exhibits
 from sae_jax.settings import Config, Scalar, known, traced
@@ -79,9 +79,9 @@ def train(
     weights = sum(leaf.size for leaf in jax.tree.leaves(params))
     steps = config.epochs * streams[0].steps_per_epoch
     flops = step_flops(weights, sum(stream.batch for stream in streams))
+    rates = minibatch.rate_schedule(config.learning_rate, config.schedule, steps)
     optimizer = optax.chain(
-        networks.penalties(config.l1, config.l2),
-        minibatch.optimizer(config.optimizer, config.learning_rate, config.schedule, steps),
+        networks.penalties(config.l1, config.l2), optimizers.named(config.optimizer, rates)
     )
     schedule = minibatch.Schedule(tuple(streams), steps, flops)
     return minibatch.minimise(problem, optimizer, schedule, both, score=score, until=until)

@@ -74,3 +74,13 @@ def test_after_a_slow_read_all_blocks_are_read_side_by_side_and_then_in_turn_aga
     for _ in range(50):
         np.asarray(rows[:1])
     assert threading.current_thread() in threads[8:]
+
+
+@pytest.mark.parametrize(
+    "numbers", [[], [7], [0, 1, 3, 7, 12, 13, 99], [5, 5, 4, 8, 2, 90, 91], [*range(0, 100, 2)]]
+)
+def test_rows_are_read_through_short_gaps_and_in_any_order(tmp_path, numbers):
+    rows = np.arange(300.0).reshape(100, 3)
+    (path := tmp_path / "rows").write_bytes(b"head" + rows.tobytes())
+    stored = lazy.stored(path, 4, rows.shape, rows.dtype)
+    np.testing.assert_array_equal(stored[np.array(numbers, int)], rows[numbers])

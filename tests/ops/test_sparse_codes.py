@@ -35,6 +35,14 @@ def test_the_largest_are_those_of_a_full_sort(rng, hidden, slots):
         np.testing.assert_array_equal(cut[:, 0], np.sort(scores)[:, -min(count, hidden)])
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_score_that_is_not_a_number_reaches_the_codes(sign):
+    bias = np.linspace(1, 2, 100, dtype="f4")
+    bias[37] = np.copysign(np.nan, sign)
+    codes = sparse_codes.largest(jnp.zeros((3, 1)), jnp.zeros((100, 1)), jnp.asarray(bias), 8, 4)
+    assert not np.isfinite(codes.dense(100)[:, 37]).any()
+
+
 def test_equal_scores_each_take_a_slot():
     bias = jnp.array([2.0, 0.0, 2.0, 2.0, 1.0] * 20)
     codes = sparse_codes.largest(jnp.zeros((3, 1)), jnp.zeros((100, 1)), bias, 128, 99)

@@ -9,7 +9,7 @@ from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import PROGRESS, Export, State, unitwise
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.networks import Layer
-from sae_jax.models.sparse_coder import REVIVAL, TIED
+from sae_jax.models.sparse_coder import REVIVAL, TIED, USUAL_REVIVAL
 from sae_jax.ops.sparse_codes import Sparse, cut_for
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, setting
@@ -31,7 +31,7 @@ class BatchTopKAutoencoder(TopKAutoencoder):
     """
 
     tied: bool = setting(False, TIED)
-    revival: Scalar = setting(0.05, REVIVAL, traced=True, at_least=0)
+    revival: Scalar = setting(USUAL_REVIVAL, REVIVAL, traced=True, at_least=0)
     as_topk: Scalar = setting(
         0.8, "Share of the steps that train as TopK.", traced=True, at_least=0, at_most=0.9
     )

@@ -32,6 +32,10 @@ class MatryoshkaAutoencoder(BatchTopKAutoencoder):
         (0.03125, 0.125, 0.5), "The nested dictionaries, as shares of all units.", above=0, below=1
     )
 
+    @property
+    def decodings(self) -> int:
+        return 1 + len(self.prefixes)
+
     def start(self, params: Params) -> State:
         return super().start(params) | {"firings": jnp.linspace(1e-3, 0, self.hidden)}
 

@@ -190,9 +190,8 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     batch = config.adam.batch_size
     schedule = learning.fed_schedule(steps, batch, width, hidden)
     feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
-    # Two matrices with their moments, gradients and kept copies; then scores and dense codes,
-    # of which a nested dictionary has more.
-    codes = 3 + len(getattr(config.learner.build(), "prefixes", ()))
+    # Two matrices with their moments, gradients and kept copies; then scores and dense codes.
+    codes = 2 + config.learner.build().decodings
     divided = (80 * width * hidden + 8 * codes * batch * hidden) / s.devices
     held = divided + 8 * width * (count + schedule.round_steps * batch)
     cost = Cost(4 * steps * batch * width * hidden, held, s.devices, gathers=True)

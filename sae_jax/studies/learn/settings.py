@@ -6,7 +6,7 @@ from typing import Self
 
 from sae_jax.models.learners import LEARNERS
 from sae_jax.models.learners.topk_ae import K_ANNEAL
-from sae_jax.models.sparse_coder import REVIVAL, TIED
+from sae_jax.models.sparse_coder import REVIVAL, TIED, USUAL_REVIVAL
 from sae_jax.optimize import optimizers
 from sae_jax.settings import Settings, setting
 from sae_jax.studies.presets import Preset
@@ -46,7 +46,9 @@ class LearnSettings(Settings):
         at_least=1,
     )
     tied: bool | None = setting(None, f"{TIED} Auto is false.")
-    revival: float | None = setting(None, f"{REVIVAL} Auto is 0.05.", traced=True, at_least=0)
+    revival: float | None = setting(
+        None, f"{REVIVAL} Auto is {USUAL_REVIVAL}.", traced=True, at_least=0
+    )
     k_anneal: float | None = setting(
         None, f"{K_ANNEAL} Auto is up to 2.", traced=True, at_least=1, at_most=8
     )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax.typing import VariableDict
 
 from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
@@ -96,7 +97,7 @@ def align_codes(
     flops = training.step_flops(weights, sum(stream.batch for stream in streams))
     return minibatch.minimise(
         minibatch.stateless(lambda _: stacks.params, loss),
-        minibatch.optimizer("adam", c.correlation_rate, "decay", c.correlation_steps),
+        optax.adam(minibatch.rate_schedule(c.correlation_rate, "decay", c.correlation_steps)),
         minibatch.Schedule(streams, c.correlation_steps, flops),
         keys(c.seed, _ALIGNING),
     ).then(finish)
