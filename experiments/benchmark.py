@@ -39,9 +39,12 @@ GROUPS = {
         scans.scans,
         networks.small_batches,
         networks.deep_cca,
+        networks.perceptrons,
         dictionaries.dictionaries,
         estimators.estimators,
         commands.commands,
+        commands.small_data,
+        commands.start_up,
         readers.readers,
     )
 }

@@ -1,12 +1,17 @@
-"""Print the reference of settings: python -m experiments.settings_page > docs/settings.md."""
+"""Write what is generated from the settings: python -m experiments.settings_page."""
 
-from sae_jax.cli.flags import run_groups
+import json
+from pathlib import Path
+
+from sae_jax.cli import help, tools
+from sae_jax.cli.flags import run_groups, setting_groups
+from sae_jax.cli.main import TOOLS
 from sae_jax.settings import show
 from sae_jax.studies import SUMMARIES, study_named
 
 _HEAD = """# Settings
 
-Generated from the code by `python -m experiments.settings_page > docs/settings.md`. `auto` is
+Generated from the code by `python -m experiments.settings_page`. `auto` is
 chosen from the data; each model's `model.json` records the outcome. Scans over *traced* settings
 share one compilation. `--flagfile=FILE` reads flags from a file, one a line.
 """
@@ -32,5 +37,15 @@ def page() -> str:
     return "\n".join(lines)
 
 
+def flag_listing() -> str:
+    studies = map(study_named, SUMMARIES)
+    groups = {s.name: {**run_groups(s), **setting_groups(s)} for s in studies}
+    groups |= {name: tools.groups_of(name) for name in TOOLS}
+    return json.dumps({name: help.described(own) for name, own in groups.items()}, indent=1)
+
+
+FILES = {Path(__file__).parents[1] / "docs/settings.md": page, help.LISTING: flag_listing}
+
 if __name__ == "__main__":
-    print(page())
+    for path, text in FILES.items():
+        path.write_text(text() + "\n", encoding="utf-8")

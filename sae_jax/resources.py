@@ -4,14 +4,17 @@ import functools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import psutil
+import threadpoolctl
 
 _PROCESS = Path("/proc/self")
+_THREADED_FLOPS, _THREADED_SIDE = 5e9, 3000
 
 
 class MemoryLimit(NamedTuple):
@@ -68,6 +71,29 @@ def cores() -> int:
     """The cores that this process may keep busy."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([allowed or 1, *_core_quotas()])
+
+
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
+
+
+def _limit_blas(most: int) -> AbstractContextManager[object]:
+    """It takes effect at once. BLAS never gets more threads than it chose or was told."""
+    pools = _thread_pools().select(user_api="blas")
+    return pools.limit(limits=min([most, *(pool["num_threads"] for pool in pools.info())]))
+
+
+def blas_threads(flops: float) -> AbstractContextManager[object]:
+    """On a busy machine, small NumPy products wait far longer for threads than they compute.
+
+    BLAS does not see a CPU quota.
+    """
+    return _limit_blas(1 if flops < _THREADED_FLOPS else cores())
+
+
+def factoring(side: int) -> AbstractContextManager[object]:
+    """For a decomposition, whose threads meet at every column. If another job has one of their
+    cores, they spin at each meeting, and take five times as long as one thread would."""
+    return _limit_blas(1 if side < _THREADED_SIDE else cores())
 
 
 def _memory_limits() -> list[MemoryLimit]:

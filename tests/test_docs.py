@@ -42,8 +42,9 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == settings_page.page() + "\n"
+@pytest.mark.parametrize("path", settings_page.FILES, ids=lambda path: path.name)
+def test_what_is_generated_from_the_settings_is_current(path):
+    assert path.read_text() == settings_page.FILES[path]() + "\n"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.flags")), ids=lambda p: p.stem)

@@ -17,6 +17,7 @@ from sae_jax.engine.tasks import Task
 from sae_jax.settings import show
 from sae_jax.studies import runner, study_named
 from sae_jax.studies.runs import trials_of
+from sae_jax.studies.study import AnyStudy
 
 _CHECKED_ROWS = 4096
 CLASSIFY, CORRELATE = study_named("classify"), study_named("correlate")
@@ -68,13 +69,18 @@ def _codes(encoders: nn.Module, views: Sequence[Tensor], rows: int | None) -> li
     ]
 
 
+def _test_score(study: AnyStudy, settings: Any, data: Dataset) -> float:
+    model, result = runner.fit(study, settings, data)
+    return study.metric.score(*study.score(model.predictor, result, data)[1:])
+
+
 def deep_cca(data: Data) -> Iterator[Row]:
     """Deep CCA on MNIST halves, with compilation."""
     from cca_zoo.deep.objectives import CCALoss
 
     halves = data.halves
-    s = trials_of(CORRELATE, {"leverage": 0.0}, "fast")[0].settings
-    s = CORRELATE.resolve(s, halves)
+    usual = {"layers": (448, 448), "epochs": 8, "batch_size": 500, "learning_rate": 0.006}
+    s = CORRELATE.resolve(CORRELATE.settings.of(usual | {"leverage": 0.0}), halves)
     train, validation, test = (
         [pixels(view) for view in split.arrays]
         for split in (halves.train, halves.validation, halves.test)
@@ -90,10 +96,35 @@ def deep_cca(data: Data) -> Iterator[Row]:
             check = functools.partial(held_out, views=validation, rows=_CHECKED_ROWS)
             return held_out(training_peers.deep_cca(train, s, CCALoss(s.ridge), check), test, None)
 
-    def own() -> float:
-        model, _ = runner.fit(CORRELATE, s, halves)
-        return CORRELATE.metric.score(*map(model.features, halves.test.arrays, (0, 1)))
+    theirs, peer_score = timed(peer)
+    works = {
+        f"{show(s.layers)}, {s.epochs} epochs at batch {s.batch_size}": s,
+        "Recipe: `--method=dcca`": CORRELATE.settings.of({"method": "dcca"}),
+    }
+    for work, settings in works.items():
+        ours, score = cold(functools.partial(_test_score, CORRELATE, settings, halves))
+        yield Row(work, ours, "cca-zoo", theirs, f"Test correlation {score:.2f}, {peer_score:.2f}")
 
-    (ours, score), (theirs, peer_score) = cold(own), timed(peer)
-    work = f"{show(s.layers)}, {s.epochs} epochs at batch {s.batch_size}"
-    yield Row(work, ours, "cca-zoo", theirs, f"Test correlation {score:.2f}, {peer_score:.2f}")
+
+def perceptrons(data: Data) -> Iterator[Row]:
+    """The networks of `classify` and `map` on MNIST, with compilation."""
+    # More epochs do not raise this network's validation score in either task.
+    usual = {"method": "mlp", "layers": (512, 512), "batch_size": 128, "epochs": 8}
+    for study, dataset, train in (
+        (CLASSIFY, data.mnist, training_peers.relu_classifier),
+        (study_named("map"), data.halves, training_peers.relu_mapper),
+    ):
+        s = study.resolve(study.settings.of(usual), dataset)
+        is_map, test = study is not CLASSIFY, dataset.test
+        given = [*map(pixels, dataset.train.arrays)] if is_map else labelled(dataset.train)
+        theirs, network = timed(functools.partial(train, *given, s))
+        outputs = peers.array(network(pixels(test.x)).detach())
+        peer_score = study.metric.score(outputs, peers.array(pixels(test.y)) if is_map else test.y)
+        works = {
+            f"`{study.name}`, {show(s.layers)}, {s.epochs} epochs": s,
+            f"Recipe: `{study.name} --method=mlp`": study.settings.of({"method": "mlp"}),
+        }
+        for work, settings in works.items():
+            ours, score = cold(functools.partial(_test_score, study, settings, dataset))
+            quality = f"Test {study.metric.name} {score:.4f}, {peer_score:.4f}"
+            yield Row(work, ours, peers.EAGER, theirs, quality)

@@ -108,6 +108,16 @@ def relu_classifier(x: Tensor, y: Tensor, s: Any) -> nn.Module:
     return network
 
 
+def relu_mapper(x: Tensor, y: Tensor, s: Any) -> nn.Module:
+    network = relu_network([x.shape[1], *s.layers, y.shape[1]]).append(nn.Sigmoid())
+
+    def loss(batch: Tensor, targets: Tensor) -> Tensor:
+        return functional.mse_loss(network(batch), targets)
+
+    adam([*network.parameters()], loss, (x, y), s, steps=s.epochs * (len(x) // s.batch_size))
+    return network
+
+
 def deep_cca(
     views: Sequence[Tensor], s: Any, objective: nn.Module, score: Callable[[nn.Module], float]
 ) -> nn.Module:

@@ -2,13 +2,20 @@
 
 import contextlib
 import os
+import platform
 import re
 import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
 
-from sae_jax.resources import cache_folder, trim
+from sae_jax.cli import process
+from sae_jax.ops.executables import Executable
+from sae_jax.resources import cache_folder, cores, trim
+from sae_jax.settings import Registry
+from sae_jax.settings.provenance import package_code
+from sae_jax.studies.runner import versions
 
 _MOST_BYTES = 2**30
 _ANY_FAULT = "Error (reading|writing) persistent compilation cache"
@@ -24,6 +31,27 @@ def enable() -> None:
             trim(Path(folder).glob("*-cache"), _MOST_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     _mend_on_warning(Path(folder))
+    if process.is_ours:
+        _keep_executables()
+
+
+def _keep_executables() -> None:
+    """Keep whole executables too, where only this package's code is in them."""
+    is_plain = jax.config.values["jax_enable_compilation_cache"] and not any(
+        jax.config.values[name] for name in ("jax_debug_nans", "jax_disable_jit")
+    )
+    if not is_plain or any(registry.plugged for registry in Registry.every):
+        return
+    facts = (
+        package_code(),
+        versions(),
+        (platform.node(), cores(), np.show_config(mode="dicts")["SIMD Extensions"]),
+        sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_"))),
+    )
+    with contextlib.suppress(OSError):
+        (folder := cache_folder() / "programs").mkdir(0o700, parents=True, exist_ok=True)
+        trim(filter(Path.is_file, folder.iterdir()), _MOST_BYTES)
+        Executable.cache = folder, repr(facts)
 
 
 def _mend_on_warning(folder: Path) -> None:

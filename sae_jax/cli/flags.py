@@ -1,26 +1,13 @@
 """A command's flags, in the groups that `--help` shows. A study's derive from its settings."""
 
-import shutil
-import textwrap
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from absl import flags
 
+from sae_jax.cli.help import Flag, Groups
 from sae_jax.errors import UsageError
 from sae_jax.settings import Value, show
 from sae_jax.studies.study import AnyStudy
-
-
-class Flag(NamedTuple):
-    name: str
-    help: str
-    kind: type = str
-    """`list` is names between commas, and `tuple` a flag that may be repeated."""
-    default: Value = None
-
-
-Groups = Mapping[str, Sequence[Flag]]
 
 PLUGIN = Flag("plugin", "A Python file with your own learners, objectives or encoders.", tuple)
 READING = (
@@ -89,7 +76,7 @@ def run_groups(study: AnyStudy) -> Groups:
 def setting_groups(study: AnyStudy) -> Groups:
     return {
         step: [
-            Flag(s.name, about, bool, s.default)
+            Flag(s.name, about, bool, None if s.default is None else bool(s.default))
             if s.kind is bool
             else Flag(s.name, about, str, show(s.default))
             for s in specs
@@ -135,25 +122,3 @@ def given_settings(study: AnyStudy, values: flags.FlagValues) -> dict[str, Value
     return {
         name: spec.parse(str(values[name].value)) for name, spec in specs if values[name].present
     }
-
-
-def help_text(usage: str, summary: str, groups: Groups) -> str:
-    lines = [f"usage: sae-jax {usage}", "", f"{summary[0].upper()}{summary[1:]}."]
-    width = max(60, min(100, shutil.get_terminal_size().columns))
-    for title, group in groups.items():
-        lines += ["", f"{title}:"]
-        for name, about, kind, default in group:
-            shown = f"--[no]{name}" if kind is bool else f"--{name}"
-            more = (
-                " Repeatable."
-                if kind is tuple
-                else ""
-                if default is None
-                else f" [{show(default)}]"
-            )
-            lines.append(
-                textwrap.fill(f"  {shown:<25} {about}{more}", width, subsequent_indent=" " * 28)
-            )
-    return "\n".join(
-        lines + ["", "--flagfile=FILE reads flags from a file, one a line."] * bool(groups)
-    )

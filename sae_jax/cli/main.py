@@ -1,15 +1,20 @@
 """The `sae-jax` program. It imports JAX only once it knows the command."""
 
 import atexit
+import gc
 import os
+import re
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
 import sae_jax
+from sae_jax.cli import process
+from sae_jax.cli.help import help_text
 from sae_jax.errors import UsageError, naming_flags
-from sae_jax.studies import SUMMARIES
+from sae_jax.reporting import painter
+from sae_jax.studies import SUMMARIES, study_named
 
 TOOLS = {
     "presets": ("", "each preset with its study, score and run time"),
@@ -17,13 +22,13 @@ TOOLS = {
     "apply": ("MODEL INPUT OUTPUT", "a model's outputs for new examples, as .npz or .csv"),
     "export": ("MODEL DIR", "a model of learn, as a folder that SAELens loads"),
 }
+_COMMANDS = {name: ("[flags]", summary) for name, summary in SUMMARIES.items()} | TOOLS
 _HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
 
 def _usage() -> str:
-    commands = {name: ("[flags]", summary) for name, summary in SUMMARIES.items()} | TOOLS
     lines = [
-        f"  sae-jax {f'{name} {rest}':<25} {summary}" for name, (rest, summary) in commands.items()
+        f"  sae-jax {f'{name} {rest}':<25} {summary}" for name, (rest, summary) in _COMMANDS.items()
     ]
     return "\n".join(
         [str(sae_jax.__doc__), "", *lines, "", "sae-jax COMMAND --help lists its flags."]
@@ -38,15 +43,24 @@ def _dispatch(command: str, arguments: Sequence[str]) -> int:
     if command in {*_HELP_FLAGS, "help", "--version"}:
         print(f"sae-jax {sae_jax.__version__}" if command == "--version" else _usage())
         return 0
-    if command not in SUMMARIES | TOOLS:
+    if command not in _COMMANDS:
         raise UsageError(f"There is no command {command!r}.\n\n{_usage()}")
 
-    from sae_jax.cli import run, tools
-
     wants_help = bool(_HELP_FLAGS.intersection(arguments))
+    may_plug_in = any(re.match("--?(plugin|flagfile)", argument) for argument in arguments)
+    if wants_help and not (may_plug_in and command in SUMMARIES):
+        print(help_text(command, *_COMMANDS[command]))
+        return 0
+    if process.is_ours and command in (*SUMMARIES, "report") and "--noreport" not in arguments:
+        painter.start()
+    with process.importing():
+        from sae_jax.cli import run, tools
+
+        if command in SUMMARIES:
+            study_named(command)
     if command in SUMMARIES:
         return run.run_study(command, arguments, wants_help=wants_help)
-    return tools.run_tool(command, *TOOLS[command], arguments, wants_help=wants_help)
+    return tools.run_tool(command, TOOLS[command][0], arguments)
 
 
 def execute(arguments: Sequence[str]) -> int:
@@ -68,10 +82,12 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    process.is_ours = True
     status = execute(sys.argv[1:])
     if status > 128:
         # A stop may leave threads at work, for which Python, BLAS and XLA would all wait.
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(status)
+    gc.freeze()  # Or Python would search all that is left for garbage, several times.
     sys.exit(status)

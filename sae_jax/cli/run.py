@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from sae_jax.cli import compilation_cache, flags
+from sae_jax.cli.help import described, help_text
 from sae_jax.engine.grid import split_scans
 from sae_jax.engine.progress import Interrupted
 from sae_jax.errors import UsageError
@@ -55,7 +56,7 @@ def run_study(name: str, arguments: Sequence[str], *, wants_help: bool) -> int:
     own = flags.run_groups(study)
     groups = {**own, **flags.setting_groups(study)}
     if wants_help:
-        print(flags.help_text(f"{name} [flags]", SUMMARIES[name], groups))
+        print(help_text(name, "[flags]", SUMMARIES[name], described(groups)))
         return 0
     if stray := flags.parse(values := flags.define(groups), arguments):
         raise UsageError(f"{stray[0]!r} is not a flag. Write flags as --name=value.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sae_jax.cli import compilation_cache, flags
 from sae_jax.cli.apply import apply
+from sae_jax.cli.help import Flag, Groups
 from sae_jax.cli.run import close
 from sae_jax.data import Source
 from sae_jax.errors import UsageError
@@ -12,7 +13,7 @@ from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.model import load
 from sae_jax.studies.runs import conclude
 
-_VIEW = flags.Flag("view", "0 or 1: the view that a correlate model encodes.", str, "0")
+_VIEW = Flag("view", "0 or 1: the view that a correlate model encodes.", str, "0")
 _FLAGS = {
     "apply": [_VIEW, flags.PLUGIN, *flags.READING],
     "report": [flags.PLUGIN],
@@ -27,16 +28,14 @@ def _list_presets() -> int:
     return 0
 
 
-def run_tool(
-    name: str, operands: str, summary: str, arguments: Sequence[str], *, wants_help: bool
-) -> int:
-    usage, groups = f"{name} {operands}".strip(), {"Flags": _FLAGS[name]} if name in _FLAGS else {}
-    if wants_help:
-        print(flags.help_text(usage, summary, groups))
-        return 0
-    words = flags.parse(values := flags.define(groups), arguments)
+def groups_of(name: str) -> Groups:
+    return {"Flags": _FLAGS[name]} if name in _FLAGS else {}
+
+
+def run_tool(name: str, operands: str, arguments: Sequence[str]) -> int:
+    words = flags.parse(values := flags.define(groups_of(name)), arguments)
     if len(words) != len(operands.split()):
-        raise UsageError(f"usage: sae-jax {usage}")
+        raise UsageError(f"usage: sae-jax {name} {operands}".strip())
     if name == "presets":
         return _list_presets()
     if name == "report":
@@ -46,6 +45,7 @@ def run_tool(
         return 0
     if values.view not in ("0", "1"):
         raise UsageError(f"--view={values.view} is not possible: give 0 or 1.")
-    compilation_cache.enable()
     source = Source(words[1], **{flag.name: getattr(values, flag.name) for flag in flags.READING})
-    return apply(load(words[0], values.plugin), source, words[2], int(values.view))
+    model = load(words[0], values.plugin)
+    compilation_cache.enable()
+    return apply(model, source, words[2], int(values.view))

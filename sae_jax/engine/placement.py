@@ -1,10 +1,7 @@
 """How many trials run at once, from the backend and the free memory."""
 
-import contextlib
-import functools
 
 import jax
-import threadpoolctl
 
 from sae_jax import resources
 from sae_jax.engine.programs import Layout
@@ -14,7 +11,6 @@ from sae_jax.ops.compiler import cores, devices, on_cpu
 
 _MOST_LANES, _CPU_LANES = 64, 8
 _SMALL_STEP_FLOPS = 4e6
-_THREADED_FLOPS = 5e10
 _HEADROOM = 0.5
 """The share of free memory that a chunk plans to fill, since a task's estimate is rough."""
 
@@ -61,22 +57,6 @@ def side_by_side(task_memory: float, layout: Layout) -> int:
     """Chunks to run at once, in threads: a small trial cannot keep several cores busy."""
     is_one_cpu = on_cpu() and layout.devices == 1
     return min(cores(), _fitting(task_memory * layout.lanes)) if is_one_cpu else 1
-
-
-_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
-
-
-def _blas_threads() -> int:
-    """As many as BLAS chose or was told, within a CPU quota, which it does not see."""
-    pools = _thread_pools().select(user_api="blas").info()
-    return min(cores(), max((pool["num_threads"] for pool in pools), default=1))
-
-
-def blas_threads(flops: float) -> contextlib.AbstractContextManager[object]:
-    """On a busy machine, small NumPy products wait far longer for threads than they compute."""
-    return _thread_pools().limit(
-        limits=1 if flops < _THREADED_FLOPS else _blas_threads(), user_api="blas"
-    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

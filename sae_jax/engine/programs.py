@@ -5,14 +5,16 @@ import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar, cast
+from contextlib import AbstractContextManager
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sae_jax.engine.tasks import Cost, Stage, Task
-from sae_jax.ops.compiler import Effort, compile_program, devices, in_this_context, on_cpu
+from sae_jax.ops.compiler import Effort, compile_program, devices, on_cpu
+from sae_jax.ops.executables import Executable
 from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
 
@@ -67,25 +69,21 @@ class Program(NamedTuple):
     whole group and stays unbatched, so that trials share whatever follows from it alone.
     """
 
-    init: Callable[[Arguments, Arguments], tuple[object, jax.Array]]
-    advance: Callable[[Arguments, Arguments, object, np.int32], tuple[object, jax.Array]]
-    finish: Callable[[Arguments, Arguments, object], object]
-    history: Callable[[Arguments, Arguments, object], History]
+    init: Executable[tuple[object, jax.Array]]
+    advance: Executable[tuple[object, jax.Array]]
+    """It also takes the state and the round's number. Both return the state and the progress."""
+    finish: Executable[object]
+    history: Executable[History]
+    preparing: AbstractContextManager[object]
+    """A lock, so that a second thread finds the parts compiled."""
 
     def compile_together(self, own: Arguments, shared: Arguments) -> None:
-        """Fill JAX's caches, compiling each part while the next is traced.
-
-        Whatever fails to compile here fails again when it is called.
-        """
-        init, advance, finish = (cast(jax.stages.Wrapped, part) for part in self[:3])
-        with ThreadPoolExecutor() as pool, _BUILDING:
-            lowered = init.lower(own, shared)
-            state, _ = lowered.out_info
-            if not jax.tree.leaves(state):  # It has no rounds.
-                return
-            pool.submit(in_this_context(lowered.compile))
-            pool.submit(in_this_context(advance.lower(own, shared, state, np.int32(0)).compile))
-            pool.submit(in_this_context(finish.lower(own, shared, state).compile))
+        """Compile each part while the next is traced. A failure shows when that part is called."""
+        with self.preparing, ThreadPoolExecutor() as pool, _BUILDING:
+            state, _ = self.init.prepare(pool, own, shared)
+            if jax.tree.leaves(state):  # Without one, it has no rounds.
+                self.advance.prepare(pool, own, shared, state, np.int32(0))
+                self.finish.prepare(pool, own, shared, state)
 
 
 def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arguments:
@@ -190,17 +188,25 @@ def _program(
     def history(own: Arguments, shared: Arguments, state: object) -> History:
         return build(own, shared).history(state)
 
-    for part in (init, advance, finish, history):
+    def compiled(
+        part: Callable[..., R],
+        batched: tuple[bool, ...],
+        effort: Effort,
+        donated: tuple[int, ...] = (),
+        in_turn: bool = False,
+    ) -> Executable[R]:
         part.__name__ = f"{stage.name}_{part.__name__}"
+        home = stage.function.__module__, stage.function.__qualname__
+        identity = home, part.__name__, structure, sorted(off), layout
+        return compile_program(_spread(part, layout, batched, in_turn), donated, effort, identity)
+
     rounds, others = efforts
     # A result is often measured on all rows, and one trial's temporaries fill a CPU's cache.
     in_turn = on_cpu() and layout.width > 1
     return Program(
-        compile_program(_spread(init, layout, (True, False)), effort=others),
-        compile_program(_spread(advance, layout, (True, False, True, False)), donated, rounds),
-        compile_program(
-            _spread(finish, layout, (True, False, True), in_turn),
-            effort=rounds if in_turn else others,
-        ),
-        compile_program(_spread(history, layout, (True, False, True)), effort=others),
+        compiled(init, (True, False), others),
+        compiled(advance, (True, False, True, False), rounds, donated),
+        compiled(finish, (True, False, True), rounds if in_turn else others, in_turn=in_turn),
+        compiled(history, (True, False, True), others),
+        threading.Lock(),
     )

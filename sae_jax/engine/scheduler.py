@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Feed, Task, walk
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.compiler import Device, devices, in_this_context
+from sae_jax.resources import blas_threads
 from sae_jax.storage.stages import MemoryStore, Store
 
 R = TypeVar("R")
@@ -110,6 +112,7 @@ class Scheduler(Generic[R]):
         self._held: dict[str, Record[object]] = {}
         self._on_device: dict[str, object] = {}
         self._checkpoints: list[str] = []
+        self._seconds: dict[str, dict[str, float]] = {}
 
     def __iter__(self) -> Iterator[Finished[R]]:
         self._progress.begin(self._tasks)
@@ -120,7 +123,7 @@ class Scheduler(Generic[R]):
                     self._compute(task)
                 records = [self._record(task) for task in plan]
                 seconds: dict[str, float] = collections.defaultdict(float)
-                for key, spent in _merged_seconds(records).items():
+                for key, spent in _merged(record.seconds for record in records).items():
                     seconds[key.rpartition("-")[0]] += spent / self._sharers[key]
                 results = [cast(R, jax.device_get(record.result)) for record in records]
                 yield Finished(index, results, dict(seconds))
@@ -134,7 +137,9 @@ class Scheduler(Generic[R]):
     def _record(self, task: Task[object]) -> Record[object]:
         if not task.stage.keep:
             return self._held[task.key]
-        return self._store.read(task.stored_as, Record[task.stage.result_type])  # type: ignore[name-defined]
+        record = self._store.read(task.stored_as, Record[task.stage.result_type])  # type: ignore[name-defined]
+        self._seconds[task.key] = record.seconds
+        return record
 
     def _placed(self, task: Task[object]) -> object:
         """A result on the device. Data that many chunks read is moved there once."""
@@ -237,7 +242,7 @@ class Scheduler(Generic[R]):
         report(0.0)
         started = time.monotonic()
         inputs = [self._record(parent).result for parent in task.inputs]
-        with placement.blas_threads(task.cost.flops):
+        with blas_threads(task.cost.flops):
             if task.stage.has_journal:
                 result = task.stage.function(task.config, journal, *inputs)
             else:
@@ -255,7 +260,8 @@ class Scheduler(Generic[R]):
             save_seconds = self._options.checkpoint_seconds
             return chunk.run(lambda p: inputs[p.key], self._store, self._progress, save_seconds)
 
-        with ThreadPoolExecutor(len(chunks)) as pool:
+        # A chunk may lower the threads of BLAS, which are put back here once all have ended.
+        with blas_threads(math.inf), ThreadPoolExecutor(len(chunks)) as pool:
             futures = [pool.submit(run, chunk) for chunk in chunks]
             try:
                 faults = [future.exception() for future in futures]
@@ -277,7 +283,7 @@ class Scheduler(Generic[R]):
             raise fault
 
     def _finish(self, task: Task[object], result: object, seconds: float) -> None:
-        earlier = _merged_seconds(self._record(parent) for parent in task.inputs)
+        earlier = _merged(self._seconds.get(p.key) or self._record(p).seconds for p in task.inputs)
         record = Record(result, earlier | {task.key: seconds})
         if task.stage.keep:
             self._store.write(task.stored_as, record)
@@ -288,5 +294,5 @@ class Scheduler(Generic[R]):
         self._progress.update(task, 1.0)
 
 
-def _merged_seconds(records: Iterable[Record[object]]) -> dict[str, float]:
-    return {key: spent for record in records for key, spent in record.seconds.items()}
+def _merged(parts: Iterable[dict[str, float]]) -> dict[str, float]:
+    return {key: spent for seconds in parts for key, spent in seconds.items()}

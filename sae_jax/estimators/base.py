@@ -24,7 +24,7 @@ S = TypeVar("S", bound=Settings)
 E = TypeVar("E", bound="type[Estimator[Settings]]")
 RandomState = int | np.random.RandomState | None
 
-NETWORK = f"random_state layers encoder activation {TRAINING} choose_epoch options"
+NETWORK = f"random_state fallback layers encoder activation centre {TRAINING} choose_epoch options"
 PRETRAINING = f"{NETWORK} labelled linear pretrain_epochs pretrain_rate corruption tied rho beta"
 LEARNING = (
     "random_state learner hidden rho beta weight_decay l1 corruption active solver iterations "

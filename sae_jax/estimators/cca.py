@@ -39,7 +39,10 @@ class CCA(Transformer[Settings]):
     def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, groups: npt.ArrayLike | None = None) -> Self:
         """Rows that share a value of `groups` are held out together."""
         x, s = first_examples(self, X, allow_nd=True, ensure_min_samples=2), self._settings()
-        holds_out = self._switch("choose_epoch") and (s.method, s.solver) == ("dcca", "minibatch")
+        holds_out = self._switch("choose_epoch") and (s.method or "dcca", s.solver) == (
+            "dcca",
+            "minibatch",
+        )
         data = from_arrays(
             x, second_view(y), paired=True, validation=holds_out, groups=groups, has_target=False
         )

@@ -28,7 +28,7 @@ def _holds_out(s: Settings, choose_epoch: bool) -> bool:
         "ridge": s.ridge is None,
         "kernel_ridge": s.ridge is None or s.gamma is None,
     }
-    return closed_form.get(s.method, choose_epoch)
+    return closed_form.get(s.method or "mlp", choose_epoch)
 
 
 # `loss` and `warp` need a second view of images, which scikit-learn's scorers do not take.

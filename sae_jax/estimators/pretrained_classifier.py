@@ -46,7 +46,7 @@ def _with_unlabelled(data: Dataset, x: npt.ArrayLike, more: npt.ArrayLike) -> Da
     return dataclasses.replace(data, train=train)
 
 
-@parameters(Settings, PRETRAINING, "method loss penalise noise denoising")
+@parameters(Settings, PRETRAINING, "method members bins loss smoothing penalise noise denoising")
 class PretrainedClassifier(ClassifierMixin, Estimator[Settings]):
     """A network that learns from examples without labels as well as from those with them.
 

@@ -17,6 +17,7 @@ from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.correlation import Projection
 from sae_jax.ops.whitening import covariance
+from sae_jax.resources import blas_threads, factoring
 
 _BLOCK_ROWS = 4096
 _NEGLIGIBLE = 1e-14
@@ -79,7 +80,8 @@ def spectrum(x: np.ndarray) -> Spectrum:
     mean, degrees = x.mean(axis=0, dtype=float), max(len(x) - 1, 1)
     centred = x - mean if x.shape[1] > len(x) else None
     matrix = _covariance(x, x) if centred is None else centred @ centred.T / degrees
-    variances, vectors = np.linalg.eigh(matrix)
+    with factoring(len(matrix)):
+        variances, vectors = np.linalg.eigh(matrix)
     kept = variances > _NEGLIGIBLE * variances[-1]
     variances, vectors = variances[kept], vectors[:, kept]
     lengths = 1 if centred is None else np.sqrt(degrees * variances)
@@ -157,7 +159,8 @@ class CCAPath:
     def _weights(self, ridge: float) -> Iterator[np.ndarray]:
         """Of each view's principal components."""
         gains = [(own.variances + ridge) ** -0.5 for own in self._spectra]
-        pairs = _leading_pairs(gains[0][:, None] * self._cross * gains[1], self._components)
+        with factoring(len(self._cross)):
+            pairs = _leading_pairs(gains[0][:, None] * self._cross * gains[1], self._components)
         for own, gain, vectors in zip(self._spectra, gains, pairs, strict=True):
             weights = gain[:, None] * vectors
             # Unit variance whatever the ridge, so that the codes of several folds can be pooled.
@@ -203,9 +206,10 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[
             return value, (gains * ((errors.T @ z).T / len(x) + penalties * now)).ravel()
 
         options = {"maxiter": _LOGISTIC_ITERATIONS, "ftol": 1e-6}
-        found = minimize(
-            objective, (weights / gains).ravel(), jac=True, method="L-BFGS-B", options=options
-        )
+        with blas_threads(_LOGISTIC_ITERATIONS * z.size * classes):
+            found = minimize(
+                objective, (weights / gains).ravel(), jac=True, method="L-BFGS-B", options=options
+            )
         weights[:] = gains * found.x.reshape(weights.shape)
         kernel = own.to_columns(weights[:-1])
         return Affine(kernel, weights[-1] - own.mean @ kernel)

@@ -1,5 +1,6 @@
 """Multi-layer perceptrons, and the penalties on their weights."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.scipy.linalg import block_diag
 from jax.typing import ArrayLike
 
 from sae_jax.ops.compiler import is_off
@@ -103,19 +105,56 @@ def weight_count(widths: Sequence[int]) -> int:
     return sum(a * b for a, b in itertools.pairwise(widths))
 
 
+def _on_kernels(
+    change: Callable[[jax.Array, jax.Array], jax.Array], updates: optax.Updates, params: object
+) -> optax.Updates:
+    """`change(update, weight)` of every matrix. The biases of an ensemble's members are none."""
+
+    def visit(path: jax.tree_util.KeyPath, update: jax.Array, weight: jax.Array) -> jax.Array:  # type: ignore[type-arg]
+        is_bias = weight.ndim < 2 or getattr(path[-1], "key", None) == "bias"
+        return update if is_bias else change(update, weight)
+
+    return jax.tree.map_with_path(visit, updates, params)
+
+
 def penalties(l1: ArrayLike, l2: ArrayLike) -> optax.GradientTransformation:
     """Add the gradient of l1 sum|W| + l2 sum W^2 over the kernels.
 
     As part of the update it costs nothing; as part of the loss it would read every weight again.
     """
 
-    def penalise(gradient: jax.Array, weight: jax.Array | None) -> jax.Array:
-        if weight is None or weight.ndim < 2:
-            return gradient
+    def penalise(gradient: jax.Array, weight: jax.Array) -> jax.Array:
         gradient = gradient if is_off(l1) else gradient + l1 * jnp.sign(weight)
         return gradient if is_off(l2) else gradient + 2 * l2 * weight
 
-    return optax.stateless_with_tree_map(penalise)
+    return optax.stateless(functools.partial(_on_kernels, penalise))
+
+
+def decay(strength: ArrayLike, rates: optax.Schedule) -> optax.GradientTransformation:
+    """Shrink the kernels apart from the optimiser's step (Loshchilov and Hutter, 2019)."""
+    if is_off(strength):
+        return optax.identity()
+
+    def shrinking(rate: ArrayLike) -> optax.GradientTransformation:
+        return optax.stateless(
+            functools.partial(_on_kernels, lambda step, weight: step - rate * strength * weight)
+        )
+
+    return optax.inject_hyperparams(shrinking)(rates)
+
+
+def merged(layers: Sequence[Layer]) -> list[Layer]:
+    """One wide network that gives the mean output of several, which a first axis runs over."""
+    first, *inner, last = layers
+    kernels = [jnp.hstack([*first["kernel"]]), *(block_diag(*layer["kernel"]) for layer in inner)]
+    hidden = zip(kernels, layers, strict=False)
+    return [
+        *({"kernel": kernel, "bias": layer["bias"].ravel()} for kernel, layer in hidden),
+        {
+            "kernel": jnp.vstack([*last["kernel"]]) / len(last["bias"]),
+            "bias": last["bias"].mean(axis=0),
+        },
+    ]
 
 
 def output_loss(kind: str, outputs: jax.Array, targets: jax.Array) -> jax.Array:

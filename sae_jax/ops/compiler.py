@@ -1,27 +1,23 @@
 """How this package asks XLA to compile, and what the hardware is good at."""
 
-import contextlib
 import enum
 import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from sae_jax.ops.executables import Executable
+from sae_jax.ops.executables import in_this_context as in_this_context
 from sae_jax.resources import cores as cores
 
-A = ParamSpec("A")
 R = TypeVar("R")
 Device: TypeAlias = jax.Device  # type: ignore[valid-type]
 
-_CONTEXTS = (
-    jax.enable_x64, jax.default_matmul_precision, jax.default_device, jax.debug_nans,
-    jax.debug_infs, jax.numpy_rank_promotion, jax.numpy_dtype_promotion, jax.log_compiles,
-    jax.check_tracer_leaks,
-)  # fmt: skip
 _OPTIONS = {
     # XLA stops at 256 bits unless asked; it still uses only what the processor has.
     "xla_cpu_prefer_vector_width": 512,
@@ -47,10 +43,21 @@ class Effort(enum.Enum):
 
 
 def compile_program(
-    function: Callable[A, R], donated: tuple[int, ...] = (), effort: Effort = Effort.FULL
-) -> Callable[A, R]:
-    """`jax.jit` for an outermost program; JAX refuses compiler options on a nested one."""
-    return jax.jit(function, compiler_options=_OPTIONS | effort.value, donate_argnums=donated)
+    function: Callable[..., R],
+    donated: tuple[int, ...] = (),
+    effort: Effort = Effort.FULL,
+    identity: object = None,
+) -> Executable[R]:
+    """`jax.jit` for an outermost program; JAX refuses compiler options on a nested one.
+
+    A later command can load a module's own function, or a closure whose `identity` spells out
+    all that it encloses.
+    """
+    name = getattr(function, "__qualname__", "<unnamed>")
+    if identity is None and inspect.isfunction(function) and "<" not in name:
+        identity = function.__module__, name
+    jitted = jax.jit(function, compiler_options=_OPTIONS | effort.value, donate_argnums=donated)
+    return Executable(jitted, identity and (identity, donated, effort.name))
 
 
 def as_one_kernel(loops: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -66,20 +73,6 @@ def as_one_kernel(loops: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
     return marked
-
-
-def in_this_context(function: Callable[A, R]) -> Callable[A, R]:
-    """`function` for another thread, under the settings of the `with jax...` blocks in this one."""
-    values = [(context, context.value) for context in _CONTEXTS]
-    eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-
-    def inside(*arguments: A.args, **keywords: A.kwargs) -> R:
-        with jax.disable_jit(eager), contextlib.ExitStack() as stack:
-            for context, value in values:
-                stack.enter_context(context(value))
-            return function(*arguments, **keywords)
-
-    return inside
 
 
 def is_off(amount: object) -> bool:

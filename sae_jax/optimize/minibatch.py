@@ -29,6 +29,7 @@ from sae_jax.optimize.process import (
 P = TypeVar("P")
 S = TypeVar("S")
 R = TypeVar("R")
+T = TypeVar("T")
 
 _MOST_CHECKS = 100
 _FEWEST_POINTS = 40
@@ -37,6 +38,8 @@ _MOST_ROWS = 2**20
 """Row numbers drawn for one round."""
 _BLOW_UP = 100
 """A loss this many times the first one has diverged, even if a sigmoid keeps it finite."""
+_GRACE = 0.2
+"""The share of its schedule that a model gets, however far behind it is."""
 
 
 class Stream(NamedTuple):
@@ -132,6 +135,10 @@ class Problem(NamedTuple, Generic[P, S, R]):
     export: Callable[[P, S], R]
     """The result, if training were to end here."""
 
+    def then(self, function: Callable[[R], T]) -> "Problem[P, S, T]":
+        """The same problem, with `function` applied to its result."""
+        return Problem(self.init, self.step, lambda *trained: function(self.export(*trained)))
+
 
 def stateless(
     init: Callable[[jax.Array], P], loss: Callable[[P, jax.Array, Sequence[jax.Array]], Terms]
@@ -178,6 +185,15 @@ class State(NamedTuple, Generic[P, S, R]):
     best: Best[R]
     scores: jax.Array
     diverged: jax.Array
+    last_check: jax.Array
+
+
+class Budget(NamedTuple):
+    """How much of its schedule a model may use."""
+
+    share: ArrayLike = 1.0
+    bar: ArrayLike = -np.inf
+    """Under this score, training ends once its later half has brought no gain."""
 
 
 def rate_schedule(rate: ArrayLike, shape: str, steps: int) -> optax.Schedule:
@@ -203,20 +219,19 @@ def minimise(
     keys: tuple[jax.Array, jax.Array],
     *,
     score: Callable[[R], jax.Array] | None = None,
-    until: ArrayLike = 1.0,
+    budget: Budget = Budget(),  # noqa: B008
     watch: Callable[[R], Terms] | None = None,
 ) -> Process[Fit[R]]:
     """Minimise the sum of the problem's terms, with one key to start and one to train.
 
     At each check, the export is a candidate. The one with the highest `score` is kept, the later
-    on a tie; without `score`, the last. `until` ends training at that share of the schedule.
+    on a tie; without `score`, the last.
     `watch` adds measures of the present export to the curves, and runs only when those are shown.
     """
     step_key, *stream_keys = jax.random.split(keys[1], 1 + len(schedule.streams))
     period, per_check = schedule.period, schedule.points_per_check
     check_ends = np.minimum(np.arange(1, schedule.checks + 1) * period, schedule.steps)
     check_steps = jnp.asarray(check_ends, jnp.int32)
-    last_check = jnp.maximum(jnp.round(jnp.asarray(until) * schedule.checks), 1).astype(int) - 1
 
     def dissect(params: P, state: S) -> Anatomy:
         no_rows = [jnp.zeros(stream.batch, jnp.int32) for stream in schedule.streams]
@@ -239,6 +254,7 @@ def minimise(
             Best(blank, zero - jnp.inf, jnp.int32(0), zero + UNRECORDED),
             jnp.full(schedule.checks, UNRECORDED, float),
             jnp.array(False),
+            jnp.maximum(jnp.round(budget.share * schedule.checks), 1).astype(jnp.int32) - 1,
         )
 
     def train(
@@ -276,13 +292,17 @@ def minimise(
         sums = state.moving.sums.reshape(schedule.checks, -1)[number]
         mean_loss = sums.sum() / (state.step - number * period)
         tame = mean_loss <= _BLOW_UP * (jnp.abs(state.moving.first_loss) + 1)
-        wanted = number <= last_check
+        wanted = number <= state.last_check
         diverged = state.diverged | (wanted & ~(tame & all_finite((candidate, mean_loss, value))))
         better = wanted & ~diverged & (value >= state.best.score)
         found = Best(candidate, value, number, mean_loss)
+        # Unlike `select`, this compiles no kernel for each array.
+        best = jax.lax.cond(better, lambda: found, lambda: state.best)
+        has_stalled = number + 1 >= jnp.maximum(_GRACE * schedule.checks, 2 * (best.check + 1))
+        gives_up = wanted & has_stalled & (best.score < budget.bar)
         return state._replace(
-            # Unlike `select`, this compiles no kernel for each array.
-            best=jax.lax.cond(better, lambda: found, lambda: state.best),
+            best=best,
+            last_check=jnp.where(gives_up, number, state.last_check),
             scores=state.scores.at[number].set(jnp.where(diverged, UNRECORDED, value)),
             diverged=diverged,
         )
@@ -295,7 +315,7 @@ def minimise(
         first, end = check_number * period + part * per_round, check_steps[check_number]
         stop = jnp.minimum(first + per_round, end).astype(jnp.int32)
         moving = train(state.anatomy, state.moving, first, stop)
-        lost = (check_number <= last_check) & ~all_finite(moving.sums)
+        lost = (check_number <= state.last_check) & ~all_finite(moving.sums)
         state = state._replace(moving=moving, step=stop, diverged=state.diverged | lost)
         return jax.lax.cond(stop == end, check, lambda state, _: state, state, check_number)
 
@@ -308,7 +328,7 @@ def minimise(
         if score is not None:
             is_check = (ends % period == 0) | (ends == schedule.steps)
             curves["score"] = jnp.where(is_check, state.scores[filled // per_check], UNRECORDED)
-        done = ends <= jnp.minimum(state.step, check_steps[last_check])
+        done = ends <= jnp.minimum(state.step, check_steps[state.last_check])
         return {
             "step": jnp.asarray(ends),
             "epoch": jnp.asarray(ends / schedule.streams[0].steps_per_epoch),
@@ -333,7 +353,8 @@ def minimise(
         return Fit(best.result, best.loss, history(state), status, held_out, epoch)
 
     def progress(state: State[P, S, R]) -> jax.Array:
-        done = state.diverged | (state.step >= check_steps[last_check])
-        return jnp.where(done, 1, jnp.minimum(state.step / check_steps[last_check], 0.999))
+        end = check_steps[state.last_check]
+        done = state.diverged | (state.step >= end)
+        return jnp.where(done, 1, jnp.minimum(state.step / end, 0.999))
 
     return Process(begin, advance, progress, finish, watched)

@@ -9,8 +9,7 @@ import jinja2
 import numpy as np
 
 from sae_jax.errors import printable
-from sae_jax.reporting import exhibits
-from sae_jax.reporting.drawing import draw
+from sae_jax.reporting import exhibits, painter
 from sae_jax.reporting.exhibits import Exhibit, Matrix
 from sae_jax.reporting.findings import findings, gain_text, interval_text, verdicts
 from sae_jax.reporting.results import Results, Setting
@@ -116,7 +115,7 @@ def _exhibits(results: Results) -> Iterator[tuple[str, Exhibit]]:
 
 def write_report(results: Results, compare: Compare) -> None:
     """Draw the figures and the page. `compare` gives a study's own figures of the whole run."""
-    folder, figures, tables = results.folder, [], []
+    folder, drawn, figures, tables = results.folder, {}, [], []
     with folder.volume.exclusive():
         compared, found = compare(results), verdicts(results)
         for name, exhibit in (*compared.items(), *_exhibits(results)):
@@ -124,8 +123,11 @@ def write_report(results: Results, compare: Compare) -> None:
                 tables.append((name, exhibit))
                 if name in compared:  # A trial's own were written with the results.
                     write_table(folder, name, exhibit)
-                continue
-            png = draw(exhibit)
+            else:
+                drawn[name] = exhibit
+        for (name, exhibit), png in zip(
+            drawn.items(), painter.draw_all([*drawn.values()]), strict=True
+        ):
             folder.write_derived(f"figures/{name}.png", png)
             figures.append({"title": exhibit["title"], "png": base64.b64encode(png).decode()})
         template = jinja2.Template(

@@ -57,7 +57,7 @@ def store_trial(
     else:
         units, held_out = _pooled(metric, parts)
         fold_scores = [p.scored.validation for p in parts]
-        outcome = study.describe(trial.settings, final, job.data, held_out)
+        outcome = study.describe(model.settings, final, job.data, held_out)
         trees = {"units": units, "predictions": {**outcome.predictions, "ids": held_out.ids}}
         known = [score for score in fold_scores if score is not None]
         if status != Status.DIVERGED:

@@ -17,7 +17,7 @@ from sae_jax.ops.scaling import Scaling, between, fit_scaling
 from sae_jax.optimize.minibatch import Stream
 from sae_jax.settings import Config, Settings
 
-_FEW_VALIDATION_ROWS = 200
+FEW_VALIDATION_ROWS = 200
 _FEWEST_TO_CHOOSE = 30
 """Validation rows. With fewer, the last epoch is a better bet than any that they would choose."""
 _PADDED_ROWS = 5000
@@ -110,7 +110,7 @@ def validation_rows(part: Part, values: np.ndarray) -> Rows:
 
 def is_small(data: Dataset) -> bool:
     """Whether the validation rows are too few to spare, and were not set aside by the user."""
-    is_spare = 0 < len(data.validation) < _FEW_VALIDATION_ROWS and not data.validation_given
+    is_spare = 0 < len(data.validation) < FEW_VALIDATION_ROWS and not data.validation_given
     return is_spare or bool(data.folds) or data.whole is not None
 
 

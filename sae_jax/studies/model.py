@@ -53,7 +53,7 @@ class Model:
     def trained(
         cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset
     ) -> "Model":
-        weights = trees.plain(result.weights)
+        weights, settings = trees.plain(result.weights), study.settled(settings, result)
         predictor = study.restore(settings, weights, data.schemas)
         return cls(
             study.name, settings, weights, [*data.classes], data.schemas, in_x64(), predictor

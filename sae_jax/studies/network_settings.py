@@ -1,15 +1,27 @@
 """Settings that the studies of neural networks share."""
 
 import dataclasses
+from typing import ClassVar, Self
 
 from sae_jax.models.encoders import ENCODERS
 from sae_jax.settings import Settings, setting
 
-TRAINING = "epochs batch_size optimizer learning_rate schedule dropout input_dropout l1 l2"
+TRAINING = (
+    "epochs batch_size optimizer learning_rate schedule weight_decay dropout input_dropout l1 l2"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkSettings(Settings):
+    plain_method: ClassVar[str]
+    """The linear method, which a network has to beat."""
+
+    method: str | None = None
+    fallback: bool | None = setting(
+        None,
+        "Keep the linear method unless the network beats it on validation rows; auto is true if "
+        "no setting of the model is given.",
+    )
     layers: tuple[int, ...] | None = setting(
         None, "Widths of the hidden layers; auto suits the data.", at_least=1
     )
@@ -18,13 +30,24 @@ class NetworkSettings(Settings):
     )
     activation: str | None = setting(
         None,
-        "Of the hidden units; auto is relu, or silu in the mlp of map on a table.",
+        "Of the hidden units; auto is relu or silu.",
         choices=("sigmoid", "relu", "tanh", "silu"),
+    )
+    centre: bool | None = setting(
+        None, "Train on images less their mean; auto is true if layers is auto."
     )
     epochs: int | None = setting(None, "Passes over the data; auto suits its size.", at_least=1)
     batch_size: int | None = setting(None, "Examples in one step; auto suits the data.", at_least=1)
     optimizer: str = setting("adam", "The optax optimiser.", choices=("sgd", "momentum", "adam"))
-    learning_rate: float = setting(0.002, "The optimiser's peak rate.", traced=True, above=0)
+    learning_rate: float | None = setting(
+        None, "The peak rate; auto is 0.002, or more if layers is auto.", traced=True, above=0
+    )
+    weight_decay: float | None = setting(
+        None,
+        "Each step shrinks the weights by this times the rate; auto is 0 if layers is given.",
+        traced=True,
+        at_least=0,
+    )
     schedule: str = setting(
         "decay",
         "decay warms up, holds to half-way, then falls to 0.",
@@ -42,6 +65,16 @@ class NetworkSettings(Settings):
     )
     l1: float = setting(0.0, "Weight of the sum of |W|.", traced=True, at_least=0)
     l2: float = setting(0.0, "Weight of the sum of W squared.", traced=True, at_least=0)
+
+    @classmethod
+    def task_names(cls) -> list[str]:
+        """The settings that say what to solve, and not how."""
+        return cls.steps["Task"].split()
+
+    def as_plain(self) -> Self:
+        """The linear method on the same task."""
+        task = {name: getattr(self, name) for name in self.task_names() if name != "seed"}
+        return self.of(task | {"method": self.plain_method, "fallback": False})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,9 +34,11 @@ def resolve_pretraining(s: S, rows: int, used: bool) -> S:
             f"{s.named('corruption')} has {len(s.corruption)} values, but {s.named('layers')} has "
             f"{depth}. Give one value, or one per layer."
         )
+    if used and s.centre:
+        raise UsageError(f"{flag('centre')} needs a network with no pre-training.")
     if used and s.beta and s.activation != "sigmoid":
         raise UsageError(f"The KL penalty of {flag('beta')} needs {flag('activation')}=sigmoid.")
-    return s
+    return training.with_usual_training(s)
 
 
 class Pretraining(Config):
@@ -98,7 +100,9 @@ def stack_tasks(
 ) -> list[Task[Fit[Params]]]:
     """One autoencoder per layer on `examples`, a matrix of this `shape`, in [0, 1] if `bounded`."""
     (rows, inputs), tasks = shape, list[Task[Fit[Params]]]()
-    optimising = Optimising.of(s, epochs=s.pretrain_epochs, learning_rate=s.pretrain_rate)
+    optimising = Optimising.of(
+        s, epochs=s.pretrain_epochs, learning_rate=s.pretrain_rate, weight_decay=0.0
+    )
     optimising = optimising if penalised else optimising.replace(l1=0.0, l2=0.0)
     for depth, width in enumerate(known(s.layers)):
         if tasks:

@@ -1,6 +1,7 @@
 """Carry a job out into its folder, or train one model in memory."""
 
 import contextlib
+import functools
 import importlib.metadata
 import platform
 import sys
@@ -46,6 +47,7 @@ def fit(study: Study[S, R], settings: S, data: Dataset) -> tuple[Model, R]:
     return Model.trained(study, resolved, result, data), result
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     libraries = ("jax", "jaxlib", "flax", "optax", "numpy")
     own = {"sae-jax": sae_jax.__version__, "python": platform.python_version()}

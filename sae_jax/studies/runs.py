@@ -29,6 +29,7 @@ from sae_jax.storage.runs import RunFolder
 from sae_jax.studies import jobs, runner, study_named
 from sae_jax.studies.evaluation import code_of_trial
 from sae_jax.studies.model import Model, load
+from sae_jax.studies.network_settings import NetworkSettings
 from sae_jax.studies.presets import named_trials
 from sae_jax.studies.study import AnyStudy
 
@@ -84,7 +85,7 @@ def conclude(folder: RunFolder, *, report: bool, part: Slice = Slice()) -> Run: 
     results = tables.write_results(folder, study.metric, final=True)
     # Of several jobs, only one that finds the run complete needs to draw it.
     if report and not (part.count > 1 and (results.missing or results.missing_baselines)):
-        from sae_jax.reporting.page import write_report  # matplotlib takes half a second
+        from sae_jax.reporting.page import write_report
 
         write_report(results, study.compare)
     folder.raise_deferred()
@@ -102,6 +103,11 @@ def trials_of(
     """Every named trial at every point. A scan overrides a given setting, and that the preset."""
     rows, axes = named_trials(study.presets, preset, only), grid.axes_of(study.settings, scan or {})
     seed = study.settings.spec("seed").check(given.get("seed", 0))
+    if issubclass(study.settings, NetworkSettings) and {*(scan or ())} - {
+        *study.settings.task_names()
+    }:
+        # A scanned value that equals its default must not pass for one that was left open.
+        given = {"fallback": False, **given}
     points = grid.points(axes, random, times=len(rows), seed=int(str(seed)))
     return [
         jobs.Asked(name, study.settings.of({**row, **given, **point}))

@@ -7,6 +7,7 @@ import numpy as np
 
 from sae_jax.engine.tasks import ABSENT, Nothing, Task, host_stage
 from sae_jax.ops.batches import Report
+from sae_jax.optimize.minibatch import Budget
 from sae_jax.optimize.process import Fit, History, Status
 from sae_jax.studies.holdout import Part
 from sae_jax.studies.predictor import Predictor
@@ -25,6 +26,14 @@ class Choices(NamedTuple):
     epoch: float | None = None
     shares: Mapping[str, float] = {}
     """Of the blended models, by their fields in the weights."""
+    merit: float = -np.inf
+    """The validation score by which a network's epochs are chosen, in the same units."""
+    doubt: float = 0.0
+    """How much more merit a network needs to replace this model."""
+
+    @property
+    def bar(self) -> float:
+        return self.merit + self.doubt
 
     def with_network(self, fit: Fit[M] | None) -> "Choices":
         if fit is None:
@@ -42,14 +51,39 @@ class Fitted(NamedTuple, Generic[W, D]):
     """Cells of results.csv that describe `weights`."""
     details: D
     """The study's own, from the fit that had validation rows."""
+    is_fallback: bool = False
+    """Whether this is the linear method, in the place of a network that did not beat it."""
+
+    def beats(self, plain: "Fitted[W, D] | None") -> bool:
+        return plain is None or (not self.status and self.choices.merit > plain.choices.bar)
+
+
+class Guide(NamedTuple):
+    """What a fit can go by."""
+
+    earlier: Task[object]
+    """The fit on fewer rows, if this one is on all of them."""
+    budget: Task[Budget]
 
 
 def choose_and_refit(
-    fit: Callable[[Part, Task[object]], Task[Fitted[W, D]]], first: Part, together: Part | None
+    fit: Callable[[Part, Guide], Task[Fitted[W, D]]],
+    first: Part,
+    together: Part | None,
+    plain: Task[Fitted[W, D]] | None,
 ) -> Task[Fitted[W, D]]:
-    """`fit(part, earlier)` on the rows to choose by and, on small data, again on all of them."""
-    chosen = fit(first, ABSENT)
-    return chosen if together is None else refitted(Nothing(), chosen, fit(together, chosen))
+    """`fit` on the rows to choose by and, on small data, again on all of them.
+
+    With `plain`, a network trains only while it may beat that, and is the result only if it does.
+    """
+
+    def fit_after(earlier: Task[object], part: Part) -> Task[Fitted[W, D]]:
+        return fit(part, Guide(earlier, budget(Nothing(), earlier, plain or ABSENT)))
+
+    chosen = fit_after(ABSENT, first)
+    if together is not None:
+        chosen = refitted(Nothing(), chosen, fit_after(chosen, together))
+    return chosen if plain is None else winner(Nothing(), chosen, plain)
 
 
 @host_stage
@@ -60,11 +94,21 @@ def refitted(_: Nothing, __: Report, chosen: Fitted[W, D], final: Fitted[W, D]) 
 
 
 @host_stage
-def stopping_point(_: Nothing, __: Report, earlier: Fitted[W, D] | None) -> np.float32:
-    """The share of its epochs that an earlier fit, on fewer rows, chose to train for."""
-    if earlier is None or earlier.choices.epoch is None:
-        return np.float32(1)
-    return np.float32(earlier.choices.epoch / earlier.choices.history["epoch"][-1])
+def budget(
+    _: Nothing, __: Report, earlier: Fitted[W, D] | None, plain: Fitted[W, D] | None
+) -> Budget:
+    """A first fit has to keep up with `plain`. A second one trains as long as the first chose."""
+    share, bar = 1.0, plain.choices.bar if plain and not earlier else -np.inf
+    if earlier and not earlier.beats(plain):
+        share = 0.0
+    elif earlier and earlier.choices.epoch is not None:
+        share = earlier.choices.epoch / float(earlier.choices.history["epoch"][-1])
+    return Budget(np.float32(share), np.float32(bar))
+
+
+@host_stage
+def winner(_: Nothing, __: Report, network: Fitted[W, D], plain: Fitted[W, D]) -> Fitted[W, D]:
+    return network if network.beats(plain) else plain._replace(is_fallback=True)
 
 
 def choose_blend(
@@ -81,7 +125,8 @@ def choose_blend(
         if given[name] is None:
             shares[name] = _choose_share(outputs, other, loss)
         outputs = outputs + shares[name] * (other - outputs)
-    return Choices(score(outputs), len(x), shares=shares)
+    merit = -float(loss(outputs).mean()) if len(x) else -np.inf
+    return Choices(score(outputs), len(x), shares=shares, merit=merit)
 
 
 def _choose_share(

@@ -136,6 +136,10 @@ class Study(Protocol[S, R]):
     def plan(self, s: S, data: Dataset) -> Task[R]:
         """The work of one trial on one fold. No task may read the test targets."""
 
+    def settled(self, s: S, result: R) -> S:
+        """The settings of the model that training chose."""
+        return s
+
     def restore(self, s: S, weights: Tree, schemas: Sequence[Schema]) -> Predictor: ...
 
     def score(self, predictor: Predictor, result: R, data: Dataset) -> Scored: ...

@@ -11,11 +11,11 @@ import optax
 
 from sae_jax.engine.tasks import Cost
 from sae_jax.errors import UsageError, flag
-from sae_jax.models import networks
-from sae_jax.models.encoders import ENCODERS, Network
+from sae_jax.models import inputs, networks
+from sae_jax.models.encoders import ENCODERS, Network, Weights
 from sae_jax.ops.random import keys
 from sae_jax.optimize import minibatch, optimizers
-from sae_jax.optimize.process import Fit, History, Process, recorded
+from sae_jax.optimize.process import Fit, History, Process, Terms, recorded
 from sae_jax.reporting import exhibits
 from sae_jax.settings import Config, Scalar, known, traced
 from sae_jax.studies.network_settings import NetworkSettings
@@ -23,7 +23,9 @@ from sae_jax.studies.network_settings import NetworkSettings
 P = TypeVar("P")
 S = TypeVar("S")
 R = TypeVar("R")
+N = TypeVar("N", bound=NetworkSettings)
 _FEW_ROWS = 800
+_SAMPLED_ROWS = 2048
 _STEP_OVERHEAD_ROWS = 40
 """A step reads and writes every weight, which takes as long as this many more examples would."""
 
@@ -35,6 +37,7 @@ class Optimising(Config):
     optimizer: str
     schedule: str
     learning_rate: Scalar = traced()
+    weight_decay: Scalar = traced()
     l1: Scalar = traced()
     l2: Scalar = traced()
 
@@ -55,6 +58,25 @@ def network_of(
     return Network(encoder=encoder, shape=shape, widths=widths, activation=known(s.activation))
 
 
+def has_own_network(s: NetworkSettings) -> bool:
+    """A study's quick recipe is tuned for its own layers and for Adam, and suits no others."""
+    return s.layers is not None or s.encoder != "none" or s.optimizer != "adam"
+
+
+def with_usual_training(s: N) -> N:
+    """For whatever a recipe has left open."""
+    if s.centre and s.encoder != "none":
+        raise UsageError(f"{flag('centre')} needs a network with no {flag('encoder')}.")
+    return s.fill(learning_rate=0.002, weight_decay=0.0, centre=False)
+
+
+def inputs_of(x: jax.Array, *, centre: bool, bins: int = 0) -> inputs.Inputs:
+    sample = floats(x[:_SAMPLED_ROWS])
+    if bins:
+        return inputs.binned(sample, bins)
+    return inputs.centred(sample) if centre else inputs.Inputs()
+
+
 def refuse_encoder(s: NetworkSettings, methods: str) -> None:
     if s.encoder != "none":
         raise UsageError(f"{s.named('encoder')} needs {flag('method')}={methods}.")
@@ -71,9 +93,8 @@ def train(
     *,
     purpose: int = 0,
     score: Callable[[R], jax.Array] | None = None,
-    until: Scalar = 1.0,
+    budget: minibatch.Budget = minibatch.Budget(),  # noqa: B008
 ) -> Process[Fit[R]]:
-    """Minibatch training, which stops at the share `until` of its epochs."""
     both = keys(config.seed, purpose)
     params, _ = jax.eval_shape(problem.init, both[0])
     weights = sum(leaf.size for leaf in jax.tree.leaves(params))
@@ -81,10 +102,31 @@ def train(
     flops = step_flops(weights, sum(stream.batch for stream in streams))
     rates = minibatch.rate_schedule(config.learning_rate, config.schedule, steps)
     optimizer = optax.chain(
-        networks.penalties(config.l1, config.l2), optimizers.named(config.optimizer, rates)
+        networks.penalties(config.l1, config.l2),
+        optimizers.named(config.optimizer, rates),
+        networks.decay(config.weight_decay, rates),
     )
     schedule = minibatch.Schedule(tuple(streams), steps, flops)
-    return minibatch.minimise(problem, optimizer, schedule, both, score=score, until=until)
+    return minibatch.minimise(problem, optimizer, schedule, both, score=score, budget=budget)
+
+
+def ensemble(
+    one: minibatch.Problem[P, S, Weights], members: int
+) -> minibatch.Problem[P, S, Weights]:
+    """Networks that learn apart from the same batches, and are saved as one wide network."""
+    if members == 1:
+        return one
+
+    def step(params: P, state: S, key: jax.Array, rows: Sequence[jax.Array]) -> tuple[Terms, S]:
+        each = jax.vmap(one.step, (0, 0, 0, None))
+        terms, state = each(params, state, jax.random.split(key, members), rows)
+        return jax.tree.map(jnp.sum, terms), state
+
+    return minibatch.Problem(
+        lambda key: jax.vmap(one.init)(jax.random.split(key, members)),
+        step,
+        lambda *trained: Weights(networks.merged(jax.vmap(one.export)(*trained).layers)),
+    )
 
 
 def step_flops(weights: int, batch: int) -> float:
@@ -107,9 +149,9 @@ def epochs_for(rows: int, batch: int, steps: int, least: int) -> int:
     return max(least, math.ceil(steps / max(1, rows // batch)))
 
 
-def default_width(inputs: int) -> int:
+def default_width(columns: int) -> int:
     """A power of two near four times the inputs, from 128 to 512."""
-    return min(512, max(128, 2 ** round(math.log2(4 * inputs))))
+    return min(512, max(128, 2 ** round(math.log2(4 * columns))))
 
 
 def learning_curves(history: History, score: str, factor: float = 1) -> dict[str, exhibits.Exhibit]:

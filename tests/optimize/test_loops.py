@@ -78,7 +78,9 @@ def test_the_best_epoch_is_kept():
 
 
 def test_training_can_end_at_a_share_of_its_schedule():
-    ends = jax.vmap(lambda until: climb(0.1, until=until).params)(jnp.array([0.3, 1.0]))
+    ends = jax.vmap(lambda until: climb(0.1, budget=minibatch.Budget(until)).params)(
+        jnp.array([0.3, 1.0])
+    )
     np.testing.assert_allclose(ends, 10 - 10 * 0.8 ** np.array([3, 10]), rtol=1e-5)
 
 

@@ -123,7 +123,9 @@ def test_the_estimate_of_one_step_is_near_the_compilers(study, settings):
         if task.stage.name != "fit_svm":
             program, given = program_for(task, Layout()), arguments(task, inputs)
             state, _ = jax.eval_shape(program.init.__wrapped__, {}, given)
-            counted = program.advance.lower({}, given, state, np.int32(0)).cost_analysis()["flops"]
+            counted = program.advance.jitted.lower({}, given, state, np.int32(0)).cost_analysis()[
+                "flops"
+            ]
             assert 1 / 4 < task.cost.flops / counted < 4
             return
     pytest.fail("no stage was compared")

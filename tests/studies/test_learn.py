@@ -346,12 +346,12 @@ sample = plan.Sample(rows, plan.shared_scaling(rows))
 fed = plan.Round(rows, *sample.scaling[:2])
 given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, fed, sample]
 program, given = program_for(task, Layout(shares=4)), dict(enumerate(given))
-start = program.init.lower({}, given).compile()
+start = program.init.jitted.lower({}, given).compile()
 state = jax.tree.map(
     lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
     jax.eval_shape(program.init, {}, given)[0], start.output_shardings[0],
 )
-step = program.advance.lower({}, given, state, np.int32(0)).compile()
+step = program.advance.jitted.lower({}, given, state, np.int32(0)).compile()
 lines = re.findall(r"= (.*) (?:all-[a-z-]+|collective-permute)\\(", step.as_text())
 shapes = re.findall(r"\\[([\\d,]+)\\]", " ".join(lines))
 largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)

@@ -29,9 +29,10 @@ from sae_jax.studies.classify.stages import (
     FirstLabels,
     Logistic,
 )
+from sae_jax.studies.fallback import rival_of
 from sae_jax.studies.holdout import Part, Rows, View, parts, scale
 from sae_jax.studies.predictor import Encoder, Predictor
-from sae_jax.studies.selection import Fitted, choose_and_refit, choose_blend, stopping_point
+from sae_jax.studies.selection import Fitted, Guide, choose_and_refit, choose_blend
 from sae_jax.studies.training import Dropout, Optimising
 
 
@@ -109,6 +110,8 @@ def conclude(
         functools.partial(stages.cross_entropy, y=part.validation.y),
         functools.partial(Accuracy().score, truth=part.validation.y),
     )
+    if not part.is_refitted and choices.score is not None:
+        choices = choices._replace(merit=choices.score)
     columns: dict[str, object] = {
         "chosen_ridge": logistic.ridge if logistic else None,
         "training_labels": len(c.labels.rows(part.train)),
@@ -142,9 +145,14 @@ def _network_task(
     if s.method == "ladder":
         cost = training.cost(widths, len(part.train), *length, copies=3)
         return stages.train_ladder(Denoising.of(s, classifying=classifying), *inputs, cost=cost)
-    cost = training.cost(widths, s.labelled or int(np.sum(part.train.y != UNLABELLED)), *length)
+    cost = training.cost(
+        widths,
+        s.labelled or int(np.sum(part.train.y != UNLABELLED)),
+        *length,
+        copies=known(s.members),
+    )
     checks = 2 * min(optimising.epochs, 100) * len(part.validation) * networks.weight_count(widths)
-    config = FineTuning(classifying=classifying, dropout=Dropout.of(s))
+    config = FineTuning.of(s, classifying=classifying, dropout=Dropout.of(s))
     return stages.fine_tune(config, *inputs, cost=cost._replace(flops=cost.flops + checks))
 
 
@@ -164,13 +172,11 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
         shape = len(first.train), width
         stack = pretraining.stack_tasks(s, examples(first), shape, bounded, penalised=penalised)
 
-    def fitted(part: Part, earlier: Task[object]) -> Task[Trained]:
+    def fitted(part: Part, guide: Guide) -> Task[Trained]:
         fit: Task[object] = ABSENT
         logistic: Task[object] = ABSENT
         if network is not None:
-            known_labels = stages.labels(
-                labels, part.task, scaling, stopping_point(Nothing(), earlier)
-            )
+            known_labels = stages.labels(labels, part.task, scaling, guide.budget)
             fit = _network_task(s, part, network, (examples(part), known_labels, *stack))
         if network is None or s.linear != 0:
             rank = min(rows := len(labels.rows(part.train)), width)
@@ -179,4 +185,5 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
         config = Concluding(network=network, linear=s.linear if network else 1.0, labels=labels)
         return conclude(config, part.task, scaling, fit, logistic, *stack)
 
-    return choose_and_refit(fitted, first, together)
+    rival = rival_of(s)
+    return choose_and_refit(fitted, first, together, plan(rival, data) if rival else None)

@@ -11,18 +11,39 @@ from sae_jax.studies.presets import Preset
 class ClassifySettings(PretrainingSettings):
     steps = {
         "Task": "seed train_size labelled",
-        "Model": "method layers encoder activation linear",
+        "Model": "method fallback layers members bins encoder activation centre linear",
         "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta penalise",
-        "Training": f"{TRAINING} loss",
+        "Training": f"{TRAINING} loss smoothing",
         "Ladder": "noise denoising",
     }
+    plain_method = "linear"
 
     method: str | None = setting(
         None,
-        "Auto is a ladder on a table with mostly unlabelled rows, and otherwise stacked.",
+        "Auto is stacked, or a ladder on a table with mostly unlabelled rows, or with fallback "
+        "an mlp if all rows have labels.",
         choices=("linear", "mlp", "stacked", "ladder"),
     )
     loss: str = setting("cross_entropy", "Of the classifier.", choices=("cross_entropy", "squared"))
+    smoothing: float | None = setting(
+        None,
+        "Share of each label that is spread over all classes; auto is 0 if layers is given.",
+        traced=True,
+        at_least=0,
+        below=1,
+    )
+    members: int | None = setting(
+        None,
+        "How many mlps are averaged; auto is 4 on a small table if layers is auto.",
+        at_least=1,
+        at_most=64,
+    )
+    bins: int | None = setting(
+        None,
+        "Quantile bins that encode each column of a table; auto is 6 if layers is auto.",
+        at_least=0,
+        at_most=32,
+    )
     penalise: str = setting(
         "both",
         "Where l1 and l2 act in a stacked network.",

@@ -19,8 +19,9 @@ from sae_jax.models.encoders import Network, Weights
 from sae_jax.models.linear import Affine, logistic_path
 from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import map_blocks
+from sae_jax.ops.compiler import is_off
 from sae_jax.ops.scaling import Scaling
-from sae_jax.optimize.minibatch import Problem, Stream, stateless
+from sae_jax.optimize.minibatch import Budget, Problem, Stream, stateless
 from sae_jax.optimize.process import Fit, Process, Terms
 from sae_jax.settings import Config, Scalar, traced
 from sae_jax.studies import pretraining, training
@@ -47,8 +48,7 @@ class Labels(NamedTuple):
     y: jax.Array
     validation_x: jax.Array
     validation_y: Rows
-    until: jax.Array
-    """The share of the epochs to train for."""
+    budget: Budget
 
 
 class FirstLabels(Config):
@@ -65,12 +65,12 @@ def examples(_: Nothing, __: Report, part: Part, scaling: Scaling) -> Rows:
 
 
 @host_stage
-def labels(c: FirstLabels, _: Report, part: Part, scaling: Scaling, until: np.float32) -> Labels:
+def labels(c: FirstLabels, _: Report, part: Part, scaling: Scaling, budget: Budget) -> Labels:
     rows = Rows.padded(c.rows(part.train), part.room.labels if part.room else None)
     x, y = (
         validation_rows(part, view) for view in (scaling.rows(part.validation.x), part.validation.y)
     )
-    return Labels(rows, jax.device_put(part.train.y[rows.values]), x.values, y, jnp.asarray(until))
+    return Labels(rows, jax.device_put(part.train.y[rows.values]), x.values, y, budget)
 
 
 def cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -108,11 +108,14 @@ class Classifying(Config):
     network: Network
     optimising: Optimising
     loss: str
+    smoothing: Scalar = traced()
     by_loss: bool
     """Whether the validation loss chooses the epoch, since too few rows validate for accuracy."""
 
     def class_losses(self, logits: jax.Array, y: jax.Array) -> jax.Array:
         targets = jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype)
+        if not is_off(self.smoothing):
+            targets = optax.smooth_labels(targets, self.smoothing)
         if self.loss == "squared":
             return jnp.sum((jax.nn.softmax(logits) - targets) ** 2, axis=1)
         return optax.softmax_cross_entropy(logits, targets)
@@ -124,16 +127,19 @@ class Classifying(Config):
             forward, y = functools.partial(self.network.outputs, weights), known.validation_y
             logits = map_blocks(forward, known.validation_x, self.network.block_rows)
             if self.by_loss:
-                return y.mean(-self.class_losses(logits, y.values))
+                return y.mean(-self.replace(smoothing=0.0).class_losses(logits, y.values))
             return y.mean(logits.argmax(axis=1) == y.values)
 
         chooser = score if len(known.validation_x) else None
-        return training.train(self.optimising, problem, streams, score=chooser, until=known.until)
+        return training.train(self.optimising, problem, streams, score=chooser, budget=known.budget)
 
 
 class FineTuning(Config):
     classifying: Classifying
     dropout: Dropout
+    centre: bool
+    bins: int
+    members: int
 
 
 @checkpointed
@@ -142,6 +148,10 @@ def fine_tune(
     c: FineTuning, examples: Rows, known: Labels, *stack: Fit[Params]
 ) -> Process[Fit[Weights]]:
     network = c.classifying.network
+    inputs = training.inputs_of(examples.values, centre=c.centre, bins=c.bins)
+    network = (
+        network.replace(shape=(examples.values.shape[1] * (c.bins + 1),)) if c.bins else network
+    )
 
     def init(key: jax.Array) -> tuple[Weights, VariableDict | None]:
         weights, statistics = network.init(key)
@@ -153,11 +163,14 @@ def fine_tune(
         weights: Weights, statistics: VariableDict | None, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, VariableDict | None]:
         batch, y = floats(examples.values[known.rows.values[rows[0]]]), known.y[rows[0]]
-        logits, statistics = network.train(weights, statistics, batch, c.dropout.noise(key))
+        noise = c.dropout.noise(key)
+        logits, statistics = network.train(weights, statistics, inputs(batch), noise)
         return {"classification": c.classifying.class_losses(logits, y).mean()}, statistics
 
     stream = known.rows.stream(c.classifying.optimising.batch_size)
-    return c.classifying.train(Problem(init, step, Weights.with_statistics), [stream], known)
+    problem = training.ensemble(Problem(init, step, Weights.with_statistics), c.members)
+    problem = problem.then(inputs.absorbed)
+    return c.classifying.train(problem, [stream], known)
 
 
 class Denoising(Config):

@@ -18,13 +18,17 @@ from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, pretraining, training
 from sae_jax.studies.classification import with_classes
 from sae_jax.studies.classify import plan
-from sae_jax.studies.classify.plan import Classifier, Trained, Weights
+from sae_jax.studies.classify.plan import Classifier, Details, Trained, Weights
 from sae_jax.studies.classify.settings import PRESETS, ClassifySettings
+from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
+from sae_jax.studies.study import HeldOut, Outcome, Scored
 
 _SHOWN_WEIGHTS, _SHOWN_EXAMPLES = 100, 12
 _UNLABELLED_SHARE = 0.75
+_FEW_LABELS = 5000
+_USUAL_BINNED, _MOST_BINNED = 32, 256
+"""Columns. Binning needs a matrix that grows with their square."""
 _NOT_FOR_LADDERS = (
     "activation", "input_dropout", "pretrain_epochs", "pretrain_rate", "corruption",
     "tied", "beta", "penalise",
@@ -32,7 +36,20 @@ _NOT_FOR_LADDERS = (
 """Giving one of these asks for a stacked network."""
 
 
+def _quick_recipe(s: ClassifySettings, labels: int, schema: Schema) -> ClassifySettings:
+    """Narrow layers take large steps, and smoothing and decay keep those from overfitting."""
+    is_table, is_large = not isinstance(schema, ImageSchema), labels > _FEW_LABELS
+    if is_table and not is_large:
+        s = s.fill(layers=(64, 64), members=4)
+    s = s.fill(layers=(256, 256), batch_size=256 if is_large else 64, activation="relu")
+    has_bins = is_table and schema.shape[0] <= _USUAL_BINNED and s.activation == "relu"
+    epochs = training.epochs_for(labels, known(s.batch_size), 900, least=20 if is_table else 5)
+    s = s.fill(epochs=epochs, bins=6 * has_bins, centre=not is_table)
+    return s.fill(learning_rate=0.01, weight_decay=0.3, smoothing=0.1)
+
+
 def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
+    s = resolve_fallback(s, data)
     train, schema = holdout.whole_part(s, holdout.smallest(data)).train, data.schemas[0]
     rows, labels = len(train), train.y[train.y != UNLABELLED]
     holdout.check_limit("labelled", s.labelled, len(labels), "labelled training examples")
@@ -46,6 +63,9 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
         getattr(s, name) == s.spec(name).default for name in _NOT_FOR_LADDERS
     )
     is_scarce = _UNLABELLED_SHARE * rows <= rows - len(labels[: s.labelled])
+    s = s.fill(
+        method="mlp" if s.fallback and is_plain and rows == len(labels[: s.labelled]) else None
+    )
     s = s.fill(method="ladder" if is_table and is_plain and is_scarce else "stacked")
     if s.method == "ladder":
         s = s.fill(denoising=100.0, batch_size=100) if is_table else s.fill(denoising=1000.0)
@@ -53,7 +73,12 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
         training.refuse_encoder(s, "mlp")
     if s.method == "linear":
         return s
+    if s.method == "mlp" and not training.has_own_network(s):
+        s = _quick_recipe(s, len(labels[: s.labelled]), schema)
     s = s.fill(
+        smoothing=0.0,
+        members=1,
+        bins=0,
         layers=(training.default_width(math.prod(schema.shape)),) * 2,
         batch_size=128 if rows > 5000 else 32,
         linear=None if is_table else 0.0,
@@ -61,7 +86,14 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
     )
     passed, batch = rows if s.method == "ladder" else len(labels[: s.labelled]), known(s.batch_size)
     s = s.fill(epochs=training.epochs_for(passed, batch, steps=2000, least=20))
-    s = pretraining.resolve_pretraining(s, rows, used=s.method == "stacked")
+    s = pretraining.resolve_pretraining(s, rows, used=s.method != "mlp")
+    for name in ("members",) * (s.members != 1) + ("bins",) * bool(s.bins):
+        if s.method != "mlp" or s.encoder != "none":
+            raise UsageError(f"{s.named(name)} needs {flag('method')}=mlp, with no encoder.")
+    if s.bins and not (is_table and schema.shape[0] <= _MOST_BINNED and s.activation == "relu"):
+        raise UsageError(
+            f"{s.named('bins')} needs relu units, and a table of at most {_MOST_BINNED} columns."
+        )
     if s.method == "ladder" and (s.activation != "relu" or s.dropout or s.input_dropout):
         raise UsageError(f"A ladder has relu units, and {flag('noise')} in place of dropout.")
     if s.method == "ladder" and batch < 2:
@@ -84,11 +116,12 @@ def _rebuilt(s: ClassifySettings, result: Trained, data: Dataset) -> tuple[np.nd
     return x, expit(outputs) if isinstance(data.schemas[0], ImageSchema) else outputs
 
 
-class Classify(Study[ClassifySettings, Trained]):
+class Classify(NetworkStudy[ClassifySettings, Weights, Details]):
     name = "classify"
     settings = ClassifySettings
     presets = PRESETS
     metric = Accuracy()
+    baseline_name = "logistic regression"
     sizes = ("layers", "batch_size", "train_size")
     task = ("train_size", "labelled")
     resolve, plan = staticmethod(_resolve), staticmethod(plan.plan)
@@ -99,15 +132,12 @@ class Classify(Study[ClassifySettings, Trained]):
     def baselines(
         self, given: ClassifySettings, resolved: ClassifySettings
     ) -> Mapping[str, ClassifySettings]:
-        linear = ClassifySettings(
-            method="linear", train_size=given.train_size, labelled=given.labelled
-        )
-        plain = (
-            {}
-            if resolved.method in ("mlp", "linear")
-            else {"no pre-training": given.replace(method="mlp")}
-        )
-        return plain | {"logistic regression": linear}
+        plain = {**super().baselines(given, resolved)}
+        if resolved.method in ("mlp", "linear"):
+            return plain
+        # The same layers, so that only the pre-training differs.
+        alone = given.replace(method="mlp", fallback=False, layers=resolved.layers)
+        return {"no pre-training": alone} | plain
 
     def restore(self, s: ClassifySettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         own = named(Weights, weights)
@@ -123,9 +153,10 @@ class Classify(Study[ClassifySettings, Trained]):
         shape, images = data.schemas[0].shape, isinstance(data.schemas[0], ImageSchema)
         shown, errors = dict[str, exhibits.Exhibit](), []
         for _, fold, trained in held_out.parts if result.details.stack else ():
-            x, rebuilt = _rebuilt(s, trained, fold)
-            errors.append(np.mean((rebuilt - x) ** 2))
-        if images and result.details.stack:
+            if trained.details.stack:
+                x, rebuilt = _rebuilt(s, trained, fold)
+                errors.append(np.mean((rebuilt - x) ** 2))
+        if images and errors:
             pairs = np.concatenate([x[:_SHOWN_EXAMPLES], rebuilt[:_SHOWN_EXAMPLES]]).reshape(
                 -1, *shape
             )
@@ -151,7 +182,8 @@ class Classify(Study[ClassifySettings, Trained]):
             "classifier": recorded(history),
             "autoencoders": [recorded(fit.history) for fit in result.details.stack],
         }
-        return with_classes(Outcome(columns, curves, {}, shown), data, held_out)
+        outcome = with_verdict(Outcome(columns, curves, {}, shown), s, held_out, result)
+        return with_classes(outcome, data, held_out)
 
 
 STUDY = Classify()

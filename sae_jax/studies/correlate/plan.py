@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from sae_jax.data import Dataset, Schema
-from sae_jax.engine.tasks import Cost, Nothing, Task, host_stage
+from sae_jax.data import Dataset, Schema, Split
+from sae_jax.engine.tasks import Cost, Task, host_stage
 from sae_jax.models.encoders import Network
+from sae_jax.models.linear import CCAPath
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
-from sae_jax.ops.correlation import project
+from sae_jax.ops.correlation import Projection, column_correlations, project
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Status
 from sae_jax.reporting.metrics import TotalCorrelation
@@ -31,8 +32,9 @@ from sae_jax.studies.correlate.stages import (
     LinearCodes,
     Minibatches,
 )
+from sae_jax.studies.fallback import rival_of
 from sae_jax.studies.holdout import Part, View, parts, scale
-from sae_jax.studies.selection import Choices, Fitted, choose_and_refit, stopping_point
+from sae_jax.studies.selection import Choices, Fitted, Guide, choose_and_refit
 from sae_jax.studies.training import Dropout, Optimising
 
 
@@ -72,17 +74,39 @@ Trained = Fitted[Weights, list[np.ndarray]]
 """Its details are both views' codes of the validation rows."""
 
 
+class Concluding(Config):
+    networks: Networks
+    linear: Linear
+
+
+def _with_cca(c: Concluding, weights: Weights, train: Split) -> list[Encoder]:
+    """The networks' encoders, each followed by the linear CCA of their training codes."""
+    width = known(c.networks.first).widths[-1]
+    unchanged = Projection(np.zeros(width), np.eye(width))
+    bare = weights._replace(views=[view._replace(cca=unchanged) for view in weights.views])
+    model = Correlator(c.networks, bare)
+    a, b = (np.nan_to_num(model.features(x, view)) for view, x in enumerate(train.arrays))
+    ccas = CCAPath(a, b, c.linear.components).at(float(known(c.linear.ridge)))
+    return [view._replace(cca=cca) for view, cca in zip(weights.views, ccas, strict=True)]
+
+
 @host_stage
 def conclude(
-    c: Networks, _: Report, part: Part, codes: Codes | LinearCodes, *scalings: Scaling
+    c: Concluding, _: Report, part: Part, codes: Codes | LinearCodes, *scalings: Scaling
 ) -> Trained:
     fit, ridge = (None, codes.ridge) if isinstance(codes, LinearCodes) else (codes, None)
     encoders = (
         [*map(Encoder, codes.projections)] if isinstance(codes, LinearCodes) else codes.params
     )
-    model = Correlator(c, Weights([*scalings], encoders))
+    if c.networks.first:
+        encoders = _with_cca(c, Weights([*scalings], encoders), part.train)
+    model = Correlator(c.networks, Weights([*scalings], encoders))
     held_out = [model.features(x, view) for view, x in enumerate(part.validation.arrays)]
     choices = Choices(TotalCorrelation().score(*held_out), len(part.validation)).with_network(fit)
+    if choices.score is not None:
+        # No blend softens a wrong choice here, so a network must win by a standard error.
+        variances = (1 - column_correlations(*held_out) ** 2) ** 2 / choices.rows
+        choices = choices._replace(merit=choices.score, doubt=float(variances.sum()) ** 0.5)
     status = Status(int(fit.status)) if fit else Status.OK
     return Fitted(model.weights, status, choices, {"chosen_ridge": ridge}, held_out)
 
@@ -98,7 +122,7 @@ def networks_of(s: CorrelateSettings, schemas: Sequence[Schema]) -> Networks:
 
 
 def _codes(
-    s: CorrelateSettings, part: Part, scalings: list[Task[Scaling]], earlier: Task[object]
+    s: CorrelateSettings, part: Part, scalings: list[Task[Scaling]], guide: Guide
 ) -> Task[Codes | LinearCodes]:
     rows, inputs, linear = len(part.train), max(views.widths_of(part.schemas)), Linear.of(s)
     pairs = views.pairs_task(part, None, scalings)
@@ -124,16 +148,21 @@ def _codes(
     if s.solver == "lbfgs":
         return stages.deep_cca_by_lbfgs(FullBatch.of(s, deep=deep), pairs, cost=cost)
     warping = views.warping(s.warp, part.schemas)
-    config = Minibatches(
-        deep=deep, optimising=Optimising.of(s), dropout=Dropout.of(s), warping=warping
+    config = Minibatches.of(
+        s, deep=deep, optimising=Optimising.of(s), dropout=Dropout.of(s), warping=warping
     )
-    return stages.deep_cca(config, pairs, stopping_point(Nothing(), earlier), cost=cost)
+    padded = views.pairs_task(part, None, scalings, padded=part.is_refitted)
+    return stages.deep_cca(config, padded, guide.budget, cost=cost)
 
 
 def plan(s: CorrelateSettings, data: Dataset) -> Task[Trained]:
-    def fitted(part: Part, earlier: Task[object]) -> Task[Trained]:
-        scalings = [scale(View(view=view), part.task) for view in (0, 1)]
-        codes = _codes(s, part, scalings, earlier)
-        return conclude(networks_of(s, data.schemas), part.task, codes, *scalings)
+    config, rival = (
+        Concluding(networks=networks_of(s, data.schemas), linear=Linear.of(s)),
+        rival_of(s),
+    )
 
-    return choose_and_refit(fitted, *parts(s, data))
+    def fitted(part: Part, guide: Guide) -> Task[Trained]:
+        scalings = [scale(View(view=view), part.task) for view in (0, 1)]
+        return conclude(config, part.task, _codes(s, part, scalings, guide), *scalings)
+
+    return choose_and_refit(fitted, *parts(s, data), plan(rival, data) if rival else None)

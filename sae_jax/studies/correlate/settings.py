@@ -12,14 +12,17 @@ from sae_jax.studies.presets import Preset
 class CorrelateSettings(NetworkSettings):
     steps = {
         "Task": "seed train_size components",
-        "Model": "method ridge layers layers2 outputs encoder activation",
+        "Model": "method fallback ridge layers layers2 outputs encoder activation centre",
         "Objective": "objective leverage correlation_weight",
         "Training": f"{TRAINING} solver warp",
         "Kernel": "gamma landmarks",
     }
+    plain_method = "cca"
 
-    method: str = setting(
-        "dcca", "How the views are encoded.", choices=("cca", "kcca", "dcca", "correlated_ae")
+    method: str | None = setting(
+        None,
+        "How the views are encoded; auto is dcca.",
+        choices=("cca", "kcca", "dcca", "correlated_ae"),
     )
     components: int | None = setting(None, "Width of the codes; auto is up to 50.", at_least=1)
     ridge: float | None = setting(
@@ -79,8 +82,8 @@ PRESETS = {
     "fast": Preset(
         "Deep CCA, soon",
         "47.1 on MNIST halves",
-        "20 s",
-        {"layers": (448, 448), "epochs": 8, "batch_size": 500, "learning_rate": 0.006},
+        "10 s",
+        {"method": "dcca"},
     ),
     "best": Preset(
         "Deep CCA on warped images",

@@ -1,4 +1,4 @@
-"""The stages that learn correlated codes. Each ends with a linear CCA on the training codes."""
+"""The stages that learn correlated codes."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ import numpy as np
 from flax.typing import VariableDict
 
 from sae_jax.data import Split
-from sae_jax.engine.placement import blas_threads
 from sae_jax.engine.tasks import checkpointed, device_stage, host_stage, kept
 from sae_jax.models import networks
 from sae_jax.models.encoders import Network, Weights
@@ -30,7 +29,7 @@ from sae_jax.ops.correlation import (
 from sae_jax.ops.random import keys
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize import lbfgs
-from sae_jax.optimize.minibatch import Problem, Stream
+from sae_jax.optimize.minibatch import Budget, Problem, Stream
 from sae_jax.optimize.process import Fit, Process, Terms, all_finite, once, status_if
 from sae_jax.settings import Chosen, Config, Scalar, known, traced
 from sae_jax.studies import training
@@ -88,8 +87,7 @@ def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> Lin
     def shortfall(codes: list[list[np.ndarray]]) -> float:
         return -column_correlations(*map(np.concatenate, zip(*codes, strict=True))).sum()
 
-    with blas_threads(20 * min(*train.x.shape, train.y.shape[1]) ** 3):
-        ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
+    ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
     return LinearCodes(whole.at(ridge), float(ridge))
 
 
@@ -171,27 +169,20 @@ class Deep(Config):
         ]
         return correlated_autoencoder_loss(rebuilt, terms, self.correlation_weight)
 
-    def ccas(self, encoders: list[Encoder], views: Sequence[jax.Array]) -> list[Projection]:
-        return fit_cca(
-            self.codes(encoders, views), self.linear.components, known(self.linear.ridge)
-        )
-
-    def finish(self, pairs: Pairs, fit: Codes) -> Codes:
-        ccas = self.ccas(fit.params, pairs.train)
-        encoders = [view._replace(cca=cca) for view, cca in zip(fit.params, ccas, strict=True)]
-        return fit._replace(params=encoders, status=status_if(all_finite(encoders), fit.status))
-
 
 class Minibatches(Config):
     deep: Deep
     optimising: Optimising
     dropout: Dropout
     warping: Warping | None
+    centre: bool
 
 
 @checkpointed
 @device_stage
-def deep_cca(c: Minibatches, pairs: Pairs, until: jax.Array) -> Process[Codes]:
+def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
+    inputs = [training.inputs_of(view, centre=c.centre) for view in pairs.train]
+
     def step(
         encoders: list[Encoder], statistics: Statistics, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, Statistics]:
@@ -200,7 +191,10 @@ def deep_cca(c: Minibatches, pairs: Pairs, until: jax.Array) -> Process[Codes]:
         batch = c.warping(warp_key, batch) if c.warping else batch
         passes = [
             network.train(
-                known(encoders[i].network), statistics[i], batch[i], c.dropout.noise(noise_keys[i])
+                known(encoders[i].network),
+                statistics[i],
+                inputs[i](batch[i]),
+                c.dropout.noise(noise_keys[i]),
             )
             for i, network in enumerate(c.deep.networks)
         ]
@@ -209,15 +203,16 @@ def deep_cca(c: Minibatches, pairs: Pairs, until: jax.Array) -> Process[Codes]:
         ]
 
     def export(encoders: list[Encoder], statistics: Statistics) -> list[Encoder]:
-        pairs = zip(encoders, statistics, strict=True)
         return [
-            view._replace(network=known(view.network).with_statistics(own)) for view, own in pairs
+            view._replace(network=change.absorbed(known(view.network).with_statistics(own)))
+            for view, own, change in zip(encoders, statistics, inputs, strict=True)
         ]
 
     def score(encoders: list[Encoder]) -> jax.Array:
         """Held-out correlation, from samples of both splits."""
         codes = c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in pairs.validation])
-        ccas = c.deep.ccas(encoders, [x[:_CHECKED_ROWS] for x in pairs.train])
+        seen = c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in pairs.train])
+        ccas = fit_cca(seen, c.deep.linear.components, known(c.deep.linear.ridge))
         return column_correlations(*map(project, codes, ccas)).sum()
 
     # Choosing the autoencoder's epoch by correlation alone would undo its trade-off.
@@ -225,10 +220,10 @@ def deep_cca(c: Minibatches, pairs: Pairs, until: jax.Array) -> Process[Codes]:
     return training.train(
         c.optimising,
         Problem(c.deep.init, step, export),
-        [Stream(len(pairs.train[0]), c.optimising.batch_size)],
+        [Stream(len(pairs.train[0]), c.optimising.batch_size, pairs.real)],
         score=score if chooses else None,
-        until=until,
-    ).then(functools.partial(c.deep.finish, pairs))
+        budget=budget,
+    )
 
 
 class FullBatch(Config):
@@ -252,5 +247,4 @@ def deep_cca_by_lbfgs(c: FullBatch, pairs: Pairs) -> Process[Codes]:
 
     rows, inputs = pairs.train[0].shape
     flops = 16 * rows * networks.weight_count([inputs, *c.deep.first.widths])
-    process = lbfgs.minimise(loss, lambda: c.deep.init(keys(c.seed)[0])[0], c.epochs, flops)
-    return process.then(functools.partial(c.deep.finish, pairs))
+    return lbfgs.minimise(loss, lambda: c.deep.init(keys(c.seed)[0])[0], c.epochs, flops)

@@ -23,16 +23,26 @@ from sae_jax.studies.correlate import plan
 from sae_jax.studies.correlate.plan import Correlator, Trained, Weights
 from sae_jax.studies.correlate.settings import PRESETS, CorrelateSettings
 from sae_jax.studies.correlate.stages import Encoder
+from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
+from sae_jax.studies.study import HeldOut, Outcome, Scored
 
 _RIDGE = 1e-4
 _SHOWN_COMPONENTS, _SHOWN_POINTS, _LOADING_ROWS = 3, 400, 10_000
 _LEVEL = 0.05
 
 
+def _quick_recipe(s: CorrelateSettings, rows: int, *, is_table: bool) -> CorrelateSettings:
+    """Deep, narrow layers take large steps, and decay keeps those from overfitting."""
+    outputs = s.outputs or known(s.components)
+    batch = max(250, (10 if rows > 5000 else 5) * outputs)
+    s = s.fill(layers=(max(192, 2 * outputs),) * 4, activation="silu", batch_size=batch)
+    epochs = training.epochs_for(rows, known(s.batch_size), steps=400, least=4)
+    return s.fill(epochs=epochs, learning_rate=0.012, weight_decay=0.1, centre=not is_table)
+
+
 def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
-    fold = holdout.smallest(data)
+    s, fold = resolve_fallback(s, data).fill(method="dcca"), holdout.smallest(data)
     rows, widths = len(holdout.whole_part(s, fold).train), views.widths_of(fold.schemas)
     s = s.fill(components=max(1, min(50, *widths, rows // 20)))
     if (components := known(s.components)) > min(*widths, rows - 1):
@@ -46,6 +56,12 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
     if s.method in ("cca", "kcca"):
         training.refuse_encoder(s, "dcca or correlated_ae")
         return s
+    if (s.method, s.solver, s.layers2) == (
+        "dcca",
+        "minibatch",
+        None,
+    ) and not training.has_own_network(s):
+        s = _quick_recipe(s, rows, is_table=isinstance(data.schemas[0], TableSchema))
     width = training.default_width(max(widths))
     s = s.fill(layers=(width, width), activation="relu", dropout=0.0, outputs=components)
     outputs, full_batch = known(s.outputs), s.solver == "lbfgs"
@@ -63,6 +79,12 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
         )
     batch = rows if full_batch else known(s.batch_size)
     views.check_correlation_batch("batch_size", batch, rows, outputs)
+    if full_batch and (s.centre or s.weight_decay):
+        raise UsageError(
+            f"{flag('centre')} and {flag('weight_decay')} need {flag('solver')}=minibatch."
+        )
+    # All folds take batches of one size, which none of them may have to fill with repeats.
+    s = training.with_usual_training(s if full_batch else s.replace(batch_size=min(batch, rows)))
     return s.fill(epochs=100 if full_batch else training.epochs_for(rows, batch, 1000, 10))
 
 
@@ -117,11 +139,12 @@ def _loadings(model: Correlator, data: Dataset) -> exhibits.Exhibit:
     )
 
 
-class Correlate(Study[CorrelateSettings, Trained]):
+class Correlate(NetworkStudy[CorrelateSettings, Weights, list[np.ndarray]]):
     name = "correlate"
     settings = CorrelateSettings
     presets = PRESETS
     metric = TotalCorrelation()
+    baseline_name = "linear CCA"
     sizes = ("layers", "landmarks", "batch_size", "train_size")
     task = ("train_size", "components")
     paired, encoded_views, predicts = True, 2, False
@@ -129,15 +152,6 @@ class Correlate(Study[CorrelateSettings, Trained]):
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_paired(source, test_folds=test_folds, has_target=False)
-
-    def baselines(
-        self, given: CorrelateSettings, resolved: CorrelateSettings
-    ) -> Mapping[str, CorrelateSettings]:
-        return {
-            "linear CCA": CorrelateSettings(
-                method="cca", train_size=given.train_size, components=resolved.components
-            )
-        }
 
     def restore(self, s: CorrelateSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return Correlator(plan.networks_of(s, schemas), named(Weights, weights))
@@ -164,8 +178,9 @@ class Correlate(Study[CorrelateSettings, Trained]):
             **result.columns,
         }
         if s.method == "correlated_ae":
-            errors = [_reconstruction(s, trained, fold) for _, fold, trained in held_out.parts]
-            columns["reconstruction"] = float(np.mean(errors))
+            networks_kept = (part for part in held_out.parts if not part.result.is_fallback)
+            errors = [_reconstruction(s, trained, fold) for _, fold, trained in networks_kept]
+            columns["reconstruction"] = float(np.mean(errors or np.nan))
         step = -(-len(a) // _SHOWN_POINTS)
         points = {
             f"component {n}": (a[::step, n - 1], b[::step, n - 1])
@@ -190,7 +205,8 @@ class Correlate(Study[CorrelateSettings, Trained]):
             f"level: the least p-value, corrected for their number, is {p_values.min():.2g}."
         )
         history = {**recorded(result.choices.history), "spectrum": spectra}
-        return Outcome(columns, history, {"features": a, "features2": b}, shown, [finding])
+        outcome = Outcome(columns, history, {"features": a, "features2": b}, shown, [finding])
+        return with_verdict(outcome, s, held_out, result)
 
     def compare(self, results: Results) -> Mapping[str, exhibits.Exhibit]:
         traded = [s for s in results.settings if s.mean("reconstruction") is not None]

@@ -83,6 +83,12 @@ def in_units(scaled: np.ndarray, scaling: Scaling, target: Schema) -> np.ndarray
     return (scaled if is_bytes else scaling.restore(scaled)).reshape(len(scaled), *target.shape)
 
 
+def error_unit(scaling: Scaling, target: Schema) -> float:
+    """The squared error, in the target's units, that a network's validation score counts as 1."""
+    is_bytes = isinstance(target, ImageSchema) and target.bytes
+    return 1.0 if is_bytes else float(scaling.scale.max()) ** 2
+
+
 def truth_of(y: np.ndarray) -> np.ndarray:
     return y / np.float32(255) if y.dtype == np.uint8 else y
 

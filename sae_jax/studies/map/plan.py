@@ -12,13 +12,14 @@ from sae_jax.optimize.process import Fit, Status
 from sae_jax.reporting.metrics import SquaredError
 from sae_jax.settings import Config, known
 from sae_jax.studies import pretraining, training, views
+from sae_jax.studies.fallback import rival_of
 from sae_jax.studies.holdout import Part, View, parts, scale
 from sae_jax.studies.map import regression, stages
-from sae_jax.studies.map.mapping import Form, Mapper, Mapping, Weights, truth_of
+from sae_jax.studies.map.mapping import Form, Mapper, Mapping, Weights, error_unit, truth_of
 from sae_jax.studies.map.regression import Kernel, KernelFit, LinearFit, Ridge
 from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, MapSettings
 from sae_jax.studies.map.stages import Aligning, Decoding, Depth, Regressing, Stacks
-from sae_jax.studies.selection import Fitted, choose_and_refit, choose_blend, stopping_point
+from sae_jax.studies.selection import Fitted, Guide, choose_and_refit, choose_blend
 from sae_jax.studies.training import Dropout, Optimising
 from sae_jax.studies.views import Pairs
 
@@ -70,6 +71,7 @@ def conclude(
         lambda outputs: metric.tally(outputs, truth)[:, 0],
         lambda outputs: metric.score(outputs, truth),
     )
+    choices = choices._replace(merit=choices.merit / error_unit(scalings[1], part.schemas[1]))
     columns: dict[str, object] = {
         "chosen_ridge": kernel.ridge if kernel else ridge.ridge if ridge else None,
         "chosen_gamma": kernel.gamma if kernel else None,
@@ -145,10 +147,12 @@ def _pretrained(s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]]) -
 
 
 def _network_task(
-    s: MapSettings, part: Part, pairs: Task[Pairs], until: Task[object], stacks: Task[object]
+    s: MapSettings, part: Part, pairs: Task[Pairs], budget: Task[object], stacks: Task[object]
 ) -> Task[Fit[Mapping]]:
     if s.dropout is None:
-        rivals = (_network_task(s.replace(dropout=d), part, pairs, until, stacks) for d in DROPOUTS)
+        rivals = (
+            _network_task(s.replace(dropout=d), part, pairs, budget, stacks) for d in DROPOUTS
+        )
         return stages.choose_network(Nothing(), *rivals)
     (inputs, outputs), optimising = views.widths_of(part.schemas), Optimising.of(s)
     config = Regressing.of(
@@ -160,7 +164,7 @@ def _network_task(
     )
     rows, widths = s.labelled or len(part.train), [inputs, *known(s.layers), outputs]
     cost = training.cost(widths, rows, optimising.batch_size, optimising.epochs)
-    return stages.fit_network(config, pairs, until, stacks, cost=cost)
+    return stages.fit_network(config, pairs, budget, stacks, cost=cost)
 
 
 def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
@@ -172,15 +176,16 @@ def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
     shares = {} if is_network else {"linear": 0.0, "blend": 0.0}
     config = Concluding.of(s, form=form_of(s, data.schemas), **shares)
 
-    def fitted(part: Part, earlier: Task[object]) -> Task[Trained]:
+    def fitted(part: Part, guide: Guide) -> Task[Trained]:
         pairs = views.pairs_task(part, s.labelled, scalings)
         fit: Task[object] = regression.fit_mean(Nothing(), pairs) if s.method == "mean" else ABSENT
         if is_network:
             padded = views.pairs_task(part, s.labelled, scalings, padded=part.is_refitted)
-            fit = _network_task(s, part, padded, stopping_point(Nothing(), earlier), stacks)
+            fit = _network_task(s, part, padded, guide.budget, stacks)
         has_kernel = s.method == "kernel_ridge" or config.blend != 0
-        kernel = _kernel_task(s, part, pairs, earlier) if has_kernel else ABSENT
+        kernel = _kernel_task(s, part, pairs, guide.earlier) if has_kernel else ABSENT
         ridge = _ridge_task(s, part) if s.method == "ridge" or config.linear != 0 else ABSENT
         return conclude(config, part.task, fit, kernel, ridge, stacks, *scalings)
 
-    return choose_and_refit(fitted, first, together)
+    rival = rival_of(s)
+    return choose_and_refit(fitted, first, together, plan(rival, data) if rival else None)

@@ -15,7 +15,7 @@ CORRELATED = ("ae_dcca", "correlated_ae")
 class MapSettings(PretrainingSettings):
     steps = {
         "Task": "seed train_size labelled labelled_halves",
-        "Model": "method layers encoder activation linear blend",
+        "Model": "method fallback layers encoder activation centre linear blend",
         "Ridge methods": "ridge gamma landmarks",
         "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta",
         "Correlation stage": "objective correlation_weight correlation_ridge correlation_batch "
@@ -23,10 +23,11 @@ class MapSettings(PretrainingSettings):
         "Training": TRAINING,
         "Loss and augmentation": "loss warp mixup",
     }
+    plain_method = "ridge"
 
-    method: str = setting(
-        "mlp",
-        "How the second view is predicted.",
+    method: str | None = setting(
+        None,
+        "How the second view is predicted; auto is mlp.",
         choices=(*CLOSED_FORM, "mlp", "ae", *CORRELATED),
     )
     labelled_halves: int | None = setting(

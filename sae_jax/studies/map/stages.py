@@ -17,7 +17,7 @@ from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.optimize import minibatch
-from sae_jax.optimize.minibatch import Problem, Stream
+from sae_jax.optimize.minibatch import Budget, Problem, Stream
 from sae_jax.optimize.process import Fit, Process, Terms, once
 from sae_jax.settings import Chosen, Config, Scalar, known, traced
 from sae_jax.studies import pretraining, training
@@ -122,16 +122,17 @@ class Regressing(Config):
     dropout: Dropout
     warping: Warping | None
     loss: str
+    centre: bool
     mixup: Scalar = traced()
 
 
 @checkpointed
 @device_stage
 def fit_network(
-    c: Regressing, pairs: Pairs, until: jax.Array, stacks: Fit[Stacks] | None
+    c: Regressing, pairs: Pairs, budget: Budget, stacks: Fit[Stacks] | None
 ) -> Process[Fit[Mapping]]:
     """A plain network or, from `stacks`, one view's encoder, a bridge and the other's decoder."""
-    network = known(c.form.network)
+    network, inputs = known(c.form.network), training.inputs_of(pairs.train[0], centre=c.centre)
 
     def init(key: jax.Array) -> tuple[Weights, VariableDict | None]:
         if stacks is None:
@@ -148,7 +149,7 @@ def fit_network(
             share = c.mixup * jax.random.uniform(mix_key, (len(rows[0]), 1))
             batch = [view + share * (view[::-1] - view) for view in batch]
         outputs, statistics = network.train(
-            weights, statistics, batch[0], c.dropout.noise(noise_key)
+            weights, statistics, inputs(batch[0]), c.dropout.noise(noise_key)
         )
         kind = "sigmoid_squared" if c.form.bounded and c.loss == "squared" else c.loss
         return {"prediction": networks.output_loss(kind, outputs, batch[1]).mean()}, statistics
@@ -158,10 +159,8 @@ def fit_network(
 
     return training.train(
         c.optimising,
-        Problem(
-            init, step, lambda weights, statistics: Mapping(weights.with_statistics(statistics))
-        ),
+        Problem(init, step, Weights.with_statistics).then(inputs.absorbed).then(Mapping),
         [Stream(len(pairs.train[0]), c.optimising.batch_size, pairs.real)],
         score=score if len(pairs.validation[0]) else None,
-        until=until,
+        budget=budget,
     )

@@ -1,6 +1,6 @@
 """The `map` study: predict the second view from the first, with few pairs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -12,14 +12,16 @@ from sae_jax.reporting.metrics import SquaredError
 from sae_jax.settings import known
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, pretraining, training, views
+from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
 from sae_jax.studies.map import plan
-from sae_jax.studies.map.mapping import Mapper, Weights, truth_of
+from sae_jax.studies.map.mapping import Mapper, Weights, error_unit, truth_of
 from sae_jax.studies.map.plan import Trained
 from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, PRESETS, MapSettings
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
+from sae_jax.studies.study import HeldOut, Outcome, Scored
 
 _SHOWN_EXAMPLES, _SHOWN_COLUMNS, _SHOWN_POINTS = 16, 4, 400
+_MANY_PAIRS = 20_000
 _SAMPLED_IMAGES, _INK_SHARE = 100, 0.75
 
 
@@ -30,7 +32,15 @@ def _is_ink(data: Dataset) -> bool:
     return bool(np.mean(np.abs(pixels - 0.5) > 0.45) > _INK_SHARE)
 
 
+def _quick_recipe(s: MapSettings, pairs: int) -> MapSettings:
+    """Deep, narrow layers take large steps. On few pairs, they would overfit."""
+    s = s.fill(layers=(256,) * 3, activation="silu", batch_size=256)
+    epochs = training.epochs_for(pairs, known(s.batch_size), steps=1200, least=6)
+    return s.fill(epochs=epochs, learning_rate=0.01, weight_decay=0.1, centre=True)
+
+
 def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
+    s = resolve_fallback(s, data).fill(method="mlp")
     rows = len(holdout.whole_part(s, holdout.smallest(data)).train)
     holdout.check_limit("labelled", s.labelled, rows, "training pairs")
     if s.labelled_halves and views.are_halves(data.schemas) and s.labelled_halves < rows:
@@ -49,6 +59,13 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
     s = s.fill(loss="cross_entropy" if is_ink else "squared")
     if s.method == "mlp" and not any(images):
         s = s.fill(activation="silu")
+    if (
+        s.method == "mlp"
+        and all(images)
+        and pairs > _MANY_PAIRS
+        and not training.has_own_network(s)
+    ):
+        s = _quick_recipe(s, pairs)
     if any(images) or holdout.is_small(data) or not len(data.validation):
         s = s.fill(dropout=0.0)
     width = training.default_width(max(views.widths_of(data.schemas)))
@@ -113,11 +130,12 @@ def _pictures(weights: Weights, scored: Scored, data: Dataset) -> exhibits.Exhib
     )
 
 
-class Map(Study[MapSettings, Trained]):
+class Map(NetworkStudy[MapSettings, Weights, None]):
     name = "map"
     settings = MapSettings
     presets = PRESETS
     metric = SquaredError()
+    baseline_name = "ridge"
     sizes = ("layers", "landmarks", "batch_size", "train_size")
     task = ("train_size", "labelled")
     paired = True
@@ -125,16 +143,6 @@ class Map(Study[MapSettings, Trained]):
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_paired(source, test_folds=test_folds)
-
-    def baselines(self, given: MapSettings, resolved: MapSettings) -> Mapping[str, MapSettings]:
-        return {
-            "ridge": MapSettings(
-                method="ridge",
-                train_size=given.train_size,
-                labelled=given.labelled,
-                labelled_halves=given.labelled_halves,
-            )
-        }
 
     def restore(self, s: MapSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return Mapper(plan.form_of(s, schemas), named(Weights, weights), schemas[1])
@@ -156,8 +164,7 @@ class Map(Study[MapSettings, Trained]):
             comparison = _scatter(target, weights, truth, guess)
         else:
             comparison = _pictures(weights, *held_out.parts[0][:2])
-        is_bytes = isinstance(target, ImageSchema) and target.bytes
-        units = 1.0 if is_bytes else float(weights.scalings[1].scale.max()) ** 2
+        units = error_unit(weights.scalings[1], target)
         shown = {
             "predictions": comparison,
             **training.learning_curves(result.choices.history, "MSE", -units),
@@ -173,9 +180,9 @@ class Map(Study[MapSettings, Trained]):
             "linear_share": 1.0 if s.method == "ridge" else weights.linear_share,
             "kernel_share": weights.blend,
         }
-        return Outcome(
-            columns, recorded(result.choices.history), {"predictions": guess}, shown, findings
-        )
+        history = recorded(result.choices.history)
+        outcome = Outcome(columns, history, {"predictions": guess}, shown, findings)
+        return with_verdict(outcome, s, held_out, result)
 
 
 STUDY = Map()
