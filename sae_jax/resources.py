@@ -77,7 +77,7 @@ _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 def _limit_blas(most: int) -> AbstractContextManager[object]:
-    """It takes effect at once. BLAS never gets more threads than it chose or was told."""
+    """BLAS never gets more threads than it chose or was told."""
     pools = _thread_pools().select(user_api="blas")
     return pools.limit(limits=min([most, *(pool["num_threads"] for pool in pools.info())]))
 

@@ -16,7 +16,6 @@ from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Feed, Task, digest
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_this_context
-from sae_jax.resources import blas_threads
 from sae_jax.storage.stages import Store
 
 T = TypeVar("T")
@@ -121,9 +120,6 @@ class Chunk:
         def advance() -> tuple[object, jax.Array]:
             return jax.block_until_ready(program.advance(*given, state, np.int32(number)))
 
-        if jax.tree.leaves(state):
-            # After each small factorisation of a step, idle threads would spin on XLA's cores.
-            blas_threads(0)
         # The next round's rows travel to the device while this round is computed.
         copier, interval = ThreadPoolExecutor(1, "feed"), float(_WATCH_SECONDS)
         upcoming = copier.submit(given_in, number) if feeds else None

@@ -1,6 +1,5 @@
 """How many trials run at once, from the backend and the free memory."""
 
-
 import jax
 
 from sae_jax import resources

@@ -242,13 +242,14 @@ class Scheduler(Generic[R]):
         report(0.0)
         started = time.monotonic()
         inputs = [self._record(parent).result for parent in task.inputs]
-        with blas_threads(task.cost.flops):
-            if task.stage.has_journal:
-                result = task.stage.function(task.config, journal, *inputs)
-            else:
-                result = self._progress.unless_stopped(
-                    lambda: jax.block_until_ready(task.stage.function(task.config, report, *inputs))
-                )
+
+        def work() -> object:
+            # Only the thread that limits BLAS can limit it further.
+            with blas_threads(task.cost.flops):
+                watcher = journal if task.stage.has_journal else report
+                return jax.block_until_ready(task.stage.function(task.config, watcher, *inputs))
+
+        result = work() if task.stage.has_journal else self._progress.unless_stopped(work)
         self._finish(task, result, time.monotonic() - started)
 
     def _run_chunks(self, chunks: list[Chunk]) -> None:
@@ -260,8 +261,8 @@ class Scheduler(Generic[R]):
             save_seconds = self._options.checkpoint_seconds
             return chunk.run(lambda p: inputs[p.key], self._store, self._progress, save_seconds)
 
-        # A chunk may lower the threads of BLAS, which are put back here once all have ended.
-        with blas_threads(math.inf), ThreadPoolExecutor(len(chunks)) as pool:
+        flops = 0 if chunks[0].tasks[0].cost.is_network else math.inf
+        with blas_threads(flops), ThreadPoolExecutor(len(chunks)) as pool:
             futures = [pool.submit(run, chunk) for chunk in chunks]
             try:
                 faults = [future.exception() for future in futures]

@@ -30,6 +30,8 @@ class Cost(NamedTuple):
     """Of one step, where many trials of a small size run faster vmapped even on a CPU."""
     gathers: bool = False
     """Whether its time goes to sparse products, which are its own kernels and not a library's."""
+    is_network: bool = False
+    """A step's factorisations are small, and BLAS's idle threads would spin on XLA's cores."""
 
 
 @dataclasses.dataclass(frozen=True)

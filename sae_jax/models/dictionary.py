@@ -14,7 +14,6 @@ from sae_jax.ops.compiler import on_cpu
 
 Elementwise = Callable[[jax.Array], jax.Array]
 _COLUMNS = 32
-_CACHED_VALUES = 2**18
 
 
 def unit_columns(kernel: jax.Array) -> jax.Array:
@@ -77,12 +76,7 @@ def assignment_sums(
         return sums[:, :-1].T, sums[:, -1]
 
     kernel = params["encoder"]["kernel"]
-    # On a CPU, finding the best units is twice as quick while the products are still in the cache.
-    rows = max(256, _CACHED_VALUES // kernel.shape[1]) if on_cpu() else block_rows(kernel.shape[1])
-    # XLA runs one loop on one core, but two loops side by side.
-    halves = jnp.array_split(patches, 2 if on_cpu() and len(patches) >= 2 * rows else 1)
-    sums = [sum_blocks(part, half, rows) for half in halves]
-    products, squares = jax.tree.map(lambda *each: sum(each), *sums)
+    products, squares = sum_blocks(part, patches, block_rows(kernel.shape[1]))
     # With one unit per patch, the squared error follows from these sums.
     gain = 2 * jnp.sum(products * kernel) - jnp.sum(squares * kernel**2)
     return products, squares, 0.5 * (jnp.sum(patches**2) - gain) / len(patches)

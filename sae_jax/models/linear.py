@@ -125,7 +125,7 @@ class RidgePath:
         return lambda ridge: components / (variances + float(ridge)) @ cross + y_mean
 
 
-def _leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The first left and right singular vectors. A few of many come sooner from the square."""
     if 4 * count < min(matrix.shape):
         from scipy.linalg import eigh
@@ -160,7 +160,7 @@ class CCAPath:
         """Of each view's principal components."""
         gains = [(own.variances + ridge) ** -0.5 for own in self._spectra]
         with factoring(len(self._cross)):
-            pairs = _leading_pairs(gains[0][:, None] * self._cross * gains[1], self._components)
+            pairs = leading_pairs(gains[0][:, None] * self._cross * gains[1], self._components)
         for own, gain, vectors in zip(self._spectra, gains, pairs, strict=True):
             weights = gain[:, None] * vectors
             # Unit variance whatever the ridge, so that the codes of several folds can be pooled.

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from sae_jax.ops.blocks import map_blocks, unpack
 from sae_jax.ops.compiler import exact_dot
+from sae_jax.ops.correlation import Array
 
 POLY_DEGREE = 3
 _BLOCK_ROWS = 2048
@@ -44,7 +45,7 @@ def basis_of(rows: jax.Array, gamma: ArrayLike) -> Basis:
     """`gamma` is relative: 1 stands for the reciprocal of the total variance of the rows."""
     rows = unpack(rows)
     centre, spread = rows.mean(axis=0), rows.var(axis=0).sum()
-    return Basis(centre, rows - centre, jnp.asarray(gamma) / jnp.where(spread > 0, spread, 1))
+    return Basis(centre, rows - centre, gamma / (spread + (spread == 0)))
 
 
 def gram_matrix(kind: str, basis: Basis) -> jax.Array:
@@ -65,6 +66,11 @@ def gram_matrix(kind: str, basis: Basis) -> jax.Array:
     return jax.lax.scan(write, jnp.zeros((len(rows), len(rows)), rows.dtype), corners)[0]
 
 
+def jitter(gram: Array, rounding: DTypeLike) -> Array:
+    """Enough to factor the matrix when landmarks repeat: rounding grows with its norm."""
+    return 4 * jnp.finfo(rounding).eps * (abs(gram).sum(axis=1).max() + 8 * gram.max())
+
+
 def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> Space:
     """The features of `x`, and their basis.
 
@@ -72,9 +78,8 @@ def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> Space:
     """
     basis = basis_of(x[:landmarks], gamma)
     gram = similarities(x[:landmarks], kind, basis)
-    # Enough to factor the matrix when landmarks repeat: rounding grows with its norm.
-    jitter = 4 * jnp.finfo(gram.dtype).eps * (jnp.abs(gram).sum(axis=1).max() + 8 * gram.max())
-    factor = jnp.linalg.cholesky(gram + jitter * jnp.eye(len(gram)), symmetrize_input=False)
+    raised = gram + jitter(gram, gram.dtype) * jnp.eye(len(gram))
+    factor = jnp.linalg.cholesky(raised, symmetrize_input=False)
 
     def embed(block: jax.Array) -> jax.Array:
         return solve_triangular(factor, similarities(block, kind, basis).T, lower=True).T

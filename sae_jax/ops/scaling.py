@@ -14,6 +14,7 @@ _QUARTILE = 0.6745
 _HEAVY = 3
 """A deviation this many times what the quartiles imply comes from a few far rows."""
 _KNEE = 4
+_PIVOT_ROWS = 128
 _STRAY_SHARE = 0.005
 _ROUNDING_STEPS = 16
 
@@ -124,12 +125,23 @@ def fit_scaling(x: np.ndarray, *, bend: bool = True) -> Scaling:
     scaling = Scaling(offset, scale, low, high, np.full(x.shape[1], np.inf))
     if bend:
         sample = x[:: -(-len(x) // max(_FEWEST_SAMPLED_ROWS, _SAMPLED_VALUES // x.shape[1]))]
-        step = max(1, _BLOCK_VALUES // len(sample))
-        for start in range(0, x.shape[1], step):
-            part = slice(start, start + step)
-            views = Scaling(*(field[part] for field in scaling))
-            _bend_heavy(np.sort(sample[:, part].T.copy()), (varies * deviation)[part], views)
+        suspects = np.flatnonzero(varies & ~_is_surely_light(sample, deviation))
+        for part in np.array_split(suspects, 1 + len(suspects) * len(sample) // _BLOCK_VALUES):
+            own = Scaling(*(field[part] for field in scaling))
+            _bend_heavy(np.sort(sample.T[part]), deviation[part], own)
+            for field, values in zip(scaling, own, strict=True):
+                field[part] = values
     return scaling
+
+
+def _is_surely_light(x: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Columns whose quartiles lie outside two values that are far apart, which spares a sort."""
+    few = np.sort(x[:: -(-len(x) // _PIVOT_ROWS)].T.copy()).T
+    low, high = few[[len(few) // 3, -1 - len(few) // 3]]
+    below = sum(np.add.reduce(block <= low, dtype=np.int32) for block in _blocks(x))
+    above = sum(np.add.reduce(block >= high, dtype=np.int32) for block in _blocks(x))
+    is_wide = _HEAVY * (high.astype(float) - low) / (2 * _QUARTILE) >= deviation
+    return is_wide & (np.minimum(below, above) > len(x) // 4)
 
 
 def _bend_heavy(ordered: np.ndarray, deviation: np.ndarray, scaling: Scaling) -> None:

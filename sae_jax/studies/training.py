@@ -140,6 +140,7 @@ def cost(widths: Sequence[int], rows: int, batch: int, epochs: int, copies: int 
     return Cost(
         flops=epochs * (rows // batch) * step_flops(weights, batch),
         memory=4 * (7 * weights + copies * (rows * widths[0] + live_rows * sum(widths))),
+        is_network=True,
     )
 
 

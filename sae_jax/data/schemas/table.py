@@ -29,11 +29,14 @@ class TableSchema(Columns):
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.names),)
+        return (sum((len(c.levels) or 1) + c.marks_gaps for c in self.columns),)
 
     def fitted(self, coded: np.ndarray, *, fills: bool) -> "TableSchema":
         """With only the commonest levels in these rows, and their medians for the gaps."""
-        sample = np.sort(coded[:: max(1, len(coded) // _SAMPLE_ROWS)].T)
+        # A target is never filled.
+        sample = np.sort(
+            coded[:: max(1, len(coded) // _SAMPLE_ROWS) if fills else len(coded)].T.copy()
+        )
         medians, columns = sample[:, sample.shape[1] // 2].tolist(), []
         # The least of all cells is found several times faster than that of each column.
         has_gaps = np.isnan(coded.min(axis=0) if np.isnan(coded.min()) else coded[0]).tolist()

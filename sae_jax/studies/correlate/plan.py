@@ -23,13 +23,13 @@ from sae_jax.studies import predictor, training, views
 from sae_jax.studies.correlate import stages
 from sae_jax.studies.correlate.settings import CorrelateSettings
 from sae_jax.studies.correlate.stages import (
+    ClosedForm,
     Codes,
     Deep,
     Encoder,
     FullBatch,
     Kernel,
     Linear,
-    LinearCodes,
     Minibatches,
 )
 from sae_jax.studies.fallback import rival_of
@@ -92,12 +92,10 @@ def _with_cca(c: Concluding, weights: Weights, train: Split) -> list[Encoder]:
 
 @host_stage
 def conclude(
-    c: Concluding, _: Report, part: Part, codes: Codes | LinearCodes, *scalings: Scaling
+    c: Concluding, _: Report, part: Part, codes: Codes | ClosedForm, *scalings: Scaling
 ) -> Trained:
-    fit, ridge = (None, codes.ridge) if isinstance(codes, LinearCodes) else (codes, None)
-    encoders = (
-        [*map(Encoder, codes.projections)] if isinstance(codes, LinearCodes) else codes.params
-    )
+    fit, ridge = (None, codes.ridge) if isinstance(codes, ClosedForm) else (codes, None)
+    encoders = codes.params
     if c.networks.first:
         encoders = _with_cca(c, Weights([*scalings], encoders), part.train)
     model = Correlator(c.networks, Weights([*scalings], encoders))
@@ -123,9 +121,8 @@ def networks_of(s: CorrelateSettings, schemas: Sequence[Schema]) -> Networks:
 
 def _codes(
     s: CorrelateSettings, part: Part, scalings: list[Task[Scaling]], guide: Guide
-) -> Task[Codes | LinearCodes]:
+) -> Task[Codes | ClosedForm]:
     rows, inputs, linear = len(part.train), max(views.widths_of(part.schemas)), Linear.of(s)
-    pairs = views.pairs_task(part, None, scalings)
     if s.method in ("cca", "kcca"):
         rank = min(inputs if s.method == "cca" else s.landmarks, rows)
         cost = Cost(
@@ -133,7 +130,7 @@ def _codes(
         )
         if s.method == "cca":
             return stages.linear_cca(linear, part.task, *scalings, cost=cost)
-        return stages.kernel_cca(Kernel.of(s, linear=linear), pairs, cost=cost)
+        return stages.kernel_cca(Kernel.of(s, linear=linear), part.task, *scalings, cost=cost)
     networks, decodes = networks_of(s, part.schemas), s.method == "correlated_ae"
     deep = Deep(
         first=known(networks.first),
@@ -145,14 +142,15 @@ def _codes(
     )
     length = known(s.batch_size), known(s.epochs)
     cost = training.cost([inputs, *deep.first.widths], rows, *length, copies=4 if decodes else 2)
+    is_padded = part.is_refitted and s.solver == "minibatch"
+    pairs = views.pairs_task(part, None, scalings, padded=is_padded)
     if s.solver == "lbfgs":
         return stages.deep_cca_by_lbfgs(FullBatch.of(s, deep=deep), pairs, cost=cost)
     warping = views.warping(s.warp, part.schemas)
     config = Minibatches.of(
         s, deep=deep, optimising=Optimising.of(s), dropout=Dropout.of(s), warping=warping
     )
-    padded = views.pairs_task(part, None, scalings, padded=part.is_refitted)
-    return stages.deep_cca(config, padded, guide.budget, cost=cost)
+    return stages.deep_cca(config, pairs, guide.budget, cost=cost)
 
 
 def plan(s: CorrelateSettings, data: Dataset) -> Task[Trained]:

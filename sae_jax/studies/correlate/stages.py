@@ -11,14 +11,14 @@ from flax.typing import VariableDict
 
 from sae_jax.data import Split
 from sae_jax.engine.tasks import checkpointed, device_stage, host_stage, kept
-from sae_jax.models import networks
+from sae_jax.models import landmarks, networks
 from sae_jax.models.encoders import Network, Weights
 from sae_jax.models.linear import CCAPath
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import map_blocks
-from sae_jax.ops.compiler import exact_dot, is_off
+from sae_jax.ops.compiler import is_off
 from sae_jax.ops.correlation import (
     Projection,
     column_correlations,
@@ -30,7 +30,7 @@ from sae_jax.ops.random import keys
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize import lbfgs
 from sae_jax.optimize.minibatch import Budget, Problem, Stream
-from sae_jax.optimize.process import Fit, Process, Terms, all_finite, once, status_if
+from sae_jax.optimize.process import Fit, Process, Terms
 from sae_jax.settings import Chosen, Config, Scalar, known, traced
 from sae_jax.studies import training
 from sae_jax.studies.holdout import Part, held_out_splits
@@ -55,30 +55,26 @@ class Encoder(NamedTuple):
 Codes = Fit[list[Encoder]]
 
 
-def _closed_form(encoders: list[Encoder]) -> Codes:
-    return Fit(encoders, jnp.zeros(()), {}, status_if(all_finite(encoders)))
-
-
 class Linear(Config):
     components: int
     ridge: Scalar | None = traced()
 
 
-class LinearCodes(NamedTuple):
-    projections: list[Projection]
-    ridge: float
+class ClosedForm(NamedTuple):
+    params: list[Encoder]
+    ridge: float | None = None
 
 
 @kept
 @host_stage
-def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> LinearCodes:
+def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
     def scaled(split: Split) -> Split:
         return split.with_views(*map(Scaling.rows, scalings, split.arrays))
 
     train = scaled(part.train)
     whole = CCAPath(train.x, train.y, c.components)
     if c.ridge is not None:
-        return LinearCodes(whole.at(float(c.ridge)), float(c.ridge))
+        return ClosedForm([*map(Encoder, whole.at(float(c.ridge)))], float(c.ridge))
     paths = [
         (whole if fit is train else CCAPath(fit.x, fit.y, c.components)).codes(held.arrays)
         for fit, held in held_out_splits(train, scaled(part.validation), narrow_both=True)
@@ -88,7 +84,7 @@ def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> Lin
         return -column_correlations(*map(np.concatenate, zip(*codes, strict=True))).sum()
 
     ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
-    return LinearCodes(whole.at(ridge), float(ridge))
+    return ClosedForm([*map(Encoder, whole.at(ridge))], float(ridge))
 
 
 class Kernel(Config):
@@ -98,20 +94,14 @@ class Kernel(Config):
 
 
 @checkpointed
-@device_stage
-def kernel_cca(c: Kernel, pairs: Pairs) -> Process[Codes]:
-    def on_landmarks(space: kernels.Space, cca: Projection) -> Encoder:
-        weights = kernels.to_landmark_weights(space.factor, jnp.asarray(cca.projection))
-        return Encoder(Projection(exact_dot(space.factor, cca.mean), weights), basis=space.basis)
-
-    def fit() -> Codes:
-        spaces = [kernels.nystrom(view, "rbf", c.gamma, c.landmarks) for view in pairs.train]
-        ccas = fit_cca(
-            [space.features for space in spaces], c.linear.components, known(c.linear.ridge)
-        )
-        return _closed_form(list(map(on_landmarks, spaces, ccas)))
-
-    return once(fit)
+@host_stage
+def kernel_cca(c: Kernel, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
+    views = map(Scaling.rows, scalings, part.train.arrays)
+    spans = [landmarks.Span(x, float(c.gamma), c.landmarks) for x in views]
+    ccas = landmarks.kernel_cca(spans, c.linear.components, float(known(c.linear.ridge)), report)
+    return ClosedForm(
+        [Encoder(cca, basis=span.basis) for cca, span in zip(ccas, spans, strict=True)]
+    )
 
 
 class Deep(Config):

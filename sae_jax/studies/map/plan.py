@@ -23,7 +23,6 @@ from sae_jax.studies.selection import Fitted, Guide, choose_and_refit, choose_bl
 from sae_jax.studies.training import Dropout, Optimising
 from sae_jax.studies.views import Pairs
 
-GAMMAS = (0.0625, 0.25, 0.5, 1.0, 4.0)
 DROPOUTS = (0.0, 0.3)
 
 
@@ -71,13 +70,13 @@ def conclude(
         lambda outputs: metric.tally(outputs, truth)[:, 0],
         lambda outputs: metric.score(outputs, truth),
     )
-    choices = choices._replace(merit=choices.merit / error_unit(scalings[1], part.schemas[1]))
+    choices = choices._replace(merit=choices.merit / error_unit(scalings[-1], part.schemas[1]))
     columns: dict[str, object] = {
         "chosen_ridge": kernel.ridge if kernel else ridge.ridge if ridge else None,
         "chosen_gamma": kernel.gamma if kernel else None,
         "training_pairs": len(part.train[: c.labelled]),
     }
-    status = Status.first_fault(*(one.status for one in (stacks, fit, kernel) if one))
+    status = Status.first_fault(*(one.status for one in (stacks, fit) if one))
     weights = weights._replace(**choices.shares)  # type: ignore[arg-type]
     return Fitted(weights, status, choices.with_network(fit), columns, None)
 
@@ -94,22 +93,16 @@ def form_of(s: MapSettings, schemas: Sequence[Schema]) -> Form:
 
 
 def _kernel_task(
-    s: MapSettings, part: Part, pairs: Task[Pairs], earlier: Task[object]
+    s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]], earlier: Task[object]
 ) -> Task[KernelFit]:
-    rows, outputs = s.labelled or len(part.train), views.widths_of(part.schemas)[1]
-    width, bounded = min(s.landmarks, rows), isinstance(part.schemas[1], ImageSchema)
-    cost = Cost(
-        40 * rows * width * outputs + 100 * width**3, 4 * (rows * (width + outputs) + 6 * width**2)
-    )
-    gammas = (s.gamma,) if s.gamma is not None else GAMMAS if len(part.validation) else (1.0,)
+    rows, (inputs, outputs) = s.labelled or len(part.train), views.widths_of(part.schemas)
+    width, gammas = min(s.landmarks, rows), 1 if s.gamma else 5
+    flops = gammas * width * (2 * rows * (width + inputs + 2 * outputs) + 20 * width**2)
+    memory = 4 * rows * (inputs + outputs) + 8 * width * (2 * min(rows, 8192) + 6 * width)
     guide = chosen_kernel(Nothing(), earlier)
-    fits = [
-        regression.fit_kernel_ridge(
-            Kernel.of(s, gamma=gamma, bounded=bounded), pairs, guide, cost=cost
-        )
-        for gamma in gammas
-    ]
-    return regression.choose_gamma(Nothing(), *fits)
+    return regression.fit_kernel_ridge(
+        Kernel.of(s), part.task, guide, *scalings, cost=Cost(flops, memory)
+    )
 
 
 def _ridge_task(s: MapSettings, part: Part) -> Task[LinearFit]:
@@ -183,9 +176,11 @@ def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
             padded = views.pairs_task(part, s.labelled, scalings, padded=part.is_refitted)
             fit = _network_task(s, part, padded, guide.budget, stacks)
         has_kernel = s.method == "kernel_ridge" or config.blend != 0
-        kernel = _kernel_task(s, part, pairs, guide.earlier) if has_kernel else ABSENT
+        kernel = _kernel_task(s, part, scalings, guide.earlier) if has_kernel else ABSENT
         ridge = _ridge_task(s, part) if s.method == "ridge" or config.linear != 0 else ABSENT
-        return conclude(config, part.task, fit, kernel, ridge, stacks, *scalings)
+        # Ridge regression scales its own inputs.
+        used = scalings[1:] if s.method == "ridge" else scalings
+        return conclude(config, part.task, fit, kernel, ridge, stacks, *used)
 
     rival = rival_of(s)
     return choose_and_refit(fitted, first, together, plan(rival, data) if rival else None)

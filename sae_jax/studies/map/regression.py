@@ -4,34 +4,25 @@ import functools
 import itertools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
-from sae_jax.models import encoders, networks
-from sae_jax.models.linear import RidgePath, ridge_solver
-from sae_jax.ops import kernels
+from sae_jax.models import encoders, landmarks
+from sae_jax.models.linear import Affine, RidgePath
 from sae_jax.ops.batches import Report
-from sae_jax.ops.blocks import block_rows, map_blocks
-from sae_jax.optimize.process import Fit, Process, all_finite, once, status_if
+from sae_jax.ops.scaling import Scaling
+from sae_jax.optimize.process import Fit, Process, once
 from sae_jax.settings import Config, Scalar, traced
-from sae_jax.studies.holdout import Part, Rows, held_out_splits, scaling_of
-from sae_jax.studies.map.mapping import Form, Linear, Mapping, in_units, truth_of
+from sae_jax.studies.holdout import Part, held_out_splits, scaling_of
+from sae_jax.studies.map.mapping import Linear, Mapping, in_units, truth_of
 from sae_jax.studies.selection import choose_penalty
 from sae_jax.studies.views import Pairs
 
 _RIDGES = (*np.logspace(4, -5, 19), 1e-6, 1e-7, 1e-8, 1e-10, 1e-12)
+_GAMMAS = (0.0625, 0.25, 0.5, 1.0, 4.0)
 _KERNEL_RIDGES = np.logspace(1, -7, 17)
 _SCORED_ROWS = 4096
-
-
-def validation_score(form: Form, mapping: Mapping, x: jax.Array, pairs: Pairs) -> jax.Array:
-    """Minus the squared error, in the target's own units up to one factor."""
-    rows = form.network.block_rows if form.network else block_rows(1024)
-    outputs = map_blocks(functools.partial(form.outputs, mapping), x, rows)
-    errors = ((outputs - pairs.validation[1][: len(x)]) * pairs.units) ** 2
-    return -Rows(errors, pairs.real_validation).mean(errors.mean(axis=1))
 
 
 @device_stage
@@ -100,53 +91,50 @@ def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
 
 
 class Kernel(Config):
+    labelled: int | None
     landmarks: int
-    bounded: bool
-    gamma: Scalar = traced()
+    gamma: Scalar | None = traced()
     ridge: Scalar | None = traced()
 
 
 class KernelFit(NamedTuple):
     mapping: Mapping
-    score: jax.Array
-    gamma: jax.Array
-    ridge: jax.Array
-    status: jax.Array
+    gamma: float
+    ridge: float
 
 
 @checkpointed
-@device_stage
-def fit_kernel_ridge(c: Kernel, pairs: Pairs, guide: list[jax.Array] | None) -> Process[KernelFit]:
-    """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
-
-    def fit() -> KernelFit:
-        gamma = guide[0] if guide else jnp.asarray(c.gamma)
-        form = Form(network=None, bounded=c.bounded)
-        space = kernels.nystrom(pairs.train[0], "rbf", gamma, c.landmarks)
-        solve = ridge_solver(space.features, pairs.train[1])
-        held_out = kernels.similarities(pairs.validation[0][:_SCORED_ROWS], "rbf", space.basis)
-
-        def weights_at(ridge: jax.Array) -> encoders.Weights:
-            layer: networks.Layer = solve(ridge)
-            kernel = kernels.to_landmark_weights(space.factor, layer["kernel"])
-            return encoders.Weights([layer | {"kernel": kernel}])
-
-        def score(ridge: jax.Array) -> jax.Array:
-            return validation_score(form, Mapping(weights_at(ridge)), held_out, pairs)
-
-        ridges = jnp.asarray(_KERNEL_RIDGES * space.features.var(axis=0).sum())
-        if guide or c.ridge is not None:
-            ridges = jnp.array([guide[1] if guide else c.ridge])
-        # With nothing to choose by, the middle of the grid.
-        scores = -jnp.abs(jnp.arange(len(ridges)) - len(ridges) / 2)
-        if len(held_out):
-            scores = jnp.nan_to_num(jax.lax.map(score, ridges), nan=-jnp.inf, neginf=-jnp.inf)
-        mapping = Mapping(weights_at(ridge := ridges[scores.argmax()]), space.basis)
-        return KernelFit(mapping, scores.max(), gamma, ridge, status_if(all_finite(mapping)))
-
-    return once(jax.default_matmul_precision("highest")(fit))
-
-
 @host_stage
-def choose_gamma(_: Nothing, __: Report, *fits: KernelFit) -> KernelFit:
-    return max(fits, key=lambda fit: float(fit.score))
+def fit_kernel_ridge(
+    c: Kernel, report: Report, part: Part, guide: list[float] | None, *scalings: Scaling
+) -> KernelFit:
+    """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
+    x, y = map(Scaling.rows, scalings, part.train[: c.labelled].arrays)
+    held, (given_gamma, given_ridge) = part.validation[:_SCORED_ROWS], guide or (c.gamma, c.ridge)
+    gammas = [float(given_gamma)] if given_gamma else _GAMMAS if len(held) else [1.0]
+
+    def tuned(number: int, gamma: float) -> tuple[float, KernelFit]:
+        def progress(fraction: float) -> None:
+            report((number + fraction) / len(gammas))
+
+        span = landmarks.Span(x, gamma, c.landmarks)
+        path, loss = landmarks.ridge_path(span, y, progress), 0.0
+        # The grid is in units of the variance that the kernel sees.
+        ridges = _KERNEL_RIDGES * max(1 - span.gram.mean(), 1e-3)
+        ridges = ridges if given_ridge is None else np.array([given_ridge])
+        ridge = ridges[len(ridges) // 2]
+        if len(held) and len(ridges) * len(gammas) > 1:
+            values, truth = span.values(scalings[0].rows(held.x)), truth_of(held.y)
+
+            def error(maps: list[Affine]) -> float:
+                guess = in_units(maps[0](values), scalings[1], part.schemas[1])
+                return float(np.sum((guess - truth) ** 2, dtype=float))
+
+            ridge, loss = choose_penalty(
+                [*ridges], [path], error, lambda _: progress(1), patience=4
+            )
+        kernel, bias, _ = path(ridge)
+        mapping = Mapping(encoders.Weights([{"kernel": kernel, "bias": bias}]), span.basis)  # type: ignore[dict-item]
+        return loss, KernelFit(mapping, gamma, float(ridge))
+
+    return min(itertools.starmap(tuned, enumerate(gammas)), key=lambda found: found[0])[1]

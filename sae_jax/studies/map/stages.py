@@ -1,5 +1,6 @@
 """The stages that train a network to predict the second view."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -14,6 +15,7 @@ from sae_jax.models.encoders import Weights
 from sae_jax.models.linear import ridge_solver
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.ops.batches import Report
+from sae_jax.ops.blocks import map_blocks
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.optimize import minibatch
@@ -23,7 +25,6 @@ from sae_jax.settings import Chosen, Config, Scalar, known, traced
 from sae_jax.studies import pretraining, training
 from sae_jax.studies.holdout import Rows
 from sae_jax.studies.map.mapping import Form, Mapping
-from sae_jax.studies.map.regression import validation_score
 from sae_jax.studies.training import Dropout, Optimising, floats
 from sae_jax.studies.views import Pairs, Warping
 
@@ -155,7 +156,10 @@ def fit_network(
         return {"prediction": networks.output_loss(kind, outputs, batch[1]).mean()}, statistics
 
     def score(mapping: Mapping) -> jax.Array:
-        return validation_score(c.form, mapping, pairs.validation[0], pairs)
+        """Minus the squared error, in the target's own units up to one factor."""
+        forward, (x, y) = functools.partial(c.form.outputs, mapping), pairs.validation
+        errors = ((map_blocks(forward, x, network.block_rows) - y) * pairs.units) ** 2
+        return -Rows(errors, pairs.real_validation).mean(errors.mean(axis=1))
 
     return training.train(
         c.optimising,
