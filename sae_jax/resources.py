@@ -14,7 +14,7 @@ import psutil
 import threadpoolctl
 
 _PROCESS = Path("/proc/self")
-_THREADED_FLOPS, _THREADED_SIDE = 5e9, 3000
+_THREADED_FLOPS, _THREADED_SIDE = 5e10, 3000
 
 
 class MemoryLimit(NamedTuple):

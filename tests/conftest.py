@@ -127,7 +127,8 @@ def spawn():
     yield spawn
     for child in children:
         child.kill()
-        child.communicate()
+        child.wait()
+        child.stdout.close()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ landmarks. A ridge therefore adds a multiple of G to the covariance of the kerne
 that in float64 spares the triangular solve of every row that Nystrom features need.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -47,7 +47,7 @@ class Span:
 
 
 def _moments(
-    views: list[Callable[[slice], np.ndarray]],
+    views: Sequence[Callable[[slice], np.ndarray]],
     rows: int,
     pairs: list[tuple[int, int]],
     report: Report,

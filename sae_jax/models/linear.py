@@ -4,7 +4,9 @@ The paths run on the host in float64: a covariance squares the condition number,
 loses what collinear columns, such as spectra, have to tell. The cost follows the smaller side.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -17,7 +19,7 @@ from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.correlation import Projection
 from sae_jax.ops.whitening import covariance
-from sae_jax.resources import blas_threads, factoring
+from sae_jax.resources import blas_threads, cores, factoring
 
 _BLOCK_ROWS = 4096
 _NEGLIGIBLE = 1e-14
@@ -127,7 +129,9 @@ class RidgePath:
 
 def leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The first left and right singular vectors. A few of many come sooner from the square."""
-    if 4 * count < min(matrix.shape):
+    if len(matrix) > matrix.shape[1]:
+        return leading_pairs(matrix.T, count)[::-1]
+    if 4 * count < len(matrix):
         from scipy.linalg import eigh
 
         wanted = len(matrix) - count, len(matrix) - 1
@@ -177,14 +181,15 @@ class CCAPath:
         return lambda ridge: list(map(np.matmul, components, self._weights(ridge)))
 
 
-def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[float], Affine]:
+def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[..., Affine]:
     """The map to logits that minimises mean cross-entropy + ridge |W|^2 / 2, by the ridge.
 
-    Each solve starts from the one before, so ask for the strongest ridge first.
+    Each solve starts from the one before, so ask for the strongest ridge first. It ends once a
+    step gains less than `tolerance`.
     """
     from scipy.optimize import minimize
 
-    own, rows = spectrum(x), np.arange(len(x))
+    own = spectrum(x)
     z = np.ones((len(x), len(own.variances) + 1), np.float32)
     if own.centred is None:
         z[:, :-1] = (x - own.mean.astype(x.dtype)) @ own.vectors.astype(x.dtype)
@@ -192,21 +197,33 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[
         z[:, :-1] = own.components
     weights = np.zeros((z.shape[1], classes))
 
-    def solve(ridge: float) -> Affine:
+    def sums_from(now: np.ndarray, start: int) -> tuple[float, np.ndarray]:
+        """The cross-entropy of a block of rows, and its gradient."""
+        block, own_labels = z[start : start + _BLOCK_ROWS], labels[start : start + _BLOCK_ROWS]
+        logs, truth = special.log_softmax(block @ now, axis=1), (np.arange(len(block)), own_labels)
+        errors = np.exp(logs)
+        errors[truth] -= 1
+        return -logs[truth].sum(dtype=float), (errors.T @ block).T
+
+    def solve(ridge: float, tolerance: float = 1e-6) -> Affine:
         penalties = np.append(np.full(len(own.variances), ridge), 1e-6)[:, None]
         # L-BFGS works where a typical Hessian is the identity.
         gains = (0.1 * np.append(own.variances, 1)[:, None] + penalties) ** -0.5
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
             now = gains * point.reshape(weights.shape)
-            logs = special.log_softmax(z @ now.astype(z.dtype), axis=1)
-            errors = np.exp(logs)
-            errors[rows, labels] -= 1
-            value = -logs[rows, labels].mean(dtype=float) + 0.5 * np.sum(penalties * now**2)
-            return value, (gains * ((errors.T @ z).T / len(x) + penalties * now)).ravel()
+            spread = threads.map if len(x) > _BLOCK_ROWS else map
+            parts = spread(
+                functools.partial(sums_from, now.astype(z.dtype)), range(0, len(x), _BLOCK_ROWS)
+            )
+            value, slopes = (sum(each) / len(x) for each in zip(*parts, strict=True))
+            return value + 0.5 * np.sum(penalties * now**2), (
+                gains * (slopes + penalties * now)
+            ).ravel()
 
-        options = {"maxiter": _LOGISTIC_ITERATIONS, "ftol": 1e-6}
-        with blas_threads(_LOGISTIC_ITERATIONS * z.size * classes):
+        options = {"maxiter": _LOGISTIC_ITERATIONS, "ftol": tolerance}
+        # NumPy's and SciPy's BLAS are two libraries, whose idle threads would spin on each other.
+        with blas_threads(0), ThreadPoolExecutor(cores()) as threads:
             found = minimize(
                 objective, (weights / gains).ravel(), jac=True, method="L-BFGS-B", options=options
             )

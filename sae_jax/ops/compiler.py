@@ -21,6 +21,8 @@ Device: TypeAlias = jax.Device  # type: ignore[valid-type]
 _OPTIONS = {
     # XLA stops at 256 bits unless asked; it still uses only what the processor has.
     "xla_cpu_prefer_vector_width": 512,
+    # Or each step copies the weights that its backward pass still reads.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
     # The same seed must give the same numbers, which GPU atomics and autotuning would break.
     "xla_gpu_deterministic_ops": True,
 }

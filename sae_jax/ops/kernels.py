@@ -45,7 +45,7 @@ def basis_of(rows: jax.Array, gamma: ArrayLike) -> Basis:
     """`gamma` is relative: 1 stands for the reciprocal of the total variance of the rows."""
     rows = unpack(rows)
     centre, spread = rows.mean(axis=0), rows.var(axis=0).sum()
-    return Basis(centre, rows - centre, gamma / (spread + (spread == 0)))
+    return Basis(centre, rows - centre, 1 / (spread + (spread == 0)) * gamma)
 
 
 def gram_matrix(kind: str, basis: Basis) -> jax.Array:

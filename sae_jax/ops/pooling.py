@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.ops.compiler import exact_dot
+from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.settings import Config
 
 Regions = tuple[tuple[int, int], ...]
@@ -74,12 +74,18 @@ def _cell_sums(activations: jax.Array, down: int, across: int) -> jax.Array:
     return jnp.asarray(sum(cells[:, :, i, :, j] for i in range(down) for j in range(across)))
 
 
+def _mixed(weights: np.ndarray, x: jax.Array) -> jax.Array:
+    """`weights @ x` for a batch of matrices. With shared weights, XLA would transpose all of x."""
+    each = jnp.broadcast_to(weights, (*x.shape[:-2], *weights.shape))
+    return exact_dot(jax.lax.optimization_barrier(each) if on_cpu() else weights, x)
+
+
 def pool_smoothly(activations: jax.Array, count: int, overlap: float) -> jax.Array:
     """Gaussian-weighted sums, in the layout of `pool`. Summing cells first saves most products."""
     images, height, width, units = activations.shape
     (down, rows), (across, columns) = (bells(n, count, overlap) for n in (height, width))
     weights = np.kron(rows, columns).astype(activations.dtype)
-    return exact_dot(weights, _cell_sums(activations, down, across).reshape(images, -1, units))
+    return _mixed(weights, _cell_sums(activations, down, across).reshape(images, -1, units))
 
 
 def smooth_onto(activations: jax.Array, height: int, width: int) -> jax.Array:
@@ -91,8 +97,8 @@ def smooth_onto(activations: jax.Array, height: int, width: int) -> jax.Array:
         (weights / (side * weights.sum(axis=1, keepdims=True))).astype(sums.dtype)
         for side, weights in ((down, rows), (across, columns))
     )
-    tall = exact_dot(rows, sums.reshape(*sums.shape[:2], -1))
-    return exact_dot(columns, tall.reshape(len(sums), height, *sums.shape[2:]))
+    tall = _mixed(rows, sums.reshape(*sums.shape[:2], -1))
+    return _mixed(columns, tall.reshape(len(sums), height, *sums.shape[2:]))
 
 
 def signed_power(x: jax.Array, power: float) -> jax.Array:

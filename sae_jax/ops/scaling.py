@@ -14,7 +14,7 @@ _QUARTILE = 0.6745
 _HEAVY = 3
 """A deviation this many times what the quartiles imply comes from a few far rows."""
 _KNEE = 4
-_PIVOT_ROWS = 128
+_PIVOT_ROWS, _PIVOT_COLUMNS = 128, 2048
 _STRAY_SHARE = 0.005
 _ROUNDING_STEPS = 16
 
@@ -125,7 +125,9 @@ def fit_scaling(x: np.ndarray, *, bend: bool = True) -> Scaling:
     scaling = Scaling(offset, scale, low, high, np.full(x.shape[1], np.inf))
     if bend:
         sample = x[:: -(-len(x) // max(_FEWEST_SAMPLED_ROWS, _SAMPLED_VALUES // x.shape[1]))]
-        suspects = np.flatnonzero(varies & ~_is_surely_light(sample, deviation))
+        spans = (slice(j, j + _PIVOT_COLUMNS) for j in range(0, x.shape[1], _PIVOT_COLUMNS))
+        is_light = np.concatenate([_is_surely_light(sample[:, s], deviation[s]) for s in spans])
+        suspects = np.flatnonzero(varies & ~is_light)
         for part in np.array_split(suspects, 1 + len(suspects) * len(sample) // _BLOCK_VALUES):
             own = Scaling(*(field[part] for field in scaling))
             _bend_heavy(np.sort(sample.T[part]), deviation[part], own)

@@ -1,5 +1,7 @@
 import os
+import re
 import warnings
+from pathlib import Path
 
 import jax
 import pytest
@@ -41,3 +43,48 @@ def test_the_programs_unused_for_longest_make_room(folder, monkeypatch):
         os.utime(folder / name, (used, made))
     compilation_cache.enable()
     assert {path.name for path in folder.iterdir()} == {"a-cache", "c-cache", "x"}
+
+
+@pytest.fixture
+def traced_by(spawn, tmp_path):
+    """Runs a command in a process of its own, and gives what it lowered and its scores."""
+
+    def traced_by(command, out):
+        caches = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+        child = spawn(f"{command} --nobaseline --noreport --out={tmp_path / out}", **caches)
+        log = child.communicate()[0]
+        assert child.returncode == 0, log
+        scores = (tmp_path / out / "results.csv").read_text().splitlines()[1].split(",")[5:7]
+        return set(re.findall(r"Compiling jit\((\w+)", log)), scores
+
+    return traced_by
+
+
+@pytest.mark.slow
+def test_a_command_that_ran_before_is_not_traced_again(traced_by, tmp_path):
+    command = "correlate --layers=8 --components=2 --epochs=2"
+    first, scores = traced_by(command, "first")
+    assert "deep_cca_advance" in first
+    assert traced_by(command, "second") == ({"cholesky"}, scores)
+
+    for entry in (tmp_path / "sae-jax/programs").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert traced_by(command, "damaged") == (first, scores)
+    assert traced_by(command, "mended") == ({"cholesky"}, scores)
+    other, other_scores = traced_by(f"{command} --activation=tanh", "other")
+    assert "deep_cca_advance" in other
+    assert other_scores != scores
+
+
+@pytest.mark.slow
+def test_no_executable_is_kept_of_a_command_with_a_plug_in(traced_by, tmp_path):
+    plugin = Path(__file__).parents[2] / "experiments/plugins/convolutional.py"
+    traced_by(f"classify --plugin={plugin} --method=mlp --layers=4 --epochs=1", "run")
+    assert not (tmp_path / "sae-jax/programs").exists()
+
+
+@pytest.mark.parametrize("command", ["--help", "map --help", "apply --help"])
+def test_help_imports_no_array_library(spawn, command):
+    shown = spawn(command, PYTHONPROFILEIMPORTTIME="1").communicate()[0]
+    assert "sae-jax " in shown
+    assert not re.search(r"\| +(jax|numpy)$", shown, re.M)

@@ -151,7 +151,7 @@ def test_a_large_cca_avoids_the_call_that_no_signal_gets_past(rng, monkeypatch):
     monkeypatch.setattr(linear, "_MOST_FOR_SCIPY", 29)
     monkeypatch.delattr("numpy.linalg.svd")
     monkeypatch.setattr(scipy.linalg, "eigh", None)
-    left, right = linear._leading_pairs(matrix, 3)
+    left, right = linear.leading_pairs(matrix, 3)
     monkeypatch.undo()
     np.testing.assert_allclose(
         left.T @ matrix @ right, np.diag(np.linalg.svdvals(matrix)[:3]), atol=1e-9
@@ -202,7 +202,7 @@ def test_the_next_rows_reach_the_device_during_a_round(monkeypatch):
             assert placed[number + 1].wait(30)
             return program.advance(own, shared, state, number)
 
-        advance.lower = program.advance.lower
+        advance.prepare = program.advance.prepare
         return program._replace(advance=advance)
 
     monkeypatch.setattr(Chunk, "_place", noting)

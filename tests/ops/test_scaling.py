@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from sklearn.preprocessing import StandardScaler
 
+from sae_jax.ops import scaling as scaling_module
 from sae_jax.ops.scaling import fit_scaling
 
 
@@ -61,3 +62,19 @@ def test_a_wide_matrix_is_scaled_in_place_in_little_memory(rng):
     tracemalloc.stop()
     assert peak < x.nbytes / 12
     np.testing.assert_allclose([x[:, -1].mean(), x[:, -1].std()], [0, 1], atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [2, 5, 130, 3000])
+def test_the_screen_for_light_tails_changes_no_scaling(rng, rows, monkeypatch):
+    shape = rows, 40
+    mostly_one_value = (rng.random(shape) < np.linspace(0.1, 0.4, 40)) + rng.normal(size=shape) / 99
+    tails = (
+        rng.standard_t(np.linspace(1, 4, 40), shape),
+        rng.lognormal(0, np.linspace(0.5, 2, 40), shape),
+    )
+    x = np.hstack([rng.normal(size=shape), mostly_one_value, *tails]).astype("f4")
+    screened = fit_scaling(x)
+    monkeypatch.setattr(scaling_module, "_is_surely_light", lambda x, _: np.zeros(x.shape[1], bool))
+    for found, expected in zip(screened, fit_scaling(x), strict=True):
+        np.testing.assert_array_equal(found, expected)
+    assert screened.bends or rows < 100

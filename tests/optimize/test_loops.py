@@ -128,3 +128,11 @@ def test_row_adam_is_adam_on_each_rows_mean_square(rng):
         np.testing.assert_allclose(updates["w"], expected, rtol=1e-4)
         expected, plain = adam.update(gradient[0], plain)
         np.testing.assert_allclose(updates["b"], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("bar", "checks"), [(-100.0, 10), (0.5, 4)])
+def test_a_model_under_the_bar_stops_once_its_later_half_brings_no_gain(bar, checks):
+    # The weight is 2 and then 3.6, and goes on towards 10.
+    fit = climb(0.1, score=lambda w: -jnp.abs(w - 3.6), budget=minibatch.Budget(bar=bar))
+    assert np.isfinite(fit.history["score"]).sum() == checks
+    assert fit.params == pytest.approx(3.6)

@@ -122,7 +122,7 @@ def test_the_estimate_of_one_step_is_near_the_compilers(study, settings):
     for task, inputs in _device_tasks(study, settings):
         if task.stage.name != "fit_svm":
             program, given = program_for(task, Layout()), arguments(task, inputs)
-            state, _ = jax.eval_shape(program.init.__wrapped__, {}, given)
+            state, _ = jax.eval_shape(program.init.jitted.__wrapped__, {}, given)
             counted = program.advance.jitted.lower({}, given, state, np.int32(0)).cost_analysis()[
                 "flops"
             ]
@@ -158,9 +158,9 @@ def _whole(task, layout):
     program = program_for(task, layout)
 
     def whole(shared):
-        state, _ = program.init.__wrapped__({}, shared)
-        state, _ = program.advance.__wrapped__({}, shared, state, np.int32(0))
-        return program.finish.__wrapped__({}, shared, state)
+        state, _ = program.init.jitted.__wrapped__({}, shared)
+        state, _ = program.advance.jitted.__wrapped__({}, shared, state, np.int32(0))
+        return program.finish.jitted.__wrapped__({}, shared, state)
 
     return whole
 

@@ -156,7 +156,7 @@ def test_a_stopped_cross_validation_keeps_its_finished_folds(tmp_path, rng, monk
             return results
 
         monkeypatch.setattr(Chunk, "run", counted)
-        settings = {"method": "kcca", "test_folds": 2, "baseline": False, "report": False}
+        settings = {"layers": 8, "epochs": 2, "test_folds": 2, "baseline": False, "report": False}
         return sae_jax.run("correlate", (x, x**2), out=tmp_path, **settings)
 
     with pytest.raises(Interrupted):

@@ -38,6 +38,7 @@ from sae_jax.studies.training import Dropout, Optimising, floats
 P = TypeVar("P")
 S = TypeVar("S")
 _NORMALISING_ROWS = 4096
+_MANY_ROWS = 10_000
 _RIDGES = tuple(np.logspace(1, -6, 15))
 
 
@@ -94,12 +95,15 @@ def fit_logistic(c: FirstLabels, report: Report, part: Part, scaling: Scaling) -
     train = scaled(part.train, c.rows(part.train))
     splits = held_out_splits(train, scaled(part.validation, slice(None)))
     paths = [functools.cache(logistic_path(fit.x, fit.y, c.classes)) for fit, _ in splits]
+    # On many rows, rough solutions rank the ridges as well, in a third of the steps.
+    is_large = len(train) > _MANY_ROWS
+    searched = [functools.partial(path, tolerance=1e-4) if is_large else path for path in paths]
 
     def loss(models: list[Affine]) -> float:
         pairs = zip(models, splits, strict=True)
         return sum(cross_entropy(model(held.x), held.y).sum() for model, (_, held) in pairs)
 
-    ridge, _ = choose_penalty(_RIDGES, paths, loss, report, patience=2)
+    ridge, _ = choose_penalty(_RIDGES, searched, loss, report, patience=2)
     whole = paths[0] if splits[0][0] is train else logistic_path(train.x, train.y, c.classes)
     return Logistic(whole(ridge), float(ridge))
 

@@ -33,10 +33,10 @@ def _is_ink(data: Dataset) -> bool:
 
 
 def _quick_recipe(s: MapSettings, pairs: int) -> MapSettings:
-    """Deep, narrow layers take large steps. On few pairs, they would overfit."""
-    s = s.fill(layers=(256,) * 3, activation="silu", batch_size=256)
-    epochs = training.epochs_for(pairs, known(s.batch_size), steps=1200, least=6)
-    return s.fill(epochs=epochs, learning_rate=0.01, weight_decay=0.1, centre=True)
+    """Deep, narrow layers take large steps. They lose on few pairs, and on photographs."""
+    s = s.fill(layers=(192,) * 3, activation="silu", batch_size=256)
+    epochs = training.epochs_for(pairs, known(s.batch_size), steps=1100, least=6)
+    return s.fill(epochs=epochs, learning_rate=0.013, weight_decay=0.12, centre=True)
 
 
 def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
@@ -59,12 +59,8 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
     s = s.fill(loss="cross_entropy" if is_ink else "squared")
     if s.method == "mlp" and not any(images):
         s = s.fill(activation="silu")
-    if (
-        s.method == "mlp"
-        and all(images)
-        and pairs > _MANY_PAIRS
-        and not training.has_own_network(s)
-    ):
+    has_much_ink = is_ink and images[0] and pairs > _MANY_PAIRS
+    if s.method == "mlp" and has_much_ink and not training.has_own_network(s):
         s = _quick_recipe(s, pairs)
     if any(images) or holdout.is_small(data) or not len(data.validation):
         s = s.fill(dropout=0.0)
