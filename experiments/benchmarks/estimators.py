@@ -95,7 +95,7 @@ def _correlation(views: Views, ridge: float) -> Row:
     def theirs() -> list[Map]:
         scalers = [preprocessing.StandardScaler() for _ in train]
         scaled = [scaler.fit_transform(view) for scaler, view in zip(scalers, train, strict=True)]
-        return list(map(_after, scalers, linear_peers.cca(scaled, 8, ridge)))
+        return list(map(_after, scalers, linear_peers.cca(scaled, 8, ridge), strict=True))
 
     score = functools.partial(linear_peers.total_correlation, views=test)
     return _row(f"Linear CCA, {shape}", ours, "SciPy", theirs, score)

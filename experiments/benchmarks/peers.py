@@ -38,7 +38,7 @@ def plain(s: Any) -> SimpleNamespace:
     return SimpleNamespace(**s.values)
 
 
-def prepared(function: Callable[..., T], compiled: bool) -> Callable[..., T]:
+def prepared[T](function: Callable[..., T], compiled: bool) -> Callable[..., T]:
     return torch.compile(function, dynamic=False) if compiled else function
 
 

@@ -21,7 +21,7 @@ class Address:
     bucket: str
     key: str
 
-    def __truediv__(self, name: str) -> "Address":
+    def __truediv__(self, name: str) -> Address:
         return dataclasses.replace(self, key=posixpath.join(self.key, name).strip("/"))
 
     def __str__(self) -> str:

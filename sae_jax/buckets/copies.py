@@ -28,8 +28,8 @@ _MOST_PARTS = 10_000
 """Of one upload, in S3 and in GCS."""
 # The default limit of 30 seconds covers a whole download, however large. Plain HTTP comes into use
 # only if the user names such an endpoint.
-_CLIENT: "ClientConfig" = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
-_PATIENCE: "RetryConfig" = {"max_retries": 1000, "retry_timeout": timedelta(minutes=3)}
+_CLIENT: ClientConfig = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
+_PATIENCE: RetryConfig = {"max_retries": 1000, "retry_timeout": timedelta(minutes=3)}
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _REASON = re.compile(r"<Message>(.*?)</Message>", re.S)
 _LOGIN = re.compile(r"//\S*@")
@@ -47,7 +47,7 @@ class Listed(NamedTuple):
     size: int
 
 
-def _workload_identity() -> "GCSCredentialProvider | None":
+def _workload_identity() -> GCSCredentialProvider | None:
     """obstore reads a service account's key, but not a file that federates another identity."""
     if not (path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")):
         return None
@@ -96,7 +96,7 @@ class Copy:
 
         try:
             yield
-        except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+        except exceptions.AlreadyExistsError, exceptions.PreconditionError:
             raise Conflict(f"Another job has just changed {self.address}") from None
         except exceptions.BaseError as error:
             told = _REASON.search(str(error))

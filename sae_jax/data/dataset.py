@@ -64,16 +64,16 @@ class Split:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Split":
+    def __getitem__(self, rows: slice | np.ndarray) -> Split:
         views = {name: view[rows] for name, view in self.views.items()}
         return Split(self.samples, self.numbers[rows], views)
 
-    def with_views(self, *arrays: np.ndarray) -> "Split":
+    def with_views(self, *arrays: np.ndarray) -> Split:
         """The same rows, with other values in their first views."""
         views = {**self.views, **dict(zip(self.views, arrays, strict=False))}
         return dataclasses.replace(self, views=views)
 
-    def joined(self, other: "Split") -> "Split":
+    def joined(self, other: Split) -> Split:
         views = {name: np.concatenate([x, other.views[name]]) for name, x in self.views.items()}
         return Split(self.samples, np.append(self.numbers, other.numbers), views)
 
@@ -99,7 +99,7 @@ class Dataset:
     schemas: tuple[Schema, ...]
     classes: Classes
     description: Description
-    folds: tuple["Dataset", ...] = ()
+    folds: tuple[Dataset, ...] = ()
     """If there are any, they hold the validation and test rows, and `train` has every row."""
     whole: Split | None = None
     """In a fold: every row of the set."""

@@ -23,7 +23,7 @@ class Groups:
     names: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Groups":
+    def of(cls, values: np.ndarray) -> Groups:
         distinct, which = np.unique(values, return_inverse=True)
         names, ranks = np.unique(distinct.astype(str), return_inverse=True)
         return cls(ranks.astype(np.int32)[which], names)
@@ -32,7 +32,7 @@ class Groups:
     def row_names(self) -> np.ndarray:
         return self.names[self.codes]
 
-    def __getitem__(self, rows: np.ndarray) -> "Groups":
+    def __getitem__(self, rows: np.ndarray) -> Groups:
         return Groups(self.codes[rows], self.names)
 
 
@@ -185,7 +185,7 @@ def _runs(x: Array, classes: np.ndarray | None, rows: np.ndarray, length: int) -
     starts[labels >= 0] = np.diff(labels[labels >= 0], prepend=-1) != 0
     # A cut inside a class's stretch flatters a model, and one at its end misleads it, as the
     # nearest training rows are then of another class. A mixture balances the two.
-    if (stretch := len(rows) // starts.sum()) > 1.5 * length:
+    if (stretch := len(rows) // int(starts.sum())) > 1.5 * length:
         stretch_starts = np.maximum.accumulate(starts * np.arange(len(rows)))
         runs = rows[np.maximum(stretch_starts, _cut(jumps, 3 * stretch // 2))]
     else:

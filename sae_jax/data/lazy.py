@@ -47,7 +47,7 @@ class Lazy:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Lazy":
+    def __getitem__(self, rows: slice | np.ndarray) -> Lazy:
         if self.numbers is not None:
             rows = self.numbers[rows]
         elif isinstance(rows, slice):
@@ -58,7 +58,7 @@ class Lazy:
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         return self.read(np.arange(len(self)) if self.numbers is None else self.numbers)
 
-    def reshape(self, *shape: int) -> "Lazy":
+    def reshape(self, *shape: int) -> Lazy:
         """Of a whole array that `stored` gave."""
         assert isinstance(self.read, _Extent) and self.numbers is None
         return Lazy(dataclasses.replace(self.read, row=shape[1:]), shape, self.dtype)

@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from compression.zstd import ZstdError
 from io import BufferedIOBase
 
 import numpy as np
@@ -19,7 +20,8 @@ GIB = 2**30
 MAX_ARRAY_BYTES = 8 * GIB  # CIFAR-10 takes 0.17 GiB.
 MAX_CSV_BYTES = GIB
 MAX_IMAGE_PIXELS = 150_000_000
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+_UNPACKING = (zlib.error, lzma.LZMAError, ZstdError, tarfile.TarError, zipfile.BadZipFile)
+_DAMAGE = (OSError, EOFError, *_UNPACKING)
 
 
 def allocate(

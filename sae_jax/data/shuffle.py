@@ -5,7 +5,6 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,20 +13,19 @@ from sae_jax.resources import aligned_empty
 
 WINDOW_VALUES = 2**25
 BLOCKS_A_WINDOW = 2048
-_Item = TypeVar("_Item")
 
 
-class ReadAhead(Generic[_Item]):
+class ReadAhead[Item]:
     """`read(number)`, with the next number read meanwhile. Threads that keep pace share a read."""
 
     _KEPT = 3
 
-    def __init__(self, read: Callable[[int], _Item]) -> None:
+    def __init__(self, read: Callable[[int], Item]) -> None:
         self._read, self._lock = read, threading.Lock()
         self._pool = ThreadPoolExecutor(1, "read-ahead")
-        self._reads: collections.OrderedDict[int, Future[_Item]] = collections.OrderedDict()
+        self._reads: collections.OrderedDict[int, Future[Item]] = collections.OrderedDict()
 
-    def __call__(self, number: int) -> _Item:
+    def __call__(self, number: int) -> Item:
         with self._lock:
             for wanted in (number, number + 1):
                 if wanted not in self._reads:

@@ -121,7 +121,7 @@ class Splitter:
         groups, wanted = np.append(groups[free], np.int32(-1)), len(rows) // _CARVED_SHARE
         ends = 1 + np.flatnonzero(groups[1:] != groups[:-1])[:_MOST_CARVED]
         # Long sequences would otherwise take far more rows from training than a score needs.
-        enough = ends[:_FEWEST_CARVED_GROUPS].max(initial=_MOST_CARVED)
+        enough = int(ends[:_FEWEST_CARVED_GROUPS].max(initial=_MOST_CARVED))
         wanted = min(wanted, max(enough, _MOST_CARVED_VALUES // self.width))
         leaving = free[: ends[np.abs(ends - wanted).argmin()] if wanted and len(ends) else 0][::-1]
         return np.delete(rows, leaving), rows[leaving]

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_this_context
 from sae_jax.storage.stages import Store
 
-T = TypeVar("T")
 Read = Callable[[Task[object]], object]
 _WATCH_SECONDS, _WATCH_SHARE = 2, 0.1
 """Curves are shown this often, unless measuring them would take more than this share of time."""
@@ -65,12 +64,12 @@ class Chunk:
         shared = {name: v for name, v in each[0].items() if name not in (*varying, *feeds)}
         return self._place(jax.tree.map(_stack, *own), TRIALS), self._place(shared), feeds
 
-    def _place(self, tree: T, *axes: str) -> T:
+    def _place[T](self, tree: T, *axes: str) -> T:
         if not self.layout.is_spread or not jax.tree.leaves(tree):
             return jax.device_put(tree)
         return jax.device_put(tree, NamedSharding(self.layout.mesh(), PartitionSpec(*axes)))
 
-    def _lanes(self, tree: T) -> list[T]:
+    def _lanes[T](self, tree: T) -> list[T]:
         if self.layout.width == 1:
             return [tree]
         tree = jax.device_get(tree)

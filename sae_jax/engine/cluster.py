@@ -118,7 +118,7 @@ class Hosts:
         (relay := threading.Thread(target=self._pass_stop_on, args=[leaving], daemon=True)).start()
         try:
             yield
-        except (Interrupted, KeyboardInterrupt):
+        except Interrupted, KeyboardInterrupt:
             self._say(_STOP)
             raise
         except Exception as error:

@@ -3,13 +3,13 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Concatenate, TypeVar
+from typing import Concatenate
 
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import C, R, Stage, Task
+from sae_jax.engine.tasks import Stage, Task
+from sae_jax.settings import Config
 from sae_jax.storage.stages import MemoryStore, Store
 
-T = TypeVar("T")
 PART_BYTES = 2**28
 """About what can be written in the time that a stop may take."""
 _BRIEF_SECONDS = 10
@@ -30,7 +30,7 @@ class Journal:
     def _names(self) -> Iterator[str]:
         return itertools.takewhile(self._store.__contains__, map(self._name, itertools.count()))
 
-    def parts(self, kind: type[T]) -> Iterator[T]:
+    def parts[T](self, kind: type[T]) -> Iterator[T]:
         """What earlier attempts saved, in order. The next `add` follows the last part taken."""
         for name in self._names():
             yield self._store.read(name, kind)
@@ -57,6 +57,8 @@ class Journal:
             self._store.drop(name)
 
 
-def resumable_stage(function: Callable[Concatenate[C, Journal, ...], R]) -> Stage[C, R]:
+def resumable_stage[C: Config, R](
+    function: Callable[Concatenate[C, Journal, ...], R],
+) -> Stage[C, R]:
     """Mark a host stage that takes a `Journal` in place of the report, and heeds it often."""
     return Stage(function, on_host=True, keep=False, has_journal=True)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -25,7 +25,6 @@ _LONG_FLOPS = 3e11
 """A longer task that `gathers` gains more from fully optimised kernels than they cost."""
 _SMALL_MEMORY = 3e8
 """Outside its rounds, a smaller task takes longer to compile kernels than to run the slowest."""
-R = TypeVar("R")
 Arguments = dict[int, object]
 """The leaves of a task's config and then its inputs, by position."""
 
@@ -50,7 +49,7 @@ class Layout(NamedTuple):
         axis = SHARES if self.shares > 1 else TRIALS
         return Mesh(np.array(devices()[: self.devices * self.shares]), (axis,))
 
-    def divided(self, state: R) -> R:
+    def divided[R](self, state: R) -> R:
         """Each matrix of one trial's state, split along the longest axis that divides evenly."""
 
         def divide(leaf: jax.Array) -> jax.Array:
@@ -92,7 +91,9 @@ def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arg
     return dict(enumerate([*scalars, *map(read, task.inputs)]))
 
 
-def _in_turn(function: Callable[..., R], batched: tuple[bool, ...], lanes: int) -> Callable[..., R]:
+def _in_turn[R](
+    function: Callable[..., R], batched: tuple[bool, ...], lanes: int
+) -> Callable[..., R]:
     """As `vmap`, but a loop."""
 
     def looped(*arguments: object) -> R:
@@ -105,7 +106,7 @@ def _in_turn(function: Callable[..., R], batched: tuple[bool, ...], lanes: int) 
     return looped
 
 
-def _spread(
+def _spread[R](
     function: Callable[..., R], layout: Layout, batched: tuple[bool, ...], in_turn: bool = False
 ) -> Callable[..., R]:
     if layout.shares > 1:
@@ -188,7 +189,7 @@ def _program(
     def history(own: Arguments, shared: Arguments, state: object) -> History:
         return build(own, shared).history(state)
 
-    def compiled(
+    def compiled[R](
         part: Callable[..., R],
         batched: tuple[bool, ...],
         effort: Effort,

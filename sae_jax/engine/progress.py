@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import tqdm
 
@@ -14,7 +14,6 @@ from sae_jax.engine.tasks import Task
 from sae_jax.ops.compiler import in_this_context
 from sae_jax.optimize.process import History
 
-R = TypeVar("R")
 _LOG_SECONDS = 30
 _GRACE_SECONDS, _POLL_SECONDS = 0.5, 0.1
 
@@ -66,7 +65,7 @@ class Progress:
         if self.stop.is_set():
             raise Interrupted
 
-    def unless_stopped(self, work: Callable[[], R], grace: float = _GRACE_SECONDS) -> R:
+    def unless_stopped[R](self, work: Callable[[], R], grace: float = _GRACE_SECONDS) -> R:
         """The result of `work`, which has nothing to save and may be deep in one library call.
 
         Nothing can interrupt such a call, so it runs in a thread that a stop leaves behind.

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import jax
 
@@ -22,8 +22,7 @@ from sae_jax.ops.compiler import Device, devices, in_this_context
 from sae_jax.resources import blas_threads
 from sae_jax.storage.stages import MemoryStore, Store
 
-R = TypeVar("R")
-Plan = Sequence[Task[R]]
+type Plan[R] = Sequence[Task[R]]
 """The tasks whose results one trial needs, such as one for each fold."""
 
 
@@ -34,7 +33,7 @@ class Options:
     checkpoint_seconds: float = 60.0
 
 
-class Finished(NamedTuple, Generic[R]):
+class Finished[R](NamedTuple):
     position: int
     """Its place among the plans."""
     results: list[R]
@@ -42,7 +41,7 @@ class Finished(NamedTuple, Generic[R]):
     """By stage; a stage that trials share is divided among them."""
 
 
-class Record(NamedTuple, Generic[R]):
+class Record[R](NamedTuple):
     result: R
     seconds: dict[str, float]
     """Of this task and of all that it builds on, by key."""
@@ -66,13 +65,13 @@ def sharing_order(plans: Sequence[Plan[object]]) -> list[int]:
     return sorted(range(len(plans)), key=lineage)
 
 
-def compute(task: Task[R]) -> R:
+def compute[R](task: Task[R]) -> R:
     """One task's result, with nothing stored."""
     (finished,) = Scheduler([[task]])
     return finished.results[0]
 
 
-class Scheduler(Generic[R]):
+class Scheduler[R]:
     """Runs the `pending` ones of `plans`.
 
     Layouts follow from all the plans, finished or not, so that a resumed job compiles the same

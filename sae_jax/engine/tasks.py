@@ -5,7 +5,7 @@ import functools
 import hashlib
 import typing
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Concatenate, Generic, NamedTuple, TypeVar
+from typing import Any, Concatenate, NamedTuple
 
 import jax
 import numpy as np
@@ -13,10 +13,6 @@ import numpy as np
 from sae_jax.ops.batches import Report
 from sae_jax.optimize.process import Process
 from sae_jax.settings import Config
-
-C = TypeVar("C", bound=Config)
-R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
 
 
 class Cost(NamedTuple):
@@ -49,7 +45,7 @@ class Nothing(Config):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage(Generic[C, R]):
+class Stage[C: Config, R]:
     """One kind of work. It sees only its config and its inputs, so sharing its result is safe."""
 
     function: Callable[..., Any]
@@ -68,26 +64,26 @@ class Stage(Generic[C, R]):
         returned = typing.get_type_hints(self.function)["return"]
         return returned if self.on_host else typing.get_args(returned)[0]
 
-    def __call__(self, config: C, *inputs: "Task[object]", cost: Cost = Cost()) -> "Task[R]":  # noqa: B008
+    def __call__(self, config: C, *inputs: Task[object], cost: Cost = Cost()) -> Task[R]:  # noqa: B008
         return Task(typing.cast(Stage[Config, R], self), config, inputs, cost)
 
 
-def device_stage(function: Callable[Concatenate[C, ...], Process[R]]) -> Stage[C, R]:
+def device_stage[C: Config, R](function: Callable[Concatenate[C, ...], Process[R]]) -> Stage[C, R]:
     """Mark `function(config, *inputs) -> Process`, written for one trial, to be compiled."""
     return Stage(function, on_host=False, keep=False)
 
 
-def host_stage(function: Callable[Concatenate[C, Report, ...], R]) -> Stage[C, R]:
+def host_stage[C: Config, R](function: Callable[Concatenate[C, Report, ...], R]) -> Stage[C, R]:
     """Mark `function(config, report, *inputs) -> result`, which runs as plain Python."""
     return Stage(function, on_host=True, keep=False)
 
 
-def kept(stage: Stage[C, R]) -> Stage[C, R]:
+def kept[C: Config, R](stage: Stage[C, R]) -> Stage[C, R]:
     """Store a stage's results in the run's folder, for later commands to build on."""
     return dataclasses.replace(stage, keep=True)
 
 
-def checkpointed(stage: Stage[C, R]) -> Stage[C, R]:
+def checkpointed[C: Config, R](stage: Stage[C, R]) -> Stage[C, R]:
     """Store its results only until their trials are stored, so that a stop loses no fold."""
     return dataclasses.replace(stage, keep=True, is_provisional=True)
 
@@ -97,10 +93,10 @@ def digest(*parts: object) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Task(Generic[R_co]):
+class Task[R]:
     stage: Stage[Config, Any]
     config: Config
-    inputs: tuple["Task[object]", ...]
+    inputs: tuple[Task[object], ...]
     cost: Cost
 
     @functools.cached_property
@@ -138,7 +134,7 @@ def _given(config: _Given, _: Report) -> object:
     return config.value
 
 
-def given(name: str, value: R) -> Task[R]:
+def given[R](name: str, value: R) -> Task[R]:
     """Data for other tasks to read. Within one run, equal names must mean equal values."""
     return typing.cast(Task[R], _given(_Given(name=name, value=value)))
 

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import ClassVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -20,8 +20,6 @@ from sae_jax.settings import Settings, Value
 from sae_jax.settings.components import plug_in
 from sae_jax.studies.network_settings import TRAINING
 
-S = TypeVar("S", bound=Settings)
-E = TypeVar("E", bound="type[Estimator[Settings]]")
 RandomState = int | np.random.RandomState | None
 
 NETWORK = f"random_state fallback layers encoder activation centre {TRAINING} choose_epoch options"
@@ -42,7 +40,7 @@ FLOATS = [np.float64, np.float32]
 """A matrix of any other type becomes the first."""
 
 
-class Estimator(BaseEstimator, Generic[S]):
+class Estimator[S: Settings](BaseEstimator):
     """Counts as fitted once it has `settings_`: its settings with every `auto` filled in."""
 
     _settings_class: ClassVar[type[Settings]]
@@ -76,7 +74,7 @@ class Estimator(BaseEstimator, Generic[S]):
         self.settings_ = cast(S, settings)
 
 
-class Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[S]):
+class Transformer[S: Settings](ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[S]):
     """Its output has JAX's floating type, whatever the input's."""
 
     def __sklearn_tags__(self) -> Tags:
@@ -96,7 +94,9 @@ def _seed(random_state: RandomState) -> int:
     return random_state
 
 
-def parameters(settings: type[Settings], *names: str, **defaults: Value) -> Callable[[E], E]:
+def parameters[E: type[Estimator[Settings]]](
+    settings: type[Settings], *names: str, **defaults: Value
+) -> Callable[[E], E]:
     """Make the named settings an estimator's keyword parameters, and list them in its docstring."""
 
     def with_parameters(cls: E) -> E:

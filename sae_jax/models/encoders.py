@@ -25,7 +25,7 @@ class Weights(NamedTuple):
     statistics: VariableDict | None = None
     """Its other collections, such as `batch_stats`. No gradient moves them."""
 
-    def with_statistics(self, statistics: VariableDict | None) -> "Weights":
+    def with_statistics(self, statistics: VariableDict | None) -> Weights:
         return self._replace(statistics=statistics)
 
 

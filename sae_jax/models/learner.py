@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Literal, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,11 @@ State = dict[str, jax.Array]
 PROGRESS = "progress"
 """A state with this entry is told the share of training that is done. Outside training it is 1."""
 Solver = Literal["adam", "lbfgs", "lloyd"]
-F = TypeVar("F", bound=Callable[..., jax.Array])
 
 _UNITWISE = set[object]()
 
 
-def unitwise(activate: F) -> F:
+def unitwise[F: Callable[..., jax.Array]](activate: F) -> F:
     """Promise that a unit's code depends only on its own drive and its own entries of `encoder`.
 
     Extraction can then work on as many filters as fit the cache. An override makes no such promise.

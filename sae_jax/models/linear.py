@@ -177,8 +177,8 @@ class CCAPath:
 
     def codes(self, views: Sequence[np.ndarray]) -> Callable[[float], list[np.ndarray]]:
         """Of these pairs, as a function of the ridge. It never forms a map."""
-        components = list(map(Spectrum.along, self._spectra, views))
-        return lambda ridge: list(map(np.matmul, components, self._weights(ridge)))
+        components = list(map(Spectrum.along, self._spectra, views, strict=True))
+        return lambda ridge: list(map(np.matmul, components, self._weights(ridge), strict=True))
 
 
 def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[..., Affine]:

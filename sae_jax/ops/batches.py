@@ -5,7 +5,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,14 +12,13 @@ import numpy as np
 from sae_jax.ops.compiler import compile_program, cores, devices, in_this_context, on_cpu
 from sae_jax.resources import aligned_empty
 
-W = TypeVar("W")
 Report = Callable[[float], None]
 """Takes the fraction done, and raises when the job must stop."""
 
 _compiled = functools.cache(compile_program)
 
 
-def batches(
+def batches[W](
     function: Callable[[W, jax.Array], jax.Array],
     weights: W,
     x: np.ndarray | jax.Array,
@@ -62,7 +60,7 @@ def batches(
         threads.shutdown(cancel_futures=True)
 
 
-def in_batches(
+def in_batches[W](
     function: Callable[[W, jax.Array], jax.Array],
     weights: W,
     x: np.ndarray | jax.Array,

@@ -1,15 +1,12 @@
 """Inside a program, work through many rows in blocks, so that temporaries stay small."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from sae_jax.ops.compiler import exact_dot, on_cpu
 
-T = TypeVar("T")
-R = TypeVar("R")
 _CPU_TILE_VALUES, _CPU_TILE_COLUMNS = 2**20, 2048
 PACKED = jnp.uint16
 """The bits of bfloat16, typed as integers. NumPy can save those, and XLA's CPU backend never widens
@@ -26,11 +23,11 @@ def _split(rows: int, most: int) -> tuple[int, int]:
     return count, -(-rows // count)
 
 
-def _take(arrays: T, start: jax.Array, size: int) -> T:
+def _take[T](arrays: T, start: jax.Array, size: int) -> T:
     return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), arrays)
 
 
-def sum_blocks(
+def sum_blocks[T, R](
     function: Callable[[T, jax.Array], R], arrays: T, most: int, rows: int | None = None
 ) -> R:
     """Add up `function(block, fresh)` over the first `rows` rows, at most `most` at a time.

@@ -5,7 +5,6 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,7 @@ from sae_jax.ops.executables import Executable
 from sae_jax.ops.executables import in_this_context as in_this_context
 from sae_jax.resources import cores as cores
 
-R = TypeVar("R")
-Device: TypeAlias = jax.Device  # type: ignore[valid-type]
+type Device = jax.Device  # type: ignore[valid-type]
 
 _OPTIONS = {
     # XLA stops at 256 bits unless asked; it still uses only what the processor has.
@@ -37,14 +35,11 @@ class Effort(enum.Enum):
     FULL = dict[str, int]()
     TRAINING = {"xla_backend_optimization_level": 1}
     """A dense training step's many small kernels run no faster for more."""
-    LEAST = {"xla_backend_optimization_level": 0} | (
-        # The older emitters, which later releases lack, take a third of the time.
-        {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    )
+    LEAST = {"xla_backend_optimization_level": 0}
     """For a program that takes far longer to compile than to run."""
 
 
-def compile_program(
+def compile_program[R](
     function: Callable[..., R],
     donated: tuple[int, ...] = (),
     effort: Effort = Effort.FULL,

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import chex
 import jax
@@ -14,8 +14,6 @@ from jax.typing import ArrayLike
 
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.whitening import covariance
-
-Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 class Projection(NamedTuple):
@@ -118,7 +116,7 @@ def project(view: jax.Array, cca: Projection) -> jax.Array:
     return exact_dot(view - cca.mean, cca.projection)
 
 
-def column_correlations(a: Array, b: Array) -> Array:
+def column_correlations[Array: (jax.Array, np.ndarray)](a: Array, b: Array) -> Array:
     """Pearson's correlation of each column of `a` with the same one of `b`; 0 for a constant."""
     a, b = a - a.mean(axis=0), b - b.mean(axis=0)
     norms = (a**2).sum(axis=0) ** 0.5 * (b**2).sum(axis=0) ** 0.5

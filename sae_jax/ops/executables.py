@@ -13,14 +13,13 @@ import tempfile
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import ClassVar, Generic, ParamSpec, TypeVar
+from typing import ClassVar, ParamSpec
 
 import jax
 import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 A = ParamSpec("A")
-R = TypeVar("R")
 _UNUSED_OPTION = "xla_gpu_redzone_padding_bytes"
 _CONTEXTS = (
     jax.enable_x64, jax.default_matmul_precision, jax.default_device, jax.debug_nans,
@@ -29,7 +28,7 @@ _CONTEXTS = (
 )  # fmt: skip
 
 
-def in_this_context(function: Callable[A, R]) -> Callable[A, R]:
+def in_this_context[**A, R](function: Callable[A, R]) -> Callable[A, R]:
     """`function` for another thread, under the settings of the `with jax...` blocks in this one."""
     values = [(context, context.value) for context in _CONTEXTS]
     eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
@@ -74,7 +73,7 @@ def _compiled_into(entry: Path, lowered: jax.stages.Lowered) -> jax.stages.Compi
     return compiled
 
 
-class Executable(Generic[R]):
+class Executable[R]:
     """A jitted function. `identity` tells it from all others, or is None if nothing can."""
 
     cache: ClassVar[tuple[Path, str] | None] = None

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sae_jax.ops.blocks import map_blocks, unpack
 from sae_jax.ops.compiler import exact_dot
-from sae_jax.ops.correlation import Array
 
 POLY_DEGREE = 3
 _BLOCK_ROWS = 2048
@@ -66,7 +65,7 @@ def gram_matrix(kind: str, basis: Basis) -> jax.Array:
     return jax.lax.scan(write, jnp.zeros((len(rows), len(rows)), rows.dtype), corners)[0]
 
 
-def jitter(gram: Array, rounding: DTypeLike) -> Array:
+def jitter[Array: (jax.Array, np.ndarray)](gram: Array, rounding: DTypeLike) -> Array:
     """Enough to factor the matrix when landmarks repeat: rounding grows with its norm."""
     return 4 * jnp.finfo(rounding).eps * (abs(gram).sum(axis=1).max() + 8 * gram.max())
 

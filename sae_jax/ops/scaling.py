@@ -36,7 +36,7 @@ class Scaling(NamedTuple):
     def bends(self) -> bool:
         return bool(np.isfinite(self.knee).any())
 
-    def unbounded(self) -> "Scaling":
+    def unbounded(self) -> Scaling:
         """The same, but nothing is held in, except in a column that never varied."""
         edge = np.where(self.high > self.low, np.inf, 0)
         return self._replace(low=-edge, high=edge)

@@ -18,7 +18,7 @@ class Sparse(NamedTuple):
     units: jax.Array
     live: jax.Array
 
-    def where(self, kept: jax.Array) -> "Sparse":
+    def where(self, kept: jax.Array) -> Sparse:
         live = self.live & kept
         return Sparse(jnp.where(live, self.values, 0), self.units, live)
 

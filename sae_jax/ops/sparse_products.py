@@ -21,8 +21,8 @@ _TILE = 8
 _FROM_ZERO = {"allow_negative_indices": False}
 _FUSED_WIDTH = 32
 """XLA's CPU backend stores the whole input of a longer reduction."""
-_ANY_ORDER = {"is_stable": False} if jax.__version_info__ >= (0, 12) else {}
-"""Where ties may come in any order, a GPU selects without sorting. Earlier releases lack this."""
+_top_k = functools.partial(jax.lax.top_k, is_stable=False)
+"""Where ties may come in any order, a GPU selects without sorting."""
 
 
 def in_loops() -> bool:
@@ -106,9 +106,9 @@ def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     # With a power of two, no group lies across two devices of a divided trial.
     size = 1 << (math.isqrt(scores.shape[1] // k).bit_length() - 1)
     groups = _grouped(scores, size)
-    chosen = jax.lax.top_k(groups.max(axis=2), k, **_ANY_ORDER)[1]
+    chosen = _top_k(groups.max(axis=2), k)[1]
     members = jnp.take_along_axis(groups, chosen[..., None], axis=1).reshape(len(scores), -1)
-    values, places = jax.lax.top_k(members, k, **_ANY_ORDER)
+    values, places = _top_k(members, k)
     return values, jnp.take_along_axis(chosen, places // size, axis=1) * size + places % size
 
 

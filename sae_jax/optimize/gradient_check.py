@@ -1,7 +1,6 @@
 """Compare a gradient with finite differences."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,8 @@ from jax.flatten_util import ravel_pytree
 
 from sae_jax.ops.random import host_generator
 
-P = TypeVar("P")
 
-
-def check_gradient(
+def check_gradient[P](
     loss: Callable[[P], jax.Array], params: P, *, coordinates: int = 200, step: float = 1e-5
 ) -> float:
     """|numeric - analytic| / |numeric + analytic| over up to `coordinates` of the parameters.

@@ -1,7 +1,7 @@
 """Full-batch L-BFGS."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from sae_jax.optimize.process import (
 )
 
 Loss = Callable[[jax.Array], jax.Array]
-P = TypeVar("P")
 _SOLVER = optax.lbfgs()
 _FEWEST_ROUNDS = 20
 
@@ -61,7 +60,7 @@ def iterations_per_round(flops: float) -> int:
     return int(max(1, min(100, ROUND_FLOPS // flops)))
 
 
-def minimise(
+def minimise[P](
     loss: Callable[[P], Terms], init: Callable[[], P], iterations: int, flops: float = 1e9
 ) -> Process[Fit[P]]:
     """Minimise the sum of `loss` from `init()`; `flops` is the cost of one gradient.

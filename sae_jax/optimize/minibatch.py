@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,6 @@ from sae_jax.optimize.process import (
     status_if,
     total,
 )
-
-P = TypeVar("P")
-S = TypeVar("S")
-R = TypeVar("R")
-T = TypeVar("T")
 
 _MOST_CHECKS = 100
 _FEWEST_POINTS = 40
@@ -126,7 +121,7 @@ class Schedule:
         return math.gcd(self.period, self.steps) % self.round_steps == 0
 
 
-class Problem(NamedTuple, Generic[P, S, R]):
+class Problem[P, S, R](NamedTuple):
     """Parameters, which the optimiser moves, and a state beside them, which each step updates."""
 
     init: Callable[[jax.Array], tuple[P, S]]
@@ -135,12 +130,12 @@ class Problem(NamedTuple, Generic[P, S, R]):
     export: Callable[[P, S], R]
     """The result, if training were to end here."""
 
-    def then(self, function: Callable[[R], T]) -> "Problem[P, S, T]":
+    def then[T](self, function: Callable[[R], T]) -> Problem[P, S, T]:
         """The same problem, with `function` applied to its result."""
         return Problem(self.init, self.step, lambda *trained: function(self.export(*trained)))
 
 
-def stateless(
+def stateless[P](
     init: Callable[[jax.Array], P], loss: Callable[[P, jax.Array, Sequence[jax.Array]], Terms]
 ) -> Problem[P, None, P]:
     return Problem(
@@ -150,7 +145,7 @@ def stateless(
     )
 
 
-class Moving(NamedTuple, Generic[P, S]):
+class Moving[P, S](NamedTuple):
     """What every step changes."""
 
     params: P
@@ -161,7 +156,7 @@ class Moving(NamedTuple, Generic[P, S]):
     """(points, terms)."""
 
 
-class Best(NamedTuple, Generic[R]):
+class Best[R](NamedTuple):
     result: R
     score: jax.Array
     check: jax.Array
@@ -178,7 +173,7 @@ class Anatomy:
     """Inside a loop, XLA's CPU backend takes ten times as long over a convolution's gradient."""
 
 
-class State(NamedTuple, Generic[P, S, R]):
+class State[P, S, R](NamedTuple):
     anatomy: Anatomy
     moving: Moving[P, S]
     step: jax.Array
@@ -212,7 +207,7 @@ def _convolves(program: Jaxpr) -> bool:
     return own or any(map(_convolves, subjaxprs(program)))
 
 
-def minimise(
+def minimise[P, S, R](
     problem: Problem[P, S, R],
     optimizer: optax.GradientTransformation,
     schedule: Schedule,

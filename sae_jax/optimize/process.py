@@ -5,7 +5,7 @@ import enum
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,6 @@ History = dict[str, jax.Array]
 UNRECORDED = np.inf
 """A point of a curve that has no value. A NaN would trip `jax.debug_nans` in a healthy run."""
 
-P = TypeVar("P")
-R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
-
 
 class Status(enum.IntEnum):
     OK = 0
@@ -32,11 +28,11 @@ class Status(enum.IntEnum):
     UNCONVERGED = 2
 
     @classmethod
-    def first_fault(cls, *codes: int | jax.Array) -> "Status":
+    def first_fault(cls, *codes: int | jax.Array) -> Status:
         return next((cls(int(code)) for code in codes if code != cls.OK), cls.OK)
 
 
-class Fit(NamedTuple, Generic[P]):
+class Fit[P](NamedTuple):
     """What an optimiser found."""
 
     params: P
@@ -49,7 +45,7 @@ class Fit(NamedTuple, Generic[P]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Process(Generic[R_co]):
+class Process[R]:
     """Pure functions over a state of its own. Advancing a finished state must not change it."""
 
     init: Callable[[], Any]
@@ -57,19 +53,19 @@ class Process(Generic[R_co]):
     """(state, number of the round) to the next state."""
     progress: Callable[[Any], jax.Array]
     """From 0 to 1; at 1 it is finished."""
-    finish: Callable[[Any], R_co]
+    finish: Callable[[Any], R]
     history: Callable[[Any], History] = lambda _: {}
     """The curves so far."""
 
-    def then(self, function: Callable[[R_co], R]) -> "Process[R]":
+    def then[T](self, function: Callable[[R], T]) -> Process[T]:
         """The same process, with `function` applied to its result."""
 
-        def finish(state: object) -> R:
+        def finish(state: object) -> T:
             return function(self.finish(state))
 
         return Process(self.init, self.advance, self.progress, finish, self.history)
 
-    def run(self) -> R_co:
+    def run(self) -> R:
         """The result, in one go; this works under `jit` and `vmap`."""
         state, _ = jax.lax.while_loop(
             lambda carry: self.progress(carry[0]) < 1,
@@ -79,7 +75,7 @@ class Process(Generic[R_co]):
         return self.finish(state)
 
 
-def once(function: Callable[[], R]) -> Process[R]:
+def once[R](function: Callable[[], R]) -> Process[R]:
     """A computation with no rounds."""
     return Process(lambda: (), lambda state, _: state, lambda _: jnp.ones(()), lambda _: function())
 
@@ -97,7 +93,7 @@ def recorded(history: History) -> dict[str, np.ndarray]:
     }
 
 
-def select(condition: jax.Array, chosen: P, otherwise: P) -> P:
+def select[P](condition: jax.Array, chosen: P, otherwise: P) -> P:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 

@@ -161,7 +161,7 @@ def summary_lines(results: Results, most: int) -> list[list[str]]:
 def closing_table(results: Results) -> str:
     lines = summary_lines(results, _CLOSING_ROWS)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    text = ["  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines]
     if len(results.settings) > _CLOSING_ROWS:
         text.append(f"   (the best {_CLOSING_ROWS} of {len(results.settings):,} settings)")
     return "\n".join(text)

@@ -3,21 +3,20 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import jax
 
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings.spec import Spec, Value, declared, setting, show
 
-T = TypeVar("T")
 Scalar = float | jax.Array
 """A traced setting: a number while planning, and a JAX scalar inside a compiled program."""
 
 _Static = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 
-def known(value: T | None) -> T:
+def known[T](value: T | None) -> T:
     """A setting whose `auto` has been filled in."""
     assert value is not None, "the settings are not resolved"
     return value
@@ -156,5 +155,5 @@ class Config:
         return cls(**dict(zip(static[0], children, strict=True)), **dict(static[1]))
 
 
-def _fields(kind: type) -> tuple["dataclasses.Field[object]", ...]:
+def _fields(kind: type) -> tuple[dataclasses.Field[object], ...]:
     return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()

@@ -7,19 +7,18 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 from sae_jax.errors import UsageError
 from sae_jax.settings.base import Config, traced
 from sae_jax.settings.provenance import code_of
 from sae_jax.settings.spec import Spec, Value, declared
 
-T = TypeVar("T")
 Plugin = str | os.PathLike[str] | type
 """A Python file, or one class."""
 
 
-class Chosen(Config, Generic[T]):
+class Chosen[T](Config):
     """A component with the values of its settings, as part of a stage's config."""
 
     name: str
@@ -33,10 +32,10 @@ class Chosen(Config, Generic[T]):
         return self.kind(**dict(self.fixed), **self.varied)
 
 
-class Registry(Generic[T]):
+class Registry[T]:
     """The subclasses of `base` that a setting can name. Each is a dataclass of its settings."""
 
-    every: ClassVar[list["Registry[object]"]] = []
+    every: ClassVar[list[Registry[object]]] = []
 
     def __init__(
         self, noun: str, base: type, built_in: Callable[[], Mapping[str, type[T]]] = dict

@@ -35,7 +35,7 @@ class Catalogue(Protocol):
     @property
     def names(self) -> tuple[str, ...]: ...
     def add(self, kind: type) -> str: ...
-    def specs(self, name: str) -> Mapping[str, "Spec"]: ...
+    def specs(self, name: str) -> Mapping[str, Spec]: ...
 
 
 def setting(
@@ -96,7 +96,7 @@ class Spec:
         try:
             parts = text.split(":") if self.per_layer else [text]
             return self.check([self._parse_one(part.strip()) for part in parts])
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise self._refusal(text) from None
 
     def check(self, value: object) -> Value:
@@ -136,7 +136,7 @@ class Spec:
         return UsageError(f"{flag(self.name)}={text} is not possible: give {self.allowed}{own}.")
 
 
-def _spec_of(field: "dataclasses.Field[Value]") -> Spec | None:
+def _spec_of(field: dataclasses.Field[Value]) -> Spec | None:
     default = None if field.default is dataclasses.MISSING else field.default
     kind: object = field.type
     if isinstance(kind, str):  # Postponed annotations are text, so the default tells the kind.

@@ -88,7 +88,7 @@ def is_whole(path: Path, *, thorough: bool = False) -> bool:
             return bool(json.loads(content) if path.suffix == ".json" else content)
         with zipfile.ZipFile(path) as archive:
             return not (thorough and archive.testzip())
-    except (FileNotFoundError, ValueError, zipfile.BadZipFile, zlib.error, EOFError):
+    except FileNotFoundError, ValueError, zipfile.BadZipFile, zlib.error, EOFError:
         return False
 
 

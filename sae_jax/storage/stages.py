@@ -1,7 +1,7 @@
 """Where the engine keeps shared stages, checkpoints and chunk widths."""
 
 import re
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, cast
 
 import jax
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from sae_jax.storage import trees
 from sae_jax.storage.volumes import Volume, local_file, writing
 
-T = TypeVar("T")
 _FOLDER, _CHECKPOINT, _PART = "stages", "checkpoint-", "part-"
 
 
@@ -17,7 +16,7 @@ class Store(Protocol):
     """Named results by name."""
 
     def __contains__(self, name: str, /) -> bool: ...
-    def read(self, name: str, kind: type[T]) -> T: ...
+    def read[T](self, name: str, kind: type[T]) -> T: ...
     def write(self, name: str, value: object) -> None: ...
     def drop(self, name: str) -> None: ...
 
@@ -29,7 +28,7 @@ class MemoryStore:
     def __contains__(self, name: str) -> bool:
         return name in self.values
 
-    def read(self, name: str, kind: type[T]) -> T:
+    def read[T](self, name: str, kind: type[T]) -> T:
         return cast(T, self.values[name])
 
     def write(self, name: str, value: object) -> None:
@@ -71,7 +70,7 @@ class FolderStore:
     def __contains__(self, name: str) -> bool:
         return self._volume.is_whole(self._file(name))
 
-    def read(self, name: str, kind: type[T]) -> T:
+    def read[T](self, name: str, kind: type[T]) -> T:
         return trees.named(kind, trees.read_tree(local_file(self._volume, self._file(name))))
 
     def write(self, name: str, value: object) -> None:

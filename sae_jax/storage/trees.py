@@ -12,7 +12,6 @@ import numpy as np
 
 from sae_jax.errors import UsageError
 
-T = TypeVar("T")
 Tree = Any
 """Nested dicts and lists of arrays and of JSON's values, in a shape that the file decides."""
 _TREE, _ARRAY = "__tree__", "__array__"
@@ -29,7 +28,7 @@ def plain(tree: object, array: Callable[[Tree], object] = np.asarray) -> Tree:
     return array(tree) if hasattr(tree, "shape") else tree
 
 
-def named(kind: type[T], tree: Tree) -> T:
+def named[T](kind: type[T], tree: Tree) -> T:
     """Undo `plain`, by the annotations of `kind`."""
     return _named(kind, tree, {})
 

@@ -17,7 +17,7 @@ SUMMARIES = {
 }
 
 
-def study_named(name: str) -> "AnyStudy":
+def study_named(name: str) -> AnyStudy:
     if name not in SUMMARIES:
         raise UsageError(f"There is no study named {name!r}. Choose from {', '.join(SUMMARIES)}.")
     return importlib.import_module(f"{__name__}.{name}.study").STUDY

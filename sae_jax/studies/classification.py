@@ -7,13 +7,13 @@ import numpy as np
 from sae_jax.data import Dataset, ImageSchema
 from sae_jax.ops.scaling import between
 from sae_jax.reporting import exhibits
-from sae_jax.studies.study import HeldOut, Outcome, R
+from sae_jax.studies.study import HeldOut, Outcome, Trained
 
 _SHOWN_MISTAKES = 36
 _LARGEST_SIDE = 96
 
 
-def _mistakes(data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhibit | None:
+def _mistakes[R: Trained](data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhibit | None:
     scores, truth, schema = held_out.outputs, held_out.truth, data.schemas[0]
     wrong = np.flatnonzero(scores.argmax(axis=1) != truth)
     if not len(wrong):
@@ -37,7 +37,7 @@ def _mistakes(data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhibit | None:
     return exhibits.tiles(title, pixels, captions=captions[:_SHOWN_MISTAKES])
 
 
-def with_classes(own: Outcome, data: Dataset, held_out: HeldOut[R]) -> Outcome:
+def with_classes[R: Trained](own: Outcome, data: Dataset, held_out: HeldOut[R]) -> Outcome:
     """A study's own outcome, with what every classifier adds to it."""
     truth, guesses = held_out.truth, held_out.outputs.argmax(axis=1)
     counts = np.bincount(truth)

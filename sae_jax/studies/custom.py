@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Generic, TypedDict, TypeVar
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -26,12 +26,10 @@ from sae_jax.settings.provenance import code_of, package_code
 from sae_jax.storage import files
 from sae_jax.storage.runs import RunFolder
 
-P = TypeVar("P")
-D = TypeVar("D")
 Point = dict[str, object]
 
 
-class Trial(TypedDict, Generic[P]):
+class Trial[P](TypedDict):
     settings: Point
     params: P
     loss: np.ndarray
@@ -69,7 +67,7 @@ def _refuse_other_work(folder: RunFolder, identity: Mapping[str, object]) -> Non
         )
 
 
-def _write_table(folder: RunFolder, trials: Sequence[Trial[P]]) -> None:
+def _write_table[P](folder: RunFolder, trials: Sequence[Trial[P]]) -> None:
     rows = [
         {"trial": n, **t["settings"], "status": t["status"], "loss": t["loss"], "score": t["score"]}
         for n, t in enumerate(trials)
@@ -77,7 +75,7 @@ def _write_table(folder: RunFolder, trials: Sequence[Trial[P]]) -> None:
     folder.write_derived("results.csv", files.to_csv(rows).encode())
 
 
-def train(
+def train[P, D](
     loss: Callable[[P, D, jax.Array, SimpleNamespace], jax.Array | Terms],
     init: Callable[[jax.Array, SimpleNamespace], P],
     data: D,

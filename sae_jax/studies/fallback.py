@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from sae_jax.data import Dataset, ImageSchema
 from sae_jax.errors import UsageError, flag
@@ -11,10 +11,6 @@ from sae_jax.studies import holdout
 from sae_jax.studies.network_settings import NetworkSettings
 from sae_jax.studies.selection import Fitted
 from sae_jax.studies.study import HeldOut, Outcome, Study
-
-S = TypeVar("S", bound=NetworkSettings)
-W = TypeVar("W")
-D = TypeVar("D")
 
 
 def _is_small_and_wide(s: NetworkSettings, data: Dataset) -> bool:
@@ -25,7 +21,7 @@ def _is_small_and_wide(s: NetworkSettings, data: Dataset) -> bool:
     return is_small and max(tables, default=0) > rows
 
 
-def resolve_fallback(s: S, data: Dataset) -> S:
+def resolve_fallback[S: NetworkSettings](s: S, data: Dataset) -> S:
     """Whoever gives a setting of the model has asked for that model."""
     specs = declared(type(s))
     given = {name for name, spec in specs.items() if getattr(s, name) != spec.default}
@@ -38,12 +34,12 @@ def resolve_fallback(s: S, data: Dataset) -> S:
     return s.fill(fallback=is_open and can_judge)
 
 
-def rival_of(s: S) -> S | None:
+def rival_of[S: NetworkSettings](s: S) -> S | None:
     """The settings of the model that these have to beat."""
     return s.as_plain() if s.fallback and s.method != s.plain_method else None
 
 
-def with_verdict(
+def with_verdict[W, D](
     own: Outcome, s: NetworkSettings, held_out: HeldOut[Fitted[W, D]], result: Fitted[W, D]
 ) -> Outcome:
     """Says which method became the model, and why. `s` has that method."""
@@ -63,7 +59,7 @@ def with_verdict(
     return own._replace(columns=columns, findings=[*own.findings, finding])
 
 
-class NetworkStudy(Study[S, Fitted[W, D]], Protocol[S, W, D]):
+class NetworkStudy[S: NetworkSettings, W, D](Study[S, Fitted[W, D]], Protocol):
     baseline_name: str
 
     def baselines(self, given: S, resolved: S) -> Mapping[str, S]:

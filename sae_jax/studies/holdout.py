@@ -40,7 +40,7 @@ class Rows(NamedTuple):
     real: jax.Array | None = None
 
     @classmethod
-    def padded(cls, values: np.ndarray, room: int | None) -> "Rows":
+    def padded(cls, values: np.ndarray, room: int | None) -> Rows:
         if room is None:
             return cls(jax.device_put(values))
         repeated = np.resize(values, (max(room, len(values)), *values.shape[1:]))
@@ -68,7 +68,7 @@ class Part(NamedTuple):
     room: Room | None = None
 
     @property
-    def task(self) -> Task["Part"]:
+    def task(self) -> Task[Part]:
         return given(self.name, self)
 
 

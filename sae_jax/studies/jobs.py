@@ -26,7 +26,7 @@ class Memory(NamedTuple):
     device: float = math.inf
 
     @classmethod
-    def here(cls) -> "Memory":
+    def here(cls) -> Memory:
         return cls(resources.total_memory(), placement.total_memory())
 
     def tightest(self, plan: Plan[object]) -> tuple[Task[object], float]:

@@ -1,7 +1,5 @@
 """The settings that every study of a `Learner` resolves alike."""
 
-from typing import TypeVar
-
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.learner import Learner
 from sae_jax.models.learners import own_settings
@@ -9,7 +7,6 @@ from sae_jax.models.learning import Descent, Learning, solvers_of
 from sae_jax.settings import Chosen, Settings
 from sae_jax.settings.spec import declared
 
-S = TypeVar("S", bound=Settings)
 _FULL_BATCH_ACTIVATIONS = 2e7
 
 
@@ -19,7 +16,7 @@ def reads_active(s: Settings, kind: type[Learner]) -> bool:
     return "active" in own and "active" not in kind.derived(1, own)
 
 
-def with_solver(s: S, kind: type[Learner], *, rows: float) -> S:
+def with_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
     """`solver` filled in, and `iterations` for any but Adam.
 
     A learner that prefers L-BFGS gets it where a full batch of `rows` is cheap.

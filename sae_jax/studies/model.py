@@ -50,9 +50,7 @@ class Model:
     """False for a model from another library, whose files do not describe its training rows."""
 
     @classmethod
-    def trained(
-        cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset
-    ) -> "Model":
+    def trained(cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset) -> Model:
         weights, settings = trees.plain(result.weights), study.settled(settings, result)
         predictor = study.restore(settings, weights, data.schemas)
         return cls(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,12 +13,11 @@ from sae_jax.data.spelling import listed
 from sae_jax.ops.batches import in_batches
 from sae_jax.ops.scaling import Scaling
 
-P = TypeVar("P")
 _FAR_ROW, _FAR_INPUT, _FEWEST_FOR_SPREAD = 10, 3, 32
 """A scaled training row has a root mean square of about 1."""
 
 
-class Encoder(NamedTuple, Generic[P]):
+class Encoder[P](NamedTuple):
     """A view's features are `function(params, scaled rows)` or, with no function, those rows."""
 
     scaling: Scaling

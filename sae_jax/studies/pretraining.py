@@ -1,7 +1,6 @@
 """Greedy layer-wise pre-training: one task per layer, so that trials share what they can."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import jax
 
@@ -20,10 +19,8 @@ from sae_jax.studies.holdout import Rows
 from sae_jax.studies.network_settings import PretrainingSettings
 from sae_jax.studies.training import Optimising, floats
 
-S = TypeVar("S", bound=PretrainingSettings)
 
-
-def resolve_pretraining(s: S, rows: int, used: bool) -> S:
+def resolve_pretraining[S: PretrainingSettings](s: S, rows: int, used: bool) -> S:
     """Fill in the settings of pre-training, once `layers` and `batch_size` are known."""
     s = s.fill(
         activation="sigmoid" if s.beta else "relu",

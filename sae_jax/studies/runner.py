@@ -25,7 +25,7 @@ from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.evaluation import code_of_trial, store_trial
 from sae_jax.studies.jobs import Asked, Job, Memory, Trial, add_baselines, planned
 from sae_jax.studies.model import Model
-from sae_jax.studies.study import R, S, Study
+from sae_jax.studies.study import Study, Trained
 
 _TABLE_SECONDS = 30
 
@@ -40,7 +40,7 @@ class Conditions(NamedTuple):
     mix_code: bool = False
 
 
-def fit(study: Study[S, R], settings: S, data: Dataset) -> tuple[Model, R]:
+def fit[S: Settings, R: Trained](study: Study[S, R], settings: S, data: Dataset) -> tuple[Model, R]:
     """One trial's model and the result of its plan, with nothing stored."""
     resolved = planned(study, Asked("", settings), data, Memory.here()).settings
     result = compute(study.plan(resolved, data))  # type: ignore[arg-type]

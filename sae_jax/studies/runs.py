@@ -217,7 +217,7 @@ def run(
         how = runner.Conditions(team.part, options, progress, tensorboard, mix_code)
         try:
             runner.carry_out(job, command, folder, how)
-        except (Interrupted, KeyboardInterrupt):
+        except Interrupted, KeyboardInterrupt:
             with contextlib.suppress(OSError):
                 conclude(folder, report=False)
             raise

@@ -1,7 +1,7 @@
 """Choose on validation rows, blend, and refit: written once for the studies of networks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,6 @@ from sae_jax.optimize.minibatch import Budget
 from sae_jax.optimize.process import Fit, History, Status
 from sae_jax.studies.holdout import Part
 from sae_jax.studies.predictor import Predictor
-
-M = TypeVar("M")
-W = TypeVar("W")
-D = TypeVar("D")
 
 
 class Choices(NamedTuple):
@@ -35,7 +31,7 @@ class Choices(NamedTuple):
     def bar(self) -> float:
         return self.merit + self.doubt
 
-    def with_network(self, fit: Fit[M] | None) -> "Choices":
+    def with_network[M](self, fit: Fit[M] | None) -> Choices:
         if fit is None:
             return self
         return self._replace(
@@ -43,7 +39,7 @@ class Choices(NamedTuple):
         )
 
 
-class Fitted(NamedTuple, Generic[W, D]):
+class Fitted[W, D](NamedTuple):
     weights: W
     status: Status
     choices: Choices
@@ -54,7 +50,7 @@ class Fitted(NamedTuple, Generic[W, D]):
     is_fallback: bool = False
     """Whether this is the linear method, in the place of a network that did not beat it."""
 
-    def beats(self, plain: "Fitted[W, D] | None") -> bool:
+    def beats(self, plain: Fitted[W, D] | None) -> bool:
         return plain is None or (not self.status and self.choices.merit > plain.choices.bar)
 
 
@@ -66,7 +62,7 @@ class Guide(NamedTuple):
     budget: Task[Budget]
 
 
-def choose_and_refit(
+def choose_and_refit[W, D](
     fit: Callable[[Part, Guide], Task[Fitted[W, D]]],
     first: Part,
     together: Part | None,
@@ -87,14 +83,16 @@ def choose_and_refit(
 
 
 @host_stage
-def refitted(_: Nothing, __: Report, chosen: Fitted[W, D], final: Fitted[W, D]) -> Fitted[W, D]:
+def refitted[W, D](
+    _: Nothing, __: Report, chosen: Fitted[W, D], final: Fitted[W, D]
+) -> Fitted[W, D]:
     weights = final.weights._replace(**chosen.choices.shares)  # type: ignore[attr-defined]
     status = Status.first_fault(chosen.status, final.status)
     return chosen._replace(weights=weights, status=status, columns=final.columns)
 
 
 @host_stage
-def budget(
+def budget[W, D](
     _: Nothing, __: Report, earlier: Fitted[W, D] | None, plain: Fitted[W, D] | None
 ) -> Budget:
     """A first fit has to keep up with `plain`. A second one trains as long as the first chose."""
@@ -107,7 +105,9 @@ def budget(
 
 
 @host_stage
-def winner(_: Nothing, __: Report, network: Fitted[W, D], plain: Fitted[W, D]) -> Fitted[W, D]:
+def winner[W, D](
+    _: Nothing, __: Report, network: Fitted[W, D], plain: Fitted[W, D]
+) -> Fitted[W, D]:
     return network if network.beats(plain) else plain._replace(is_fallback=True)
 
 
@@ -148,7 +148,7 @@ def _choose_share(
     return round(float(shares @ weights / weights.sum()), 2)
 
 
-def choose_penalty(
+def choose_penalty[M](
     penalties: Sequence[float],
     paths: Sequence[Callable[[float], M]],
     loss: Callable[[list[M]], float],

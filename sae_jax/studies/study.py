@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -47,17 +47,13 @@ class Adopted(NamedTuple):
     schemas: Sequence[Schema]
 
 
-S = TypeVar("S", bound=Settings)
-R = TypeVar("R", bound=Trained)
-
-
-class Tested(NamedTuple, Generic[R]):
+class Tested[R: Trained](NamedTuple):
     scored: Scored
     data: Dataset
     result: R
 
 
-class HeldOut(NamedTuple, Generic[R]):
+class HeldOut[R: Trained](NamedTuple):
     """Every test row of a trial, from one split or from all folds."""
 
     parts: Sequence[Tested[R]]
@@ -96,7 +92,7 @@ class Outcome(NamedTuple):
     findings: Sequence[str] = ()
 
 
-class Study(Protocol[S, R]):
+class Study[S: Settings, R: Trained](Protocol):
     """`S` is its settings, and `R` the result of its plan."""
 
     name: str

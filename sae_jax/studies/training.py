@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +19,6 @@ from sae_jax.reporting import exhibits
 from sae_jax.settings import Config, Scalar, known, traced
 from sae_jax.studies.network_settings import NetworkSettings
 
-P = TypeVar("P")
-S = TypeVar("S")
-R = TypeVar("R")
-N = TypeVar("N", bound=NetworkSettings)
 _FEW_ROWS = 800
 _SAMPLED_ROWS = 2048
 _STEP_OVERHEAD_ROWS = 40
@@ -63,7 +58,7 @@ def has_own_network(s: NetworkSettings) -> bool:
     return s.layers is not None or s.encoder != "none" or s.optimizer != "adam"
 
 
-def with_usual_training(s: N) -> N:
+def with_usual_training[N: NetworkSettings](s: N) -> N:
     """For whatever a recipe has left open."""
     if s.centre and s.encoder != "none":
         raise UsageError(f"{flag('centre')} needs a network with no {flag('encoder')}.")
@@ -86,7 +81,7 @@ def floats(rows: jax.Array) -> jax.Array:
     return rows.astype(float) / 255 if rows.dtype == jnp.uint8 else rows
 
 
-def train(
+def train[P, S, R](
     config: Optimising,
     problem: minibatch.Problem[P, S, R],
     streams: Sequence[minibatch.Stream],
@@ -110,7 +105,7 @@ def train(
     return minibatch.minimise(problem, optimizer, schedule, both, score=score, budget=budget)
 
 
-def ensemble(
+def ensemble[P, S](
     one: minibatch.Problem[P, S, Weights], members: int
 ) -> minibatch.Problem[P, S, Weights]:
     """Networks that learn apart from the same batches, and are saved as one wide network."""

@@ -17,7 +17,7 @@ def table(rng):
 def test_logistic_regression_is_scikit_learns(rng):
     x = rng.normal(size=(200, 5)) * [1, 2, 3, 0.1, 1] + 4
     y = np.argmax(x[:, :3] + rng.normal(size=(200, 3)), axis=1)
-    peer = LogisticRegression(C=1 / (200 * 0.01), tol=1e-10, max_iter=9999).fit(x, y)
+    peer = LogisticRegression(alpha=200 * 0.01, tol=1e-10, max_iter=9999).fit(x, y)
     np.testing.assert_allclose(logistic_path(x, y, 3)(0.01).kernel, peer.coef_.T, atol=0.01)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from sae_jax.data.source import Source
 if TYPE_CHECKING:
     from sae_jax.data.tables.table import Table
 
-Values: TypeAlias = "np.ndarray | Table"
+type Values = np.ndarray | Table
 TRAIN, VALIDATION, TEST = range(3)
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -72,7 +72,7 @@ class Request(NamedTuple):
 class Candidates(NamedTuple):
     """Columns that may be ids, which only the target and the other columns can tell."""
 
-    table: "Table"
+    table: Table
     columns: Mapping[int, int | None]
     """For each, the column of `x` that it is, if any."""
     rows: np.ndarray
@@ -88,7 +88,7 @@ class Contents:
 
     x: Array
     """Images, or a table's coded rows."""
-    y: "Values | None" = None
+    y: Values | None = None
     """Labels or a second view, as the input has them."""
     splits: np.ndarray | None = None
     ids: Array | None = None

@@ -40,7 +40,7 @@ def arrange(
     kept = np.arange(first, len(cells))
     columns = [column[first:] for column in cells.columns[:width]]
     table = replace(cells, header=header and header[:width], columns=columns)
-    table.locate = lambda row: cells.locate(kept[row])
+    table.locate = lambda row: cells.locate(int(kept[row]))
     if any(any(row) for i, row in enumerate(head[:first]) if i != top):
         table.notes.append(f"Text above the examples in {table.name} is left out.")
 
@@ -78,7 +78,7 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
     numeric = is_number.sum(axis=0) > is_text[is_number.any(axis=1)].sum(axis=0)
     numbers, words = is_number[:, numeric].sum(axis=1), is_text[:, numeric].sum(axis=1)
     filled = np.array([sum(map(bool, row)) for row in rows])
-    is_full = 2 * filled > usual([count for count in filled if count] or [0])
+    is_full = 2 * filled > usual([int(count) for count in filled if count] or [0])
     if (source := request.source).header is False:
         return None, int(is_full.argmax())
     start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
@@ -110,7 +110,7 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
     last = max((j for row in rows[start:] for j, cell in enumerate(row) if cell), default=0)
     if any(named):
         top = max(range(start + 1), key=lambda i: (named[i], filled[i]))
-    elif titles and (rows[above][last] or filled[above] >= max(2, numeric.sum() - 1)):
+    elif titles and (rows[above][last] or filled[above] >= max(2, int(numeric.sum()) - 1)):
         top = above
     elif source.header or is_heading(start) or _has_numbered_header(rows[start:], known, name):
         top = start

@@ -38,7 +38,7 @@ class Part(NamedTuple):
     """The examples, unless they are the columns of `table`."""
     lengths: np.ndarray | None
     """The rows in each record, where records are sequences."""
-    table: "Table | None"
+    table: Table | None
     beside: Mapping[str, object]
     """The other arrays, by their names without the split's."""
     place: str = ""

@@ -8,6 +8,7 @@ import struct
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from compression.zstd import ZstdError
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -32,7 +33,7 @@ _THREADED_PIXELS = 128**2
 
 # Each decoder has errors of its own, and those of imagecodecs are all `RuntimeError`s.
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, LookupError, RuntimeError)
-_DAMAGE += (struct.error, zlib.error, lzma.LZMAError)  # type: ignore[assignment]
+_DAMAGE += (struct.error, zlib.error, lzma.LZMAError, ZstdError)  # type: ignore[assignment]
 
 File = Path | IO[bytes]
 Encoded = tuple[str, File]

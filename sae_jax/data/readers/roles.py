@@ -224,7 +224,7 @@ def _feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
                     f"In {table.names[j]!r}, a value such as <1 is read as its limit."
                 )
             return _Feature(values, unit=unit)
-        if not is_text or _are_slips(table, j, wrong, np.isfinite(values).sum()):
+        if not is_text or _are_slips(table, j, wrong, int(np.isfinite(values).sum())):
             table.numbers(j, unit)  # Raises, with the place of the first wrong cell.
     sample = table.sample(j)
     if not is_forced and 2 * sum(bool(_DATE.match(cell)) for cell in sample) > len(sample):

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -145,7 +146,10 @@ def _anndata(path: Path, request: Request, _: lazy.Scratch) -> Table:
     with reporting_damage(path, KeyError, TypeError, ValueError):
         data = anndata.read_h5ad(path)
     chosen = next((n for n in request.wanted_columns if n in {*data.layers, *data.obsm}), None)
-    if (x := data.X if chosen is None else {**data.layers, **data.obsm}[chosen]) is None:
+    found = (
+        data.X if chosen is None else (data.obsm if chosen in data.obsm else data.layers)[chosen]
+    )
+    if (x := cast("np.ndarray | None", found)) is None:
         raise UsageError(f"{path} has no X. Name a layer or an entry of obsm with --columns.")
     check_size(12 * x.shape[0] * x.shape[1], path, "Keep fewer cells or genes.")
     x = x.toarray(order="F") if hasattr(x, "toarray") else np.asfortranarray(x)
@@ -154,7 +158,8 @@ def _anndata(path: Path, request: Request, _: lazy.Scratch) -> Table:
         [chosen] if chosen else [*map(str, data.var_names)],
         [list(x)] if chosen else [*x.T],
     )
-    obs = frames.to_table([data.obs.rename_axis(data.obs.index.name or "id")], str(path))
+    data.obs.index.name = data.obs.index.name or "id"
+    obs = frames.to_table([data.obs], str(path))
     return replace(
         obs,
         header=[*obs.names, *values.names],
@@ -183,7 +188,7 @@ def _word_vectors(path: Path, request: Request, scratch: lazy.Scratch) -> Table 
     if not (is_plain and are_words and are_numbers and len(widths) == 1 and len(rest) > len(words)):
         return None
 
-    def skip_blank(row: "csv.InvalidRow") -> str:
+    def skip_blank(row: csv.InvalidRow) -> str:
         return "error" if row.text.strip() else "skip"
 
     names = [str(j) for j in range(widths.pop())]

@@ -5,7 +5,6 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +20,7 @@ from sae_jax.errors import UsageError
 
 # In order of preference: a comma can also be a decimal mark, so it comes last.
 _SEPARATORS = "\t;|,"
-Text: TypeAlias = bytes | pa.Buffer
+type Text = bytes | pa.Buffer
 """A file that needs no mending stays in Arrow's memory: a copy costs a sixth of the parse."""
 
 

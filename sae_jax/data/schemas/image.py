@@ -33,7 +33,7 @@ class ImageSchema:
         height, width, channels = self.image
         return height, width if self.half is None else (width + self.half) // 2, channels
 
-    def fitted(self, x: np.ndarray) -> "ImageSchema":
+    def fitted(self, x: np.ndarray) -> ImageSchema:
         sample = x[:: max(1, x.size // _SAMPLE_PIXELS)]
         if x.dtype == np.uint8 and not (sample.max() < _DIMMEST_BYTES and x.max() < _DIMMEST_BYTES):
             return self

@@ -20,7 +20,7 @@ class TableSchema(Columns):
     """Works on coded rows, in which a cell is a number, the index of its level, or NaN."""
 
     @classmethod
-    def numbered(cls, width: int) -> "TableSchema":
+    def numbered(cls, width: int) -> TableSchema:
         return cls(tuple(Column(str(j + 1), j) for j in range(width)))
 
     @property
@@ -31,7 +31,7 @@ class TableSchema(Columns):
     def shape(self) -> tuple[int, ...]:
         return (sum((len(c.levels) or 1) + c.marks_gaps for c in self.columns),)
 
-    def fitted(self, coded: np.ndarray, *, fills: bool) -> "TableSchema":
+    def fitted(self, coded: np.ndarray, *, fills: bool) -> TableSchema:
         """With only the commonest levels in these rows, and their medians for the gaps."""
         # A target is never filled.
         sample = np.sort(
@@ -52,7 +52,7 @@ class TableSchema(Columns):
             columns.append(Column(*column[:2], levels, fill if fills else None, has_gaps[j]))
         return replace(self, columns=tuple(columns))
 
-    def encode(self, coded: np.ndarray, coded_by: "TableSchema") -> np.ndarray:
+    def encode(self, coded: np.ndarray, coded_by: TableSchema) -> np.ndarray:
         """The features of rows whose codes index the levels of `coded_by`."""
         has_gaps = np.isnan(coded.min(initial=0))
         if not (has_gaps or any(c.levels or c.marks_gaps for c in self.columns)):

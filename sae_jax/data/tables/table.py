@@ -45,16 +45,16 @@ class Table:
     def __len__(self) -> int:
         return len(self.columns[0])
 
-    def __getitem__(self, rows: np.ndarray) -> "Table":
+    def __getitem__(self, rows: np.ndarray) -> Table:
         """These rows, where -1 gives an empty one."""
         chosen = pa.array(rows, mask=rows < 0)
         columns = [column.take(chosen) for column in self.columns]
         return replace(self, columns=columns, locate=lambda row: self.locate(rows[row]))
 
-    def only(self, j: int, decimal: str | None = None) -> "Table":
+    def only(self, j: int, decimal: str | None = None) -> Table:
         return replace(self.with_columns([j]), decimal=decimal, index=(), notes=self.notes)
 
-    def with_columns(self, chosen: Sequence[int]) -> "Table":
+    def with_columns(self, chosen: Sequence[int]) -> Table:
         names = [self.header[j] if self.header and j < 1 else self.names[j] for j in chosen]
         return replace(
             self,
@@ -65,7 +65,7 @@ class Table:
             lists={k: self.lists[j] for k, j in enumerate(chosen) if j in self.lists},
         )
 
-    def transposed(self) -> "Table":
+    def transposed(self) -> Table:
         """The header becomes the first column, and the first column of text the header."""
         words = [j for j in range(len(self.columns)) if self.is_words(j)]
         is_numbered = self.header is not None and not self.header[0].strip()

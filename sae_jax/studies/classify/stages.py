@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +35,6 @@ from sae_jax.studies.holdout import (
 from sae_jax.studies.selection import choose_penalty
 from sae_jax.studies.training import Dropout, Optimising, floats
 
-P = TypeVar("P")
-S = TypeVar("S")
 _NORMALISING_ROWS = 4096
 _MANY_ROWS = 10_000
 _RIDGES = tuple(np.logspace(1, -6, 15))
@@ -124,7 +122,7 @@ class Classifying(Config):
             return jnp.sum((jax.nn.softmax(logits) - targets) ** 2, axis=1)
         return optax.softmax_cross_entropy(logits, targets)
 
-    def train(
+    def train[P, S](
         self, problem: Problem[P, S, Weights], streams: list[Stream], known: Labels
     ) -> Process[Fit[Weights]]:
         def score(weights: Weights) -> jax.Array:

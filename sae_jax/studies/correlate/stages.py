@@ -69,7 +69,7 @@ class ClosedForm(NamedTuple):
 @host_stage
 def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
     def scaled(split: Split) -> Split:
-        return split.with_views(*map(Scaling.rows, scalings, split.arrays))
+        return split.with_views(*map(Scaling.rows, scalings, split.arrays, strict=True))
 
     train = scaled(part.train)
     whole = CCAPath(train.x, train.y, c.components)
@@ -96,7 +96,7 @@ class Kernel(Config):
 @checkpointed
 @host_stage
 def kernel_cca(c: Kernel, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
-    views = map(Scaling.rows, scalings, part.train.arrays)
+    views = map(Scaling.rows, scalings, part.train.arrays, strict=True)
     spans = [landmarks.Span(x, float(c.gamma), c.landmarks) for x in views]
     ccas = landmarks.kernel_cca(spans, c.linear.components, float(known(c.linear.ridge)), report)
     return ClosedForm(
@@ -138,7 +138,7 @@ class Deep(Config):
             forward = jax.checkpoint(functools.partial(network.outputs, known(encoder.network)))
             return map_blocks(forward, x, network.block_rows)
 
-        return list(map(encode, self.networks, encoders, views))
+        return list(map(encode, self.networks, encoders, views, strict=True))
 
     def loss(
         self, encoders: list[Encoder], batch: Sequence[jax.Array], codes: Sequence[jax.Array]
@@ -203,7 +203,7 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
         codes = c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in pairs.validation])
         seen = c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in pairs.train])
         ccas = fit_cca(seen, c.deep.linear.components, known(c.deep.linear.ridge))
-        return column_correlations(*map(project, codes, ccas)).sum()
+        return column_correlations(*map(project, codes, ccas, strict=True)).sum()
 
     # Choosing the autoencoder's epoch by correlation alone would undo its trade-off.
     chooses = len(pairs.validation[0]) > 1 and c.deep.correlation_weight is None

@@ -104,7 +104,7 @@ def _with_layers(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettings:
         grids.append(maps_for(layers[-1].only, grids[-1]))
     # A layer that feeds another pools the maps that it hands on.
     pooled = [*grids[1:], grids[-1]]
-    return s.with_layers([*map(resolve_learner, map(_with_pool, layers, pooled))])
+    return s.with_layers([*map(resolve_learner, map(_with_pool, layers, pooled, strict=True))])
 
 
 def _reading(s: FeaturesSettings, below: int, grid: tuple[int, int]) -> FeaturesSettings:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from sae_jax.settings import Chosen, known
 from sae_jax.studies.learn.settings import PCA, LearnSettings
 from sae_jax.studies.predictor import Encoder, Predictor
 
-Array = TypeVar("Array", np.ndarray, jax.Array)
 _CODES_AT_ONCE = 2**25
 Coding = tuple[Chosen[Learner], Params]
 
@@ -34,7 +33,7 @@ class Tiling(NamedTuple):
     tile: tuple[int, ...]
 
     @classmethod
-    def of(cls, schema: Schema, patch_size: int | None) -> "Tiling":
+    def of(cls, schema: Schema, patch_size: int | None) -> Tiling:
         if not isinstance(schema, ImageSchema):
             return cls((1, 1, *schema.shape), (1, 1, *schema.shape))
         height, width, channels = schema.shape
@@ -53,7 +52,7 @@ class Tiling(NamedTuple):
     def tiles(self) -> int:
         return math.prod(self.grid)
 
-    def rows(self, x: Array) -> Array:
+    def rows[Array: (np.ndarray, jax.Array)](self, x: Array) -> Array:
         """(examples * tiles, width)."""
         if self.tiles == 1:
             return x.reshape(len(x), self.width)

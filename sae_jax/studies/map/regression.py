@@ -109,7 +109,7 @@ def fit_kernel_ridge(
     c: Kernel, report: Report, part: Part, guide: list[float] | None, *scalings: Scaling
 ) -> KernelFit:
     """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
-    x, y = map(Scaling.rows, scalings, part.train[: c.labelled].arrays)
+    x, y = map(Scaling.rows, scalings, part.train[: c.labelled].arrays, strict=True)
     held, (given_gamma, given_ridge) = part.validation[:_SCORED_ROWS], guide or (c.gamma, c.ridge)
     gammas = [float(given_gamma)] if given_gamma else _GAMMAS if len(held) else [1.0]
 

@@ -76,7 +76,7 @@ def align_codes(
 
     def loss(params: Stacks, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
         terms = c.objective.build().loss(
-            *map(encode, params, (view[rows[0]] for view in pairs.train))
+            *map(encode, params, (view[rows[0]] for view in pairs.train), strict=True)
         )
         if c.decoding is None:
             return terms
