@@ -1,6 +1,6 @@
 """Time sae-jax beside its peers: python -m experiments.benchmark --data_dir=DIR [--only=A,B].
 
-DIR holds cifar-10-batches-bin and mnist, and the activations dinov2 (see docs/learn.md).
+docs/benchmarks.md says what DIR holds.
 Run it alone on the machine, with the `bench` extra.
 """
 
@@ -20,6 +20,7 @@ from experiments.benchmarks import (
     dictionaries,
     estimators,
     features,
+    harvesting,
     learners,
     networks,
     peers,
@@ -41,6 +42,7 @@ GROUPS = {
         networks.deep_cca,
         networks.perceptrons,
         dictionaries.dictionaries,
+        harvesting.harvesting,
         estimators.estimators,
         commands.commands,
         commands.small_data,

@@ -25,11 +25,13 @@ _EXPORTS = {
     "run": "studies.runs",
     "open_run": "studies.runs",
     "train": "studies.custom",
+    "harvest": "harvesting.harvest",
 }
 __all__ = [*_EXPORTS]
 
 if TYPE_CHECKING:
     from sae_jax.errors import UsageError as UsageError
+    from sae_jax.harvesting.harvest import harvest as harvest
     from sae_jax.models.autoencoder import init_autoencoder as init_autoencoder
     from sae_jax.models.autoencoder import kl_sparsity as kl_sparsity
     from sae_jax.models.autoencoder import sparse_cost as sparse_cost

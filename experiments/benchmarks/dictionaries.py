@@ -1,4 +1,4 @@
-"""`learn` beside sparsify, on shards that experiments/learn/activations.py wrote."""
+"""`learn` beside sparsify, on shards that `harvest` wrote."""
 
 import functools
 import sys

@@ -1,12 +1,17 @@
 """SAELens and sparsify, each trained as its own trainer does it, on rows held in memory."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from unittest import mock
 
+import torch
+
+if not torch.cuda.is_available():  # PyTorch brings Triton, which sparsify then uses unasked.
+    os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
+
 import sae_lens
 import sparsify
-import torch
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 from schedulefree import ScheduleFreeWrapper

@@ -12,11 +12,14 @@ import sae_jax
 from experiments.benchmarks.dictionary_peers import train_saelens
 
 LEARNERS = ("topk_ae", "batch_topk_ae", "matryoshka_ae", "jumprelu_ae", "l1_ae")
+LEARNERS += ("abs_topk_ae", "gated_ae")
 _SIZES = {"d_in": 32, "d_sae": 96}
 PEERS = (
     sae_lens.StandardTrainingSAEConfig(**_SIZES, apply_b_dec_to_input=False),
     sae_lens.TopKTrainingSAEConfig(**_SIZES, k=4, normalize_activations="expected_average_only_in"),
     sae_lens.BatchTopKTrainingSAEConfig(**_SIZES, k=4),
+    sae_lens.AbsTopKTrainingSAEConfig(**_SIZES, k=4),
+    sae_lens.GatedTrainingSAEConfig(**_SIZES),
     sae_lens.JumpReLUTrainingSAEConfig(**_SIZES),
 )
 _TOLERANCE = 1e-4

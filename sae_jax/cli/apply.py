@@ -20,11 +20,9 @@ _CSV_CELLS = 2**18
 _BLOCK_VALUES = 2**24
 
 
-def _blocks(model: Model, inputs: Inputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _blocks(inputs: Inputs, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Examples with their ids. An input with no rows still gives one block."""
-    step = max(
-        1, min(model.predictor.examples_at_once, _BLOCK_VALUES // math.prod(inputs.x.shape[1:]))
-    )
+    step = max(1, min(most, _BLOCK_VALUES // math.prod(inputs.x.shape[1:])))
     for start in range(0, len(inputs.x) or 1, step):
         yield (
             np.asarray(inputs.x[start : start + step]),
@@ -33,7 +31,7 @@ def _blocks(model: Model, inputs: Inputs) -> Iterator[tuple[np.ndarray, np.ndarr
 
 
 def _arrays(model: Model, inputs: Inputs, view: int) -> Iterator[dict[str, np.ndarray]]:
-    for x, ids in _blocks(model, inputs):
+    for x, ids in _blocks(inputs, model.predictor.examples_at_once):
         arrays = {"features": model.predictor.features(x, view)}
         if model.predicts:
             scores = model.predictor.outputs(x, arrays["features"])
@@ -67,7 +65,7 @@ def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> list[s
 def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
     has_target = model.predicts and bool(model.classes or model.schemas[1:])
     with path.open("w", encoding="utf-8", newline="") as file:
-        for x, ids in _blocks(model, inputs):
+        for x, ids in _blocks(inputs, model.predictor.examples_at_once):
             values = model.predictor.outputs(x) if has_target else model.predictor.features(x, view)
             leading, values = {"id": ids}, values.reshape(len(x), np.prod(values.shape[1:]))
             if model.classes:
@@ -87,11 +85,42 @@ def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[st
     return [*leading, *names[:3], *["..."] * (len(names) > 3)]
 
 
+def _write_sparse(model: Model, inputs: Inputs, _: int, path: Path) -> list[str]:
+    """A row for each example, with the units that fire. An image's are numbered as its features."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    from sae_jax.studies.learn.coder import Coder
+
+    if not isinstance(coder := model.predictor, Coder):
+        raise UsageError("Parquet is for the sparse codes of learn. Name an .npz or a .csv file.")
+    with contextlib.ExitStack() as stack:
+        file = None
+        for x, ids in _blocks(inputs, 8 * coder.examples_at_once):
+            codes = coder.sparse_codes(coder.tiling.rows(x))
+            codes = codes.reshape(len(x), coder.tiling.tiles * codes.shape[1]).tocsr()
+            lists = {"units": codes.indices.astype("i4"), "values": codes.data}
+            starts = codes.indptr.astype("i4")
+            table = pa.table(
+                {"id": ids} | {n: pa.ListArray.from_arrays(starts, v) for n, v in lists.items()}
+            )
+            # Floats rarely repeat, so a dictionary of them would only add to their size.
+            options = {"compression": "zstd", "use_dictionary": ["units.list.element"]}
+            file = file or stack.enter_context(parquet.ParquetWriter(path, table.schema, **options))
+            file.write_table(table)
+    return table.column_names
+
+
+_WRITERS = {".npz": _write_arrays, ".csv": _write_table, ".parquet": _write_sparse}
+
+
 def apply(model: Model, source: Source, output: str, view: int) -> int:
     target = files.local_path(output)
-    write = {".npz": _write_arrays, ".csv": _write_table}.get(target.suffix.lower())
+    write = _WRITERS.get(target.suffix.lower())
     if write is None or target.is_dir():
-        raise UsageError(f"The output, {output}, must be the name of an .npz or a .csv file.")
+        raise UsageError(
+            f"The output, {output}, must be the name of an .npz, .csv or .parquet file."
+        )
     if target.exists() and Path(str(source.data)).exists() and target.samefile(str(source.data)):
         raise UsageError(f"{output} is the input, and holds other data. Name another file.")
     files.refuse_foreign(target)

@@ -18,6 +18,15 @@ READING = (
     Flag("decimal", "A table's decimal mark: point or comma."),
     Flag("encoding", "A table's text encoding, if it is not UTF-8."),
 )
+HARVESTING = (
+    Flag("model", "A Hugging Face name or folder, whose activations on the data are taken."),
+    Flag("hook", "Its modules, such as h.2 or h.2.mlp:input; by default, the middle layer.", list),
+    Flag("tokens", "The most tokens to take.", int),
+    Flag("context", "The length of a sequence; by default 128, or 512 for pooled rows.", int),
+    Flag("pool", "One row for each text or image: the mean of its tokens, or the first."),
+    Flag("dtype", "float16 or float32; by default float16, but float32 for pooled rows."),
+)
+_SHARDS = Flag("shards", "Where the activations are kept; by default, beside the run's folder.")
 _VIEWS = (
     Flag("data2", "File with the second view."),
     Flag("views", "Every view, as PATH or NAME=PATH, in place of data and data2.", list),
@@ -67,6 +76,7 @@ def run_groups(study: AnyStudy) -> Groups:
     checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
     return {
         "Data": [data, *_VIEWS * study.paired, *_DATA],
+        **({"Activations": [*HARVESTING, _SHARDS]} if study.takes_models else {}),
         "Trials": [Flag("preset", f"One of {', '.join(study.presets)}."), *_TRIALS, *checks],
         "Output": _OUTPUT,
         "Devices and jobs": _JOBS,
@@ -98,7 +108,9 @@ def define(groups: Groups) -> flags.FlagValues:
         elif kind is tuple:
             flags.DEFINE_multi_string(name, [], about, values)
         elif kind is int:
-            flags.DEFINE_integer(name, None, about, int(name != "task_index"), None, values)
+            flags.DEFINE_integer(
+                name, None, about, int(name not in ("task_index", "trial")), None, values
+            )
         elif kind is float:
             flags.DEFINE_float(name, str(default), about, 0, None, values)
         else:

@@ -17,9 +17,15 @@ from sae_jax.reporting import painter
 from sae_jax.studies import SUMMARIES, study_named
 
 TOOLS = {
+    "harvest": ("", "a Hugging Face model's activations, as shards for learn"),
     "presets": ("", "each preset with its study, score and run time"),
     "report": ("DIR", "rebuild a run's figures and report from what is stored"),
-    "apply": ("MODEL INPUT OUTPUT", "a model's outputs for new examples, as .npz or .csv"),
+    "apply": (
+        "MODEL INPUT OUTPUT",
+        "a model's outputs for new examples, as .npz, .csv or .parquet",
+    ),
+    "browse": ("MODEL", "write the unit browser of any trial or dictionary"),
+    "units": ("MODEL TEXT", "the units that fire on each token of a new text"),
     "export": ("MODEL DIR", "a model of learn, as a folder that SAELens loads"),
 }
 _COMMANDS = {name: ("[flags]", summary) for name, summary in SUMMARIES.items()} | TOOLS
@@ -53,6 +59,10 @@ def _dispatch(command: str, arguments: Sequence[str]) -> int:
         return 0
     if process.is_ours and command in (*SUMMARIES, "report") and "--noreport" not in arguments:
         painter.start()
+    if command in ("harvest", "units") or any(a.startswith("--model") for a in arguments):
+        from sae_jax.harvesting import process as model_process
+
+        model_process.start()  # It imports PyTorch while this process imports JAX.
     with process.importing():
         from sae_jax.cli import run, tools
 

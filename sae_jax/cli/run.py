@@ -46,6 +46,8 @@ def _image_size(text: str | None) -> tuple[int, ...] | None:
 def close(finished: Run, *, drawn: bool) -> int:
     """Print the closing lines, and give the exit status."""
     print(f"\n{finished}\nResults: {finished.folder / ('report.html' if drawn else 'results.csv')}")
+    if drawn and "units.html" in finished.stored.folder.volume.names():
+        print(f"Units: {finished.folder / 'units.html'}")
     return 0 if finished.stored.selected or finished.stored.missing else 1
 
 

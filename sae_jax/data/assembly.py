@@ -70,6 +70,15 @@ class Examples:
         if not len(view.x):
             raise UsageError(f"Every row of {self.source.name} is empty or all zeros.")
 
+    def _add_labels(self, notes: list[str]) -> None:
+        """Labels that only judge what was learnt without them. They have no part in the split."""
+        if (view := self.views[0]).y is None:
+            return
+        try:
+            self.labels, self.classes = view.numbered_classes()
+        except UsageError as error:
+            notes.append(f"There are no probes. {error}")
+
     def _divide(
         self, wanted: Wanted, given: np.ndarray, notes: list[str], *, shuffles: bool
     ) -> tuple[np.ndarray, Splits, list[Splits]]:
@@ -114,8 +123,10 @@ class Examples:
         groups, whole, folds = self._divide(wanted, given, notes, shuffles=not order)
 
         no_labels = np.broadcast_to(np.int32(UNLABELLED), len(groups))
-        known = no_labels if labels is None else labels
-        samples = Samples(first.row_ids, groups, known, first.captions, first.sheet)
+        if self.screens and self.source.label is not None:
+            self._add_labels(notes)
+        known = no_labels if self.labels is None else self.labels
+        samples = Samples(first.row_ids, groups, known, first.captions, first.sheet, first.places)
         identity = self._identity(groups, given)
         order = order or ("fixed shuffle" if labels is None else "fixed stratified shuffle")
         size = sum(math.prod(view.x.shape) * view.x.dtype.itemsize for view in self.views)
@@ -141,6 +152,7 @@ class Examples:
             folds=tuple(replace(fold, whole=data.train) for fold in built),
             validation_given=bool((given == VALIDATION).any()),
             left_out=self.left_out,
+            harvested=first.harvested,
         )
 
     def _identity(self, groups: np.ndarray, given: np.ndarray) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from sae_jax.data.harvested import Harvested
 from sae_jax.data.lazy import Array, widened
 from sae_jax.data.schemas import Schema
 
@@ -27,6 +28,14 @@ class Samples(NamedTuple):
     """The text that it stands for."""
     sheet: Mapping[str, Array] = {}
     """The cells of the sample sheet, by column."""
+    places: np.ndarray | None = None
+    """Its place in the input, from 0, if some rows of that were left out."""
+
+    def places_of(self, numbers: np.ndarray) -> np.ndarray:
+        return numbers if self.places is None else self.places[numbers]
+
+    def numbers_of(self, places: np.ndarray) -> np.ndarray:
+        return places if self.places is None else np.searchsorted(self.places, places)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,6 +69,10 @@ class Split:
     @property
     def groups(self) -> np.ndarray:
         return self.samples.groups[self.numbers]
+
+    @property
+    def places(self) -> np.ndarray:
+        return self.samples.places_of(self.numbers)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -107,6 +120,7 @@ class Dataset:
     """Whether the data itself set the validation rows aside."""
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """How many rows are in no split because they are `padding` or `huge`."""
+    harvested: Harvested | None = None
 
 
 class Inputs(NamedTuple):

@@ -8,7 +8,7 @@ from sae_jax.data import lazy, readers
 from sae_jax.data.assembly import Examples
 from sae_jax.data.dataset import UNLABELLED, Dataset, Inputs
 from sae_jax.data.joining import check_shared_columns, join_views
-from sae_jax.data.labels import are_classes, number_classes
+from sae_jax.data.labels import are_classes
 from sae_jax.data.readers.contents import Contents, Request
 from sae_jax.data.readers.parts import without_index
 from sae_jax.data.schemas import Schema, TableSchema
@@ -43,11 +43,7 @@ def load_labelled(
             f"There are no labels in {source.name}. Put images in class folders, as "
             "CLASS/NAME.png, give the arrays x and y, or give a --sheet."
         )
-    numbers, classes = number_classes(*contents.labels(), contents.notes)
-    if contents.class_names is not None:
-        classes = tuple(contents.class_names[int(label)] for label in classes)
-    elif classes[:2] == (-1, 0):
-        contents.notes.append("The label -1 is read as a class. NaN or empty text means no label.")
+    numbers, classes = contents.numbered_classes()
     contents.keep(rows := np.flatnonzero(~contents.blank | (numbers != UNLABELLED)))
     examples = Examples(source, [contents], numbers[rows], classes)
     return examples.split(Wanted(validation, train_size, test_folds))
@@ -158,6 +154,8 @@ def _read_views(request: Request, *, most: int, has_target: bool = False) -> lis
     later = request._replace(purpose="second view")
     views = [readers.read(data, later if k else request) for k, data in enumerate(places)]
     join_views(views, has_target=has_target)
+    if request.purpose == "unlabelled" and views[0].y is not None and not views[0].table:
+        views[0].header = [*views[0].header, "label"]  # A folder's name, or a named set's class.
     columns = [name for view in views for name in view.header]
     if sheet:
         sheet.describe(views[0])

@@ -16,6 +16,12 @@ _HUGE = 5
 _FEW_ROWS, _MUCH_VARIANCE = 0.25, 0.2
 
 
+def are_far(squares: np.ndarray) -> np.ndarray:
+    """Of rows with these squared distances from their centre."""
+    median = np.median(squares) if len(squares) else 0
+    return (squares > _HUGE**2 * median) & (median > 0)
+
+
 class Screen(NamedTuple):
     """One value a row."""
 
@@ -31,9 +37,9 @@ class Screen(NamedTuple):
     def is_huge(self) -> np.ndarray:
         """Rows far from all the rest, if they are few and yet hold much of the variance."""
         squares = self.squares[is_real := ~(self.is_blank | self.is_padding)]
-        median = np.median(squares) if len(squares) else 0
-        is_far = is_real & (self.squares > _HUGE**2 * median)
-        are_few = median > 0 and is_far.sum() <= _FEW_ROWS * len(squares)
+        is_far = is_real.copy()
+        is_far[is_real] = are_far(squares)
+        are_few = is_far.sum() <= _FEW_ROWS * len(squares)
         total = squares.sum(dtype=float)
         return is_far & (
             are_few and self.squares[is_far].sum(dtype=float) >= _MUCH_VARIANCE * total

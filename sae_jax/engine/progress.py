@@ -30,7 +30,7 @@ class Progress:
         self._can_stop = stop is not None
         self.watch: Callable[[Task[object], History], None] | None = None
         """Gets each task's curves every few seconds, and at its end."""
-        self._visible = visible
+        self.is_visible = visible
         self._lock = threading.Lock()
         self._fractions: dict[str, float] = {}
         self._bar: tqdm.tqdm[NoReturn] | None = None
@@ -41,7 +41,7 @@ class Progress:
         self._total = sum(task.cost.flops for task in tasks) or 1.0
         self._done, self._fractions = 0.0, {}
         self._started = self._logged = time.monotonic()
-        if self._visible and tasks and sys.stderr.isatty():
+        if self.is_visible and tasks and sys.stderr.isatty():
             layout = "{desc:<18} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left"
             self._bar = tqdm.tqdm(
                 total=1.0, bar_format=layout, smoothing=0, miniters=0, leave=False
@@ -55,7 +55,7 @@ class Progress:
             if self._bar is not None:
                 self._bar.set_description_str(label, refresh=False)
                 self._bar.update(share - self._bar.n)
-            elif self._visible and share and time.monotonic() - self._logged > _LOG_SECONDS:
+            elif self.is_visible and share and time.monotonic() - self._logged > _LOG_SECONDS:
                 self._logged = time.monotonic()
                 gone = self._logged - self._started
                 times = [tqdm.tqdm.format_interval(t) for t in (gone, gone / share - gone)]

@@ -81,7 +81,7 @@ class SparseAutoencoder(Transformer[Settings]):
             model.dictionary,
             recorded(result.history),
         )
-        self.params_, self.scaling_ = result.weights
+        self.params_, self.scaling_ = result.weights.params, result.weights.scaling
         rows = self.scaling_.rows(data.train[: learning.MEASURED_ROWS].x)
         measures = _measure(learning_of(self.settings_), self.params_, jnp.asarray(rows))
         self.measures_ = {name: value.item() for name, value in measures._asdict().items()}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sae_jax.models.autoencoder import Params
+from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.networks import Layer
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import on_cpu
@@ -24,6 +24,16 @@ def with_unit_filters(params: Params) -> Params:
     return params | {
         "encoder": params["encoder"] | {"kernel": unit_columns(params["encoder"]["kernel"])}
     }
+
+
+def with_scaled_codes(params: Params, gains: ArrayLike) -> Params:
+    """Each unit's code times its gain, and the same reconstruction, for a code made of ReLUs."""
+    encoder, decoder = params["encoder"], decoder_of(params)
+    sized = {
+        n: encoder[n] * gains for n in ("kernel", "bias", "threshold", "shift") if n in encoder
+    }
+    directions = (decoder["kernel"].T / gains).T
+    return params | {"encoder": encoder | sized, "decoder": decoder | {"kernel": directions}}
 
 
 def filters_only(kernel: jax.Array, bias: ArrayLike = 0.0) -> Params:

@@ -102,6 +102,10 @@ class Learner(Protocol):
         """From the parameters that the optimiser moves to the ones in effect."""
         return params
 
+    def unconstrain(self, params: Params) -> Params:
+        """From a saved model's parameters to ones that the optimiser can go on moving."""
+        return params
+
     def start(self, params: Params) -> State:
         """The state before the first step. A learner with a state trains by Adam."""
         return {}

@@ -98,7 +98,8 @@ def solvers_of(kind: type[Learner]) -> list[Solver]:
 def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minibatch.Schedule:
     """Rounds short enough to stop promptly, and to hold their rows."""
     flops = 4 * batch_size * inputs * hidden * on_cpu()
-    share = batch_size * inputs / _ROUND_VALUES
+    # An accelerator waits for the host between rounds, so its own are longer.
+    share = batch_size * inputs / (_ROUND_VALUES * (1 if on_cpu() else 4))
     stream = minibatch.Fed(steps * batch_size, batch_size)
     return minibatch.Schedule((stream,), steps, max(flops, share * ROUND_FLOPS))
 
@@ -110,11 +111,13 @@ def learn(
     *,
     fed: Callable[[jax.Array], Sequence[jax.Array]] | None = None,
     watch: Callable[[Params], Terms] | None = None,
+    saved: Params | None = None,
 ) -> Process[Fit[Params]]:
     """Rebuild the rows `x` by any solver, or by minibatches predict the targets `y` from them.
 
     `fed` gives the rows, and any targets, of a round of `fed_schedule` by number. `x` then only
-    starts training. `watch` measures the parameters whenever the curves are shown.
+    starts training. `watch` measures the parameters whenever the curves are shown. `saved` are
+    the parameters of an earlier model to go on from.
     """
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
     views = (x,) if y is None else (x, y)
@@ -126,9 +129,14 @@ def learn(
 
     def init(key: jax.Array) -> tuple[Params, Tracked]:
         whitening = half_whitening(x) if config.adam and config.adam.precondition else None
-        params = learner.init(key, x if whitening is None else x @ whitening)
+        if saved is None:
+            params = learner.init(key, x if whitening is None else x @ whitening)
+        else:
+            params = learner.unconstrain(saved)
         state = learner.start(params)
-        state = state | {PROGRESS: jnp.zeros(())} if PROGRESS in state else state
+        # A saved model is past the very first step, in which a threshold is first set.
+        begun = jnp.full((), 0.0 if saved is None else 1e-9)
+        state = state | {PROGRESS: begun} if PROGRESS in state else state
         return params, Tracked(state, whitening)
 
     def step(
@@ -217,7 +225,7 @@ class Survey(NamedTuple):
     density: jax.Array
     """For each unit, the share of rows whose code is not zero."""
     peaks: jax.Array
-    """(hidden, EXAMPLES): each unit's largest codes, in falling order."""
+    """(hidden, EXAMPLES): the sizes of each unit's largest codes, in falling order."""
     peak_rows: jax.Array
 
 
@@ -232,7 +240,7 @@ def survey(learner: Learner, params: Params, x: jax.Array, scale: jax.Array) -> 
         codes = learner.encode(params, rows)
         error = jnp.sum(real * weight * (learner.decode(params, codes) - rows) ** 2)
         codes = jnp.where(real, codes, 0)
-        peaks, places = jax.lax.top_k(jnp.hstack([found.peaks, codes.T]), EXAMPLES)
+        peaks, places = jax.lax.top_k(jnp.hstack([found.peaks, jnp.abs(codes).T]), EXAMPLES)
         earlier = jnp.take_along_axis(found.peak_rows, places.clip(max=EXAMPLES - 1), axis=1)
         peak_rows = jnp.where(places < EXAMPLES, earlier, start + places - EXAMPLES)
         counts = found.density + jnp.sum(codes != 0, axis=0)

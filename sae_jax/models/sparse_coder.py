@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params, decoder_of
-from sae_jax.models.dictionary import tied_unit_init, with_unit_filters
+from sae_jax.models.dictionary import tied_unit_init, with_scaled_codes, with_unit_filters
 from sae_jax.models.learner import Learner, State
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.dense import amplified, unit_rows
@@ -104,6 +104,18 @@ class SparseCoder(Learner):
         return {
             "encoder": encoder | {"kernel": amplified(filters, log_gain).T},
             "decoder": params["decoder"] | {"kernel": directions},
+        }
+
+    def unconstrain(self, params: Params) -> Params:
+        lengths = jnp.linalg.norm(params["decoder"]["kernel"], axis=1)
+        params = with_scaled_codes(params, jnp.where(lengths > 0, lengths, 1))
+        encoder, directions = dict(params["encoder"]), params["decoder"]["kernel"]
+        filters, size = encoder.pop("kernel").T, _DIRECTION_SIZE * directions.shape[1] ** 0.5
+        gain = jnp.linalg.norm(filters, axis=1).mean()
+        correction = (filters / gain - directions) * (size / _CORRECTION_PACE)
+        return {
+            "encoder": encoder | {"correction": correction, "log_gain": jnp.log(gain)},
+            "decoder": params["decoder"] | {"kernel": size * directions},
         }
 
     def start(self, params: Params) -> State:

@@ -87,9 +87,17 @@ def devices() -> list[Device]:
     return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
 
 
-def on_cpu() -> bool:
+def _platform() -> str:
     chosen = jax.default_device.value or jax.default_backend()
-    return getattr(chosen, "platform", chosen) == "cpu"
+    return str(getattr(chosen, "platform", chosen))
+
+
+def on_cpu() -> bool:
+    return _platform() == "cpu"
+
+
+def on_gpu() -> bool:
+    return _platform() == "gpu"
 
 
 def is_divided() -> bool:

@@ -43,6 +43,18 @@ def product(x: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Ar
     return _product(x, kernel) if on_cpu() and x.ndim == 2 and len(x) <= _TALL_BATCH else x @ kernel
 
 
+def rounded(x: jax.Array) -> jax.Array:
+    """An operand of a training step's products: bfloat16 on an accelerator, unless JAX has been
+    asked for a precision. Sums, weights and moments keep all their bits."""
+    is_exact = on_cpu() or x.dtype != jnp.float32 or jax.default_matmul_precision.value
+    return x if is_exact else x.astype(jnp.bfloat16)
+
+
+def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    kind = jnp.result_type(a, b, jnp.float32)
+    return jnp.matmul(rounded(a), rounded(b), preferred_element_type=kind)
+
+
 def row_dots(a: jax.Array, b: jax.Array) -> jax.Array:
     """`sum(a * b, axis=-1)`, without storing `a`, `b` or their product. It is not for autodiff."""
     if not on_cpu():

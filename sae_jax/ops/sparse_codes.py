@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sae_jax.ops import sparse_products as kernels
+from sae_jax.ops.dense import rounded
 
 _BISECTIONS = 20
 
@@ -24,8 +25,8 @@ class Sparse(NamedTuple):
 
     @property
     def weakest(self) -> jax.Array:
-        """Each row's least live value, or 0, with no gradient."""
-        values = jax.lax.stop_gradient(self.values)
+        """The size of each row's least live value, or 0, with no gradient."""
+        values = jnp.abs(jax.lax.stop_gradient(self.values))
         return jnp.where(self.live & (values > 0), values, values.max(1, keepdims=True)).min(1)
 
     def dense(self, hidden: int) -> jax.Array:
@@ -34,26 +35,36 @@ class Sparse(NamedTuple):
 
 
 def largest(
-    x: jax.Array, filters: jax.Array, bias: jax.Array, slots: int, count: ArrayLike
+    x: jax.Array,
+    filters: jax.Array,
+    bias: jax.Array,
+    slots: int,
+    count: ArrayLike,
+    *,
+    signed: bool = False,
 ) -> Sparse:
     """The `count` largest of each row of `x @ filters.T + bias`, where they are positive.
 
     They come in falling order, with their gradient. `count` may be traced, up to `slots`.
+    With `signed`, they are the largest in size, of either sign.
 
     >>> x, filters = jnp.ones((1, 1)), jnp.array([[3.0], [-1.0], [5.0], [4.0]])
     >>> largest(x, filters, jnp.zeros(4), 3, 2).dense(4).tolist()
     [[0.0, 0.0, 5.0, 4.0]]
     """
-    products, offsets = jax.lax.stop_gradient((x @ filters.T, bias))
+    products, offsets = jax.lax.stop_gradient((rounded(x) @ rounded(filters).T, bias))
     slots = min(slots, len(bias))
     if kernels.in_loops():
-        units = kernels.tournament(products, offsets, slots, jnp.minimum(count, slots))
+        ranked = (jnp.abs(products + offsets), 0 * offsets) if signed else (products, offsets)
+        units = kernels.tournament(*ranked, slots, jnp.minimum(count, slots))
         live, units = units >= 0, jnp.maximum(units, 0)
         rows = jnp.arange(len(x))[:, None]
         values = kernels.take(products, rows, units) + kernels.take(offsets, units)
     else:
-        values, units = kernels.top_k(kernels.nan_first(products + offsets), slots)
-        live = (values > 0) & (jnp.arange(slots) < count)
+        scores = kernels.nan_first(products + offsets)
+        sizes, units = kernels.top_k(jnp.abs(scores) if signed else scores, slots)
+        values = jnp.take_along_axis(scores, units, axis=1) if signed else sizes
+        live = (sizes > 0) & (jnp.arange(slots) < count)
     chosen = Sparse(values, units, live).where(live)
     return chosen._replace(values=_with_gradient(chosen, x, filters, bias))
 

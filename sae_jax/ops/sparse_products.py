@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from sae_jax.ops.compiler import as_one_kernel, is_divided, on_cpu
-from sae_jax.ops.dense import row_dots
+from sae_jax.ops.compiler import as_one_kernel, is_divided, on_cpu, on_gpu
+from sae_jax.ops.dense import rounded, rounded_product, row_dots
 
 _TILE = 8
 """Slots in one turn of a loop."""
@@ -136,12 +136,10 @@ def _over_slots(
 
 def product(values: jax.Array, units: jax.Array, live: jax.Array, table: jax.Array) -> jax.Array:
     """The sparse matrix times `table`."""
-    if is_divided():
-        return dense(values, units, live, len(table)) @ table
+    if not in_loops():  # An accelerator's matrix units outrun a gather of the rows.
+        return rounded_product(dense(rounded(values), units, live, len(table)), table)
     # Idle slots all name one row, which stays in the cache.
     values, units = jnp.where(live, values, 0), jnp.where(live, units, 0)
-    if not on_cpu():
-        return jnp.sum(values[..., None] * take(table, units), axis=1)
 
     def visit(total: jax.Array, _: jax.Array, values: jax.Array, units: jax.Array) -> jax.Array:
         for slot in range(_TILE):  # Added one by one, the rows are never copied out of the table.
@@ -157,7 +155,7 @@ def sampled_product(units: jax.Array, live: jax.Array, x: jax.Array, table: jax.
     if is_divided():
         return jnp.where(live, jnp.take_along_axis(x @ table.T, units, axis=1), 0)
     if not on_cpu():
-        return jnp.where(live, jnp.sum(x[:, None] * take(table, units), axis=2), 0)
+        return jnp.where(live, jnp.sum(x[:, None] * take(rounded(table), units), axis=2), 0)
 
     def visit(found: jax.Array, slot: jax.Array, units: jax.Array) -> jax.Array:
         overlaps = row_dots(take(table, units), x[:, None])
@@ -190,12 +188,21 @@ def transposed_product(
 ) -> jax.Array:
     """The sparse matrix's transpose times `x`."""
     if not in_loops():  # A repeatable scatter that adds is serial on an accelerator.
-        return dense(values, units, live, hidden).T @ x
+        return rounded_product(dense(rounded(values), units, live, hidden).T, x)
     entries = (jnp.where(live, part, 0) for part in (values, units))
     return as_one_kernel(functools.partial(_added_rows, hidden))(*entries, _slots_in_use(live), x)
 
 
+def _whole_sums(values: jax.Array, units: jax.Array, live: jax.Array, hidden: int) -> jax.Array:
+    """Integers have the same sum in any order, so a GPU may add them all at once."""
+    step = (jnp.abs(jnp.where(live, values, 0)).max() + 1e-30) * len(values) / 2**30
+    whole, places = jnp.rint(values / step).astype(jnp.int32), jnp.where(live, units, hidden)
+    return step * jnp.zeros(hidden, jnp.int32).at[places].add(whole, mode="drop")
+
+
 def column_sums(values: jax.Array, units: jax.Array, live: jax.Array, hidden: int) -> jax.Array:
+    if on_gpu() and not is_divided() and rounded(values).dtype != values.dtype:
+        return _whole_sums(values, units, live, hidden)
     if not in_loops():
         return dense(values, units, live, hidden).sum(axis=0)
 

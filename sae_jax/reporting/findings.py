@@ -127,12 +127,39 @@ def _headline(results: Results, verdict: Verdict) -> str:
 
 def _edges(results: Results, best: Setting) -> Iterator[str]:
     rivals = [setting for setting in results.settings if setting.task == best.task]
-    for name in results.scanned:
+    for name in (name for name in results.scanned if name not in results.metric.traded):
         values = {show(rival.values[name]): rival.values[name] for rival in rivals}.values()
         numbers = [v for v in values if isinstance(v, int | float)]
         chosen = best.values[name]
         if len(numbers) == len(values) > 2 and chosen and chosen in (min(numbers), max(numbers)):
             yield f"The best {name}, {chosen}, is at the edge of its scan. Extend it."
+
+
+def _trade_off(results: Results, best: Setting) -> Iterator[str]:
+    names = [name for name in results.scanned if name in results.metric.traded]
+    held = {n: best.values[n] for n in results.scanned if n not in names}.items()
+    line = [
+        s
+        for s in results.settings
+        if s.good
+        and s.task == best.task
+        and held <= s.values.items()
+        and s.first["name"] == best.first["name"]
+    ]
+    if not names or len(line) < 2:
+        return
+    column = next(
+        (c for c in results.in_model[::-1] if all(s.numbers(c) for s in line)), results.test
+    )
+    points = [
+        f"trial {s.first['trial']} has L0 {s.mean('l0'):.3g} and {column} {s.mean(column):.3g}"
+        for s in sorted(line, key=lambda s: s.mean("l0") or 0)[:: -(-len(line) // MOST_VERDICTS)]
+    ]
+    yield (
+        f"The scan of {names[0]} trades sparsity against accuracy, and has no winner: "
+        f"{'; '.join(points)}. models/best is trial {best.first['trial']}, which has the lowest "
+        f"{results.metric.criterion}. Take another with {flag('trial')}=N."
+    )
 
 
 def _cautions(results: Results) -> Iterator[str]:
@@ -170,6 +197,6 @@ def findings(results: Results, verdicts: Sequence[Verdict]) -> list[str]:
         return found
     found += best.first["findings"]
     if best.mean(results.validation) is not None:
-        return [*found, *_edges(results, best)]
+        return [*found, *_edges(results, best), *_trade_off(results, best)]
     unchosen = "There is no validation score, so the first trial is the selected one."
     return found + [unchosen] * (len(results.settings) > len(results.selected))

@@ -35,6 +35,16 @@ class Metric(Protocol):
         """Columns without which a score cannot be read."""
         return ()
 
+    @property
+    def in_model(self) -> tuple[str, ...]:
+        """Further scores, which only some data has."""
+        return ()
+
+    @property
+    def traded(self) -> tuple[str, ...]:
+        """Settings that buy a better score with a denser code, so that no value is the best."""
+        return ()
+
     def tally(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         """What each row adds to the sums, as (n, terms)."""
 

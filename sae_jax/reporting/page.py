@@ -138,6 +138,7 @@ def write_report(results: Results, compare: Compare) -> None:
         settings = results.best.first["settings"] if results.best else results.config["settings"]
         page = template.render(
             results=results,
+            has_browser="units.html" in folder.volume.names(),
             config=results.config,
             verdicts=found,
             interval=functools.partial(interval_text, results),

@@ -78,6 +78,10 @@ class Results:
         return f"test_{self.metric.name}"
 
     @functools.cached_property
+    def in_model(self) -> list[str]:
+        return [c for c in self.metric.in_model if any(s.numbers(c) for s in self.settings)]
+
+    @functools.cached_property
     def named(self) -> bool:
         """Whether the trials have more than one name."""
         return len({setting.first["name"] for setting in self.settings}) > 1

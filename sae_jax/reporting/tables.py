@@ -132,6 +132,7 @@ def summary_lines(results: Results, most: int) -> list[list[str]]:
             *(f"{seeds.mean(c):.5g}" if seeds.numbers(c) else "-" for c in results.metric.beside),
             *scores,
             interval or "-",
+            *(_score(results, seeds, column) for column in results.in_model),
             baseline,
             f"{seconds_of(seeds.results):.1f}",
         ]
@@ -145,6 +146,7 @@ def summary_lines(results: Results, most: int) -> list[list[str]]:
             results.validation,
             results.test,
             "95% interval",
+            *results.in_model,
             "baseline",
             "seconds",
         ]

@@ -1,8 +1,9 @@
 """The JSON files of a run, as this release writes them."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from sae_jax.data import Description
+from sae_jax.data.harvested import Origin
 from sae_jax.settings import Value
 
 FORMAT_VERSION = 2
@@ -74,3 +75,5 @@ class Card(TypedDict):
     schemas: list[dict[str, object]]
     plugins: Code
     x64: bool
+    origin: NotRequired[Origin]
+    """Where its rows were harvested."""

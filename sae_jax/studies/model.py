@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sae_jax.data import Data, Dataset, Schema, TableSchema, schema_from_json
+from sae_jax.data.harvested import Origin
 from sae_jax.data.lazy import Array
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_x64
@@ -21,6 +22,7 @@ from sae_jax.settings.spec import declared
 from sae_jax.storage import files, trees
 from sae_jax.storage.models import local_model, read_model
 from sae_jax.storage.records import Card, Code
+from sae_jax.storage.runs import RunFolder
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.predictor import Predictor, warn_if_far
 from sae_jax.studies.study import AnyStudy, Trained
@@ -48,14 +50,16 @@ class Model:
     predictor: Predictor = dataclasses.field(repr=False)
     knows_its_data: bool = dataclasses.field(default=True, repr=False)
     """False for a model from another library, whose files do not describe its training rows."""
+    origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
+    """The network and the hook that its rows came from, as far as those are known."""
 
     @classmethod
     def trained(cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset) -> Model:
         weights, settings = trees.plain(result.weights), study.settled(settings, result)
         predictor = study.restore(settings, weights, data.schemas)
-        return cls(
-            study.name, settings, weights, [*data.classes], data.schemas, in_x64(), predictor
-        )
+        origin = study.origin(settings, data)
+        known = [*data.classes] * study.classifies, data.schemas, in_x64()
+        return cls(study.name, settings, weights, *known, predictor, origin=origin)
 
     @property
     def card(self) -> Card:
@@ -66,6 +70,7 @@ class Model:
             schemas=[schema.to_json() for schema in self.schemas],
             plugins=plugins_of(self.settings),
             x64=self.x64,
+            origin=self.origin,
         )
 
     @property
@@ -81,7 +86,7 @@ class Model:
 
     def export(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write the model as SAELens loads it. A file that another program wrote is never lost."""
-        contents = study_named(self.study).export(self.settings, self.predictor)
+        contents = study_named(self.study).export(self.settings, self.predictor, self.origin)
         if (target := files.local_path(folder)).exists() and not target.is_dir():
             raise UsageError(f"{folder} is a file. Name a folder to export to.")
         paths = [target / name for name in contents]
@@ -91,6 +96,25 @@ class Model:
             with files.output_file(path) as scratch:
                 scratch.write_bytes(contents[path.name])
         return paths
+
+    def units(self, text: str) -> list[tuple[str, dict[int, float]]]:
+        """Run a new text through the network that this dictionary's rows were harvested from.
+
+        Returns each token, or for pooled rows the whole text, with the codes of the units that
+        fire on it, the largest in size first.
+        """
+        from sae_jax.harvesting import process, remote
+
+        if not (self.origin.get("model_name") and self.origin.get("hook_name")):
+            raise UsageError("This model's rows were not harvested, so it knows of no network.")
+        if self.origin.get("of_images"):
+            raise UsageError("This model's rows were harvested from images, and not from text.")
+        tokens, rows = process.call(remote.rows_of_text, self.origin, text)
+        found = []
+        for token, codes in zip(tokens, self.features(rows), strict=True):
+            order = np.argsort(-np.abs(codes), kind="stable")[: np.count_nonzero(codes)]
+            found.append((token, dict(zip(order.tolist(), codes[order].tolist(), strict=True))))
+        return found
 
     def schema(self, view: int = 0) -> Schema:
         if view not in range(count := study_named(self.study).encoded_views):
@@ -155,20 +179,29 @@ def _adopted(folder: Path) -> Model | None:
         if found := study.adopt(folder):
             weights = trees.plain(found.weights)
             predictor = study.restore(found.settings, weights, found.schemas)
-            return Model(
-                study.name, found.settings, weights, [], found.schemas, False, predictor, False
-            )
+            known = found.schemas, False, predictor, False, found.origin
+            return Model(study.name, found.settings, weights, [], *known)
     return None
 
 
-def load(path: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) -> Model:
-    """The model in a folder such as `RUN/models/best`; a run's folder gives its selected model.
+def load(
+    path: str | os.PathLike[str],
+    plugins: Plugin | Iterable[Plugin] = (),
+    *,
+    trial: int | None = None,
+) -> Model:
+    """The model in a folder such as `RUN/models/best`; a run's folder gives its selected model,
+    or that of `trial`.
 
-    A folder that SAELens saved opens as a model of `learn`.
+    A dictionary that SAELens, sparsify or Gemma Scope saved opens as a model of `learn`.
 
     A model of your own learner or encoder needs that class, or its file, in `plugins`. Nothing
     that the model's files name is ever imported.
     """
+    if trial is not None:
+        if not (run := RunFolder(path)).started or not run.finished([trial]):
+            raise UsageError(f"{path} is not a run with a finished trial {trial}.")
+        path = run.trial_path(trial)
     if not (stored := read_model(folder := local_model(path))):
         if adopted := _adopted(folder):
             return adopted
@@ -189,4 +222,5 @@ def load(path: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] = ()) 
             warnings.warn(f"The {part} has changed since {path} was trained.", stacklevel=2)
     schemas = [schema_from_json(schema) for schema in card["schemas"]]
     predictor = study.restore(settings, weights, schemas)
-    return Model(study.name, settings, weights, card["classes"], schemas, card["x64"], predictor)
+    known = card["classes"], schemas, card["x64"], predictor
+    return Model(study.name, settings, weights, *known, origin=card.get("origin", {}))

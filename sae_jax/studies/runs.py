@@ -8,17 +8,19 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import jax
 
 from sae_jax.buckets.addresses import Address
-from sae_jax.data import Data, Source
+from sae_jax.data import Data, Dataset, Source
 from sae_jax.engine import grid
 from sae_jax.engine.cluster import Slice, joined
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import Options
 from sae_jax.engine.tasks import digest
 from sae_jax.errors import UsageError, flag
+from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import devices, in_x64
 from sae_jax.reporting import findings, tables
 from sae_jax.reporting.findings import verdicts
@@ -34,6 +36,7 @@ from sae_jax.studies.presets import named_trials
 from sae_jax.studies.study import AnyStudy
 
 Scan = Mapping[str, str | Iterable[object]]
+HARVESTING = ("model", "hook", "tokens", "context", "pool", "dtype", "shards")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,14 +82,38 @@ def open_run(folder: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] 
     return Run(read_results(stored, study.metric))
 
 
-def conclude(folder: RunFolder, *, report: bool, part: Slice = Slice()) -> Run:  # noqa: B008
-    """Bring a run's tables, and with `report` its figures and page, up to date."""
+def which_trial(results: Results, trial: int | None = None) -> str:
+    """A sentence that tells a trial, by default the selected one, from the others."""
+    best = results.best.first["trial"] if results.best else None
+    number, count = best if trial is None else trial, len(results.config["trials"])
+    own = [s for s in results.settings if any(r["trial"] == number for r in s.results)]
+    label = f" ({results.label(own[0])})" if own and results.scanned + [""] * results.named else ""
+    why = f", which has the best {results.metric.criterion}" * (number == best and count > 1)
+    return f"Trial {number}{label} of {results.folder.path}{why}."
+
+
+def conclude(
+    folder: RunFolder,
+    *,
+    report: bool,
+    part: Slice = Slice(),  # noqa: B008
+    data: Dataset | None = None,
+    heed: Report = lambda _: None,
+) -> Run:
+    """Bring a run's tables, and with `report` its figures and pages, up to date.
+
+    The pages that show the selected model at work need the `data`.
+    """
     study = _study_of(folder)
     results = tables.write_results(folder, study.metric, final=True)
     # Of several jobs, only one that finds the run complete needs to draw it.
     if report and not (part.count > 1 and (results.missing or results.missing_baselines)):
         from sae_jax.reporting.page import write_report
 
+        if data and results.best and study.takes_models:
+            predictor = Run(results).model.predictor
+            for name, page in study.pages(predictor, data, which_trial(results), heed).items():
+                folder.write_derived(name, page)
         write_report(results, study.compare)
     folder.raise_deferred()
     return Run(results)
@@ -122,6 +149,23 @@ def _source(data: Data, keywords: dict[str, object]) -> Source:
     if isinstance(side := own.get("image_size"), int):
         own["image_size"] = (side,)
     return Source(data, **own)  # type: ignore[arg-type]
+
+
+def _harvested(
+    source: Source, given: Mapping[str, object], run: RunFolder | None, progress: Progress
+) -> Source:
+    """Takes the activations that a command names by their model. Returns the source of those."""
+    from sae_jax.harvesting.harvest import harvest
+
+    hooks = given["hook"] or ()
+    if len(hooks.split(",") if isinstance(hooks, str) else cast(Sequence[str], hooks)) > 1:
+        raise UsageError(f"A dictionary is of one module. Name one in {flag('hook')}.")
+    beside = f"{run.path}-shards" if run and isinstance(run.path, Path) else None
+    own = {name: value for name, value in given.items() if name != "shards"} | {"hook": hooks}
+    own |= {name: getattr(source, name) for name in ("columns", "encoding", "header")}
+    own |= {"out": given["shards"] or beside, "verbose": progress.is_visible}
+    folder = harvest(data=source.data, heed=progress.raise_if_stopped, **own)  # type: ignore[arg-type]
+    return dataclasses.replace(source, data=folder, columns=(), encoding=None, header=None)
 
 
 def _announce(job: jobs.Job, folder: RunFolder) -> None:
@@ -169,6 +213,7 @@ def run(
     work and raises `Interrupted`.
     """
     chosen, source = study_named(study), _source(data, keywords)
+    harvesting = {name: keywords.pop(name, None) for name in HARVESTING * chosen.takes_models}
     checks = [check for name, check in chosen.checks.items() if keywords.pop(name, False)]
     folder = RunFolder(out) if out else None
     scan = {
@@ -178,6 +223,7 @@ def run(
     classes = [v for values in scan.values() if isinstance(values, list) for v in values]
     plug_in(plugins)
     plug_in([value for value in [*keywords.values(), *classes] if isinstance(value, type)])
+    keywords = dict(chosen.implied(keywords))
     only, named = [only] if isinstance(only, str) else only, [*keywords, *scan]
     asked = trials_of(chosen, keywords, preset, only, scan, random)
     if chunk is not None and chunk < 1:
@@ -189,6 +235,9 @@ def run(
     }
     options, progress = Options(chunk, checkpoint_seconds), Progress(verbose, stop)
     peers = joined(task_index, task_count, distributed, coordinator, progress.stop)
+
+    if any(value not in (None, [], ()) for value in harvesting.values()):
+        source = _harvested(source, harvesting, folder, progress)
 
     with peers as team, jax.enable_x64(x64 or in_x64()):
         loaded = progress.unless_stopped(lambda: chosen.load(source, test_folds, named))
@@ -221,6 +270,12 @@ def run(
             with contextlib.suppress(OSError):
                 conclude(folder, report=False)
             raise
-        finished = conclude(folder, report=report, part=team.part)
+        finished = conclude(
+            folder,
+            report=report,
+            part=team.part,
+            data=loaded,
+            heed=lambda _: progress.raise_if_stopped(),
+        )
     # Other jobs may have finished while this one waited.
     return Run(read_results(folder, chosen.metric)) if team.part.count > 1 else finished

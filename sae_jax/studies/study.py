@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from sae_jax.data import Dataset, Schema, Source
+from sae_jax.data.harvested import Origin
 from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError
+from sae_jax.ops.batches import Report
 from sae_jax.optimize.process import Status
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.metrics import Estimate, Metric
@@ -45,6 +47,7 @@ class Adopted(NamedTuple):
     settings: Settings
     weights: object
     schemas: Sequence[Schema]
+    origin: Origin
 
 
 class Tested[R: Trained](NamedTuple):
@@ -105,8 +108,12 @@ class Study[S: Settings, R: Trained](Protocol):
     """The settings that change the problem itself. Trials that differ in one never compete."""
     paired: bool = False
     """Whether it reads a second view."""
+    takes_models: bool = False
+    """Whether its data may be the activations that `harvest` takes."""
     encoded_views: int = 1
     predicts: bool = True
+    classifies: bool = True
+    """Whether its models predict the data's classes, if that has any."""
     phases: Mapping[str, tuple[str, ...]] = {}
     """Columns of seconds, each with the names of its stages."""
     checks: Mapping[str, Callable[[S, Dataset], str]] = {}
@@ -115,6 +122,10 @@ class Study[S: Settings, R: Trained](Protocol):
     def default_preset(self, data: Dataset) -> str | None:
         """For a command that names none."""
         return None
+
+    def implied(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        """The given settings, with those that follow from them."""
+        return given
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         """The data of a command that gives or scans the `named` settings."""
@@ -136,6 +147,10 @@ class Study[S: Settings, R: Trained](Protocol):
         """The settings of the model that training chose."""
         return s
 
+    def origin(self, s: S, data: Dataset) -> Origin:
+        """Where a model's rows were harvested."""
+        return data.harvested.origin if data.harvested else {}
+
     def restore(self, s: S, weights: Tree, schemas: Sequence[Schema]) -> Predictor: ...
 
     def score(self, predictor: Predictor, result: R, data: Dataset) -> Scored: ...
@@ -147,12 +162,18 @@ class Study[S: Settings, R: Trained](Protocol):
         """Its own figures of a whole run."""
         return {}
 
-    def export(self, s: S, predictor: Predictor) -> Mapping[str, bytes]:
+    def pages(
+        self, predictor: Predictor, data: Dataset, title: str, report: Report
+    ) -> Mapping[str, bytes]:
+        """Files that show one model at work on the data, by name."""
+        return {}
+
+    def export(self, s: S, predictor: Predictor, origin: Origin) -> Mapping[str, bytes]:
         """A model as the files of another library, by name."""
         raise UsageError(f"A {self.name} model has no form that another library loads.")
 
-    def adopt(self, folder: Path) -> Adopted | None:
-        """The model in a folder of such files, if this is one."""
+    def adopt(self, place: Path) -> Adopted | None:
+        """The model in such files, if this is one."""
         return None
 
 

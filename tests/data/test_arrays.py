@@ -142,6 +142,7 @@ def test_a_header_without_its_data(tmp_path, rows):
 def test_loading_and_shuffling_hold_one_copy(npz):
     x, y = noise(10_000, 32, 32, 3), np.arange(10_000) // 100 % 10
     path = npz(x_train=x[:8000], y_train=y[:8000], x_test=x[8000:], y_test=y[8000:])
+    load_labelled(Source(path), validation=True)  # What a first call imports is no copy.
     tracemalloc.start()
     load_labelled(Source(path), validation=True)
     peak = tracemalloc.get_traced_memory()[1]

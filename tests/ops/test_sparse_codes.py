@@ -10,8 +10,11 @@ from sae_jax.ops import dense, sparse_codes, sparse_products
 
 @pytest.fixture(params=[True, False], ids=["cpu", "accelerator"], autouse=True)
 def form(request, monkeypatch):
+    """Asking for a precision keeps an accelerator's operands from being rounded."""
     for module in (sparse_products, dense):
         monkeypatch.setattr(module, "on_cpu", lambda: request.param)
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 def top(scores, count):
@@ -80,3 +83,25 @@ def test_values_and_gradients_are_those_of_dense_codes(rng):
 
     found, expected = (jax.jit(jax.value_and_grad(f, range(4)))(*given) for f in (sparse, plain))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=3e-4), found, expected)
+
+
+@pytest.mark.parametrize("form", [False], indirect=True)
+@jax.default_matmul_precision(None)
+def test_a_gpus_rounded_step_is_within_its_precision_of_the_exact_one(rng, monkeypatch):
+    x, filters = np.float32(rng.normal(size=(64, 20))), np.float32(rng.normal(size=(90, 20)))
+    units = rng.random((64, 90)).argsort(axis=1)[:, :6]
+    values, live = np.float32(rng.normal(size=units.shape)), rng.random(units.shape) < 0.8
+    codes = np.zeros((64, 90))
+    np.put_along_axis(codes, units, values * live, axis=1)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    entries = values, units, live
+    found = sparse_products.product(*entries, filters)
+    assert 1e-4 < np.abs(found - codes @ filters).max() < 0.05
+    np.testing.assert_allclose(
+        sparse_products.transposed_product(*entries, x, 90), codes.T @ x, atol=0.05
+    )
+    np.testing.assert_allclose(sparse_products.column_sums(*entries, 90), codes.sum(0), atol=1e-5)
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(
+            sparse_products.product(*entries, filters), codes @ filters, atol=1e-5
+        )

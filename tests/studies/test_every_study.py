@@ -191,11 +191,9 @@ LOWERED = [
     ("features", FEW | {"learner": "kmeans", "classifier": "poly", "gamma": 1.0}),
     ("classify", TINY | {"pretrain_epochs": 1, "beta": 0.1, "dropout": 0.1}),
     ("classify", TINY | {"method": "ladder", "labelled": 50}),
-    ("correlate", {"method": "kcca", "landmarks": 40}),
     ("correlate", TINY | {"solver": "lbfgs", "objective": "sum", "components": 3}),
     ("correlate", TINY | {"method": "correlated_ae", "components": 3, "warp": 0.5}),
     ("map", {"method": "mean"}),
-    ("map", {"method": "kernel_ridge", "gamma": 1.0, "landmarks": 40}),
     ("map", TINY | {"method": "correlated_ae", "pretrain_epochs": 1, "correlation_steps": 2}),
 ]
 
@@ -211,11 +209,13 @@ def test_every_stage_lowers_for_cuda_and_tpu(study, changes, monkeypatch):
 
 
 def _largest_serial_scatter(module):
-    """A GPU that must repeat its results makes one update at a time, unless they are unique."""
+    """A GPU that must repeat its results makes one update at a time, unless they are unique
+    or add integers, whose sum is the same in any order."""
     counts = []
     for scatter in module.split('"stablehlo.scatter"')[1:]:
         about, shape = re.match(r"(?s)(.*?)\}\) : \(.*?, tensor<(.*?)x?i\d+>", scatter).groups()
-        if "unique_indices = true" not in about:
+        adds_integers = re.search(r"stablehlo.add .*: tensor<i32>", about)
+        if "unique_indices = true" not in about and not adds_integers:
             counts.append(math.prod(map(int, shape.split("x")[:-1])))
     return max(counts, default=0)
 

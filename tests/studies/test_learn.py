@@ -271,7 +271,7 @@ def test_a_folder_from_saelens_is_read_by_its_own_settings(tmp_path, rng):
     codes = np.maximum(drive, 0) * (drive >= np.sort(drive)[:, -2, None])
     expected = codes / lengths @ w["W_dec"] + w["b_dec"]
     np.testing.assert_allclose(sae_jax.load(tmp_path).predict(x), expected, atol=1e-4)
-    for fault in ({"architecture": "gated"}, {"normalize_activations": "layer_norm"}):
+    for fault in ({"architecture": "temporal"}, {"normalize_activations": "layer_norm"}):
         (tmp_path / "cfg.json").write_text(json.dumps(config | fault))
         with pytest.raises(UsageError, match=next(iter(fault.values()))):
             sae_jax.load(tmp_path)
@@ -344,7 +344,7 @@ task = plan.training_tasks(s, data)[1]
 rows = np.zeros((3 * batch, inputs), "f4")
 sample = plan.Sample(rows, plan.shared_scaling(rows))
 fed = plan.Round(rows, *sample.scaling[:2])
-given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, fed, sample]
+given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, fed, sample, None]
 program, given = program_for(task, Layout(shares=4)), dict(enumerate(given))
 start = program.init.jitted.lower({}, given).compile()
 state = jax.tree.map(
@@ -423,4 +423,4 @@ def test_crowded_rows_train_for_longer():
 
 def test_a_prime_number_of_steps_still_gets_long_rounds(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert fed_schedule(24_413, 4096, 768, 24_576).round_steps == 5
+    assert fed_schedule(24_413, 4096, 768, 24_576).round_steps == 21

@@ -9,6 +9,7 @@ import numpy as np
 
 from sae_jax.buckets.copies import local_input
 from sae_jax.data import framing
+from sae_jax.data.harvested import Harvested
 from sae_jax.data.lazy import Lazy, Scratch
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import array_files, folders, parts, published
@@ -111,6 +112,15 @@ def _joined(
 ) -> Contents | None:
     if contents := parts.joined(each, str(path), request):
         contents.files = files
+        in_order = [Path(part.name) for part in sorted(each, key=lambda part: part.split)]
+        contents.harvested = found = Harvested.of(in_order, each[0].key)
+        if found:  # Its shards explain themselves.
+            contents.notes = [note for note in contents.notes if note != parts.SEQUENCES]
+            roles = [line for line in contents.columns if line.startswith(("Label", "Group"))]
+            where = f"Taken at {found.origin['hook']} of {found.origin['model_name']}"
+            contents.columns = [where, *(line for line in roles if line != "Group: groups")]
+        if found and found.missing > 0:
+            contents.notes.append(f"{found.missing:,} shards of this harvest are not here.")
     return contents
 
 

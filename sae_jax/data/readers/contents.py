@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from sae_jax.data.dataset import Classes
+from sae_jax.data.harvested import Harvested
 from sae_jax.data.independence import Groups
+from sae_jax.data.labels import number_classes
 from sae_jax.data.lazy import Array, Lazy
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.screening import Screen
@@ -111,6 +114,9 @@ class Contents:
     """The file of a row as it was read, and its place there."""
     files: Sequence[Path] = ()
     """The shards that the rows come from."""
+    harvested: Harvested | None = None
+    places: np.ndarray | None = None
+    """Of each row in the input, once some are left out."""
     screen: Screen = field(init=False)
     sheet: Mapping[str, Array] = field(default_factory=dict)
     candidates: list[Candidates] = field(default_factory=list)
@@ -136,10 +142,19 @@ class Contents:
         assert y is not None
         return (y, np.arange(len(y))) if isinstance(y, np.ndarray) else y.labels()
 
+    def numbered_classes(self) -> tuple[np.ndarray, Classes]:
+        numbers, classes = number_classes(*self.labels(), self.notes)
+        if self.class_names is not None:
+            classes = tuple(self.class_names[int(label)] for label in classes)
+        elif classes[:2] == (-1, 0):
+            self.notes.append("The label -1 is read as a class. NaN or empty text means no label.")
+        return numbers, classes
+
     def keep(self, rows: np.ndarray) -> None:
         if len(rows) == len(self.x) and (rows[1:] > rows[:-1]).all():
             return
         self.ids, self.screen = self.row_ids, Screen(*(values[rows] for values in self.screen))
+        self.places = rows if self.places is None else self.places[rows]
         self.take(rows, "x", "y", "splits", "ids", "groups", "captions")
         self.sheet = {name: cells[rows] for name, cells in self.sheet.items()}
 

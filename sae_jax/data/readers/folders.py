@@ -65,7 +65,7 @@ def shard_splits(folder: Path, shards: Sequence[Parts]) -> list[int]:
 def read_images(root: Path, found: list[Parts], request: Request) -> Contents:
     from sae_jax.data.readers.pixels import decode_all
 
-    places, notes = _place(found), []
+    places, notes = places_of(found), []
     strays = [parts for parts in found if parts not in places]
     if request.purpose == "inputs":
         places |= dict.fromkeys(strays, (TRAIN, ""))
@@ -96,7 +96,7 @@ def _split_folders(found: list[Parts]) -> tuple[int, dict[str, int | None]]:
     return 0, {}
 
 
-def _place(found: list[Parts]) -> dict[Parts, tuple[int, str]]:
+def places_of(found: list[Parts]) -> dict[Parts, tuple[int, str]]:
     """The split and class of each image that belongs to the set. An empty class is no label."""
     depth, marks = _split_folders(found)
     places, loose = {}, []

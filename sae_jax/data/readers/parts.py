@@ -23,6 +23,10 @@ MOST_LOADED_VALUES = 2**26
 """A view with more is read later, where the study can work that way."""
 _OF_A_SPLIT = re.compile(rf"(?is)(.*?)(?:_({'|'.join(SPLIT_NAMES)}))?")
 USUAL_NAMES = re.compile(rf"(?i)(x|y|groups|ids)(?:_({'|'.join(SPLIT_NAMES)}))?")
+SEQUENCES = (
+    "Each record is a sequence of rows, and stays in one split. If they are images, save them "
+    "with the shape (n, height, width, 1)."
+)
 _SMOOTH = 0.85
 """Neighbouring pixels differ by less than this share of what distant ones do."""
 
@@ -250,7 +254,8 @@ def _add_columns(contents: Contents, parts: list[Part], what: str, request: Requ
 
 def _add_arrays(contents: Contents, parts: list[Part], what: str, request: Request) -> None:
     kinds = {kind for kind in ("y", "groups", "ids") if all(kind in p.beside for p in parts)}
-    kinds -= {"y"} if request.purpose not in ("labelled", "first view") else set()
+    is_probed = request.purpose == "unlabelled" and request.source.label == "y"
+    kinds -= {"y"} if request.purpose not in ("labelled", "first view") and not is_probed else set()
     found = {kind: _values([p.beside[kind] for p in parts], kind, what) for kind in kinds}
     contents.header = [*contents.header, *sorted(kinds)]
     contents.y = (
@@ -332,7 +337,4 @@ def _add_places(contents: Contents, parts: list[Part]) -> None:
     contents.ids, contents.id_kind = by_token(contents.row_ids), None
     contents.captions = None if contents.captions is None else by_token(contents.captions)
     contents.take(records.repeat(lengths), "y", "splits", "groups")
-    contents.notes.append(
-        "Each record is a sequence of rows, and stays in one split. If they are images, save them "
-        "with the shape (n, height, width, 1)."
-    )
+    contents.notes.append(SEQUENCES)

@@ -75,6 +75,12 @@ def decode_all(
         return _stack(images(), count, what, fit, schema), True
 
 
+def decode(file: Path) -> np.ndarray:
+    """One image, at its own size."""
+    with _reporting(str(file)):
+        return _decode(file, None, None)
+
+
 def _size_of(encoded: Encoded) -> framing.Size:
     """The height and width as shown, from the header alone where that tells them."""
     with _reporting(encoded[0]):

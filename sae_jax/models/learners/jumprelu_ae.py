@@ -38,6 +38,13 @@ class JumpReLUAutoencoder(BatchTopKAutoencoder):
         params["encoder"]["threshold"] = jnp.exp(params["encoder"].pop("log_threshold"))
         return params
 
+    def unconstrain(self, params: Params) -> Params:
+        params = super().unconstrain(params)
+        thresholds = params["encoder"].pop("threshold")
+        floor = 1e-3 * jnp.abs(thresholds).mean() + 1e-9
+        params["encoder"]["log_threshold"] = jnp.log(jnp.maximum(thresholds, floor))
+        return params
+
     def start(self, params: Params) -> State:
         return super().start(params) | {"cut": jnp.ones(())}
 

@@ -43,6 +43,9 @@ class L1Autoencoder(SparseCoder):
         # A penalty acts as a soft threshold of its own size, so the first bias suggests one.
         return super().start(params) | {"l1": 1e-3 - params["encoder"]["bias"].mean() / 2}
 
+    def errors(self, params: Params, codes: jax.Array, rebuilt: jax.Array, y: jax.Array) -> Terms:
+        return {"reconstruction": squared_error(rebuilt, y)}
+
     def step(
         self, params: Params, state: State, key: jax.Array, x: jax.Array, y: jax.Array | None = None
     ) -> tuple[Terms, State]:
@@ -54,11 +57,8 @@ class L1Autoencoder(SparseCoder):
         if self.l1 is None:
             excess = jnp.sum(codes > 0) / (len(x) * self.active) - 1
             state = state | {"l1": weight * jnp.exp(_STEERING * jnp.minimum(excess, 1))}
-        terms = {
-            "reconstruction": squared_error(rebuilt, y),
-            "sparsity": weight * codes.sum() / len(x),
-        }
-        return terms | revival, state
+        penalty = {"sparsity": weight * codes.sum() / len(x)}
+        return self.errors(params, codes, rebuilt, y) | penalty | revival, state
 
 
 LEARNER = L1Autoencoder

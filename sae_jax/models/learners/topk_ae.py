@@ -80,7 +80,7 @@ class TopKAutoencoder(SparseCoder):
         y, decoder = x if y is None else y, decoder_of(params)
         codes, penalties, after = self.select(params, state, x)
         rebuilt = combine(codes, decoder["kernel"]) + decoder["bias"]
-        usage = unit_sums(jax.lax.stop_gradient(codes), self.hidden)
+        usage = unit_sums(jax.lax.stop_gradient(codes), self.hidden) != 0
         revival, after = self.revive(params, after, key, x, y - rebuilt, usage, codes.weakest)
         others = self.errors(decoder, state, codes, y) | penalties | revival
         return {"reconstruction": squared_error(rebuilt, y)} | others, after

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,18 @@ from sae_jax.models.dictionary import filters_only
 from sae_jax.models.learner import Learner
 from sae_jax.models.learners import learner_named
 from sae_jax.models.networks import Layer
-from sae_jax.ops.batches import in_batches
+from sae_jax.ops.batches import batches, in_batches
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Chosen, known
 from sae_jax.studies.learn.settings import PCA, LearnSettings
 from sae_jax.studies.predictor import Encoder, Predictor
 
-_CODES_AT_ONCE = 2**25
-Coding = tuple[Chosen[Learner], Params]
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_CODES_AT_ONCE, _SPARSE_AT_ONCE = 2**25, 2**22
+Coding = tuple[Chosen[Learner], Params, np.ndarray]
 
 
 class Tiling(NamedTuple):
@@ -115,14 +118,16 @@ class Weights(NamedTuple):
     params: Params
     scaling: Scaling
     """From a row in the data's units to what `params` act on."""
+    gain: np.ndarray = np.array(1.0, np.float32)
+    """What the learner's codes are multiplied by, so that directions have unit length."""
 
 
 def _encode(coding: Coding, rows: jax.Array) -> jax.Array:
-    return coding[0].build().encode(coding[1], rows)
+    return coding[0].build().encode(coding[1], rows) * coding[2]
 
 
 def _decode(coding: Coding, codes: jax.Array) -> jax.Array:
-    return coding[0].build().decode(coding[1], codes)
+    return coding[0].build().decode(coding[1], codes / coding[2])
 
 
 def _rebuild(coding: Coding, rows: jax.Array) -> jax.Array:
@@ -141,7 +146,7 @@ class Coder(Predictor):
 
     @property
     def _coding(self) -> Coding:
-        return self.learner, self.weights.params
+        return self.learner, self.weights.params, self.weights.gain
 
     @property
     def _hidden(self) -> int:
@@ -158,7 +163,8 @@ class Coder(Predictor):
     @property
     def dictionary(self) -> np.ndarray:
         directions = decoder_of(self.weights.params)["kernel"]
-        return np.asarray(directions * self.weights.scaling.scale, directions.dtype)
+        gain = np.reshape(self.weights.gain, (-1, 1))
+        return np.asarray(directions * self.weights.scaling.scale / gain, directions.dtype)
 
     def encoder(self, view: int) -> Encoder[Coding]:
         return Encoder(self.weights.scaling, _encode, self._coding)
@@ -168,6 +174,26 @@ class Coder(Predictor):
 
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
         return super().features(self.tiling.rows(x), view).reshape(len(x), self._width)
+
+    def sparse_codes(self, rows: np.ndarray) -> csr_array:
+        """Of rows in the data's units. Only a batch of codes is ever held with its zeros."""
+        from scipy.sparse import csr_array
+
+        size, scale = (
+            int(np.clip(_SPARSE_AT_ONCE // self._hidden, 64, 1024)),
+            self.weights.scaling.rows,
+        )
+        values, units, counts = [np.empty(0, "f4")], [np.empty(0, "i4")], [np.zeros(1, int)]
+        for codes in (
+            batches(_encode, self._coding, rows, prepare=scale, size=size) if len(rows) else ()
+        ):
+            codes = np.asarray(codes)
+            own_rows, own_units = np.divmod(places := np.flatnonzero(codes != 0), self._hidden)
+            values.append(codes.ravel()[places])
+            units.append(own_units.astype("i4"))
+            counts.append(np.bincount(own_rows, minlength=len(codes)))
+        starts = np.cumsum(np.concatenate(counts), dtype="i4")
+        return csr_array((*map(np.concatenate, (values, units)), starts), (len(rows), self._hidden))
 
     def head(self, features: np.ndarray) -> np.ndarray:
         rows = self.decoded(features.reshape(-1, self._hidden))

@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from sae_jax.data import Dataset, ImageSchema
+from sae_jax.data.harvested import Harvested, pieces
 from sae_jax.models.autoencoder import decoder_of
 from sae_jax.models.learning import EXAMPLES, Survey
 from sae_jax.reporting import exhibits
@@ -32,12 +33,22 @@ def density_histogram(density: np.ndarray) -> Exhibit:
     )
 
 
+def _in_context(source: Harvested, places: np.ndarray) -> Iterator[str]:
+    records, which = np.unique(source.records_of(places), return_inverse=True)
+    texts = pieces(source.inputs(records))
+    for number, at in zip(which, places - source.starts[records[which]], strict=True):
+        before, after = "".join(texts[number][max(0, at - 8) : at]), texts[number][at + 1 : at + 4]
+        yield f"{before[-40:]}[{texts[number][at]}]{''.join(after)}"
+
+
 def _row_names(data: Dataset, tiling: Tiling, rows: np.ndarray) -> np.ndarray:
     wanted, back = np.unique(rows, return_inverse=True)
     examples, tiles = np.divmod(wanted, tiling.tiles)
     samples, numbers = data.validation.samples, data.validation.numbers[examples]
     texts = samples.ids if samples.captions is None else samples.captions
     names = [str(name) for name in np.asarray(texts[numbers])]
+    if (source := data.harvested) and not (source.origin["pool"] or source.origin["of_images"]):
+        names = [*_in_context(source, samples.places_of(numbers))]
     if tiling.tiles > 1:
         corners = np.stack(np.divmod(tiles, tiling.grid[1]), axis=1) * tiling.tile[:2]
         names = [f"{name} at {y},{x}" for name, (y, x) in zip(names, corners, strict=True)]
@@ -74,21 +85,25 @@ def pictures(
     yield "examples", exhibits.tiles("Strongest examples", sheet, captions=captions, rows=names)
 
 
-def frontier(results: Results) -> Exhibit | None:
+def frontier(results: Results, score: str, label: str) -> Exhibit | None:
     """One line for the trials that differ only in how sparse they are asked to be."""
     lines: dict[str, list[Seeds]] = {}
     for setting in results.settings:
         others = (n for n in results.scanned if n not in (*_SPARSITY_SETTINGS, "learner"))
-        label = [str(setting.first["settings"]["learner"])]
-        label += [f"{name}={show(setting.values[name])}" for name in others]
-        lines.setdefault(", ".join(label), []).append(setting)
+        parts = [str(setting.first["settings"]["learner"])]
+        parts += [f"{name}={show(setting.values[name])}" for name in others]
+        lines.setdefault(", ".join(parts), []).append(setting)
     lines["baseline: pca"] = [s.baseline for s in results.settings if s.baseline]
     series = {}
     for name, members in lines.items():
-        points = {(seeds.mean("l0"), seeds.mean(results.test)) for seeds in members}
+        points = {(seeds.mean("l0"), seeds.mean(f"test_{score}")) for seeds in members}
         if known := sorted((l0, fvu) for l0, fvu in points if l0 is not None and fvu is not None):
             series[name] = [l0 for l0, _ in known], [fvu for _, fvu in known]
-    return exhibits.curves("Frontier", "L0", "test FVU", series, log="xy") if series else None
+    return (
+        exhibits.curves(f"Frontier of the {label}", "L0", label, series, log="xy")
+        if series
+        else None
+    )
 
 
 def _seed_agreement(results: Results, setting: Setting) -> float:

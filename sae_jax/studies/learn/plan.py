@@ -9,7 +9,17 @@ import numpy as np
 from sae_jax.data import Dataset, Split
 from sae_jax.data.lazy import Lazy, widened
 from sae_jax.data.shuffle import ReadAhead, Shuffle
-from sae_jax.engine.tasks import Cost, Feed, Nothing, Task, device_stage, given, host_stage, kept
+from sae_jax.engine.tasks import (
+    ABSENT,
+    Cost,
+    Feed,
+    Nothing,
+    Task,
+    device_stage,
+    given,
+    host_stage,
+    kept,
+)
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner
@@ -20,7 +30,9 @@ from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
 from sae_jax.optimize.process import Fit, History, Process, Status, Terms, once
 from sae_jax.settings import Chosen, Config, known
+from sae_jax.studies.learn import starting
 from sae_jax.studies.learn.coder import Tiling, Weights, learner_of
+from sae_jax.studies.learn.exchange import unit_gains
 from sae_jax.studies.learn.settings import PCA, LearnSettings
 from sae_jax.studies.learner_settings import learning_with
 
@@ -63,6 +75,11 @@ class Round(NamedTuple):
 
 class Surveying(Config):
     learner: Chosen[Learner]
+
+
+class Gathering(Config):
+    learner: Chosen[Learner]
+    is_shared: bool
 
 
 class Trained(NamedTuple):
@@ -110,7 +127,7 @@ def _surveyed(learner: Chosen[Learner], params: Params, held_out: Sample) -> Sur
 @kept
 @device_stage
 def train_on_feed(
-    c: Learning, sample: Sample, fed: Round, watched: Sample | None = None
+    c: Learning, sample: Sample, fed: Round, watched: Sample | None, start: Fit[Params] | None
 ) -> Process[Fit[Params]]:
     def batch(numbers: jax.Array) -> list[jax.Array]:
         return [(jnp.asarray(fed.rows)[numbers].astype(float) - fed.offset) / fed.scale]
@@ -120,7 +137,14 @@ def train_on_feed(
         dead = jnp.sum(found.density == 0)
         return {"val_fvu": found.fvu, "l0": found.density.sum(), "dead_units": dead}
 
-    return learning.learn(c, jnp.asarray(sample.rows), fed=batch, watch=watched and watch)
+    rows, saved = jnp.asarray(sample.rows), start and start.params
+    return learning.learn(c, rows, fed=batch, watch=watched and watch, saved=saved)
+
+
+@host_stage
+def start_from(_: Nothing, __: Report, weights: Weights, sample: Sample) -> Fit[Params]:
+    params = starting.rescaled(weights, sample.scaling).params
+    return Fit(params, jnp.zeros(()), {}, jnp.int32(Status.OK))
 
 
 @kept
@@ -151,10 +175,16 @@ def survey_units(c: Surveying, fit: Fit[Params], held_out: Sample) -> Process[Su
 
 @host_stage
 def gather(
-    _: Nothing, __: Report, sample: Sample, fit: Fit[Params], surveyed: Survey | None = None
+    c: Gathering, _: Report, sample: Sample, fit: Fit[Params], surveyed: Survey | None = None
 ) -> Trained:
     history = {name: curve for name, curve in fit.history.items() if name != "epoch"}
-    return Trained(Weights(fit.params, sample.scaling), Status(int(fit.status)), history, surveyed)
+    weights = Weights(fit.params, sample.scaling)
+    # With one scale, codes are in the data's units, and equal those of the export.
+    gains = unit_gains(c.learner.build(), fit.params, sample.scaling) if c.is_shared else None
+    if gains is not None and np.isfinite(gains).all():
+        weights = weights._replace(gain=gains.astype(sample.rows.dtype))
+        surveyed = surveyed and surveyed._replace(peaks=surveyed.peaks * gains[:, None])
+    return Trained(weights, Status(int(fit.status)), history, surveyed)
 
 
 def validation_rows(data: Dataset, tiling: Tiling) -> np.ndarray:
@@ -182,6 +212,11 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     count = min(count, len(train) * tiling.patches)
     sampling = Sampling(rows=count, scale=known(s.scale))
     sample = sample_rows(sampling, source, cost=Cost(100 * count * width, 12 * count * width))
+    start: Task[Fit[Params]] | Task[None] = ABSENT
+    if s.init:
+        start = start_from(Nothing(), given(s.init, starting.coder_of(s).weights), sample)
+        if s.iterations == 0:
+            return sample, start
     if config.adam is None:
         live = count if s.solver == "lbfgs" else min(count, _STARTING_ROWS)
         memory = 4 * count * width + 12 * live * hidden + 16 * width * (width + hidden)
@@ -195,17 +230,18 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     divided = (80 * width * hidden + 8 * codes * batch * hidden) / s.devices
     held = divided + 8 * width * (count + schedule.round_steps * batch)
     cost = Cost(4 * steps * batch * width * hidden, held, s.devices, gathers=True)
-    watched = [_held_out(data, tiling, sample, count)] if len(data.validation) else []
-    return sample, train_on_feed(config, sample, feed, *watched, cost=cost)
+    watched = _held_out(data, tiling, sample, count) if len(data.validation) else ABSENT
+    return sample, train_on_feed(config, sample, feed, watched, start, cost=cost)
 
 
 def plan(s: LearnSettings, data: Dataset) -> Task[Trained]:
     sample, fit = training_tasks(s, data)
+    gathering = Gathering(learner=learner_of(s), is_shared=s.scale == "shared")
     if not len(data.validation):
-        return gather(Nothing(), sample, fit)
+        return gather(gathering, sample, fit)
     tiling = Tiling.of(data.schemas[0], s.patch_size)
     rows, size = len(validation_rows(data, tiling)), tiling.width * known(s.hidden)
     cost = Cost(4 * rows * size, 4 * rows * tiling.width + 16 * size)
     held_out = _held_out(data, tiling, sample)
     surveyed = survey_units(Surveying(learner=learner_of(s)), fit, held_out, cost=cost)
-    return gather(Nothing(), sample, fit, surveyed)
+    return gather(gathering, sample, fit, surveyed)

@@ -1,6 +1,7 @@
 """Settings and presets of the `learn` study."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Self
 
@@ -21,9 +22,10 @@ class LearnSettings(Settings):
     steps = {
         "Task": "seed train_size",
         "Rows": "patch_size scale",
-        "Dictionary": "learner hidden active tied revival k_anneal l1",
+        "Dictionary": "init learner hidden active tied revival k_anneal l1",
         "Training": "solver iterations batch_size devices",
         "Optimiser": "optimizer learning_rate beta1 beta2 precondition",
+        "Judging": "judged_tokens",
     }
 
     patch_size: int | None = setting(
@@ -35,6 +37,11 @@ class LearnSettings(Settings):
         choices=("shared", "columns"),
     )
 
+    init: str | None = setting(
+        None,
+        "A dictionary to start from: ours, SAELens's, sparsify's or Gemma Scope's.",
+        naming=lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path,
+    )
     learner: str = setting("topk_ae", "What learns the dictionary.", choices=(PCA,), among=LEARNERS)
     hidden: int | None = setting(
         None, "Number of units; auto is 8 an input, or fewer if rows are few.", at_least=1
@@ -60,7 +67,7 @@ class LearnSettings(Settings):
         None, "Auto is adam: minibatches, which alone are streamed.", choices=("adam", "lbfgs")
     )
     iterations: int | None = setting(
-        None, "Steps; auto suits the dictionary, and is at least one pass.", at_least=1
+        None, "Steps; auto suits the dictionary, and 0 only judges `init`.", at_least=0
     )
     batch_size: int | None = setting(
         None, "Rows in one step; auto is 1,024, or less if rows are few.", at_least=2
@@ -83,6 +90,11 @@ class LearnSettings(Settings):
         None, "Train the encoder on partly whitened rows; auto is true for a wide sparse coder."
     )
     devices: int = setting(1, "Devices that each trial is divided among.", at_least=1)
+    judged_tokens: int = setting(
+        4096,
+        "Test tokens on which harvested rows are judged in their model; 0 for none.",
+        at_least=0,
+    )
 
     @classmethod
     def of(cls, values: Mapping[str, object]) -> Self:

@@ -9,10 +9,13 @@ from typing import cast
 import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema, Source, Split, TableSchema, load_unlabelled
+from sae_jax.data.harvested import Origin
 from sae_jax.errors import UsageError, flag
+from sae_jax.harvesting import process
 from sae_jax.models.learner import is_affine, takes_targets
 from sae_jax.models.learners import LEARNERS
 from sae_jax.models.sparse_coder import SparseCoder
+from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import devices
 from sae_jax.ops.random import host_generator
 from sae_jax.optimize import optimizers
@@ -23,7 +26,7 @@ from sae_jax.reporting.results import Results
 from sae_jax.settings import Value, known
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies.holdout import check_limit
-from sae_jax.studies.learn import figures, plan, saelens
+from sae_jax.studies.learn import exchange, figures, judging, plan, probes, starting
 from sae_jax.studies.learn.coder import Coder, Tiling, Weights, learner_of
 from sae_jax.studies.learn.plan import Trained
 from sae_jax.studies.learn.scores import UnexplainedVariance, description_bits
@@ -44,6 +47,7 @@ _INPUTS_AN_ACTIVE_UNIT = 6
 _FEWEST_STEPS, _SMALL_DATA_STEPS, _MOST_PATCH_STEPS, _MOST_PASSES = 500, 1000, 2000, 25
 _TUNED_STEPS = 500
 """A learner's own rate suits a run this short. A longer one gains from less noise."""
+_TUNING_PACE = 0.3
 _SHORT_MEMORY = {"beta1": 0.6, "beta2": 0.9}
 """A unit's rows change as it turns, so its old gradients soon mislead."""
 _DENSE = 0.1
@@ -120,12 +124,19 @@ def _resolve_optimizer(s: LearnSettings, rate: float) -> LearnSettings:
             raise UsageError(f"{s.named('optimizer')} takes no {flag(name)}. Omit it.")
     s = s.fill(**_SHORT_MEMORY) if s.optimizer in ("adam", "row_adam") else s
     rate *= 2 if s.precondition else 1
-    calm = min(1, _TUNED_STEPS / known(s.iterations)) ** 0.5
+    rate *= _TUNING_PACE if s.init else 1
+    calm = min(1, _TUNED_STEPS / (s.iterations or 1)) ** 0.5
     return s.fill(learning_rate=float(f"{rate * calm:.2g}") if read else None)
 
 
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     s = _resolve_rows(s, data)
+    if s.init:
+        s = starting.resolve(s, data)
+    elif s.iterations == 0:
+        raise UsageError(
+            f"{flag('iterations')}=0 judges a dictionary. Name one with {flag('init')}."
+        )
     tiling = Tiling.of(data.schemas[0], s.patch_size)
     rows = (s.train_size or len(data.train)) * tiling.patches
     s = _resolve_dictionary(s, rows, tiling.width)
@@ -156,7 +167,7 @@ def _scored_rows(split: Split) -> Split:
 
 
 def _pca(s: LearnSettings, components: int | None) -> dict[str, LearnSettings]:
-    same = {name: getattr(s, name) for name in (*Learn.task, "scale")}
+    same = {name: getattr(s, name) for name in (*Learn.task, "scale")} | {"judged_tokens": 0}
     return {PCA: LearnSettings.of({"learner": PCA, "active": components, **same})}
 
 
@@ -168,12 +179,21 @@ class Learn(Study[LearnSettings, Trained]):
     sizes = ("hidden", "batch_size")
     task = ("train_size", "patch_size")
     phases = {"learn_seconds": ("sample_rows", "feed_rows", "train_on_feed", "train_on_sample")}
+    takes_models, classifies = True, False
     resolve, plan = staticmethod(resolve), staticmethod(plan.plan)
+
+    def implied(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        if given.get("init") is None:
+            return given
+        found = starting.implied(given["init"])
+        return {**found, **given, "init": found["init"]}
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         if test_folds not in (None, 1):
             raise UsageError(f"learn holds its test rows out once. Omit {flag('test_folds')}.")
         data = load_unlabelled(source, validation=True, images="patch_size" in named)
+        if data.harvested:
+            process.leave_room()
         if min(len(data.validation), len(data.test)) < 2:
             raise UsageError(
                 f"{data.description['source']} has too few rows to measure a variance on those "
@@ -194,6 +214,9 @@ class Learn(Study[LearnSettings, Trained]):
         self, s: LearnSettings, columns: Mapping[str, Value]
     ) -> Mapping[str, LearnSettings]:
         return _pca(s, max(1, round(l0))) if isinstance(l0 := columns.get("l0"), float) else {}
+
+    def origin(self, s: LearnSettings, data: Dataset) -> Origin:
+        return super().origin(s, data) or (starting.origin_of(s) if s.init else {})
 
     def restore(self, s: LearnSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return _coder(s, named(Weights, weights), schemas[0])
@@ -226,7 +249,12 @@ class Learn(Study[LearnSettings, Trained]):
             )
         if dead and rows * l0 < _FEWEST_FIRINGS * hidden:
             findings.append("With so few validation rows, a rare unit may only look dead.")
+        findings += starting.other_origin(s, data) if s.init else []
+        judged, said = judging.judge(coder, data, s.judged_tokens)
+        probed, tables, verdicts = probes.probe(coder, data) if s.learner != PCA else ({}, {}, [])
+        columns, findings = columns | judged | probed, findings + said + verdicts
         shown = {
+            **tables,
             "density": figures.density_histogram(density),
             "units": figures.units_table(found, data, tiling),
             **dict(figures.pictures(found, coder.dictionary, data, tiling)),
@@ -238,16 +266,26 @@ class Learn(Study[LearnSettings, Trained]):
 
     def compare(self, results: Results) -> Mapping[str, Exhibit]:
         made = {
-            "frontier": figures.frontier(results),
+            "frontier": figures.frontier(results, "fvu", "test FVU"),
+            "frontier_kl": figures.frontier(results, "kl", "KL in the model"),
+            "frontier_ce": figures.frontier(results, "ce_increase", "rise in cross-entropy"),
+            "frontier_output": figures.frontier(results, "output_fvu", "FVU of the last layer"),
             "agreement": figures.agreement_table(results),
         }
         return {name: exhibit for name, exhibit in made.items() if exhibit}
 
-    def export(self, s: LearnSettings, predictor: Predictor) -> Mapping[str, bytes]:
-        return saelens.export(s, cast(Coder, predictor))
+    def pages(
+        self, predictor: Predictor, data: Dataset, title: str, report: Report
+    ) -> Mapping[str, bytes]:
+        from sae_jax.studies.learn import browser
 
-    def adopt(self, folder: Path) -> Adopted | None:
-        return saelens.adopt(folder)
+        return {"units.html": browser.page_of(cast(Coder, predictor), data, title, report)}
+
+    def export(self, s: LearnSettings, predictor: Predictor, origin: Origin) -> Mapping[str, bytes]:
+        return exchange.export(s, cast(Coder, predictor), origin)
+
+    def adopt(self, place: Path) -> Adopted | None:
+        return exchange.adopt(place)
 
 
 STUDY = Learn()
