@@ -19,7 +19,7 @@ from sae_jax.data import read_inputs
 MODEL, LAYERS, CONTEXT = "distilbert/distilgpt2", 3, 128
 TOKENS, HIDDEN, ACTIVE = 512 * (CONTEXT - 1), 2048, (16, 32, 64)
 HOOK, STEPS = f"h.{LAYERS - 1}", 64
-OUR_TOKENS, OUR_STEPS = 25_000, 32
+OUR_TOKENS, OUR_STEPS = 33_000, 48
 """About as many as our defaults need to reach sparsify's FVU."""
 _RATE = 0.008
 """sparsify's best on validation rows, of five from 0.002 to 0.03."""

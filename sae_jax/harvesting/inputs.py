@@ -28,8 +28,7 @@ class TokenSequence(NamedTuple):
 
 class Tokeniser:
     def __init__(self, network: Network, context: int | None, *, pooled: bool = False) -> None:
-        with loading(network.name):
-            self.library = transformers.AutoTokenizer.from_pretrained(network.name, **network.where)
+        self.library = network.tokeniser
         self.special = sorted(self.library.all_special_ids)
         bare = self.library("a", add_special_tokens=False)["input_ids"]
         if not bare:

@@ -106,6 +106,11 @@ class Network:
         )
         self.head = next(heads, "AutoModel") if self.tower is self.base else "AutoModel"
 
+    @functools.cached_property
+    def tokeniser(self) -> transformers.PreTrainedTokenizerBase:
+        with loading(self.name):
+            return transformers.AutoTokenizer.from_pretrained(self.name, **self.where)
+
     @property
     def blocks(self) -> list[str]:
         """The modules of the longest list of them, which a transformer's layers are."""
