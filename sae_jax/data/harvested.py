@@ -101,7 +101,11 @@ def _metadata(file: Path) -> dict[bytes, bytes]:
         return (mapped.read(6) == b"ARROW1" and pa.ipc.open_file(mapped).schema.metadata) or {}
 
 
+def cut(text: str, ends: Sequence[int]) -> list[str]:
+    return [text[a:b] for a, b in zip([0, *ends], ends, strict=False)]
+
+
 def pieces(inputs: pa.Table) -> list[list[str]]:
     """The text of each record, cut into that of its rows."""
     pairs = zip(inputs[TEXT].to_pylist(), inputs[TOKEN_ENDS].to_pylist(), strict=True)
-    return [[text[a:b] for a, b in zip([0, *ends], ends, strict=False)] for text, ends in pairs]
+    return [cut(text, ends) for text, ends in pairs]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sae_jax.data.harvested import Origin
+from sae_jax.data.harvested import Origin, cut
 from sae_jax.errors import UsageError
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def rows_of_text(origin: Origin, text: str) -> tuple[list[str], np.ndarray]:
     for ids, part, ends in sequences:
         ((_, batch),) = tokeniser.batches([ids])
         rows.append(network.activations(batch, [hook], pool)[hook][0].float().cpu().numpy())
-        tokens += [part] if pool else [part[a:b] for a, b in zip([0, *ends], ends, strict=False)]
+        tokens += [part] if pool else cut(part, ends)
     return tokens, np.concatenate(rows)
 
 
@@ -73,13 +73,12 @@ def promoted(origin: Origin, directions: np.ndarray, count: int) -> Promoted | N
     """
     import torch
 
-    from sae_jax.harvesting.inputs import Tokeniser
     from sae_jax.harvesting.network import CAUSAL, network_of
 
     if origin["model_class_name"] != CAUSAL or not _IN_THE_STREAM.fullmatch(origin["hook_name"]):
         return None
     network = network_of(origin)
-    head, library = network.model.get_output_embeddings().weight, Tokeniser(network, None).library
+    head, library = network.model.get_output_embeddings().weight, network.tokeniser
     outer = (part for name, part in network.base.named_modules() if not re.search(r"\d", name))
     norms = [part for part in outer if "Norm" in type(part).__name__] or [torch.nn.Identity()]
     if head.shape[1] != directions.shape[1]:

@@ -87,7 +87,7 @@ def which_trial(results: Results, trial: int | None = None) -> str:
     best = results.best.first["trial"] if results.best else None
     number, count = best if trial is None else trial, len(results.config["trials"])
     own = [s for s in results.settings if any(r["trial"] == number for r in s.results)]
-    label = f" ({results.label(own[0])})" if own and results.scanned + [""] * results.named else ""
+    label = f" ({results.label(own[0])})" if own and (results.scanned or results.named) else ""
     why = f", which has the best {results.metric.criterion}" * (number == best and count > 1)
     return f"Trial {number}{label} of {results.folder.path}{why}."
 

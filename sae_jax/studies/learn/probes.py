@@ -38,16 +38,15 @@ class _Examples(NamedTuple):
     groups: np.ndarray
 
     def means(self, coder: Coder, code: Callable[[np.ndarray], Matrix]) -> sparse.csr_array:
-        (x,), tiles, parts = self.rows.views.values(), coder.tiling.tiles, []
+        (x,), tiles, total = self.rows.views.values(), coder.tiling.tiles, 0
         shares = np.float32(1 / (tiles * np.bincount(self.owners)))
         for start in range(0, len(x), step := max(1, _ROWS_AT_ONCE // tiles)):
             codes = code(coder.tiling.rows(widened(x[start : start + step])))
             owners = self.owners[start : start + step].repeat(tiles)
             places = owners, np.arange(len(owners))
             mixing = sparse.csr_array((shares[owners], places), (len(shares), len(owners)))
-            parts.append(mixing @ sparse.csr_array(codes))
-            parts = [sum(parts[1:], parts[0])]
-        return parts[0]
+            total = total + mixing @ sparse.csr_array(codes)
+        return total
 
 
 def _examples(split: Split, data: Dataset, tiles: int) -> _Examples:

@@ -33,28 +33,32 @@ def _learner_name(model: Model) -> str:
     return cast(LearnSettings, model.settings).learner
 
 
-@functools.lru_cache(2)
-def _model(init: str) -> Model:
+def _path(init: str) -> str:
+    return _DIGEST.sub("", init)
+
+
+@functools.lru_cache(1)
+def _model(path: str) -> Model:
     from sae_jax.studies.model import load
 
-    model = load(_DIGEST.sub("", init))
+    model = load(path)
     if model.study != "learn" or _learner_name(model) == PCA:
         raise UsageError(f"{flag('init')} needs a dictionary that `learn` can train.")
     return model
 
 
 def coder_of(s: LearnSettings) -> Coder:
-    return cast(Coder, _model(known(s.init)).predictor)
+    return cast(Coder, _model(_path(known(s.init))).predictor)
 
 
 def origin_of(s: LearnSettings) -> Origin:
-    return _model(known(s.init)).origin
+    return _model(_path(known(s.init))).origin
 
 
 def implied(init: object) -> Mapping[str, object]:
     """The settings that continue a model. `init` gains its digest, so that a changed one is new."""
     _model.cache_clear()
-    model, digest = _model(path := _DIGEST.sub("", os.fspath(cast(str, init)))), hashlib.sha256()
+    model, digest = _model(path := _path(os.fspath(cast(str, init)))), hashlib.sha256()
     for array in jax.tree.leaves(model.weights):
         digest.update(np.ascontiguousarray(array).data)
     values = {name: model.settings.values[name] for name in _INHERITED}
@@ -69,7 +73,7 @@ def implied(init: object) -> Mapping[str, object]:
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     """Refuses a start that does not fit. `active` is the model's own, or else its L0 here."""
     model, coder, tiling = (
-        _model(known(s.init)),
+        _model(_path(known(s.init))),
         coder_of(s),
         Tiling.of(data.schemas[0], s.patch_size),
     )
