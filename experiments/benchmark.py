@@ -42,6 +42,7 @@ GROUPS = {
         networks.deep_cca,
         networks.perceptrons,
         dictionaries.dictionaries,
+        dictionaries.transcoders,
         harvesting.harvesting,
         estimators.estimators,
         commands.commands,

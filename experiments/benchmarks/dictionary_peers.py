@@ -31,9 +31,11 @@ def batches(rows: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
 
 
 @torch.no_grad()
-def unexplained(rebuild: Rebuild, rows: torch.Tensor) -> float:
-    error = sum((rebuild(part) - part).square().sum().item() for part in rows.split(1024))
-    return error / (rows - rows.mean(0)).square().sum().item()
+def unexplained(rebuild: Rebuild, rows: torch.Tensor, targets: torch.Tensor | None = None) -> float:
+    targets = rows if targets is None else targets
+    pairs = zip(rows.split(1024), targets.split(1024), strict=True)
+    error = sum((rebuild(x) - y).square().sum().item() for x, y in pairs)
+    return error / (targets - targets.mean(0)).square().sum().item()
 
 
 def _in_float32(gradient: torch.Tensor, steps: int) -> torch.Tensor:
@@ -44,6 +46,7 @@ def _in_float32(gradient: torch.Tensor, steps: int) -> torch.Tensor:
 
 def train_sparsify(
     rows: torch.Tensor,
+    targets: torch.Tensor | None = None,
     *,
     hidden: int,
     active: int,
@@ -57,12 +60,14 @@ def train_sparsify(
     """Its trainer needs a language model, so this is that trainer's step around its coder.
 
     The rate of `adam` and `muon` falls to zero over the last `decay` of the steps. `signum` is
-    schedule-free.
+    schedule-free. With `targets` it is a skip transcoder, whose directions keep their lengths.
     """
     torch.manual_seed(0)
-    config = sparsify.SparseCoderConfig(num_latents=hidden, k=active)
+    views, transcodes = (rows,) if targets is None else (rows, targets), targets is not None
+    kind = {"transcode": transcodes, "skip_connection": transcodes}
+    config = sparsify.SparseCoderConfig(num_latents=hidden, k=active, **kind)
     coder = sparsify.SparseCoder(rows.shape[1], config, rows.device)
-    coder.b_dec.data = rows.mean(0)
+    coder.b_dec.data = views[-1].mean(0)
     muon.quintic_newtonschulz = _NEWTON_SCHULZ if bfloat16 else _in_float32
     if optimizer == "signum":
         solvers = [ScheduleFreeWrapper(SignSGD(coder.parameters(), rate), momentum=0.95)]
@@ -78,12 +83,16 @@ def train_sparsify(
         )
         for solver in solvers * (optimizer != "signum")
     ]
-    for batch in itertools.islice(batches(rows, batch_size), steps):
-        coder.set_decoder_norm_to_unit_norm()
+    for batch in itertools.islice(
+        zip(*(batches(v, batch_size) for v in views), strict=True), steps
+    ):
+        if not transcodes:
+            coder.set_decoder_norm_to_unit_norm()
         with torch.autocast(rows.device.type, torch.bfloat16, enabled=bfloat16):
-            loss = coder(batch).fvu
+            loss = coder(*batch).fvu
         loss.backward()
-        coder.remove_gradient_parallel_to_decoder_directions()
+        if not transcodes:
+            coder.remove_gradient_parallel_to_decoder_directions()
         for part in solvers + schedules:
             part.step()
         coder.zero_grad()

@@ -1,5 +1,6 @@
 """Check `export` and `load` against SAELens itself: python -m experiments.learn.exchange."""
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -50,6 +51,12 @@ def main(scratch: Path) -> bool:
         )
         run.model.export(folder := scratch / f"{learner} exported")
         checks.append(agree(f"export of {learner}", run.model, folder, x[:500]))
+    y = np.float32(np.abs(x[:, :20] - 5) + 7)
+    for learner, skip in itertools.product(("topk_ae", "jumprelu_ae", "l1_ae"), (True, False)):
+        given = {"data2": y, "learner": learner, "skip": skip, "baseline": False, "report": False}
+        run = sae_jax.run("learn", x, out=scratch / f"{learner} {skip}", **given, **sizes)
+        run.model.export(folder := scratch / f"{learner} {skip} exported")
+        checks.append(agree(f"transcoder of {learner}, {skip=}", run.model, folder, x[:500]))
     for config in PEERS:
         peer = train_saelens(torch.from_numpy(x), config, steps=100, batch_size=128, rate=0.003)
         peer.save_inference_model(folder := scratch / config.architecture())

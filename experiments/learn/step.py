@@ -16,13 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.benchmarks.dictionaries import ACTIVE, in_memory
+from experiments.benchmarks.dictionaries import ACTIVE, fvu_on_test, in_memory
 from experiments.benchmarks.harness import timed
 from experiments.learn.planted import LEARNERS, Kind, generate
 from sae_jax.data import Dataset, Source
 from sae_jax.engine.scheduler import compute
-from sae_jax.storage import trees
-from sae_jax.studies.learn.coder import Weights
 from sae_jax.studies.learn.plan import training_tasks
 from sae_jax.studies.learn.study import STUDY
 
@@ -39,9 +37,7 @@ def ours(data: Dataset, learner: str) -> tuple[float, float]:
         )
         sample, training = training_tasks(s, data)
         seconds[steps], fit = timed(functools.partial(compute, training), repeats=2)
-    weights = trees.plain(Weights(fit.params, compute(sample).scaling))
-    rebuilt = STUDY.restore(s, weights, data.schemas).rebuilt(data.test.x)
-    fvu = STUDY.metric.score(rebuilt[:, None], data.test.x[:, None])
+    fvu = fvu_on_test(s, data, compute(sample), fit)
     return (seconds[LONG] - seconds[SHORT]) / (LONG - SHORT), fvu
 
 
@@ -49,7 +45,7 @@ def sparsify(data: Dataset) -> tuple[float, float]:
     """The same, with its rows on the card."""
     from experiments.benchmarks import dictionary_peers as peers
 
-    (rows, test), seconds = in_memory(data, data.test), {}
+    ((rows,), (test,)), seconds = in_memory(data, data.test), {}
     sizes = {"hidden": HIDDEN, "active": ACTIVE, "batch_size": BATCH}
     recipe = {"optimizer": "adam", "rate": 0.002, "bfloat16": True}
     for steps in (SHORT, SHORT, LONG):

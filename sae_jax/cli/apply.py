@@ -63,7 +63,7 @@ def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> list[s
 
 
 def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
-    has_target = model.predicts and bool(model.classes or model.schemas[1:])
+    has_target = bool(model.target or (model.predicts and model.classes))
     with path.open("w", encoding="utf-8", newline="") as file:
         for x, ids in _blocks(inputs, model.predictor.examples_at_once):
             values = model.predictor.outputs(x) if has_target else model.predictor.features(x, view)
@@ -71,7 +71,7 @@ def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[st
             if model.classes:
                 leading["prediction"] = model.decide(values)
                 names = [f"score_{label}" for label in model.classes]
-            elif has_target and isinstance(target := model.schemas[1], TableSchema):
+            elif isinstance(target := model.target, TableSchema):
                 names = target.names
             else:
                 kind = "pixel" if has_target else "feature"

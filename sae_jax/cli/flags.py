@@ -26,7 +26,10 @@ HARVESTING = (
     Flag("pool", "One row for each text or image: the mean of its tokens, or the first."),
     Flag("dtype", "float16 or float32; by default float16, but float32 for pooled rows."),
 )
-_SHARDS = Flag("shards", "Where the activations are kept; by default, beside the run's folder.")
+_LEARNING = (
+    Flag("target", "The module whose output a transcoder predicts; by default, from its input."),
+    Flag("shards", "Where the activations are kept; by default, beside the run's folder."),
+)
 _VIEWS = (
     Flag("data2", "File with the second view."),
     Flag("views", "Every view, as PATH or NAME=PATH, in place of data and data2.", list),
@@ -76,7 +79,7 @@ def run_groups(study: AnyStudy) -> Groups:
     checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
     return {
         "Data": [data, *_VIEWS * study.paired, *_DATA],
-        **({"Activations": [*HARVESTING, _SHARDS]} if study.takes_models else {}),
+        **({"Activations": [*HARVESTING, *_LEARNING]} if study.takes_models else {}),
         "Trials": [Flag("preset", f"One of {', '.join(study.presets)}."), *_TRIALS, *checks],
         "Output": _OUTPUT,
         "Devices and jobs": _JOBS,

@@ -26,7 +26,7 @@ TOOLS = {
     ),
     "browse": ("MODEL", "write the unit browser of any trial or dictionary"),
     "units": ("MODEL TEXT", "the units that fire on each token of a new text"),
-    "export": ("MODEL DIR", "a model of learn, as a folder that SAELens loads"),
+    "export": ("MODEL DIR", "a model of learn, as a folder that SAELens or circuit-tracer loads"),
 }
 _COMMANDS = {name: ("[flags]", summary) for name, summary in SUMMARIES.items()} | TOOLS
 _HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}

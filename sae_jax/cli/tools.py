@@ -1,5 +1,6 @@
 """The commands that train nothing."""
 
+import dataclasses
 import sys
 import threading
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from sae_jax.cli import compilation_cache, flags
 from sae_jax.cli.apply import apply
 from sae_jax.cli.help import Flag, Groups
 from sae_jax.cli.run import close, stop_on_signal
-from sae_jax.data import ImageSchema, Source
+from sae_jax.data import Data, ImageSchema, JoinedSchema, Picked, Schema, Source, TableSchema
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.errors import UsageError, printable
 from sae_jax.reporting.results import Results
@@ -21,7 +22,7 @@ from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.model import Model, load
 from sae_jax.studies.runs import conclude, open_run, which_trial
 
-_VIEW = Flag("view", "0 or 1: the view that a correlate model encodes.", str, "0")
+_VIEW = Flag("view", "The view that a correlate model encodes, by name or from 0.", str, "0")
 _TRIAL = Flag("trial", "The trial of a run to take, in place of the selected one.", int)
 _TEXT_FLAGS = [flag for flag in flags.READING if flag.name in ("columns", "header", "encoding")]
 _FLAGS = {
@@ -46,7 +47,7 @@ _FLAGS = {
         flags.PLUGIN,
     ],
     "report": [flags.PLUGIN],
-    "export": [_TRIAL, flags.PLUGIN],
+    "export": [_TRIAL, Flag("to", "saelens or circuit-tracer.", str, "saelens"), flags.PLUGIN],
 }
 
 
@@ -89,6 +90,16 @@ def _taken(path: str, values: FlagValues) -> tuple[Model, Results | None, str]:
     return model, results, title
 
 
+def _picked(place: Data | Picked, schema: Schema) -> Data | Picked:
+    vector = getattr(schema, "vector", None)
+    return Picked(place, vector) if vector and not isinstance(place, Picked) else place
+
+
+def _differ(ours: Schema, theirs: Schema) -> bool:
+    is_named = isinstance(ours, TableSchema) and ours.named
+    return ours.shape != theirs.shape or (is_named and ours.names != theirs.names)  # type: ignore[union-attr]
+
+
 def _browse(path: str, values: FlagValues, reading: dict[str, object]) -> int:
     model, run, title = _taken(path, values)
     if not (study := study_named(model.study)).takes_models:
@@ -96,13 +107,17 @@ def _browse(path: str, values: FlagValues, reading: dict[str, object]) -> int:
     if not (place := values.data or (run and run.config["data"]["source"])) or place == "the data":
         raise UsageError("Give --data: the rows to show the units on.")
     schema = model.schema()
-    reading["columns"] = reading["columns"] or [*filter(None, [getattr(schema, "vector", None)])]
     size = schema.shape[:2] if getattr(schema, "resized", False) else None
-    named = ["patch_size"] * isinstance(schema, ImageSchema)
     source = Source(place, label=values.label, image_size=size, **reading)  # type: ignore[arg-type]
-    data = study.load(source, None, named)
-    theirs, is_named = data.schemas[0], getattr(schema, "named", False)
-    if theirs.shape != schema.shape or (is_named and theirs.names != schema.names):  # type: ignore[union-attr]
+    if isinstance(schema, JoinedSchema):
+        places = schema.places(place).items()
+        views = {name: _picked(own, schema.views[name]) for name, own in places}
+        source = dataclasses.replace(source, data="digits", views=views)
+    elif not source.columns:
+        source = dataclasses.replace(source, data=_picked(place, schema))
+    data = study.load(source, None, ["patch_size"] * isinstance(schema, ImageSchema))
+    read = len(model.schemas) if model.predictor.joins_views else 1
+    if any(map(_differ, model.schemas[:read], data.schemas, strict=False)):
         raise UsageError(f"{place} has other columns than the model's. Choose them with --columns.")
     if values.out or not run:
         files.refuse_foreign(target := files.local_path(values.out or "units.html"))
@@ -138,15 +153,12 @@ def run_tool(name: str, operands: str, arguments: Sequence[str]) -> int:
     if name == "report":
         return close(conclude(RunFolder(words[0]), report=True), drawn=True)
     if name == "export":
-        print("Wrote", *_taken(words[0], values)[0].export(words[1]), sep="\n  ")
+        print("Wrote", *_taken(words[0], values)[0].export(words[1], values.to), sep="\n  ")
         return 0
     if name == "units":
         return _list_units(_taken(words[0], values)[0], words[1], values.top or 5)
     reading = {flag.name: getattr(values, flag.name) for flag in flags.READING}
     if name == "browse":
         return _browse(words[0], values, reading)
-    if values.view not in ("0", "1"):
-        raise UsageError(f"--view={values.view} is not possible: give 0 or 1.")
-    return apply(
-        _taken(words[0], values)[0], Source(words[1], **reading), words[2], int(values.view)
-    )
+    model = _taken(words[0], values)[0]
+    return apply(model, Source(words[1], **reading), words[2], model.view_number(values.view))

@@ -9,8 +9,8 @@ from sae_jax.data.loading import (
     load_unlabelled,
     read_inputs,
 )
-from sae_jax.data.schemas import ImageSchema, Schema, TableSchema, schema_from_json
-from sae_jax.data.source import Data, Source
+from sae_jax.data.schemas import ImageSchema, JoinedSchema, Schema, TableSchema, schema_from_json
+from sae_jax.data.source import Data, Picked, Source
 
 __all__ = [
     "UNLABELLED",
@@ -19,6 +19,8 @@ __all__ = [
     "Description",
     "ImageSchema",
     "Inputs",
+    "JoinedSchema",
+    "Picked",
     "Samples",
     "Schema",
     "Source",

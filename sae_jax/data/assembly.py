@@ -48,19 +48,23 @@ class Examples:
                 from sae_jax.data.evidence import settle  # Arrays need no pyarrow.
 
                 partner = others[0] if view is first and others else first
-                target = self.labels if partner is view else np.asarray(partner.x)
+                target = self.labels if partner is view or self.screens else np.asarray(partner.x)
                 seeks_groups = first.groups is None and self.source.group is None
                 settle(view, target, groups=seeks_groups, asks=self.asks)
                 first.groups = view.groups if first.groups is None else first.groups
 
     def _screen_rows(self) -> None:
-        (view,) = self.views
-        # A category's first level is coded as 0.
-        has_levels = bool(view.table and any(column.levels for column in view.table.columns))
-        padding, huge = view.screen.is_padding & (not has_levels), view.screen.is_huge
-        padding |= view.blank & (view.table is None or bool(view.table.vector))
-        self.left_out = {"padding": int(padding.sum()), "huge": int(huge.sum())}
-        view.keep(np.flatnonzero(~(view.blank | padding | huge)))
+        view, padding, huge = self.views[0], *np.zeros((2, len(self.views[0].x)), bool)
+        for own in self.views:
+            # A category's first level is coded as 0.
+            has_levels = bool(own.table and any(column.levels for column in own.table.columns))
+            padding |= own.screen.is_padding & (not has_levels)
+            padding |= own.blank & (own.table is None or bool(own.table.vector))
+            huge |= own.screen.is_huge
+        self.left_out = {"padding": int(padding.sum()), "huge": int(np.sum(huge & ~padding))}
+        kept = np.flatnonzero(~(view.blank | padding | huge))
+        for own in self.views:
+            own.keep(kept)
         reasons = {"padding": "are padding", "huge": "are many times as large as the others"}
         view.notes += [
             f"{count:,} rows {reasons[kind]}, so they neither train nor count in the scores."
@@ -88,7 +92,7 @@ class Examples:
         def divide() -> list[np.ndarray]:
             views, said = self.views[: len(self.views) - self.has_target], list[str]()
             inputs = [(view.x, view.screen.hashes) for view in views]
-            target = np.asarray(self.views[1].x) if len(self.views) > 1 else labels
+            target = self.views[1].x if len(self.views) > 1 else labels
             # Published sets keep their order, so nothing is made of their runs or copies.
             in_sequence = (given == TRAIN) & (first.may_have_runs and not first.kept_order)
             groups = find_groups(
@@ -99,10 +103,11 @@ class Examples:
             whole, folds = choose_rows(splitter, given, wanted, said)
             return [np.array(said, str), groups, *whole, *(rows for fold in folds for rows in fold)]
 
-        # Rows that stay in their files are one view with no labels, and are slow to divide.
-        files = first.files if isinstance(first.x, Lazy) else ()
+        # Rows that stay in their files have no labels, and are slow to divide.
+        files = [file for view in self.views if isinstance(view.x, Lazy) for file in view.files]
         named = [first.groups.codes, first.groups.names] if first.groups and files else []
-        content = files and _fingerprint([first.screen.hashes, given, *named], first.x.shape)
+        hashes = [view.screen.hashes for view in self.views]
+        content = files and _fingerprint([*hashes, given, *named], [first.x.shape, self.has_target])
         said, groups, *rows = remembered(files, (content, wanted), divide)
         notes += said.tolist()
         whole, *folds = (Splits(*rows[start : start + 3]) for start in range(0, len(rows), 3))
@@ -153,6 +158,8 @@ class Examples:
             validation_given=bool((given == VALIDATION).any()),
             left_out=self.left_out,
             harvested=first.harvested,
+            origins=tuple(view.harvested.origin if view.harvested else {} for view in self.views),
+            has_target=self.has_target,
         )
 
     def _identity(self, groups: np.ndarray, given: np.ndarray) -> str:
@@ -160,6 +167,8 @@ class Examples:
         for table in (view.table for view in self.views if view.table):
             if table.named or any(column.levels for column in table.columns):
                 facts.append([(name_key(column.name), column.levels) for column in table.columns])
+        if self.screens and len(self.views) > 1:  # `learn` names its results by the views.
+            facts.append([self.has_target, *self.source.inputs])
         arrays = [*(view.screen.hashes for view in self.views), groups, given.astype(np.int8)]
         return _fingerprint(arrays if self.labels is None else [*arrays, self.labels], facts)
 
@@ -201,7 +210,11 @@ class Examples:
                 "once the other splits are set aside."
             )
         every = Split(samples, order, dict(zip(names, arrays, strict=True)))
-        if self.classes and size < count and len(np.setdiff1d(every.y[:size], [UNLABELLED])) < 2:
+        if (
+            self.classes
+            and size < count
+            and len(np.setdiff1d(every.labels[:size], [UNLABELLED])) < 2
+        ):
             raise UsageError(f"--train_size={size} leaves fewer than two classes. Raise it.")
         edge = count + len(rows.validation)
         return [every[:size], every[count:edge], every[edge:]], (*schemas,), lines

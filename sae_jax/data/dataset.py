@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from sae_jax.data.harvested import Harvested
+from sae_jax.data.harvested import Harvested, Origin
 from sae_jax.data.lazy import Array, widened
 from sae_jax.data.schemas import Schema
 
@@ -60,7 +60,11 @@ class Split:
     @property
     def y(self) -> np.ndarray:
         """The second view or, where there is one view, the class numbers."""
-        return self.arrays[1] if len(self.views) > 1 else self.samples.labels[self.numbers]
+        return self.arrays[1] if len(self.views) > 1 else self.labels
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.samples.labels[self.numbers]
 
     @property
     def ids(self) -> np.ndarray:
@@ -121,6 +125,11 @@ class Dataset:
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """How many rows are in no split because they are `padding` or `huge`."""
     harvested: Harvested | None = None
+    """The shards of the first view."""
+    origins: tuple[Origin, ...] = ()
+    """Of each view; empty for one that was not harvested."""
+    has_target: bool = False
+    """Whether the last view is to be predicted from the others."""
 
 
 class Inputs(NamedTuple):

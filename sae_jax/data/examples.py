@@ -67,3 +67,9 @@ def halves(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if middle == 0:
         raise UsageError("Images one pixel wide have no halves. Give two views as x and y.")
     return images[:, :, :middle], images[:, :, middle:]
+
+
+def is_reordered(first: object, second: object) -> bool:
+    """Whether two data frames have one index in two orders."""
+    left, right = getattr(first, "axes", None), getattr(second, "axes", None)
+    return bool(left and right and not left[0].equals(right[0]) and left[0].isin(right[0]).all())

@@ -14,16 +14,19 @@ if TYPE_CHECKING:
 KEY = b"sae-jax"
 """Of the entry in a shard's metadata."""
 TOKEN_IDS, TOKEN_ENDS, TEXT, PICTURE = "input_ids", "token_ends", "text", "picture"
+_MARKED_CHARACTERS = 32
 
 
 class Origin(TypedDict, total=False):
-    """Where rows were taken. The names are those of SAELens's metadata, but for the last three."""
+    """Where rows were taken. The names are those of SAELens's metadata, up to `dataset_path`."""
 
     model_name: str
     model_class_name: str
     model_from_pretrained_kwargs: dict[str, str]
     hook_name: str
     """The path, in the whole model, of the module whose output the rows are."""
+    hook_name_out: str
+    """The same for a transcoder's target."""
     context_size: int | None
     prepend_bos: bool
     exclude_special_tokens: list[int]
@@ -32,6 +35,10 @@ class Origin(TypedDict, total=False):
     """As the user named it."""
     pool: str | None
     of_images: bool
+    target: str
+    """A transcoder's, as the user named it."""
+    views: dict[str, Origin]
+    """A crosscoder has these alone."""
 
 
 class Record(TypedDict):
@@ -80,6 +87,22 @@ class Harvested:
 
     def records_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, "right") - 1
+
+    def _marks(self) -> list[pa.ChunkedArray]:
+        """What tells a record from the others, whichever model has read it."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        names = {"id", "label", TEXT, TOKEN_ENDS}.intersection(self._shards[0].column_names)
+        table = pa.concat_tables(shard.select(sorted(names)) for shard in self._shards)
+        if self.origin["of_images"]:
+            return table.columns
+        if self.origin["pool"]:  # Each model cuts a long text off at another place.
+            return [pc.utf8_slice_codeunits(table[TEXT], 0, _MARKED_CHARACTERS)]
+        return [table[TEXT], table[TOKEN_ENDS]]
+
+    def has_inputs_of(self, other: Harvested) -> bool:
+        return self._files == other._files or self._marks() == other._marks()
 
     def inputs(self, records: np.ndarray) -> pa.Table:
         """What the model was given, for records in rising order."""

@@ -32,13 +32,16 @@ class Groups:
     def row_names(self) -> np.ndarray:
         return self.names[self.codes]
 
+    def equals(self, other: Groups) -> bool:
+        return np.array_equal(self.codes, other.codes) and np.array_equal(self.names, other.names)
+
     def __getitem__(self, rows: np.ndarray) -> Groups:
         return Groups(self.codes[rows], self.names)
 
 
 def find_groups(
     inputs: Sequence[tuple[Array, np.ndarray]],
-    y: np.ndarray | None,
+    y: Array | None,
     named: Groups | None,
     ordered: np.ndarray,
     notes: list[str],
@@ -65,7 +68,7 @@ def find_groups(
         notes.append(f"Copies of another row ({is_copy.sum():,}) stay in its split.")
     rows = np.flatnonzero(ordered & ~is_copy)
     if (length := _run_length(x, y, rows)) > 1:
-        every[rows] = _runs(x, y if y is not None and y.ndim == 1 else None, rows, length)
+        every[rows] = _runs(x, _classes(y), rows, length)
         runs = compact(every[rows]).max() + 1
         notes.append(
             "Neighbouring rows are alike, so they are held out in runs of about "
@@ -126,12 +129,16 @@ def _joined(groups: np.ndarray, originals: np.ndarray, hashes: np.ndarray) -> np
     return compact(np.where(are_few, lowest, np.arange(count))[groups])
 
 
-def _run_length(x: Array, y: np.ndarray | None, rows: np.ndarray) -> int:
+def _classes(y: Array | None) -> np.ndarray | None:
+    return np.asarray(y) if y is not None and y.ndim == 1 else None
+
+
+def _run_length(x: Array, y: Array | None, rows: np.ndarray) -> int:
     """Several times the distance over which rows are alike in both input and target.
 
     Only both together let a model score by recalling a neighbour. At least 20 runs are left.
     """
-    classes = y if y is not None and y.ndim == 1 else np.zeros(len(x), np.int8)
+    classes = np.zeros(len(x), np.int8) if (given := _classes(y)) is None else given
     rows, lag = rows[classes[rows] >= 0], 1
     longest, random = max(len(rows) // 50, min(len(rows) // 20, 250)), np.random.RandomState(0)
     longest = min(longest, _LONGEST_UNSUPERVISED_RUN) if y is None else longest

@@ -16,6 +16,7 @@ def join_views(views: Sequence[Contents], *, has_target: bool) -> None:
     """Keeps the rows that every view has, in the first one's order. A target must be whole."""
     first = views[0]
     for count, other in enumerate(views[1:], 1):
+        _check_records(first, other)
         by_id = {first.id_kind, other.id_kind} <= {"name", "row name"}
         left, right = _by_id(first, other) if by_id else _by_position(first, other)
         is_target = has_target and other is views[-1]
@@ -38,8 +39,24 @@ def join_views(views: Sequence[Contents], *, has_target: bool) -> None:
             first.splits = other.splits
 
 
+def _check_records(first: Contents, second: Contents) -> None:
+    """Tokens have no ids to be joined by, so their sequences must be the same."""
+    lengths = [view.lengths for view in (first, second) if view.lengths is not None]
+    is_other = (
+        first.harvested and second.harvested and not first.harvested.has_inputs_of(second.harvested)
+    )
+    if is_other or (len(lengths) == 2 and not np.array_equal(*lengths)):
+        raise UsageError(
+            "The views' rows do not line up: they are of other texts or images, or were cut into "
+            "other tokens. Harvest them from the same data, with the same --tokens and --context. "
+            "Models with two tokenisers can be compared only with --pool."
+        )
+
+
 def _check_order(first: Contents, second: Contents) -> None:
     """Views that name the same groups, or ids that repeat, must name them in the same order."""
+    if first.groups and second.groups and first.groups.equals(second.groups):
+        return
     left, right = (
         view.ids if view.groups is None else view.groups.row_names for view in (first, second)
     )

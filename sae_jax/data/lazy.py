@@ -189,6 +189,19 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
     return Lazy(read, (int(starts[-1]), *row), dtype)
 
 
+def beside(parts: Sequence[Array]) -> Array:
+    """Matrices side by side. Several are joined only as their rows are read."""
+    if len(parts) == 1:
+        return parts[0]
+    kinds = {part.dtype for part in parts}
+    dtype = kinds.pop() if len(kinds) == 1 else np.dtype(f"f{max(4, *(k.itemsize for k in kinds))}")
+
+    def read(numbers: np.ndarray) -> np.ndarray:
+        return np.hstack([np.asarray(part[numbers]) for part in parts], dtype=dtype)
+
+    return Lazy(read, (len(parts[0]), sum(part.shape[1] for part in parts)), dtype)
+
+
 def _block_rows(row: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
     return max(1, _BLOCK_BYTES // max(1, math.prod(row) * dtype.itemsize))
 

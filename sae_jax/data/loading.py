@@ -11,8 +11,8 @@ from sae_jax.data.joining import check_shared_columns, join_views
 from sae_jax.data.labels import are_classes
 from sae_jax.data.readers.contents import Contents, Request
 from sae_jax.data.readers.parts import without_index
-from sae_jax.data.schemas import Schema, TableSchema
-from sae_jax.data.source import Data, Source
+from sae_jax.data.schemas import JoinedSchema, Schema, TableSchema
+from sae_jax.data.source import Data, Picked, Source
 from sae_jax.data.spelling import listed, name_key
 from sae_jax.data.splitter import Wanted
 from sae_jax.errors import UsageError
@@ -52,12 +52,26 @@ def load_labelled(
 def load_unlabelled(
     source: Source, *, validation: bool, test_folds: int | None = 1, images: bool = False
 ) -> Dataset:
-    """One view, without padding and without a few huge rows. If it is large, it is read later.
+    """Views without padding and without a few huge rows. Large ones are read later.
 
-    With `images`, a three-dimensional array of floats is never taken for sequences.
+    A second view is a target, unless the views are given by name. With `images`, a
+    three-dimensional array of floats is never taken for sequences.
     """
-    views = _read_views(Request(source, "unlabelled", wants_images=images), most=1)
-    return Examples(source, views, screens=True).split(Wanted(validation, None, test_folds))
+    request = Request(source, "unlabelled", wants_images=images)
+    has_target = source.data2 is not None
+    views = _read_views(request, has_target=has_target)
+    if views[0].has_vectors_in_y:
+        source, has_target = replace(source, data2=Picked(source.data, "y")), True  # type: ignore[arg-type]
+        views.append(readers.read(source.data2, request._replace(source=source)))
+        join_views(views, has_target=True)
+        views[0].notes.append("The target is y. To learn from x alone, pass --columns=x.")
+    if len(views) > 1 and any(view.x.ndim != 2 for view in views):
+        raise UsageError(
+            "A transcoder or a crosscoder takes rows, and not images. Save each view with the "
+            "shape (n, values), or harvest a model's activations on the images."
+        )
+    examples = Examples(source, views, has_target=has_target, screens=True)
+    return examples.split(Wanted(validation, None, test_folds))
 
 
 def load_paired(
@@ -114,7 +128,22 @@ def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
     Rows that are many are read and converted only as they are used.
     """
     source = source if isinstance(source, Source) else Source(source)
-    (contents,) = _read_views(Request(source, "inputs", schema), most=1)
+    if isinstance(schema, JoinedSchema):
+        places = schema.places(source.inputs if source.views else source.data)
+        requests = {name: Request(source, "inputs", schema.views[name]) for name in places}
+        views = [readers.read(places[name], request) for name, request in requests.items()]
+        join_views(views, has_target=False)
+        x = lazy.beside(
+            [_converted(*pair) for pair in zip(views, schema.views.values(), strict=True)]
+        )
+    else:
+        views = _read_views(Request(source, "inputs", schema), most=1)
+        x = _converted(views[0], schema)
+    ids = views[0].row_ids if isinstance(x, lazy.Lazy) else np.asarray(views[0].row_ids)
+    return Inputs(x, ids, np.asarray(ids).tolist() if views[0].id_kind == "file" else None)
+
+
+def _converted(contents: Contents, schema: Schema | None) -> lazy.Array:
     coder = contents.table if contents.table and not contents.table.vector else None
     if coder:
         schema = schema or coder.fitted(np.asarray(contents.x)[~contents.blank], fills=True)
@@ -135,23 +164,24 @@ def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
         x = lazy.Lazy(lambda rows: convert(lazy.widened(stored[rows])), shape, first.dtype)
     elif schema is not None:
         x = schema.convert(x)
-    ids = contents.row_ids if isinstance(x, lazy.Lazy) else np.asarray(contents.row_ids)
-    return Inputs(x, ids, np.asarray(ids).tolist() if contents.id_kind == "file" else None)
+    return x
 
 
-def _read_views(request: Request, *, most: int, has_target: bool = False) -> list[Contents]:
+def _read_views(
+    request: Request, *, most: float = np.inf, has_target: bool = False
+) -> list[Contents]:
     """Each view with the rows that all have. The first carries what is known of those."""
     source, sheet = request.source, None
     if len(places := [*source.inputs.values()]) > most:
         raise UsageError(
             f"This study takes {'two views' if most > 1 else 'one view'}, but {len(places)} are "
-            "given. A second view is what only correlate and map use."
+            "given. A second view is what only correlate, map and learn use."
         )
     if source.sheet is not None:
         from sae_jax.data.sheet import Sheet  # Arrays need no pyarrow.
 
         request = request._replace(sheet_ids=(sheet := Sheet(request)).ids)
-    later = request._replace(purpose="second view")
+    later = request if request.streams else request._replace(purpose="second view")
     views = [readers.read(data, later if k else request) for k, data in enumerate(places)]
     join_views(views, has_target=has_target)
     if request.purpose == "unlabelled" and views[0].y is not None and not views[0].table:

@@ -13,14 +13,23 @@ from sae_jax.errors import UsageError
 
 Data = str | os.PathLike[str] | npt.ArrayLike | tuple[object, object] | Mapping[str, object]
 """A name, a path, an array or data frame, a pair (x, y), or a mapping named like an .npz."""
+_IN_MEMORY = "the data"
+
+
+@dataclass(frozen=True)
+class Picked:
+    """One array, or one column of vectors, of data that has several."""
+
+    data: Data
+    column: str
 
 
 @dataclass(frozen=True)
 class Source:
     """`--data` and the flags that go with it, which docs/data.md describes."""
 
-    data: Data = "digits"
-    data2: Data | None = None
+    data: Data | Picked = "digits"
+    data2: Data | Picked | None = None
     label: str | None = None
     image_size: tuple[int, ...] | None = None
     decimal: str | None = None
@@ -31,7 +40,7 @@ class Source:
     header: bool | None = None
     encoding: str | None = None
     include: tuple[str, ...] = ()
-    views: Mapping[str, Data] | Sequence[str | os.PathLike[str]] = ()
+    views: Mapping[str, Data | Picked] | Sequence[str | os.PathLike[str]] = ()
     sheet: Data | None = None
     transpose: bool | None = None
 
@@ -39,6 +48,7 @@ class Source:
         if any(isinstance(names, str) for names in (self.columns, self.ignore, self.include)):
             raise UsageError('columns, ignore and include take lists of names, such as ["age"].')
         for data in (*self.inputs.values(), self.sheet):
+            data = data.data if isinstance(data, Picked) else data
             if isinstance(data, str) and not data:
                 raise UsageError("A path is empty. Give a file, a folder or a set such as digits.")
             if isinstance(data, str | os.PathLike):
@@ -50,7 +60,7 @@ class Source:
             raise UsageError(f"--decimal is point or comma, not {self.decimal!r}.")
 
     @property
-    def inputs(self) -> dict[str, Data]:
+    def inputs(self) -> dict[str, Data | Picked]:
         """Where each view is, by its name."""
         if not self.views:
             return {"x": self.data} | ({} if self.data2 is None else {"y": self.data2})
@@ -58,18 +68,19 @@ class Source:
             raise UsageError("--views names every view. Omit --data and --data2.")
         if isinstance(self.views, Mapping):
             return {str(name): data for name, data in self.views.items()}
-        found: dict[str, Data] = {}
-        for text in self.views.split(",") if isinstance(self.views, str) else self.views:
-            name, path = re.fullmatch(r"(?s)(?:([\w -]+)=)?(.*)", os.fspath(text)).groups()  # type: ignore[union-attr]
-            locate(path)
-            if (name := name or PurePath(path).name.partition(".")[0]) in found:
-                raise UsageError(f"Two views are named {name!r}. Write each as NAME=PATH.")
-            found[name] = path
-        return found
+        return {**named_paths(self.views)}
 
     @property
     def name(self) -> str:
-        return ", ".join(self.inputs) if self.views else name_of(self.data)
+        """For views in files, as `--views` takes them."""
+        if not self.views:
+            return name_of(self.data)
+        places = {name: name_of(data) for name, data in self.inputs.items()}
+        if _IN_MEMORY in places.values():
+            return ", ".join(places)
+        if len(distinct := {*places.values()}) == 1:
+            return distinct.pop()
+        return ",".join(f"{name}={place}" for name, place in places.items())
 
     @property
     def named_columns(self) -> list[tuple[str, str]]:
@@ -79,5 +90,24 @@ class Source:
         return [(flag, str(name)) for flag, name in named if name is not None]
 
 
+def split_name(text: str) -> tuple[str | None, str]:
+    """The two sides of `NAME=VALUE`, in which the name is optional."""
+    name, value = re.fullmatch(r"(?s)(?:(\w[\w .:-]*)=)?(.*)", text).groups()  # type: ignore[union-attr]
+    return name, value
+
+
+def named_paths(texts: str | Sequence[str | os.PathLike[str]]) -> dict[str, str]:
+    """Each is `NAME=PATH`, or a path that is named by its stem."""
+    found: dict[str, str] = {}
+    for text in texts.split(",") if isinstance(texts, str) else texts:
+        name, path = split_name(os.fspath(text))
+        locate(path)
+        if (name := name or PurePath(path).name.partition(".")[0]) in found:
+            raise UsageError(f"Two views are named {name!r}. Write each as NAME=PATH.")
+        found[name] = path
+    return found
+
+
 def name_of(data: object) -> str:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
+    data = data.data if isinstance(data, Picked) else data
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else _IN_MEMORY

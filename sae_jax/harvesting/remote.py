@@ -28,7 +28,7 @@ def _splicer(name: str, origin: Origin, inputs: pa.Table) -> Splicer:
     return _splicers[name]
 
 
-def rows_of(name: str, origin: Origin, inputs: pa.Table) -> np.ndarray:
+def rows_of(name: str, origin: Origin, inputs: pa.Table) -> list[np.ndarray]:
     return _splicer(name, origin, inputs).rows
 
 

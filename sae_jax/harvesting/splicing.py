@@ -18,15 +18,13 @@ _KEPT_BYTES = 2**30
 
 
 class Splicer:
-    """Some held-out inputs. `rows` has the activations of their ordinary tokens."""
+    """Some held-out inputs. `rows` has the activations of their ordinary tokens at the hook, and
+    then at a transcoder's target. The last are the ones to replace."""
 
     def __init__(self, origin: Origin, inputs: pa.Table) -> None:
         self._network = net = network_of(origin)
-        self._hook, self._count, self._intact = (
-            origin["hook"],
-            len(inputs),
-            dict[int, torch.Tensor](),
-        )
+        hooks = [origin["hook"], *filter(None, [origin.get("target")])]
+        self._hook, self._count, self._intact = hooks[-1], len(inputs), dict[int, torch.Tensor]()
         self._has_scores = net.head in (CAUSAL, MASKED) or (
             "Classification" in type(net.model).__name__ and net.tower is net.base
         )
@@ -38,8 +36,9 @@ class Splicer:
             self._mask = texts.library.mask_token_id
             batches = texts.batches(inputs[harvested.TOKEN_IDS].to_pylist(), _BATCH_TOKENS)
         self._tasks = [(numbers, *self._task(batch)) for numbers, batch in batches]
-        each = [net.activations(task[1], [self._hook])[self._hook][0] for task in self._tasks]
-        self.rows, self._sizes = torch.cat(each).float().cpu().numpy(), [*map(len, each)]
+        each = [net.activations(task[1], hooks) for task in self._tasks]
+        self.rows = [torch.cat([own[h][0] for own in each]).float().cpu().numpy() for h in hooks]
+        self._sizes = [len(own[self._hook][0]) for own in each]
 
     def _task(self, batch: Batch) -> tuple[Batch, torch.Tensor | None]:
         """The batch to run, and the token to predict at each place, or -1."""
@@ -85,7 +84,7 @@ class Splicer:
 
     @torch.inference_mode()
     def changes(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """With `rows` in place of `self.rows`: for each measure, every input's sum and weight."""
+        """With `rows` spliced in: for each measure, every input's sum and weight."""
         found: dict[str, np.ndarray] = {}
         parts = torch.from_numpy(rows).split(self._sizes)
         for number, (numbers, batch, targets) in enumerate(self._tasks):

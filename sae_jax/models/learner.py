@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params, decoder_of, init_autoencoder, squared_error
 from sae_jax.models.networks import Layer
+from sae_jax.ops.dense import product
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Value
 
@@ -137,6 +138,11 @@ class Learner(Protocol):
 
 def drive(params: Params, x: jax.Array) -> jax.Array:
     return jnp.matmul(x, params["encoder"]["kernel"]) + params["encoder"]["bias"]
+
+
+def skip_path(params: Params, x: jax.Array) -> jax.Array | float:
+    """What a transcoder adds to its decoded code. Training keeps it apart from any learner."""
+    return product(x, params["skip"]["kernel"]) if "skip" in params else 0.0
 
 
 def is_affine(learner: Learner) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from sae_jax.errors import UsageError
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import PROGRESS, Learner, Solver, State, takes_targets
+from sae_jax.models.learner import PROGRESS, Learner, Solver, State, skip_path, takes_targets
 from sae_jax.ops.blocks import block_rows, sum_blocks
 from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.ops.random import keys
@@ -32,6 +32,9 @@ from sae_jax.settings import Chosen, Config, Scalar, known, traced
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
 EXAMPLES = 6
+_SKIP_PACE = 3.0
+"""The skip path is its parameters times this over the root of the inputs, so that one learning rate
+suits it at any width. It starts at zero: a start at the ridge solution trains no faster."""
 
 
 class Descent(Config):
@@ -44,6 +47,8 @@ class Descent(Config):
     beta2: Scalar | None = traced()
     precondition: bool = False
     """Whether the encoder learns on partly whitened rows. The whitening ends up in its kernel."""
+    skip: bool = False
+    """Whether a linear map of the rows, trained with the code, predicts a part of the targets."""
 
 
 class Learning(Config):
@@ -89,6 +94,18 @@ def _lloyd(learner: Learner, key: jax.Array, x: jax.Array, passes: int) -> Proce
     )
 
 
+def _skip_of(params: Params) -> Params:
+    return {name: layer for name, layer in params.items() if name == "skip"}
+
+
+def _without_skip(params: Params) -> Params:
+    return {name: layer for name, layer in params.items() if name != "skip"}
+
+
+def _paced(skip: Params, factor: float) -> Params:
+    return jax.tree.map(lambda kernel: factor * kernel, skip)
+
+
 def solvers_of(kind: type[Learner]) -> list[Solver]:
     # L-BFGS needs a cost that stays the same from step to step, and a state would change it.
     has_cost = kind.step is Learner.step or kind.loss is not Learner.loss
@@ -120,7 +137,7 @@ def learn(
     the parameters of an earlier model to go on from.
     """
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
-    views = (x,) if y is None else (x, y)
+    views, pace = (x,) if y is None else (x, y), _SKIP_PACE / x.shape[1] ** 0.5
     if y is not None and not (config.adam and takes_targets(learner)):
         raise UsageError(
             f"{config.learner.name} cannot predict targets. That needs an untied learner, trained "
@@ -129,15 +146,17 @@ def learn(
 
     def init(key: jax.Array) -> tuple[Params, Tracked]:
         whitening = half_whitening(x) if config.adam and config.adam.precondition else None
-        if saved is None:
-            params = learner.init(key, x if whitening is None else x @ whitening)
+        if saved is not None:
+            params, skip = learner.unconstrain(_without_skip(saved)), _skip_of(saved)
         else:
-            params = learner.unconstrain(saved)
+            params, skip = learner.init(key, x if whitening is None else x @ whitening), Params()
+            if y is not None and known(config.adam).skip:
+                skip["skip"] = {"kernel": jnp.zeros((x.shape[1], y.shape[1]))}
         state = learner.start(params)
         # A saved model is past the very first step, in which a threshold is first set.
         begun = jnp.full((), 0.0 if saved is None else 1e-9)
         state = state | {PROGRESS: begun} if PROGRESS in state else state
-        return params, Tracked(state, whitening)
+        return params | _paced(skip, 1 / pace), Tracked(state, whitening)
 
     def step(
         params: Params, tracked: Tracked, key: jax.Array, rows: Sequence[jax.Array]
@@ -145,17 +164,22 @@ def learn(
         (state, whitening), (numbers,) = tracked, rows
         batch = fed(numbers) if fed else [take(view, numbers) for view in views]
         batch = batch if whitening is None else [batch[0] @ whitening, batch[-1]]
-        terms, after = learner.step(learner.constrain(params), state, key, *batch)
+        if "skip" in params:
+            batch = [batch[0], batch[1] - pace * skip_path(params, batch[0])]
+        terms, after = learner.step(learner.constrain(_without_skip(params)), state, key, *batch)
         if PROGRESS in state:
             after = after | {PROGRESS: state[PROGRESS] + 1 / steps}
         return terms, Tracked(after, whitening)
 
     def export(params: Params, tracked: Tracked) -> Params:
-        params = learner.finish(learner.constrain(params), tracked.state)
+        own = learner.finish(learner.constrain(_without_skip(params)), tracked.state)
+        params = own | _paced(_skip_of(params), pace)
         if tracked.whitening is None:
             return params
-        kernel = exact_dot(tracked.whitening, params["encoder"]["kernel"])
-        return params | {"encoder": params["encoder"] | {"kernel": kernel}}
+        return params | {
+            name: params[name] | {"kernel": exact_dot(tracked.whitening, params[name]["kernel"])}
+            for name in params.keys() & {"encoder", "skip"}
+        }
 
     if not (learner.solvers and config.iterations):
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
@@ -229,16 +253,19 @@ class Survey(NamedTuple):
     peak_rows: jax.Array
 
 
-def survey(learner: Learner, params: Params, x: jax.Array, scale: jax.Array) -> Survey:
-    """`scale` takes the columns of `x` back to the data's own units."""
+def survey(
+    learner: Learner, params: Params, x: jax.Array, y: jax.Array, scale: jax.Array
+) -> Survey:
+    """`y` is what `x` should predict, and `scale` gives its columns their weights."""
     size = min(len(x), max(256, block_rows(learner.hidden)))
     weight = (scale / scale.max()) ** 2
 
     def add(found: Survey, start: jax.Array) -> tuple[Survey, None]:
         numbers = start + jnp.arange(size, dtype=jnp.int32)
-        rows, real = x[numbers.clip(max=len(x) - 1)], (numbers < len(x))[:, None]
-        codes = learner.encode(params, rows)
-        error = jnp.sum(real * weight * (learner.decode(params, codes) - rows) ** 2)
+        rows, truth = (view[numbers.clip(max=len(x) - 1)] for view in (x, y))
+        codes, real = learner.encode(params, rows), (numbers < len(x))[:, None]
+        predicted = learner.decode(params, codes) + skip_path(params, rows)
+        error = jnp.sum(real * weight * (predicted - truth) ** 2)
         codes = jnp.where(real, codes, 0)
         peaks, places = jax.lax.top_k(jnp.hstack([found.peaks, jnp.abs(codes).T]), EXAMPLES)
         earlier = jnp.take_along_axis(found.peak_rows, places.clip(max=EXAMPLES - 1), axis=1)
@@ -249,5 +276,5 @@ def survey(learner: Learner, params: Params, x: jax.Array, scale: jax.Array) -> 
     blank = jnp.zeros((learner.hidden, EXAMPLES))
     nothing = Survey(jnp.zeros(()), blank[:, 0], blank, blank.astype(jnp.int32))
     sums, _ = jax.lax.scan(add, nothing, jnp.arange(0, len(x), size, dtype=jnp.int32))
-    variance = len(x) * jnp.sum(weight * x.var(axis=0))
+    variance = len(x) * jnp.sum(weight * y.var(axis=0))
     return sums._replace(fvu=sums.fvu / variance, density=sums.density / len(x))

@@ -28,6 +28,8 @@ _DIRECTION_SIZE = 0.033
 this sets how fast directions turn, whatever the number of inputs."""
 _CORRECTION_PACE = 0.2
 """How fast a filter leaves its direction, compared with how fast that turns."""
+_FILTER_PACE = 0.5
+"""The same for a transcoder's filters, which follow no direction."""
 _FIRST_ROWS = 256
 _WHITENING_FLOOR = 0.01
 _REVIVED_UNITS, _REVIVING_ROWS = 64, 256
@@ -75,6 +77,10 @@ class SparseCoder(Learner):
     shrinks: ClassVar[bool] = False
     """Whether the bias alone keeps units silent."""
 
+    @property
+    def _pace(self) -> float:
+        return _FILTER_PACE if self.target_width else _CORRECTION_PACE
+
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         if self.tied:
             return tied_unit_init(key, x, self.hidden)
@@ -87,7 +93,7 @@ class SparseCoder(Learner):
         gain = (jnp.sum(rebuilt * x) + 1e-12) / (jnp.sum(rebuilt**2) + 1e-12)
         bias, correction = jnp.full(self.hidden, -gain * cut * self.shrinks), jnp.zeros_like(raw)
         if self.target_width:
-            correction, key = raw / _CORRECTION_PACE, jax.random.fold_in(key, 1)
+            correction, key = raw / _FILTER_PACE, jax.random.fold_in(key, 1)
             raw = _DIRECTION_SIZE * jax.random.normal(key, (self.hidden, outputs), x.dtype)
         return {
             "encoder": {"correction": correction, "log_gain": jnp.log(gain), "bias": bias},
@@ -99,7 +105,7 @@ class SparseCoder(Learner):
             return with_unit_filters(params)
         encoder, directions = dict(params["encoder"]), unit_rows(params["decoder"]["kernel"])
         correction, log_gain = encoder.pop("correction"), encoder.pop("log_gain")
-        filters = correction * (_CORRECTION_PACE / (_DIRECTION_SIZE * correction.shape[1] ** 0.5))
+        filters = correction * (self._pace / (_DIRECTION_SIZE * correction.shape[1] ** 0.5))
         filters = filters if self.target_width else filters + directions
         return {
             "encoder": encoder | {"kernel": amplified(filters, log_gain).T},
@@ -110,9 +116,11 @@ class SparseCoder(Learner):
         lengths = jnp.linalg.norm(params["decoder"]["kernel"], axis=1)
         params = with_scaled_codes(params, jnp.where(lengths > 0, lengths, 1))
         encoder, directions = dict(params["encoder"]), params["decoder"]["kernel"]
-        filters, size = encoder.pop("kernel").T, _DIRECTION_SIZE * directions.shape[1] ** 0.5
+        filters = encoder.pop("kernel").T
         gain = jnp.linalg.norm(filters, axis=1).mean()
-        correction = (filters / gain - directions) * (size / _CORRECTION_PACE)
+        correction = filters / gain - (0 if self.target_width else directions)
+        correction *= _DIRECTION_SIZE * filters.shape[1] ** 0.5 / self._pace
+        size = _DIRECTION_SIZE * directions.shape[1] ** 0.5
         return {
             "encoder": encoder | {"correction": correction, "log_gain": jnp.log(gain)},
             "decoder": params["decoder"] | {"kernel": size * directions},

@@ -1,6 +1,6 @@
 """The one scaler: columns in any units to about zero mean and unit spread, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -35,6 +35,15 @@ class Scaling(NamedTuple):
     @property
     def bends(self) -> bool:
         return bool(np.isfinite(self.knee).any())
+
+    @classmethod
+    def beside(cls, parts: Sequence[Scaling]) -> Scaling:
+        """Of views that lie side by side. Each has an offset for every column."""
+        return cls(*np.hstack([np.broadcast_arrays(*part) for part in parts]))
+
+    def times(self, factors: np.ndarray) -> Scaling:
+        """The same, but with z multiplied by these."""
+        return Scaling(self.offset, self.scale / factors, *(part * factors for part in self[2:]))
 
     def unbounded(self) -> Scaling:
         """The same, but nothing is held in, except in a column that never varied."""

@@ -77,3 +77,5 @@ class Card(TypedDict):
     x64: bool
     origin: NotRequired[Origin]
     """Where its rows were harvested."""
+    views: NotRequired[list[str]]
+    """A name for each schema."""

@@ -133,7 +133,7 @@ def held_out_splits(
     """
     if len(validation) > 1:
         return [(train, validation)]
-    folds = inner_turns(train.groups, train.samples.labels[train.numbers]) % _INNER_FOLDS
+    folds = inner_turns(train.groups, train.labels) % _INNER_FOLDS
     train = train.with_views(*map(narrowed, train.arrays[: 1 + narrow_both]))
     names, sizes = np.unique(folds, return_counts=True)
     enough = 1 + np.searchsorted(sizes.cumsum(), _ENOUGH_TO_CHOOSE)

@@ -40,8 +40,10 @@ def with_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
 def _descent(s: Settings) -> Descent:
     """`features` has no settings for the optimiser, and takes optax's Adam as it comes."""
     if "beta1" not in declared(type(s)):
-        return Descent.of(s, optimizer="adam", beta1=None, beta2=None, precondition=False)
-    return Descent.of(s)
+        return Descent.of(
+            s, optimizer="adam", beta1=None, beta2=None, precondition=False, skip=False
+        )
+    return Descent.of(s, skip=bool(s.values["skip"]))
 
 
 def learning_with(s: Settings, learner: Chosen[Learner], *, seed: int) -> Learning:

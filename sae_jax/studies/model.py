@@ -1,9 +1,10 @@
 """A trained model, with everything it needs to run on new examples."""
 
 import dataclasses
+import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sae_jax.data import Data, Dataset, Schema, TableSchema, schema_from_json
+from sae_jax.data import Data, Dataset, JoinedSchema, Schema, TableSchema, schema_from_json
 from sae_jax.data.harvested import Origin
 from sae_jax.data.lazy import Array
+from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_x64
 from sae_jax.settings import Registry, Settings
@@ -37,6 +39,14 @@ def plugins_of(settings: Settings) -> Code:
     return found
 
 
+def _as_rows(x: Data, schema: Schema) -> tuple[Data, tuple[int, ...]]:
+    """Sequences as plain rows, with their (sequences, tokens). Other data stays as it is."""
+    shape = tuple(getattr(x, "shape", ()))
+    if isinstance(schema, TableSchema) and len(shape) > 2 and shape[-1:] == schema.shape:
+        return np.asarray(x).reshape(-1, shape[-1]), shape[:-1]
+    return x, ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     """Takes examples as they were in the training data, and does its own preprocessing."""
@@ -52,6 +62,8 @@ class Model:
     """False for a model from another library, whose files do not describe its training rows."""
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
     """The network and the hook that its rows came from, as far as those are known."""
+    views: Sequence[str] = ()
+    """The names of the views that it was trained on."""
 
     @classmethod
     def trained(cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset) -> Model:
@@ -59,7 +71,9 @@ class Model:
         predictor = study.restore(settings, weights, data.schemas)
         origin = study.origin(settings, data)
         known = [*data.classes] * study.classifies, data.schemas, in_x64()
-        return cls(study.name, settings, weights, *known, predictor, origin=origin)
+        return cls(
+            study.name, settings, weights, *known, predictor, True, origin, [*data.train.views]
+        )
 
     @property
     def card(self) -> Card:
@@ -71,6 +85,7 @@ class Model:
             plugins=plugins_of(self.settings),
             x64=self.x64,
             origin=self.origin,
+            views=[*self.views],
         )
 
     @property
@@ -78,15 +93,24 @@ class Model:
         return study_named(self.study).predicts
 
     @property
+    def target(self) -> Schema | None:
+        """The schema of the view that it predicts from another."""
+        has_one = self.predicts and len(self.schemas) > 1 and not self.predictor.joins_views
+        return self.schemas[1] if has_one else None
+
+    @property
     def dictionary(self) -> np.ndarray:
-        """The decoder's directions (hidden, inputs), in the data's units."""
+        """The decoder's directions (hidden, outputs), in the data's units."""
         if (directions := self.predictor.dictionary) is None:
             raise AttributeError(f"A {self.study} model has no dictionary.")
         return directions
 
-    def export(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write the model as SAELens loads it. A file that another program wrote is never lost."""
-        contents = study_named(self.study).export(self.settings, self.predictor, self.origin)
+    def export(self, folder: str | os.PathLike[str], to: str = "saelens") -> list[Path]:
+        """Write the model as `saelens` or `circuit-tracer` loads it.
+
+        A file that another program wrote is never lost.
+        """
+        contents = study_named(self.study).export(self.settings, self.predictor, self.origin, to)
         if (target := files.local_path(folder)).exists() and not target.is_dir():
             raise UsageError(f"{folder} is a file. Name a folder to export to.")
         paths = [target / name for name in contents]
@@ -105,22 +129,38 @@ class Model:
         """
         from sae_jax.harvesting import process, remote
 
-        if not (self.origin.get("model_name") and self.origin.get("hook_name")):
+        origins = self.origin.get("views", {"": self.origin})
+        if not all(own.get("model_name") and own.get("hook_name") for own in origins.values()):
             raise UsageError("This model's rows were not harvested, so it knows of no network.")
-        if self.origin.get("of_images"):
+        if any(own.get("of_images") for own in origins.values()):
             raise UsageError("This model's rows were harvested from images, and not from text.")
-        tokens, rows = process.call(remote.rows_of_text, self.origin, text)
+        views = {}
+        for name, origin in origins.items():
+            tokens, views[name] = process.call(remote.rows_of_text, origin, text)
+        rows = views if self.predictor.joins_views else views[""]
         found = []
         for token, codes in zip(tokens, self.features(rows), strict=True):
             order = np.argsort(-np.abs(codes), kind="stable")[: np.count_nonzero(codes)]
             found.append((token, dict(zip(order.tolist(), codes[order].tolist(), strict=True))))
         return found
 
+    def view_number(self, view: int | str) -> int:
+        """Of a view that it encodes, given by its name or its number."""
+        count = len(self.schemas) if study_named(self.study).encodes_each_view else 1
+        names = [*self.views][:count] if count > 1 else []
+        for known in (names, [*range(count)], [*map(str, range(count))]):
+            if view in known:
+                return known.index(view)  # type: ignore[arg-type]
+        have = f"the views {listed(names or ['0', '1'])}" if count > 1 else "one view"
+        raise UsageError(f"A {self.study} model has features of {have} only.")
+
     def schema(self, view: int = 0) -> Schema:
-        if view not in range(count := study_named(self.study).encoded_views):
-            have = "views 0 and 1" if count > 1 else "one view"
-            raise UsageError(f"A {self.study} model has features of {have} only.")
-        return self.schemas[view]
+        own = self.schemas[self.view_number(view)]
+        return self._joined if self.predictor.joins_views else own
+
+    @functools.cached_property
+    def _joined(self) -> JoinedSchema:
+        return JoinedSchema.of(dict(zip(self.views, self.schemas, strict=True)))  # type: ignore[arg-type]
 
     def check_range(self, examples: Array, view: int = 0, ids: Array | None = None) -> None:
         """Warns if converted examples are far from those that the model was trained on."""
@@ -129,27 +169,35 @@ class Model:
 
     def _on(self, x: Data, view: int, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Rows may come in sequences, as (sequences, tokens, inputs), and keep that shape."""
-        schema, shape = self.schema(view), tuple(getattr(x, "shape", ()))
-        are_sequences = (
-            isinstance(schema, TableSchema) and len(shape) > 2 and shape[-1:] == schema.shape
-        )
-        examples = schema.convert(np.asarray(x).reshape(-1, shape[-1]) if are_sequences else x)
-        self.check_range(examples, view)
+        if isinstance(schema := self.schema(view), JoinedSchema):
+            each = {n: _as_rows(own, schema.views[n]) for n, own in schema.in_order(x).items()}  # type: ignore[arg-type,var-annotated]
+            x, batch = {n: rows for n, (rows, _) in each.items()}, next(iter(each.values()))[1]
+        else:
+            x, batch = _as_rows(x, schema)
+        self.check_range(examples := schema.convert(x), view)
         with jax.enable_x64(self.x64):
             results = function(examples)
-        return results.reshape(*shape[:-1], *results.shape[1:]) if are_sequences else results
+        return results.reshape(*batch, *results.shape[1:]) if batch else results
 
-    def features(self, x: Data, view: int = 0) -> np.ndarray:
-        """The learnt representation (n, features). A `correlate` model also takes `view=1`."""
-        return self._on(x, view, lambda examples: self.predictor.features(examples, view))
+    def features(self, x: Data, view: int | str = 0) -> np.ndarray:
+        """The learnt representation (n, features).
 
-    def encode(self, x: ArrayLike, view: int = 0) -> jax.Array:
+        A crosscoder takes a mapping of its views. A `correlate` model takes any one `view`, by its
+        name or its number.
+        """
+        number = self.view_number(view)
+        return self._on(x, number, lambda examples: self.predictor.features(examples, number))
+
+    def encode(self, x: ArrayLike | Mapping[str, ArrayLike], view: int | str = 0) -> jax.Array:
         """`features` as a pure JAX function, for `jit`, `grad` and `vmap`.
 
         `x` is floats in the training data's units (0 to 255 for images of bytes): one example, or
         any batch of them. A table's are the numbers that `schema().convert` gives.
         """
-        x, shape = jnp.asarray(x, float), self.schema(view).shape
+        schema = self.schema(view := self.view_number(view))
+        if isinstance(schema, JoinedSchema) and isinstance(x, Mapping):
+            x = jnp.concatenate([*map(jnp.asarray, schema.in_order(x).values())], axis=-1)
+        x, shape = jnp.asarray(x, float), schema.shape
         for form in (shape, shape[:2]) if shape[2:] == (1,) else (shape,):
             if x.shape[-len(form) :] == form:
                 features = self.predictor.encode(x.reshape(-1, *shape), view)
@@ -164,11 +212,17 @@ class Model:
             raise UsageError(f"A {self.study} model has no classes to score.")
         return self._on(x, 0, self.predictor.outputs)
 
-    def predict(self, x: Data) -> np.ndarray:
-        """The labels, the second view (pixels in [0, 1]), or `learn`'s reconstruction."""
+    def predict(self, x: Data) -> np.ndarray | dict[str, np.ndarray]:
+        """The labels, the second view (pixels in [0, 1]), or `learn`'s reconstruction.
+
+        A crosscoder rebuilds each of its views.
+        """
         if not self.predicts:
             raise UsageError(f"A {self.study} model gives features, not predictions.")
-        return self._on(x, 0, lambda examples: self.decide(self.predictor.outputs(examples)))
+        found = self._on(x, 0, lambda examples: self.decide(self.predictor.outputs(examples)))
+        return (
+            self._joined.apart(found) if self.predictor.joins_views and not self.classes else found
+        )
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(self.classes)[outputs.argmax(axis=1)] if self.classes else outputs
@@ -223,4 +277,6 @@ def load(
     schemas = [schema_from_json(schema) for schema in card["schemas"]]
     predictor = study.restore(settings, weights, schemas)
     known = card["classes"], schemas, card["x64"], predictor
-    return Model(study.name, settings, weights, *known, origin=card.get("origin", {}))
+    return Model(
+        study.name, settings, weights, *known, True, card.get("origin", {}), card.get("views", ())
+    )

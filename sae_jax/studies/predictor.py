@@ -34,6 +34,11 @@ class Predictor:
         return 4096
 
     @property
+    def joins_views(self) -> bool:
+        """Whether an example is all of its views, side by side."""
+        return False
+
+    @property
     def dictionary(self) -> np.ndarray | None:
         return None
 

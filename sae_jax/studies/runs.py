@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import cast
 
 import jax
 
@@ -36,7 +35,7 @@ from sae_jax.studies.presets import named_trials
 from sae_jax.studies.study import AnyStudy
 
 Scan = Mapping[str, str | Iterable[object]]
-HARVESTING = ("model", "hook", "tokens", "context", "pool", "dtype", "shards")
+HARVESTING = ("model", "hook", "target", "tokens", "context", "pool", "dtype", "shards")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,23 +150,6 @@ def _source(data: Data, keywords: dict[str, object]) -> Source:
     return Source(data, **own)  # type: ignore[arg-type]
 
 
-def _harvested(
-    source: Source, given: Mapping[str, object], run: RunFolder | None, progress: Progress
-) -> Source:
-    """Takes the activations that a command names by their model. Returns the source of those."""
-    from sae_jax.harvesting.harvest import harvest
-
-    hooks = given["hook"] or ()
-    if len(hooks.split(",") if isinstance(hooks, str) else cast(Sequence[str], hooks)) > 1:
-        raise UsageError(f"A dictionary is of one module. Name one in {flag('hook')}.")
-    beside = f"{run.path}-shards" if run and isinstance(run.path, Path) else None
-    own = {name: value for name, value in given.items() if name != "shards"} | {"hook": hooks}
-    own |= {name: getattr(source, name) for name in ("columns", "encoding", "header")}
-    own |= {"out": given["shards"] or beside, "verbose": progress.is_visible}
-    folder = harvest(data=source.data, heed=progress.raise_if_stopped, **own)  # type: ignore[arg-type]
-    return dataclasses.replace(source, data=folder, columns=(), encoding=None, header=None)
-
-
 def _announce(job: jobs.Job, folder: RunFolder) -> None:
     about, count, folds = job.data.description, len(job.trials), len(job.data.folds)
     sizes = ", ".join(f"{size:,} {name}" for name, size in about["sizes"].items() if size)
@@ -237,7 +219,11 @@ def run(
     peers = joined(task_index, task_count, distributed, coordinator, progress.stop)
 
     if any(value not in (None, [], ()) for value in harvesting.values()):
-        source = _harvested(source, harvesting, folder, progress)
+        from sae_jax.harvesting.views import harvested
+
+        beside = f"{folder.path}-shards" if folder and isinstance(folder.path, Path) else None
+        shards, harvesting["verbose"] = harvesting.pop("shards") or beside, progress.is_visible
+        source = harvested(source, shards, progress.raise_if_stopped, **harvesting)  # type: ignore[arg-type]
 
     with peers as team, jax.enable_x64(x64 or in_x64()):
         loaded = progress.unless_stopped(lambda: chosen.load(source, test_folds, named))

@@ -110,7 +110,7 @@ class Study[S: Settings, R: Trained](Protocol):
     """Whether it reads a second view."""
     takes_models: bool = False
     """Whether its data may be the activations that `harvest` takes."""
-    encoded_views: int = 1
+    encodes_each_view: bool = False
     predicts: bool = True
     classifies: bool = True
     """Whether its models predict the data's classes, if that has any."""
@@ -168,7 +168,9 @@ class Study[S: Settings, R: Trained](Protocol):
         """Files that show one model at work on the data, by name."""
         return {}
 
-    def export(self, s: S, predictor: Predictor, origin: Origin) -> Mapping[str, bytes]:
+    def export(
+        self, s: S, predictor: Predictor, origin: Origin, library: str
+    ) -> Mapping[str, bytes]:
         """A model as the files of another library, by name."""
         raise UsageError(f"A {self.name} model has no form that another library loads.")
 

@@ -6,7 +6,7 @@ import pytest
 
 from sae_jax.data import Samples, Split, lazy
 from sae_jax.data.shuffle import ReadAhead, Shuffle
-from sae_jax.studies.learn.coder import Tiling
+from sae_jax.studies.learn.tiling import Tiling
 
 ROWS = np.r_[:50_000, 60_000:100_003][:, None]
 

@@ -2,6 +2,7 @@ import gzip
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -228,3 +229,11 @@ def test_an_odd_first_example_is_neither_a_header_nor_units(csv, header, label):
     ]
     text = header + "\n".join(rows).replace("20", "NA", 1)
     assert sum(load(csv(text), label=label).description["sizes"].values()) == 40
+
+
+def test_a_quoted_text_may_have_lines_that_look_like_rows(tmp_path):
+    texts = [f'Row {n} is "good"\nand, after that, {n} more' for n in range(30)]
+    pd.DataFrame({"size": np.arange(30) ** 2, "text": texts}).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    assert_array_equal(read_inputs(str(tmp_path / "a.csv")).x[:, 0], np.arange(30) ** 2)

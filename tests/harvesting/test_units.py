@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 from playwright.sync_api import expect, sync_playwright
@@ -220,3 +221,76 @@ def test_the_browser_is_whole_at_32768_units(rng, execute, visit, tmp_path):
     page = visit(tmp_path / "a.html", "#32767")
     expect(page.locator("#strongest .example p").first).to_have_text("row 1999")
     expect(page.locator("#list a")).to_have_count(100)
+
+
+@torch.no_grad()
+def test_a_transcoder_is_judged_in_its_modules_place_and_exported(models, reviews, study, tmp_path):
+    given = {"model": models["causal"], "target": "h.1.mlp", "judged_tokens": 10**6}
+    run = study("learn", reviews, learner="batch_topk_ae", active=4, **given, **SMALL)
+    network = transformers.AutoModelForCausalLM.from_pretrained(models["causal"]).eval()
+    tested = np.load(run.folder / "models/0/predictions.npz")["ids"]
+    texts = [reviews.review[n - 1] for n in {int(name.split("[")[0]) for name in tested}]
+    inputs, seen = [ids_of(models["causal"], text) for text in texts], []
+
+    def logs():
+        return torch.cat([network(ids).logits[0, 1:-1] for ids in inputs]).log_softmax(1)
+
+    def replace(_, given, output):
+        seen.append(given[0][0, 1:].numpy())
+        return torch.cat([output[:, :1], torch.tensor(run.model.predict(seen[-1]))[None]], 1)
+
+    intact = logs()
+    with network.transformer.h[1].mlp.register_forward_hook(replace):
+        kl = torch.nn.functional.kl_div(logs(), intact, reduction="batchmean", log_target=True)
+    assert run.results[0]["test_kl"] == pytest.approx(kl.item(), rel=1e-3)
+
+    run.model.export(tmp_path / "lens")
+    metadata = json.loads((tmp_path / "lens/cfg.json").read_text())["metadata"]
+    assert (metadata["hook_name"], metadata["hook_name_out"]) == (
+        "transformer.h.1.ln_2",
+        "transformer.h.1.mlp",
+    )
+    run.model.export(tmp_path / "tracer", to="circuit-tracer")
+    w, x = safetensors.numpy.load_file(tmp_path / "tracer/layer_1.safetensors"), np.vstack(seen)
+    z = x @ w["W_enc"].T + w["b_enc"]
+    codes = z * (z > w["activation_function.threshold"])
+    outputs = codes @ w["W_dec"] + w["b_dec"] + x @ w["W_skip"].T
+    np.testing.assert_allclose(outputs, run.model.predict(x), atol=1e-3)
+
+    # Its shards serve another run, without the model's name.
+    again = study("learn", f"{run.folder}-shards", target="h.1.mlp", out="again", **SMALL)
+    with pytest.raises(UsageError, match="would read a TopK"):
+        again.model.export(tmp_path / "tracer", to="circuit-tracer")
+    with pytest.raises(UsageError, match=r"but none in h\.2"):
+        study("learn", f"{run.folder}-shards", hook="h.2", out="wrong")
+
+
+def test_a_crosscoder_compares_layers_or_models(models, reviews, study, execute, tmp_path):
+    run = study(
+        "learn", reviews, model=models["causal"], hook="h.0,h.2", label="kind", active=4, **SMALL
+    )
+    assert {"test_fvu_h.0", "test_fvu_h.2", "test_probe_1"} <= run.results[0].keys()
+    assert execute(f"apply {run.folder} {run.folder}-shards {tmp_path}/codes.parquet") == 0
+    assert execute(f"browse {run.folder}") == 0
+
+    twins = f"base={models['causal']},{models['causal']}"
+    run = study("learn", reviews, model=twins, active=4, out="twins", report=True, **SMALL)
+    assert (run.results[0]["units_only_in_base"], run.results[0]["units_only_in_causal"]) == (0, 0)
+    assert [len(units) for _, units in run.model.units("w1 w2")] == [4, 4]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto((run.folder / "units.html").as_uri())
+        page.select_option("#owner", label="Only in base")
+        expect(page.locator("#count")).to_have_text("0 of 64 units")
+        page.select_option("#owner", label="Shared")
+        expect(page.locator("#count")).to_have_text(f"{run.results[0]['shared_units']} of 64 units")
+        page.locator("#list a").first.click()
+        expect(page.locator("#sharing h3")).to_have_text("Shared")
+
+
+def test_harvests_of_other_texts_do_not_line_up(models, reviews, study, tmp_path):
+    # These have as many tokens in every record.
+    texts = {"a": reviews.review, "b": reviews.review.str.replace("w1 ", "w2 ")}
+    views = {n: sae_jax.harvest(models["causal"], [*own], tmp_path / n) for n, own in texts.items()}
+    with pytest.raises(UsageError, match="do not line up"):
+        study("learn", views=views)

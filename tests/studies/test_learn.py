@@ -344,7 +344,8 @@ task = plan.training_tasks(s, data)[1]
 rows = np.zeros((3 * batch, inputs), "f4")
 sample = plan.Sample(rows, plan.shared_scaling(rows))
 fed = plan.Round(rows, *sample.scaling[:2])
-given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, fed, sample, None]
+watched = plan.HeldOut(rows, None, np.array(1.0))
+given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, fed, watched, None]
 program, given = program_for(task, Layout(shares=4)), dict(enumerate(given))
 start = program.init.jitted.lower({}, given).compile()
 state = jax.tree.map(

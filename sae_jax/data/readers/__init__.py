@@ -17,7 +17,8 @@ from sae_jax.data.readers.contents import TRAIN, Contents, Request
 from sae_jax.data.remembered import remembered
 from sae_jax.data.schemas import ImageSchema
 from sae_jax.data.screening import Screen, screen
-from sae_jax.data.source import name_of
+from sae_jax.data.source import Picked, name_of
+from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 
 _PATH_FORMS = "a table, a folder of shards or images, a CIFAR or IDX folder, or an .npz or .npy"
@@ -47,6 +48,15 @@ _FOREIGN = {
 
 def read(data: object, request: Request) -> Contents:
     """Every example that `data` holds, at the requested image size."""
+    if isinstance(data, Picked):
+        source = dataclasses.replace(request.source, columns=(data.column,))
+        contents = read(data.data, request._replace(source=source))
+        if getattr(contents.table, "vector", "x") != data.column:
+            raise UsageError(
+                f"{name_of(data)} has no vectors named {data.column!r}. "
+                f"It has {listed([*dict.fromkeys(contents.header)])}."
+            )
+        return contents
     name = name_of(data)
     with reporting_damage(name):
         is_named = isinstance(data, str | os.PathLike)

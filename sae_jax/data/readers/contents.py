@@ -114,7 +114,11 @@ class Contents:
     """The file of a row as it was read, and its place there."""
     files: Sequence[Path] = ()
     """The shards that the rows come from."""
+    lengths: np.ndarray | None = None
+    """The rows in each of the input's sequences, if it has those."""
     harvested: Harvested | None = None
+    has_vectors_in_y: bool = False
+    """Whether an array `y` of float vectors lies beside the rows, and has not been read."""
     places: np.ndarray | None = None
     """Of each row in the input, once some are left out."""
     screen: Screen = field(init=False)

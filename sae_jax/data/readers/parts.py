@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from sae_jax.data import lazy
-from sae_jax.data.examples import as_examples, example_type, is_tabular
+from sae_jax.data.examples import as_examples, example_type, is_reordered, is_tabular
 from sae_jax.data.independence import Groups
 from sae_jax.data.lazy import Array
 from sae_jax.data.readers.contents import SPLIT_NAMES, TRAIN, Contents, Request, Values, in_splits
@@ -116,8 +116,7 @@ def _check_rows(what: str, x: object, kind: str, other: object) -> None:
             f"{what} has {_length(x):,} examples but {_length(other):,} rows of {kind}. The row "
             "counts must match, with row i of each describing the same example."
         )
-    left, right = getattr(x, "axes", None), getattr(other, "axes", None)
-    if left and right and not left[0].equals(right[0]) and left[0].isin(right[0]).all():
+    if is_reordered(x, other):
         raise UsageError(
             f"{what} has x and {kind} with one index in two orders. To pair them by index, "
             f"pass {kind}.loc[x.index]; to pair them in order, pass {kind}.to_numpy()."
@@ -130,7 +129,10 @@ def _length(part: object) -> int:
 
 def _opened(part: Part, x: object, request: Request) -> Part:
     if isinstance(x, Array) and not is_tabular(x):
-        is_column = x.ndim == 1 and request.purpose in ("second view", "inputs")
+        is_one_of_several = request.streams and len(request.source.inputs) > 1
+        is_column = x.ndim == 1 and (
+            request.purpose in ("second view", "inputs") or is_one_of_several
+        )
         x = x.reshape(len(x), 1) if is_column else x
         return part._replace(blocks=[np.asarray(x).T if request.source.transpose else x])
     from sae_jax.data.readers.table_files import turned  # Arrays need no pyarrow.
@@ -255,6 +257,11 @@ def _add_columns(contents: Contents, parts: list[Part], what: str, request: Requ
 def _add_arrays(contents: Contents, parts: list[Part], what: str, request: Request) -> None:
     kinds = {kind for kind in ("y", "groups", "ids") if all(kind in p.beside for p in parts)}
     is_probed = request.purpose == "unlabelled" and request.source.label == "y"
+    if request.purpose == "unlabelled" and "y" in kinds and not is_probed:
+        is_alone = len(request.source.inputs) == 1 and not request.source.columns
+        y = parts[0].beside["y"]
+        are_vectors = isinstance(y, Array) and y.ndim > 1 and "float" in y.dtype.name
+        contents.has_vectors_in_y = is_alone and are_vectors and contents.x.ndim == 2
     kinds -= {"y"} if request.purpose not in ("labelled", "first view") and not is_probed else set()
     found = {kind: _values([p.beside[kind] for p in parts], kind, what) for kind in kinds}
     contents.header = [*contents.header, *sorted(kinds)]
@@ -267,7 +274,10 @@ def _add_arrays(contents: Contents, parts: list[Part], what: str, request: Reque
             contents.groups = Groups.of(ids)
     if "groups" in found and request.source.group in (None, "groups"):
         contents.groups = Groups.of(_names(found["groups"]))
-    if unused := [name for name in parts[0].beside if name not in contents.header]:
+    # The other arrays of a view that was chosen by name may be views too.
+    used = [*contents.header, *["y"] * contents.has_vectors_in_y]
+    unused = [name for name in parts[0].beside if name not in used]
+    if unused and not (request.source.columns and len(request.source.inputs) > 1):
         contents.notes.append(f"These arrays are left out: {listed(unused)}.")
 
 
@@ -320,6 +330,7 @@ def _add_places(contents: Contents, parts: list[Part]) -> None:
     lengths = np.concatenate(
         [np.ones(p.records, int) if p.lengths is None else p.lengths for p in parts]
     )
+    contents.lengths = lengths
     ends, records = np.cumsum(lengths), np.arange(len(lengths), dtype=np.int32)
 
     def by_token(names: Array) -> Array:

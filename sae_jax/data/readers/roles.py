@@ -140,6 +140,7 @@ def _matched(table: Table, schema: TableSchema, id_name: str | None) -> Contents
     options = table.find(id_name), table.find(schema.id), evident, first, table.find("id")
     if (id_ := next((j for j in options if j is not None), None)) is not None:
         contents.ids = table.texts(id_)
+        contents.id_kind = "row name" if keys.is_row_name(table, id_) else "name"
     return contents
 
 

@@ -53,7 +53,10 @@ def read(path: Path, request: Request) -> Table:
     )
     if has_quotes and separator != " ":
         whole_row = rf"\n([^\n{separator}]*[{separator}]){{{min(width - 1, 100)}}}"
-        if (row := pc.index(pc.match_substring_regex(columns[-1], whole_row), True).as_py()) >= 0:
+        row = pc.index(pc.match_substring_regex(columns[-1], whole_row), True).as_py()
+        # A cell of prose may have lines that look like rows, but then every quote ends a cell.
+        cell = rb'(?:"(?:[^"]++|"")*+" *|[^"%b\n][^%b\n]*+)?' % (mark, mark)
+        if row >= 0 and not re.fullmatch(rb"(?:%b[%b\n])*+%b" % (cell, mark, cell), text):
             raise UsageError(f"{path}, {table.locate(row)}: there is an unclosed quotation mark.")
     table.doubts_points = separator in "\t;|" and width > 1
     if not (table.doubts_points or (has_quotes if separator == "," else b"," in bytes(text))):

@@ -5,6 +5,7 @@ from typing import Any
 
 from sae_jax.data.schemas.columns import Column
 from sae_jax.data.schemas.image import ImageSchema
+from sae_jax.data.schemas.joined import JoinedSchema as JoinedSchema
 from sae_jax.data.schemas.table import TableSchema
 
 Schema = TableSchema | ImageSchema

@@ -103,7 +103,9 @@ class Table:
         chosen = named & found.keys() if named else {j for j in found if found[j].has_floats}
         if len(chosen := chosen - self.find_all(unwanted)) > 1 or (chosen and len(named) > 1):
             names = listed([self.names[j] for j in sorted(chosen)])
-            raise UsageError(f"{self.name} has vectors in {names}; name one with --columns, alone.")
+            is_absent = any(wanted) and not named
+            fix = f"but none in {listed(wanted)}" if is_absent else "name one with --columns, alone"
+            raise UsageError(f"{self.name} has vectors in {names}; {fix}.")
         return min(chosen, default=None)
 
     def place_of(self, j: int) -> str:

@@ -147,7 +147,7 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, list[np.ndarray]]):
     baseline_name = "linear CCA"
     sizes = ("layers", "landmarks", "batch_size", "train_size")
     task = ("train_size", "components")
-    paired, encoded_views, predicts = True, 2, False
+    paired, encodes_each_view, predicts = True, True, False
     resolve, plan = staticmethod(_resolve), staticmethod(plan.plan)
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:

@@ -46,7 +46,7 @@ def _all_codes(coder: Coder, data: Dataset, report: Report) -> _Codes:
     tiles, splits = coder.tiling.tiles, (data.train, data.validation, data.test)
 
     def coded(split: Split) -> sparse.csr_array:
-        return coder.sparse_codes(coder.tiling.rows(split.x))
+        return coder.sparse_codes(coder.tiling.input_rows(split))
 
     step, total = max(1, _ROWS_AT_ONCE // tiles), sum(map(len, splits))
     some = data.train[: -(-1024 // tiles)]
@@ -209,10 +209,21 @@ def page_of(coder: Coder, data: Dataset, title: str, report: Report = lambda _: 
     directions = np.float32(coder.dictionary)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-30
     page["nearest"] = np.float32(in_batches(_cosines, directions, directions))
-    page |= _promoted(source.origin, directions) if source and are_tokens else {}
+    origins = data.origins[data.has_target :]
+    # The directions of a transcoder lie where its target does.
+    if (
+        are_tokens
+        and len(origins) == 1
+        and origins[0]
+        and data.has_target == bool(coder.tiling.target)
+    ):
+        page |= _promoted(origins[0], directions)
+    if sharing := coder.weights.sharing:
+        page |= {"views": [*data.train.views], "owners": np.int32(sharing.only_in)}
+        page |= {"norms": np.float32(sharing.norms), "ratios": np.float32(sharing.ratios)}
     page["layout"] = {"strongest": STRONGEST, "before": BEFORE * are_tokens}
     extent = "all" if codes.is_whole else "a sample of"
-    where = f"{source.origin['hook']} of {source.origin['model_name']}" if source else ""
+    where = " and ".join(f"{own['hook']} of {own['model_name']}" for own in data.origins if own)
     template = Path(__file__).with_name("units.html").read_text(encoding="utf-8")
     return (
         jinja2.Template(template, autoescape=True)

@@ -1,25 +1,23 @@
 """A learnt dictionary at work: codes of examples, and examples from codes."""
 
 import dataclasses
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data import ImageSchema, Schema, Split
-from sae_jax.data.lazy import Lazy
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.dictionary import filters_only
-from sae_jax.models.learner import Learner
+from sae_jax.models.learner import Learner, skip_path
 from sae_jax.models.learners import learner_named
 from sae_jax.models.networks import Layer
 from sae_jax.ops.batches import batches, in_batches
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Chosen, known
-from sae_jax.studies.learn.settings import PCA, LearnSettings
+from sae_jax.studies.learn.settings import BASELINES, PCA, LearnSettings
+from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.predictor import Encoder, Predictor
 
 if TYPE_CHECKING:
@@ -27,71 +25,6 @@ if TYPE_CHECKING:
 
 _CODES_AT_ONCE, _SPARSE_AT_ONCE = 2**25, 2**22
 Coding = tuple[Chosen[Learner], Params, np.ndarray]
-
-
-class Tiling(NamedTuple):
-    """An example as a grid of rows that cover it once. Past an image's edge, the edge repeats."""
-
-    example: tuple[int, ...]
-    tile: tuple[int, ...]
-
-    @classmethod
-    def of(cls, schema: Schema, patch_size: int | None) -> Tiling:
-        if not isinstance(schema, ImageSchema):
-            return cls((1, 1, *schema.shape), (1, 1, *schema.shape))
-        height, width, channels = schema.shape
-        side = patch_size or max(height, width)
-        return cls(schema.shape, (min(side, height), min(side, width), channels))
-
-    @property
-    def width(self) -> int:
-        return math.prod(self.tile)
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        return -(-self.example[0] // self.tile[0]), -(-self.example[1] // self.tile[1])
-
-    @property
-    def tiles(self) -> int:
-        return math.prod(self.grid)
-
-    def rows[Array: (np.ndarray, jax.Array)](self, x: Array) -> Array:
-        """(examples * tiles, width)."""
-        if self.tiles == 1:
-            return x.reshape(len(x), self.width)
-        (down, across), (height, width, channels) = self.grid, self.tile
-        x = x[:, np.arange(down * height).clip(max=self.example[0] - 1)]
-        x = x[:, :, np.arange(across * width).clip(max=self.example[1] - 1)]
-        tiles = x.reshape(len(x), down, height, across, width, channels).swapaxes(2, 3)
-        return tiles.reshape(-1, self.width)
-
-    def examples(self, rows: np.ndarray) -> np.ndarray:
-        (down, across), (height, width, channels) = self.grid, self.tile
-        tiles = rows.reshape(-1, down, across, height, width, channels).swapaxes(2, 3)
-        whole = tiles.reshape(-1, down * height, across * width, channels)
-        return whole[:, : self.example[0], : self.example[1]]
-
-    @property
-    def patches(self) -> int:
-        """How many rows an example gives training, which takes a patch at every position."""
-        return math.prod(n - side + 1 for n, side in zip(self.example, self.tile, strict=True))
-
-    def training_rows(self, split: Split) -> Lazy:
-        """In an order that is quick to read, and the same whether rows are read now or later."""
-        (x,) = split.views.values()
-        if x.ndim == 2:
-            places = np.full(split.numbers.max() + 1, -1)  # Quicker than sorting them.
-            places[split.numbers] = np.arange(len(x))
-            order = places[places >= 0]
-            return Lazy(lambda numbers: np.asarray(x[order[numbers]]), x.shape, x.dtype)
-        windows = np.lib.stride_tricks.sliding_window_view(split.x, (1, *self.tile))[:, :, :, 0, 0]
-
-        def read(numbers: np.ndarray) -> np.ndarray:
-            """Neighbouring numbers are in different images."""
-            places = np.unravel_index(numbers, windows.shape[:3], order="F")
-            return windows[places].reshape(len(numbers), -1)
-
-        return Lazy(read, (len(x) * self.patches, self.width), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,11 +40,33 @@ class _PrincipalComponents(Learner):
         return drive
 
 
-def learner_of(s: LearnSettings) -> Chosen[Learner]:
-    if s.learner != PCA:
-        return learner_named(s.learner, known(s.hidden), s.values)
-    fixed = (("hidden", s.hidden),)
-    return Chosen[Learner](name=PCA, code="", kind=_PrincipalComponents, fixed=fixed, varied={})
+@dataclasses.dataclass(frozen=True)
+class _Ridge(Learner):
+    """A transcoder's baseline: the skip path alone, beside one unit that never fires."""
+
+    solvers = ()
+
+
+def learner_of(s: LearnSettings, target_width: int | None = None) -> Chosen[Learner]:
+    if s.learner not in BASELINES:
+        return learner_named(s.learner, known(s.hidden), s.values, target_width)
+    kind, fixed = _PrincipalComponents if s.learner == PCA else _Ridge, (("hidden", s.hidden),)
+    return Chosen[Learner](name=s.learner, code="", kind=kind, fixed=fixed, varied={})
+
+
+class Sharing(NamedTuple):
+    """How each unit of a crosscoder divides among the views."""
+
+    norms: np.ndarray
+    """(hidden, views): the lengths of its direction's parts, whose squares sum to 1."""
+    ratios: np.ndarray
+    """(hidden, 2): how much it explains of another view's reconstruction, and of that view's
+    error, as a share of what it explains in the view where it is longest."""
+    only_in: np.ndarray
+    """The view that it belongs to, or `SHARED_UNIT`, or `RARE_UNIT` if that cannot be told."""
+
+
+SHARED_UNIT, RARE_UNIT = -1, -2
 
 
 class Weights(NamedTuple):
@@ -120,6 +75,40 @@ class Weights(NamedTuple):
     """From a row in the data's units to what `params` act on."""
     gain: np.ndarray = np.array(1.0, np.float32)
     """What the learner's codes are multiplied by, so that directions have unit length."""
+    target: Scaling | None = None
+    """The scaling of a transcoder's target."""
+    sharing: Sharing | None = None
+
+    @property
+    def outputs(self) -> Scaling:
+        """The scaling of what it predicts."""
+        return self.target or self.scaling
+
+
+def in_units(weights: Weights, inputs: Scaling, outputs: Scaling) -> Params:
+    """The parameters, in float64, for rows and predictions that have these scalings."""
+
+    def change(old: Scaling, new: Scaling) -> tuple[np.ndarray, np.ndarray]:
+        return new.scale / old.scale, (new.offset - old.offset) / old.scale
+
+    (ratio, shift), (gain, level) = (
+        change(weights.scaling, inputs),
+        change(weights.outputs, outputs),
+    )
+    params = jax.tree.map(np.float64, weights.params)
+    encoder, decoder, ratio = params["encoder"], decoder_of(params), np.reshape(ratio, (-1, 1))
+    bias = decoder.get("bias", 0) - level
+    if "skip" in params:
+        bias = bias + shift @ params["skip"]["kernel"]
+        params["skip"] = {"kernel": params["skip"]["kernel"] * ratio / gain}
+    moved = {
+        "kernel": encoder["kernel"] * ratio,
+        "bias": encoder["bias"] + shift @ encoder["kernel"],
+    }
+    return params | {
+        "encoder": encoder | moved,
+        "decoder": {"kernel": decoder["kernel"] / gain, "bias": bias / gain},
+    }
 
 
 def _encode(coding: Coding, rows: jax.Array) -> jax.Array:
@@ -131,7 +120,7 @@ def _decode(coding: Coding, codes: jax.Array) -> jax.Array:
 
 
 def _rebuild(coding: Coding, rows: jax.Array) -> jax.Array:
-    return _decode(coding, _encode(coding, rows))
+    return _decode(coding, _encode(coding, rows)) + skip_path(coding[1], rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +131,7 @@ class Coder(Predictor):
     weights: Weights
     tiling: Tiling
     shape: tuple[int, ...]
-    """Of one example."""
+    """Of what it predicts for one example."""
 
     @property
     def _coding(self) -> Coding:
@@ -157,6 +146,10 @@ class Coder(Predictor):
         return self._hidden * self.tiling.tiles
 
     @property
+    def joins_views(self) -> bool:
+        return bool(self.tiling.views)
+
+    @property
     def examples_at_once(self) -> int:
         return max(1, _CODES_AT_ONCE // self._width)
 
@@ -164,7 +157,7 @@ class Coder(Predictor):
     def dictionary(self) -> np.ndarray:
         directions = decoder_of(self.weights.params)["kernel"]
         gain = np.reshape(self.weights.gain, (-1, 1))
-        return np.asarray(directions * self.weights.scaling.scale / gain, directions.dtype)
+        return np.asarray(directions * self.weights.outputs.scale / gain, directions.dtype)
 
     def encoder(self, view: int) -> Encoder[Coding]:
         return Encoder(self.weights.scaling, _encode, self._coding)
@@ -195,20 +188,24 @@ class Coder(Predictor):
         starts = np.cumsum(np.concatenate(counts), dtype="i4")
         return csr_array((*map(np.concatenate, (values, units)), starts), (len(rows), self._hidden))
 
-    def head(self, features: np.ndarray) -> np.ndarray:
-        rows = self.decoded(features.reshape(-1, self._hidden))
-        return self.tiling.examples(rows).reshape(len(features), *self.shape)
+    def outputs(self, x: np.ndarray, features: np.ndarray | None = None) -> np.ndarray:
+        if features is None or self.tiling.target:  # A skip path needs more than the codes.
+            rows = self.rebuilt(self.tiling.rows(x))
+        else:
+            rows = self.decoded(features.reshape(-1, self._hidden))
+        examples = rows if self.tiling.target else self.tiling.examples(rows)
+        return examples.reshape(len(x), *self.shape)
 
     def decoded(self, codes: np.ndarray) -> np.ndarray:
         return self._restored(in_batches(_decode, self._coding, codes))
 
     def rebuilt(self, rows: np.ndarray) -> np.ndarray:
-        """Rows in the data's units, through their codes, of which only a batch is held at once."""
+        """The rows, or their targets, through the codes, of which only a batch is held at once."""
         scale = self.weights.scaling.rows
         return self._restored(in_batches(_rebuild, self._coding, rows, prepare=scale))
 
     def _restored(self, rows: np.ndarray) -> np.ndarray:
-        scaling = self.weights.scaling
+        scaling = self.weights.outputs
         # Single precision cannot hold a small spread about a large offset.
         exact = (np.abs(scaling.offset) > 1e3 * scaling.scale).any()
         kind = np.float64 if exact else rows.dtype

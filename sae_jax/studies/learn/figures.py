@@ -1,7 +1,7 @@
 """What the report of `learn` shows: one trial's units, and all trials together."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -14,9 +14,10 @@ from sae_jax.reporting import exhibits
 from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.results import Results, Seeds, Setting
 from sae_jax.settings import show
-from sae_jax.studies.learn.coder import Tiling
-from sae_jax.studies.learn.plan import validation_rows
+from sae_jax.studies.learn.plan import validation_examples
 from sae_jax.studies.learn.scores import agreement
+from sae_jax.studies.learn.settings import PCA
+from sae_jax.studies.learn.tiling import Tiling
 
 _DRAWN_DIRECTIONS, _DRAWN_UNITS = 256, 12
 _LONGEST_EXAMPLE = 80
@@ -55,11 +56,15 @@ def _row_names(data: Dataset, tiling: Tiling, rows: np.ndarray) -> np.ndarray:
     return np.array([name[:_LONGEST_EXAMPLE] for name in names], object)[back.reshape(rows.shape)]
 
 
-def units_table(found: Survey, data: Dataset, tiling: Tiling) -> Exhibit:
+def units_table(
+    found: Survey, data: Dataset, tiling: Tiling, about: Mapping[str, np.ndarray]
+) -> Exhibit:
+    """`about` has further columns. The units that belong to one view come first."""
     peaks = np.asarray(found.peaks)
-    order = np.argsort(-peaks[:, -1], kind="stable")
+    order = np.lexsort((-peaks[:, -1], about.get("only_in", np.full(len(peaks), "")) == ""))
     names = np.where(peaks > 0, _row_names(data, tiling, np.asarray(found.peak_rows)), "")
-    columns = {"unit": order, "density": found.density[order], "peak": peaks[order, 0]}
+    columns = {"unit": order} | {name: cells[order] for name, cells in about.items()}
+    columns |= {"density": found.density[order], "peak": peaks[order, 0]}
     columns |= {f"example_{rank + 1}": names[order, rank] for rank in range(EXAMPLES)}
     return exhibits.table("Units and their strongest validation examples", columns)
 
@@ -75,7 +80,9 @@ def pictures(
         exhibits.tiles("Directions", directions[:_DRAWN_DIRECTIONS], signed=True, compare=True),
     )
     units = np.argsort(-np.asarray(found.peaks)[:, -1], kind="stable")[:_DRAWN_UNITS]
-    patches = validation_rows(data, tiling)[np.asarray(found.peak_rows)[units].T]
+    patches = tiling.input_rows(validation_examples(data, tiling))[
+        np.asarray(found.peak_rows)[units].T
+    ]
     patches = (patches - schema.low) / (schema.high - schema.low)
     patches[np.asarray(found.peaks)[units].T <= 0] = 1
     heads = dictionary[units] / (np.abs(dictionary[units]).max(axis=1, keepdims=True) + 1e-30)
@@ -93,7 +100,8 @@ def frontier(results: Results, score: str, label: str) -> Exhibit | None:
         parts = [str(setting.first["settings"]["learner"])]
         parts += [f"{name}={show(setting.values[name])}" for name in others]
         lines.setdefault(", ".join(parts), []).append(setting)
-    lines["baseline: pca"] = [s.baseline for s in results.settings if s.baseline]
+    plain = (s.baseline for s in results.settings if s.baseline)
+    lines["baseline: pca"] = [seeds for seeds in plain if seeds.first["name"] == PCA]
     series = {}
     for name, members in lines.items():
         points = {(seeds.mean("l0"), seeds.mean(f"test_{score}")) for seeds in members}

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 
 from sae_jax.data import Dataset
+from sae_jax.data.harvested import Origin
 from sae_jax.data.screening import are_far
 from sae_jax.errors import UsageError
 from sae_jax.ops.inference import jackknife
@@ -31,26 +32,31 @@ def held_out_records(data: Dataset, tokens: int) -> tuple[np.ndarray, np.ndarray
     return records[chosen], groups[chosen]
 
 
-def _changes(coder: Coder, data: Dataset, records: np.ndarray) -> dict[str, np.ndarray]:
+def _changes(
+    coder: Coder, data: Dataset, origin: Origin, records: np.ndarray
+) -> dict[str, np.ndarray]:
     from sae_jax.harvesting import process, remote
 
     harvested, name = known(data.harvested), f"{data.description['fingerprint']} {len(records)}"
-    asked = name, harvested.origin, harvested.inputs(records)
-    rows = process.call(remote.rows_of, *asked)
-    rebuilt = coder.rebuilt(rows).astype(rows.dtype)
-    if data.left_out["huge"]:  # Training never saw such rows, so they stay as they are.
+    asked = name, origin, harvested.inputs(records)
+    taken = process.call(remote.rows_of, *asked)
+    rebuilt = coder.rebuilt(taken[0]).astype(taken[-1].dtype)
+    for rows in taken * bool(data.left_out["huge"]):  # Training never saw such rows, so they stay.
         is_far = are_far(np.sum((rows - np.median(rows, axis=0)) ** 2, axis=1))
-        rebuilt[is_far] = rows[is_far]
+        rebuilt[is_far] = taken[-1][is_far]
     return process.call(remote.changes, *asked, rebuilt)
 
 
-def judge(coder: Coder, data: Dataset, tokens: int) -> tuple[dict[str, float], list[str]]:
-    """Cells of results.csv, and findings."""
-    if not (data.harvested and tokens) or data.harvested.origin["pool"]:
+def judge(
+    coder: Coder, data: Dataset, origin: Origin, tokens: int
+) -> tuple[dict[str, float], list[str]]:
+    """Cells of results.csv, and findings. A transcoder takes the place of its target."""
+    place = origin.get("target" if coder.tiling.target else "hook")
+    if not (data.harvested and tokens and place) or origin["pool"]:
         return {}, []
     records, groups = held_out_records(data, tokens)
     try:
-        changes = _changes(coder, data, records)
+        changes = _changes(coder, data, origin, records)
     except (UsageError, RuntimeError) as error:  # The training is worth keeping all the same.
         warnings.warn(fault := f"The trial is not judged in the model. {error}", stacklevel=1)
         return {}, [fault]
@@ -68,9 +74,7 @@ def judge(coder: Coder, data: Dataset, tokens: int) -> tuple[dict[str, float], l
         if name in _SENTENCES:
             columns |= {f"test_{name}_low": found.low, f"test_{name}_high": found.high}
             said.append(_SENTENCES[name].format("{:.3g} ({:.3g} to {:.3g})".format(*found)))
-    origin = data.harvested.origin
     kind = "images" if origin["of_images"] else "sequences"
-    where = (
-        f"In place of {origin['hook']} of {origin['model_name']}, on {len(records):,} test {kind}"
-    )
-    return columns, [f"{where}, the reconstruction {' and '.join(said)}."] * bool(said)
+    where = f"In place of {place} of {origin['model_name']}, on {len(records):,} test {kind}"
+    what = "transcoder" if coder.tiling.target else "reconstruction"
+    return columns, [f"{where}, the {what} {' and '.join(said)}."] * bool(said)

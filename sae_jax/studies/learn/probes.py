@@ -38,7 +38,7 @@ class _Examples(NamedTuple):
     groups: np.ndarray
 
     def means(self, coder: Coder, code: Callable[[np.ndarray], Matrix]) -> sparse.csr_array:
-        (x,), tiles, total = self.rows.views.values(), coder.tiling.tiles, 0
+        x, tiles, total = coder.tiling.inputs(self.rows), coder.tiling.tiles, 0
         shares = np.float32(1 / (tiles * np.bincount(self.owners)))
         for start in range(0, len(x), step := max(1, _ROWS_AT_ONCE // tiles)):
             codes = code(coder.tiling.rows(widened(x[start : start + step])))
@@ -50,7 +50,7 @@ class _Examples(NamedTuple):
 
 
 def _examples(split: Split, data: Dataset, tiles: int) -> _Examples:
-    split = split[np.flatnonzero(split.y != UNLABELLED)]
+    split = split[np.flatnonzero(split.labels != UNLABELLED)]
     records = data.harvested.records_of(split.places) if data.harvested else split.places
     every = np.unique(records)
     most = min(_MOST_EXAMPLES, 1 + _MOST_ROWS * len(every) // max(1, len(records) * tiles))
@@ -58,7 +58,7 @@ def _examples(split: Split, data: Dataset, tiles: int) -> _Examples:
     order = np.flatnonzero(is_taken)[np.argsort(split.places[is_taken])]
     _, first, owners = np.unique(records[order], return_index=True, return_inverse=True)
     split = split[order]
-    return _Examples(split, owners, split.y[first], split.groups[first])
+    return _Examples(split, owners, split.labels[first], split.groups[first])
 
 
 def _contrasts(x: Matrix, labels: np.ndarray, classes: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from sae_jax.optimize import optimizers
 from sae_jax.settings import Settings, setting
 from sae_jax.studies.presets import Preset
 
-PCA = "pca"
+BASELINES = PCA, RIDGE = "pca", "ridge"
 SHARED = ("active", "tied", "revival", "k_anneal", "l1")
 """Learners declare these too, with defaults that suit the patches of `features`."""
 
@@ -22,7 +22,7 @@ class LearnSettings(Settings):
     steps = {
         "Task": "seed train_size",
         "Rows": "patch_size scale",
-        "Dictionary": "init learner hidden active tied revival k_anneal l1",
+        "Dictionary": "init learner hidden active tied revival k_anneal l1 skip",
         "Training": "solver iterations batch_size devices",
         "Optimiser": "optimizer learning_rate beta1 beta2 precondition",
         "Judging": "judged_tokens",
@@ -42,7 +42,9 @@ class LearnSettings(Settings):
         "A dictionary to start from: ours, SAELens's, sparsify's or Gemma Scope's.",
         naming=lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path,
     )
-    learner: str = setting("topk_ae", "What learns the dictionary.", choices=(PCA,), among=LEARNERS)
+    learner: str = setting(
+        "topk_ae", "What learns the dictionary.", choices=BASELINES, among=LEARNERS
+    )
     hidden: int | None = setting(
         None, "Number of units; auto is 8 an input, or fewer if rows are few.", at_least=1
     )
@@ -61,6 +63,9 @@ class LearnSettings(Settings):
     )
     l1: float | None = setting(
         None, "Weight of l1_ae's penalty; auto steers it to `active`.", traced=True, at_least=0
+    )
+    skip: bool | None = setting(
+        None, "Give a transcoder a linear path beside its code; auto is true."
     )
 
     solver: str | None = setting(

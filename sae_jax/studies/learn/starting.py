@@ -12,21 +12,23 @@ import numpy as np
 
 from sae_jax.data import Dataset, TableSchema
 from sae_jax.data.harvested import Origin
+from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError, flag
-from sae_jax.models.autoencoder import decoder_of
+from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import export_of, is_affine
 from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import known
-from sae_jax.studies.learn.coder import Coder, Tiling, Weights, learner_of
-from sae_jax.studies.learn.settings import PCA, LearnSettings
+from sae_jax.studies.learn.coder import Coder, Weights, in_units, learner_of
+from sae_jax.studies.learn.settings import BASELINES, LearnSettings
+from sae_jax.studies.learn.tiling import Tiling
 
 if TYPE_CHECKING:
     from sae_jax.studies.model import Model
 
 _DIGEST = re.compile(r" \([0-9a-f]{8}\)$")
 _MEASURED_ROWS = 2048
-_INHERITED = ("learner", "hidden", "patch_size", "scale")
+_INHERITED = ("learner", "hidden", "patch_size", "scale", "skip")
 
 
 def _learner_name(model: Model) -> str:
@@ -42,7 +44,7 @@ def _model(path: str) -> Model:
     from sae_jax.studies.model import load
 
     model = load(path)
-    if model.study != "learn" or _learner_name(model) == PCA:
+    if model.study != "learn" or _learner_name(model) in BASELINES:
         raise UsageError(f"{flag('init')} needs a dictionary that `learn` can train.")
     return model
 
@@ -70,31 +72,38 @@ def implied(init: object) -> Mapping[str, object]:
     return values | {"precondition": False, "init": f"{path} ({digest.hexdigest()[:8]})"}
 
 
+def _rows_of(tiling: Tiling) -> str:
+    widths = " and ".join(f"{width:,}" for width in tiling.views or [tiling.width])
+    return f"rows of {widths}" + (f" with targets of {tiling.target:,}" if tiling.target else "")
+
+
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     """Refuses a start that does not fit. `active` is the model's own, or else its L0 here."""
     model, coder, tiling = (
         _model(_path(known(s.init))),
         coder_of(s),
-        Tiling.of(data.schemas[0], s.patch_size),
+        Tiling.for_data(data, s.patch_size),
     )
-    learner, width = coder.learner.build(), coder.dictionary.shape[1]
-    if tiling.width != width:
-        raise UsageError(
-            f"{flag('init')} takes rows of {width:,}, and these have {tiling.width:,}."
-        )
-    then, now = model.schema(), data.schemas[0]
-    if isinstance(then, TableSchema) and then.named and then.names != getattr(now, "names", None):
-        raise UsageError(f"{flag('init')} was trained on other columns, or in another order.")
+    learner, kinds = coder.learner.build(), [*map(_rows_of, (coder.tiling, tiling))]
+    if kinds[0] != kinds[1]:
+        raise UsageError(f"{flag('init')} takes {kinds[0]}, and these are {kinds[1]}.")
+    for then, now in zip(model.schemas, data.schemas, strict=True):
+        if isinstance(then, TableSchema) and then.named and then.names != getattr(now, "names", 0):
+            raise UsageError(f"{flag('init')} was trained on other columns, or in another order.")
+    if tiling.views and [*model.views] != [*data.train.views]:
+        raise UsageError(f"{flag('init')} has the views {listed(model.views)}, in that order.")
+    if s.skip is not None and s.skip != ("skip" in coder.weights.params):
+        raise UsageError(f"A skip path cannot be added to {flag('init')}, or taken from it.")
     form = export_of(learner)
     if s.active is None and form and "k" in form.config:
         s = s.replace(active=form.config["k"])
     elif s.active is None and model.knows_its_data:
         s = s.replace(active=model.settings.values["active"])
     elif s.active is None:
-        codes = coder.sparse_codes(tiling.rows(data.train[:_MEASURED_ROWS].x)[:_MEASURED_ROWS])
+        codes = coder.sparse_codes(tiling.input_rows(data.train[:_MEASURED_ROWS])[:_MEASURED_ROWS])
         s = s.replace(active=max(1, round(codes.nnz / codes.shape[0])))
     is_alike = s.learner == _learner_name(model) or (
-        s.learner != PCA
+        s.learner not in BASELINES
         and form is not None
         and getattr(export_of(learner_of(s).build()), "architecture", None) == form.architecture
     )
@@ -125,22 +134,11 @@ def other_origin(s: LearnSettings, data: Dataset) -> list[str]:
     ]
 
 
-def rescaled(weights: Weights, scaling: Scaling) -> Weights:
-    """The same codes and reconstructions, from rows that are scaled in another way."""
+def rescaled(weights: Weights, scaling: Scaling, target: Scaling | None) -> Params:
+    """The same codes and outputs, from rows and targets that are scaled in another way."""
     if scaling.bends:
         raise UsageError(
             f"{flag('init')} cannot follow compressed tails. Give {flag('scale')}=shared."
         )
-    old, encoder, decoder = weights.scaling, weights.params["encoder"], decoder_of(weights.params)
-    ratio, shift = scaling.scale / old.scale, (scaling.offset - old.offset) / old.scale
-    encoder = encoder | {
-        "kernel": encoder["kernel"] * np.reshape(ratio, (-1, 1)),
-        "bias": encoder["bias"] + shift @ encoder["kernel"],
-    }
-    decoder = {
-        "kernel": decoder["kernel"] / ratio,
-        "bias": (decoder.get("bias", 0) - shift) / ratio,
-    }
-    params = weights.params | {"encoder": encoder, "decoder": decoder}
-    kind = jax.numpy.result_type(float)
-    return Weights(jax.tree.map(lambda a: np.asarray(a, kind), params), scaling, weights.gain)
+    params = in_units(weights, scaling, target or scaling)
+    return jax.tree.map(lambda array: np.asarray(array, jax.numpy.result_type(float)), params)

@@ -10,10 +10,12 @@ import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema, Source, Split, TableSchema, load_unlabelled
 from sae_jax.data.harvested import Origin
+from sae_jax.data.lazy import widened
 from sae_jax.errors import UsageError, flag
 from sae_jax.harvesting import process
 from sae_jax.models.learner import is_affine, takes_targets
 from sae_jax.models.learners import LEARNERS
+from sae_jax.models.learning import Survey
 from sae_jax.models.sparse_coder import SparseCoder
 from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import devices
@@ -26,11 +28,12 @@ from sae_jax.reporting.results import Results
 from sae_jax.settings import Value, known
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies.holdout import check_limit
-from sae_jax.studies.learn import exchange, figures, judging, plan, probes, starting
-from sae_jax.studies.learn.coder import Coder, Tiling, Weights, learner_of
+from sae_jax.studies.learn import exchange, figures, judging, plan, probes, sharing, starting
+from sae_jax.studies.learn.coder import Coder, Weights, learner_of
 from sae_jax.studies.learn.plan import Trained
 from sae_jax.studies.learn.scores import UnexplainedVariance, description_bits
-from sae_jax.studies.learn.settings import PCA, PRESETS, SHARED, LearnSettings
+from sae_jax.studies.learn.settings import BASELINES, PCA, PRESETS, RIDGE, SHARED, LearnSettings
+from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.learner_settings import reads_active, with_solver
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import Adopted, HeldOut, Outcome, Scored, Study
@@ -56,10 +59,12 @@ _FEWEST_FIRINGS = 5
 
 
 def _in_mixed_units(data: Dataset) -> bool:
-    if not (isinstance(data.schemas[0], TableSchema) and data.schemas[0].named):
-        return False
-    spreads = np.std(data.train.x[:10_000], axis=0, dtype=np.float64)
-    return bool(spreads.max() > _MIXED_UNITS * spreads.min(where=spreads > 0, initial=np.inf))
+    for schema, x in zip(data.schemas, data.train[:10_000].views.values(), strict=True):
+        if isinstance(schema, TableSchema) and schema.named:
+            spreads = np.std(widened(x), axis=0, dtype=np.float64)
+            if spreads.max() > _MIXED_UNITS * spreads.min(where=spreads > 0, initial=np.inf):
+                return True
+    return False
 
 
 def _resolve_rows(s: LearnSettings, data: Dataset) -> LearnSettings:
@@ -79,6 +84,8 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
     if s.learner == PCA:
         s = s.fill(active=usual)
         return s.replace(hidden=min(known(s.active), width))
+    if s.learner == RIDGE:
+        return s.replace(hidden=1)
     asked = s
     # A tied kernel's rows are inputs and not units, so `row_adam` does not suit it.
     s = s.fill(optimizer="adam" if s.tied else None).fill(**LEARNERS[s.learner].defaults)
@@ -123,10 +130,26 @@ def _resolve_optimizer(s: LearnSettings, rate: float) -> LearnSettings:
         if name not in read and getattr(s, name) is not None:
             raise UsageError(f"{s.named('optimizer')} takes no {flag(name)}. Omit it.")
     s = s.fill(**_SHORT_MEMORY) if s.optimizer in ("adam", "row_adam") else s
-    rate *= 2 if s.precondition else 1
+    rate *= (2 if s.skip is None else 4) if s.precondition else 1
     rate *= _TUNING_PACE if s.init else 1
     calm = min(1, _TUNED_STEPS / (s.iterations or 1)) ** 0.5
     return s.fill(learning_rate=float(f"{rate * calm:.2g}") if read else None)
+
+
+def _resolve_target(s: LearnSettings, *, has_target: bool) -> LearnSettings:
+    if not has_target:
+        if s.skip or s.learner == RIDGE:
+            raise UsageError(
+                f"{flag('skip') if s.skip else s.named('learner')} is for a transcoder. Give its "
+                f"target with {flag('data2')} or {flag('target')}."
+            )
+        return s.replace(skip=None)
+    if s.learner != RIDGE and (s.solver == "lbfgs" or not takes_targets(learner_of(s).build())):
+        raise UsageError(
+            f"{s.named('learner')} cannot predict a target. A transcoder needs an untied learner, "
+            "trained by minibatches, whose `step` or `loss` takes `y`, such as topk_ae."
+        )
+    return s.fill(skip=True)
 
 
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
@@ -137,11 +160,11 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
         raise UsageError(
             f"{flag('iterations')}=0 judges a dictionary. Name one with {flag('init')}."
         )
-    tiling = Tiling.of(data.schemas[0], s.patch_size)
+    tiling = Tiling.for_data(data, s.patch_size)
     rows = (s.train_size or len(data.train)) * tiling.patches
-    s = _resolve_dictionary(s, rows, tiling.width)
+    s = _resolve_target(_resolve_dictionary(s, rows, tiling.width), has_target=data.has_target)
     check_limit("devices", s.devices, len(devices()), "devices that JAX sees")
-    if s.learner == PCA:
+    if s.learner in BASELINES:
         return s
     kind = LEARNERS[s.learner]
     s = with_solver(s, kind, rows=np.inf)
@@ -154,21 +177,47 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     return _resolve_optimizer(s.fill(optimizer="adam"), kind.rate)
 
 
-def _coder(s: LearnSettings, weights: Weights, schema: Schema) -> Coder:
-    return Coder(learner_of(s), weights, Tiling.of(schema, s.patch_size), schema.shape)
+def _coder(s: LearnSettings, weights: Weights, schemas: Sequence[Schema]) -> Coder:
+    tiling = Tiling.of(schemas, s.patch_size, has_target=weights.target is not None)
+    shape = (tiling.width,) if tiling.views else schemas[-1].shape
+    return Coder(learner_of(s, tiling.target), weights, tiling, shape)
 
 
 def _scored_rows(split: Split) -> Split:
     """A fair sample of held-out rows whose groups are too large to hold in memory."""
-    (x,) = split.views.values()
+    x, *_ = split.views.values()
     if x.ndim > 2 or len(x) <= (most := max(plan.most_held(x.shape[1]), 10_000)):
         return split
     return split[np.sort(host_generator(0, "held out").permutation(len(x))[:most])]
 
 
-def _pca(s: LearnSettings, components: int | None) -> dict[str, LearnSettings]:
+def _baseline(s: LearnSettings, learner: str, components: int | None) -> dict[str, LearnSettings]:
     same = {name: getattr(s, name) for name in (*Learn.task, "scale")} | {"judged_tokens": 0}
-    return {PCA: LearnSettings.of({"learner": PCA, "active": components, **same})}
+    return {learner: LearnSettings.of({"learner": learner, "active": components, **same})}
+
+
+def _about_units(
+    found: Survey, data: Dataset, tiling: Tiling
+) -> tuple[dict[str, object], list[str]]:
+    """Cells of results.csv, and findings."""
+    density = np.asarray(found.density, np.float64)
+    hidden, rows = len(density), len(plan.validation_examples(data, tiling)) * tiling.tiles
+    l0, dead, dense = round(density.sum(), 3), np.sum(density == 0), np.sum(density > _DENSE)
+    bits = description_bits(float(found.fvu), l0, hidden, tiling.target or tiling.width)
+    columns = {"l0": l0, "dead_units": dead, "dense_units": dense, "val_bits": bits}
+    findings = [
+        f"On {rows:,} validation rows, a row uses {l0:,.1f} of the {hidden:,} units; {dead:,} "
+        f"are dead, and {dense:,} fire on more than a tenth of the rows."
+    ]
+    if any(data.left_out.values()):
+        columns |= {f"{kind}_rows": count for kind, count in data.left_out.items()}
+        findings.append(
+            "Left out of training and of every figure: {padding:,} rows of padding, and "
+            "{huge:,} huge rows.".format(**data.left_out)
+        )
+    if dead and rows * l0 < _FEWEST_FIRINGS * hidden:
+        findings.append("With so few validation rows, a rare unit may only look dead.")
+    return columns, findings
 
 
 class Learn(Study[LearnSettings, Trained]):
@@ -179,7 +228,7 @@ class Learn(Study[LearnSettings, Trained]):
     sizes = ("hidden", "batch_size")
     task = ("train_size", "patch_size")
     phases = {"learn_seconds": ("sample_rows", "feed_rows", "train_on_feed", "train_on_sample")}
-    takes_models, classifies = True, False
+    paired, takes_models, classifies = True, True, False
     resolve, plan = staticmethod(resolve), staticmethod(plan.plan)
 
     def implied(self, given: Mapping[str, object]) -> Mapping[str, object]:
@@ -206,63 +255,77 @@ class Learn(Study[LearnSettings, Trained]):
     def baselines(
         self, given: LearnSettings, resolved: LearnSettings
     ) -> Mapping[str, LearnSettings]:
+        if resolved.skip is not None:
+            return _baseline(resolved, RIDGE, None)
         kind = None if resolved.learner == PCA else LEARNERS[resolved.learner]
         is_steered = not kind or (issubclass(kind, SparseCoder) and reads_active(resolved, kind))
-        return _pca(resolved, resolved.active) if is_steered else {}
+        return _baseline(resolved, PCA, resolved.active) if is_steered else {}
 
     def later_baselines(
         self, s: LearnSettings, columns: Mapping[str, Value]
     ) -> Mapping[str, LearnSettings]:
-        return _pca(s, max(1, round(l0))) if isinstance(l0 := columns.get("l0"), float) else {}
+        l0 = columns.get("l0") if s.skip is None else None
+        return _baseline(s, PCA, max(1, round(l0))) if isinstance(l0, float) else {}
 
     def origin(self, s: LearnSettings, data: Dataset) -> Origin:
-        return super().origin(s, data) or (starting.origin_of(s) if s.init else {})
+        own, *others = data.origins
+        if not (own and all(others)):
+            return (own if data.has_target else {}) or (starting.origin_of(s) if s.init else {})
+        if not data.has_target:
+            return (
+                {"views": dict(zip(data.train.views, data.origins, strict=True))} if others else own
+            )
+        if others[0]["model_name"] != own["model_name"]:
+            return own
+        return own | {"hook_name_out": others[0]["hook_name"], "target": others[0]["hook"]}
 
     def restore(self, s: LearnSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
-        return _coder(s, named(Weights, weights), schemas[0])
+        return _coder(s, named(Weights, weights), schemas)
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
         coder = cast(Coder, predictor)
-        rows, shape = coder.tiling.rows(data.test.x), (len(data.test), coder.tiling.tiles, -1)
-        fvu = float(known(result.survey).fvu)
-        outputs, truth = coder.rebuilt(rows).reshape(shape), rows.reshape(shape)
+        tiling, fvu = coder.tiling, float(known(result.survey).fvu)
+        rows, targets = tiling.input_rows(data.test), tiling.target_rows(data.test)
+        both = coder.rebuilt(rows), rows if targets is None else targets
+        if tiling.views:  # Pooled, the FVU is then the mean of the views' own.
+            balance = tiling.balance(rows).astype(rows.dtype)
+            both = both[0] * balance, rows * balance
+        outputs, truth = (part.reshape(len(data.test), tiling.tiles, -1) for part in both)
         return Scored(fvu if np.isfinite(fvu) else None, outputs, truth)
 
     def describe(
         self, s: LearnSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
     ) -> Outcome:
-        found, coder = known(result.survey), _coder(s, result.weights, data.schemas[0])
-        density, tiling = np.asarray(found.density, np.float64), coder.tiling
-        hidden, rows = len(density), len(plan.validation_rows(data, tiling))
-        l0, dead, dense = round(density.sum(), 3), np.sum(density == 0), np.sum(density > _DENSE)
-        bits = description_bits(float(found.fvu), l0, hidden, tiling.width)
-        columns = {"l0": l0, "dead_units": dead, "dense_units": dense, "val_bits": bits}
-        findings = [
-            f"On {rows:,} validation rows, a row uses {l0:,.1f} of the {hidden:,} units; {dead:,} "
-            f"are dead, and {dense:,} fire on more than a tenth of the rows."
-        ]
-        if any(data.left_out.values()):
-            columns |= {f"{kind}_rows": count for kind, count in data.left_out.items()}
-            findings.append(
-                "Left out of training and of every figure: {padding:,} rows of padding, and "
-                "{huge:,} huge rows.".format(**data.left_out)
-            )
-        if dead and rows * l0 < _FEWEST_FIRINGS * hidden:
-            findings.append("With so few validation rows, a rare unit may only look dead.")
+        found, coder = known(result.survey), _coder(s, result.weights, data.schemas)
+        tiling, names = coder.tiling, [*data.train.views]
+        columns, findings = _about_units(found, data, tiling)
+        predictions = {"squared_error": held_out.tallies[:, 0]}
+        if s.learner == RIDGE:
+            return Outcome({"l0": 0.0, "val_bits": columns["val_bits"]}, {}, predictions, {})
+        if tiling.views:
+            both = map(tiling.apart, (held_out.outputs, held_out.truth))
+            fvus = dict(zip(names, map(self.metric.score, *both, strict=True), strict=True))
+            columns |= {f"test_fvu_{name}": fvu for name, fvu in fvus.items()}
+            each = " and ".join(f"{fvu:.4g} for {name}" for name, fvu in fvus.items())
+            findings.insert(0, f"That is the mean over the views: {each}.")
         findings += starting.other_origin(s, data) if s.init else []
-        judged, said = judging.judge(coder, data, s.judged_tokens)
+        judged, said = judging.judge(coder, data, self.origin(s, data), s.judged_tokens)
         probed, tables, verdicts = probes.probe(coder, data) if s.learner != PCA else ({}, {}, [])
         columns, findings = columns | judged | probed, findings + said + verdicts
+        about = {}
+        if shares := result.weights.sharing:
+            counts, drawn, said = sharing.described(shares, names)
+            columns, tables, findings = columns | counts, {**drawn, **tables}, findings + said
+            about = sharing.unit_columns(shares, names)
         shown = {
             **tables,
-            "density": figures.density_histogram(density),
-            "units": figures.units_table(found, data, tiling),
+            "density": figures.density_histogram(np.asarray(found.density, np.float64)),
+            "units": figures.units_table(found, data, tiling, about),
             **dict(figures.pictures(found, coder.dictionary, data, tiling)),
         }
         if history := recorded(result.history):
             shown["cost"] = exhibits.losses("The learner's cost", history)
-        errors = held_out.tallies[:, 0]
-        return Outcome(columns, {"learner": history}, {"squared_error": errors}, shown, findings)
+        return Outcome(columns, {"learner": history}, predictions, shown, findings)
 
     def compare(self, results: Results) -> Mapping[str, Exhibit]:
         made = {
@@ -281,8 +344,13 @@ class Learn(Study[LearnSettings, Trained]):
 
         return {"units.html": browser.page_of(cast(Coder, predictor), data, title, report)}
 
-    def export(self, s: LearnSettings, predictor: Predictor, origin: Origin) -> Mapping[str, bytes]:
-        return exchange.export(s, cast(Coder, predictor), origin)
+    def export(
+        self, s: LearnSettings, predictor: Predictor, origin: Origin, library: str
+    ) -> Mapping[str, bytes]:
+        if library not in exchange.EXPORTS:
+            names = " or ".join(exchange.EXPORTS)
+            raise UsageError(f"{flag('to')}={library} is not possible: give {names}.")
+        return exchange.EXPORTS[library](s, cast(Coder, predictor), origin)
 
     def adopt(self, place: Path) -> Adopted | None:
         return exchange.adopt(place)
