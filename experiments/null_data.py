@@ -1,52 +1,120 @@
-"""How often a test rejects, and an interval covers, where there is nothing to find.
+"""How often `correlate` finds a relation where there is none, and where there is one.
 
-python -m experiments.null_data [SETS]
+python -m experiments.null_data [--sets=200] [--seed=1] [--method=cca] [KIND ...]
+
+Every set draws its own sizes and shapes. Seed 0 is for development, and the others for reporting.
 """
 
-import sys
+import argparse
 import tempfile
+from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
+import pandas as pd
+import scipy.signal
 
 import sae_jax
+from sae_jax.studies import holdout
 
-KINDS = {
-    "60 rows": (60, 1),
-    "1,000 rows": (1000, 1),
-    "20 groups of 30": (20, 30),
-    "150 groups of 6": (150, 6),
-}
+Rng = np.random.Generator
+Keywords = dict[str, object]
 
 
-def first_row(study: str, data: dict[str, np.ndarray], **settings: object) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as out:
-        return sae_jax.run(study, data, out=out, baseline=False, report=False, **settings).results[
-            0
-        ]
+def _views(
+    rng: Rng, rows: int, strength: float, widths: tuple[int, int] = (4, 40)
+) -> list[np.ndarray]:
+    """Two or three views, each with factors of its own, and one shared factor of this strength."""
+    shared, views = rng.normal(size=(rows, 1)), []
+    for width in rng.integers(*widths, size=rng.integers(2, 4)):
+        own = 0.5 * rng.normal(size=(rows, 2)) @ rng.normal(size=(2, width))
+        signal = strength * shared * rng.choice([-1, 1], width) / width**0.5
+        views.append(own + rng.standard_t(6, (rows, width)) + signal)
+    return views
 
 
-def outcomes(rng: np.random.Generator, count: int, size: int) -> list[bool]:
-    """A group's rows are nearly alike, and share a label that a coin decided."""
-    groups = np.arange(count).repeat(size)
-    x, y = rng.normal(size=(2, count, 6))[:, groups] + 0.3 * rng.normal(size=(2, len(groups), 6))
-    named = {"groups": groups} if size > 1 else {}
-    views = first_row("correlate", {"x": x, "y": y, **named}, method="cca", components=3)
-    labels = rng.integers(2, size=count)[groups]
-    classes = first_row("classify", {"x": x, "y": labels, **named}, method="linear")
+def _named(views: list[np.ndarray], **sheet: np.ndarray) -> Keywords:
+    given: Keywords = {"views": dict(zip("abc", views, strict=False))}
+    return given | ({"sheet": pd.DataFrame(sheet)} if sheet else {})
+
+
+def plain(rng: Rng, signal: bool) -> Keywords:
+    return _named(_views(rng, int(rng.choice([50, 80, 150, 600])), 1.2 * signal))
+
+
+def grouped(rng: Rng, signal: bool) -> Keywords:
+    """Groups of unequal size, whose rows are nearly alike."""
+    count = int(rng.choice([30, 45, 150]))
+    groups = rng.permutation(np.arange(count).repeat(rng.integers(2, 9, count)))
+    views = [x[groups] for x in _views(rng, count, 2.0 * signal)]
+    views = [x + 0.4 * rng.normal(size=x.shape) for x in views]
+    return _named(views, patient=groups) | {"group": "patient"}
+
+
+def confounded(rng: Rng, signal: bool) -> Keywords:
+    """A batch and an age act on every view."""
+    rows = int(rng.choice([60, 100, 150, 600]))
+    batch, age = rng.integers(rng.integers(2, 6), size=rows), rng.normal(50, 10, rows).round(1)
+    views = [
+        x
+        + 1.5 * rng.normal(size=(6, x.shape[1]))[batch]
+        + np.outer(age, rng.normal(0, 0.1, x.shape[1]))
+        for x in _views(rng, rows, 1.3 * signal)
+    ]
+    return _named(views, batch=batch, age=age) | {"confounds": ["batch", "age"]}
+
+
+def drifting(rng: Rng, signal: bool) -> Keywords:
+    """Series that forget slowly or, as random walks, never. They are measured with some noise."""
+    memory, rows = rng.choice([0.8, 0.95, 0.99, 1]), int(rng.choice([100, 300, 600, 1500]))
+    steps = _views(rng, rows, 0.9 * signal, (3, 12))
+    series = [scipy.signal.lfilter([1], [1, -memory], x, axis=0) for x in steps]
+    return _named([x + 0.3 * rng.normal(size=x.shape) for x in series])
+
+
+def counts(rng: Rng, signal: bool) -> Keywords:
+    """Skewed compositions with many zeros. A sample has one depth in all views."""
+    rows, views = int(rng.choice([60, 100, 150, 600])), []
+    depths = rng.lognormal(np.log(1000), 1, (rows, 1)) + 30
+    for x in _views(rng, rows, 1.8 * signal, (12, 50)):
+        amounts = np.exp(0.6 * x + 1.5 * rng.normal(size=x.shape[1]))
+        views.append(np.float64(rng.poisson(depths * amounts / amounts.sum(1, keepdims=True))))
+    return _named(views) | {"transform": str(rng.choice(["log", "clr"]))}
+
+
+KINDS = {kind.__name__: kind for kind in (plain, grouped, confounded, drifting, counts)}
+
+
+def outcome(given: Keywords, method: str) -> dict[str, float | None]:
+    settings = {"method": method, "components": 2, "baseline": False, "report": False}
+    # Resampling the loadings takes most of a run's time, and no p-value depends on it.
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(holdout, "_RESAMPLES", 0):
+        return sae_jax.run("correlate", out=out, **given, **settings).results[0]
+
+
+def shares(kind: Callable[[Rng, bool], Keywords], sets: int, seed: int, method: str) -> list[float]:
+    """Of null sets: those with a significant component, with no p-value, and with an interval that
+    covers 0. Then the power, from a quarter as many sets with one shared factor, and how often
+    those show a second component."""
+    rng = np.random.default_rng([seed, *kind.__name__.encode()])
+    null = [outcome(kind(rng, False), method) for _ in range(sets)]
+    related = [outcome(kind(rng, True), method) for _ in range(sets // 4)]
     return [
-        views["significant_components"] > 0,
-        views["test_correlation_low"] <= 0 <= views["test_correlation_high"],
-        classes["test_accuracy_low"] <= 0.5 <= classes["test_accuracy_high"],
+        np.mean([bool(row["significant_components"]) for row in null]),
+        np.mean([row["significant_components"] is None for row in null]),
+        np.mean([row["test_correlation_low"] <= 0 <= row["test_correlation_high"] for row in null]),
+        np.mean([bool(row["significant_components"]) for row in related]),
+        np.mean([row["significant_components"] == 2 for row in related]),
     ]
 
 
-def main(sets: int) -> None:
-    print("| Data | A component is significant | Correlation covers 0 | Accuracy covers 50% |")
-    for seed, (name, shape) in enumerate(KINDS.items()):
-        rng = np.random.default_rng(seed)
-        shares = np.mean([outcomes(rng, *shape) for _ in range(sets)], axis=0)
-        print(f"| {name} |", *(f"{share:.1%} |" for share in shares), flush=True)
-
-
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=[*KINDS])
+    for name, default in {"sets": 200, "seed": 1, "method": "cca"}.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    asked = parser.parse_args()
+    print("| Data | Rejected | No p-value | Interval covers 0 | Power | A second component |")
+    for name in asked.kinds:
+        found = shares(KINDS[name], asked.sets, asked.seed, asked.method)
+        print(f"| {name} |", *(f"{share:.1%} |" for share in found), flush=True)

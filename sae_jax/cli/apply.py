@@ -1,6 +1,7 @@
 """`sae-jax apply`: a saved model on new examples, a block of them at a time."""
 
 import contextlib
+import dataclasses
 import math
 import tempfile
 import zipfile
@@ -11,8 +12,10 @@ import jax
 import numpy as np
 
 from sae_jax.data import Inputs, Source, TableSchema, read_inputs
+from sae_jax.data.schemas.adjustment import Sheet
 from sae_jax.errors import UsageError, printable
 from sae_jax.storage import files
+from sae_jax.studies import outside
 from sae_jax.studies.model import Model
 
 _CSV_CELLS = 2**18
@@ -20,23 +23,23 @@ _CSV_CELLS = 2**18
 _BLOCK_VALUES = 2**24
 
 
-def _blocks(inputs: Inputs, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Examples with their ids. An input with no rows still gives one block."""
+def _blocks(inputs: Inputs, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, Sheet]]:
+    """Examples with their ids and confounds. An input with no rows still gives one block."""
     step = max(1, min(most, _BLOCK_VALUES // math.prod(inputs.x.shape[1:])))
     for start in range(0, len(inputs.x) or 1, step):
-        yield (
-            np.asarray(inputs.x[start : start + step]),
-            np.asarray(inputs.ids[start : start + step]),
-        )
+        rows = np.arange(start, min(start + step, len(inputs.x)))
+        x, ids = (np.asarray(own[start : start + step]) for own in (inputs.x, inputs.ids))
+        yield x, ids, {name: cells[rows] for name, cells in inputs.sheet.items()}
 
 
 def _arrays(model: Model, inputs: Inputs, view: int) -> Iterator[dict[str, np.ndarray]]:
-    for x, ids in _blocks(inputs, model.predictor.examples_at_once):
+    for x, ids, sheet in _blocks(inputs, model.predictor.examples_at_once):
         arrays = {"features": model.predictor.features(x, view)}
         if model.predicts:
             scores = model.predictor.outputs(x, arrays["features"])
-            arrays["predictions"] = model.decide(scores)
-            arrays |= {"scores": scores} if model.classes else {}
+            arrays["predictions"] = model.decide(scores, sheet)
+            if model.classes:
+                arrays |= {"scores": scores, "probabilities": model.predictor.probabilities(scores)}
         yield arrays | {"ids": ids} | ({} if inputs.files is None else {"files": ids})
 
 
@@ -65,14 +68,15 @@ def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> list[s
 def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
     has_target = bool(model.target or (model.predicts and model.classes))
     with path.open("w", encoding="utf-8", newline="") as file:
-        for x, ids in _blocks(inputs, model.predictor.examples_at_once):
+        for x, ids, sheet in _blocks(inputs, model.predictor.examples_at_once):
             values = model.predictor.outputs(x) if has_target else model.predictor.features(x, view)
             leading, values = {"id": ids}, values.reshape(len(x), np.prod(values.shape[1:]))
             if model.classes:
-                leading["prediction"] = model.decide(values)
-                names = [f"score_{label}" for label in model.classes]
+                leading["prediction"] = model.decide(values, sheet)
+                names = [f"{kind}_{c}" for kind in ("score", "probability") for c in model.classes]
+                values = np.c_[values, model.predictor.probabilities(values).astype(values.dtype)]
             elif isinstance(target := model.target, TableSchema):
-                names = target.names
+                names, values = target.names, model.decide(values, sheet)
             else:
                 kind = "pixel" if has_target else "feature"
                 names = [f"{kind}_{n + 1}" for n in range(values.shape[1])]
@@ -96,7 +100,7 @@ def _write_sparse(model: Model, inputs: Inputs, _: int, path: Path) -> list[str]
         raise UsageError("Parquet is for the sparse codes of learn. Name an .npz or a .csv file.")
     with contextlib.ExitStack() as stack:
         file = None
-        for x, ids in _blocks(inputs, 8 * coder.examples_at_once):
+        for x, ids, _sheet in _blocks(inputs, 8 * coder.examples_at_once):
             codes = coder.sparse_codes(coder.tiling.rows(x))
             codes = codes.reshape(len(x), coder.tiling.tiles * codes.shape[1]).tocsr()
             lists = {"units": codes.indices.astype("i4"), "values": codes.data}
@@ -124,9 +128,12 @@ def apply(model: Model, source: Source, output: str, view: int) -> int:
     if target.exists() and Path(str(source.data)).exists() and target.samefile(str(source.data)):
         raise UsageError(f"{output} is the input, and holds other data. Name another file.")
     files.refuse_foreign(target)
-    inputs = read_inputs(source, model.schema(view))
+    inputs = read_inputs(dataclasses.replace(source, data2=None), model.schema(view))
     with jax.enable_x64(model.x64), files.output_file(target) as scratch:
         model.check_range(inputs.x, view, inputs.ids)
+        is_tested = source.label is not None or source.data2 is not None
+        findings = outside.score(model, source, inputs) if is_tested else []
         written = printable(", ".join(write(model, inputs, view, scratch)))
     print(f"Wrote {written} for {len(inputs.x):,} examples to {output}")
+    print(*map(printable, findings), sep="\n", end="\n" * bool(findings))
     return 0

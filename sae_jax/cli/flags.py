@@ -44,6 +44,10 @@ _DATA = (
     Flag("image_size", "Resize images to SIDE or HEIGHT:WIDTH."),
     Flag("test_folds", "Hold each row out once, in K folds; automatic for small data.", int),
 )
+_ADJUSTING = (
+    Flag("confounds", "Columns whose linear effect is removed from every view.", list),
+    Flag("transform", "log for counts, or clr for compositions; NAME=log for one view.", list),
+)
 _TRIALS = (
     Flag("only", "Run just these trials of the preset.", list),
     Flag("scan", "NAME=V1,V2, or NAME= with lin(LOW,HIGH,N), log(LOW,HIGH,N) or range(N).", tuple),
@@ -78,7 +82,7 @@ def run_groups(study: AnyStudy) -> Groups:
     )
     checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
     return {
-        "Data": [data, *_VIEWS * study.paired, *_DATA],
+        "Data": [data, *_VIEWS * study.paired, *_DATA, *_ADJUSTING * study.adjusts],
         **({"Activations": [*HARVESTING, *_LEARNING]} if study.takes_models else {}),
         "Trials": [Flag("preset", f"One of {', '.join(study.presets)}."), *_TRIALS, *checks],
         "Output": _OUTPUT,

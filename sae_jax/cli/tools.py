@@ -24,6 +24,12 @@ from sae_jax.studies.runs import conclude, open_run, which_trial
 
 _VIEW = Flag("view", "The view that a correlate model encodes, by name or from 0.", str, "0")
 _TRIAL = Flag("trial", "The trial of a run to take, in place of the selected one.", int)
+_ABOUT = (
+    Flag("sheet", "A table about the samples, joined by id, with their labels or confounds."),
+    Flag("label", "The column with the true labels, against which the model is then scored."),
+    Flag("data2", "The true second view, against which a mapping is then scored."),
+    Flag("group", "Rows that share this column's value count as one in the score's interval."),
+)
 _TEXT_FLAGS = [flag for flag in flags.READING if flag.name in ("columns", "header", "encoding")]
 _FLAGS = {
     "harvest": [
@@ -32,7 +38,7 @@ _FLAGS = {
         *_TEXT_FLAGS,
         Flag("out", "The folder for the shards; the same command resumes it."),
     ],
-    "apply": [_TRIAL, _VIEW, flags.PLUGIN, *flags.READING],
+    "apply": [_TRIAL, _VIEW, *_ABOUT, flags.PLUGIN, *flags.READING],
     "browse": [
         _TRIAL,
         Flag("data", "The rows to show; by default, those of the run."),
@@ -161,4 +167,5 @@ def run_tool(name: str, operands: str, arguments: Sequence[str]) -> int:
     if name == "browse":
         return _browse(words[0], values, reading)
     model = _taken(words[0], values)[0]
+    reading |= {flag.name: getattr(values, flag.name) for flag in _ABOUT}
     return apply(model, Source(words[1], **reading), words[2], model.view_number(values.view))

@@ -15,7 +15,8 @@ from sae_jax.data.lazy import Array, Lazy, widened
 from sae_jax.data.limits import check_size
 from sae_jax.data.readers.contents import TRAIN, VALIDATION, Contents
 from sae_jax.data.remembered import remembered
-from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
+from sae_jax.data.schemas import ImageSchema, JoinedSchema, Schema, TableSchema
+from sae_jax.data.schemas.adjustment import Adjustment, Confound, find, totals_of_counts, values_of
 from sae_jax.data.source import Source
 from sae_jax.data.spelling import name_key
 from sae_jax.data.splitter import Splits, Splitter, Wanted, choose_rows, is_sorted_by_class
@@ -33,6 +34,8 @@ class Examples:
     labels: np.ndarray | None = None
     classes: Classes = ()
     in_halves: bool = False
+    side_by_side: bool = False
+    """Whether the views become one, in which a view that a sample lacks is NaN."""
     has_target: bool = False
     """Whether the last view is to be predicted."""
     screens: bool = False
@@ -48,10 +51,39 @@ class Examples:
                 from sae_jax.data.evidence import settle  # Arrays need no pyarrow.
 
                 partner = others[0] if view is first and others else first
-                target = self.labels if partner is view or self.screens else np.asarray(partner.x)
+                target = (
+                    self.labels
+                    if partner is view or self.screens or self.side_by_side
+                    else np.asarray(partner.x)
+                )
                 seeks_groups = first.groups is None and self.source.group is None
                 settle(view, target, groups=seeks_groups, asks=self.asks)
                 first.groups = view.groups if first.groups is None else first.groups
+
+    def _nuisances(self) -> tuple[np.ndarray, ...]:
+        first, found = self.views[0], list[np.ndarray]()
+        for name in self.source.confounds:
+            if (column := find(first.sheet, name)) is None:
+                raise UsageError(
+                    f"--confounds: {name!r} names the samples, or is a view's vectors."
+                )
+            found.append(values_of(column))
+        for view, transform in zip(self.views, self._transforms, strict=True):
+            coder = view.table or TableSchema.numbered(view.x.shape[1])
+            numeric = [
+                j for j, column in enumerate(coder.columns) if transform and not column.levels
+            ]
+            totals = totals_of_counts(np.asarray(view.x)[:, numeric]) if numeric else None
+            found += [] if totals is None else [totals]
+        return tuple(found)
+
+    @property
+    def _transforms(self) -> list[str | None]:
+        """Of each view. A target that is a column of the first has none."""
+        kinds = self.source.transforms
+        found = [kinds.get(name, kinds.get(None)) for name in self.source.inputs]
+        is_a_view = self.source.label is None
+        return found + [kinds.get(None) if is_a_view else None] * (len(self.views) - len(found))
 
     def _screen_rows(self) -> None:
         view, padding, huge = self.views[0], *np.zeros((2, len(self.views[0].x)), bool)
@@ -92,7 +124,7 @@ class Examples:
         def divide() -> list[np.ndarray]:
             views, said = self.views[: len(self.views) - self.has_target], list[str]()
             inputs = [(view.x, view.screen.hashes) for view in views]
-            target = self.views[1].x if len(self.views) > 1 else labels
+            target = self.views[1].x if len(self.views) > 1 and labels is None else labels
             # Published sets keep their order, so nothing is made of their runs or copies.
             in_sequence = (given == TRAIN) & (first.may_have_runs and not first.kept_order)
             groups = find_groups(
@@ -114,6 +146,13 @@ class Examples:
         return groups, whole, folds
 
     def split(self, wanted: Wanted) -> Dataset:
+        is_adjusted = bool(self.source.confounds or self.source.transforms)
+        if is_adjusted and any(view.x.ndim != 2 for view in self.views):
+            raise UsageError("--confounds and --transform are for tables, and not for images.")
+        if self.side_by_side and any(view.x.ndim != 2 for view in self.views):
+            raise UsageError(
+                "--views takes tables and rows for a classifier. Give images as --data."
+            )
         self._settle_columns()
         if self.screens:
             self._screen_rows()
@@ -132,7 +171,13 @@ class Examples:
             self._add_labels(notes)
         known = no_labels if self.labels is None else self.labels
         samples = Samples(first.row_ids, groups, known, first.captions, first.sheet, first.places)
+        present = np.stack([~view.blank for view in self.views], axis=1)
+        if len(self.views) > 1 and not present.all():
+            samples = samples._replace(present=present)
         identity = self._identity(groups, given)
+        if is_adjusted:
+            samples = samples._replace(nuisances=self._nuisances())
+            identity = _fingerprint(samples.nuisances, [identity, self._transforms])
         order = order or ("fixed shuffle" if labels is None else "fixed stratified shuffle")
         size = sum(math.prod(view.x.shape) * view.x.dtype.itemsize for view in self.views)
         check_size(len(folds) * size, "The folds", "Lower --test_folds.")
@@ -160,6 +205,8 @@ class Examples:
             harvested=first.harvested,
             origins=tuple(view.harvested.origin if view.harvested else {} for view in self.views),
             has_target=self.has_target,
+            label=self.source.label,
+            has_named_groups=first.groups is not None,
         )
 
     def _identity(self, groups: np.ndarray, given: np.ndarray) -> str:
@@ -167,10 +214,44 @@ class Examples:
         for table in (view.table for view in self.views if view.table):
             if table.named or any(column.levels for column in table.columns):
                 facts.append([(name_key(column.name), column.levels) for column in table.columns])
-        if self.screens and len(self.views) > 1:  # `learn` names its results by the views.
+        if self.side_by_side or (self.screens and len(self.views) > 1):  # Models go by the names.
             facts.append([self.has_target, *self.source.inputs])
         arrays = [*(view.screen.hashes for view in self.views), groups, given.astype(np.int8)]
         return _fingerprint(arrays if self.labels is None else [*arrays, self.labels], facts)
+
+    def _table(
+        self, view: Contents, name: str, x: Array, order: np.ndarray, count: int
+    ) -> tuple[TableSchema, Array]:
+        """The schema of the first `count` rows of `x`, and the features of all."""
+        coder = view.table or TableSchema.numbered(x.shape[1])
+        fills = not (self.has_target and view is self.views[-1])
+        if isinstance(x, Lazy):  # It has no gaps and no categories, so a few rows show its schema.
+            return coder.fitted(widened(x[: min(count, _SCHEMA_ROWS)]), fills=fills), x
+        is_absent = view.blank[order[:count]] & (len(self.views) > 1)
+        if is_absent.all():
+            raise UsageError(f"No training sample has the view {name}. Leave it out.")
+        table = coder.fitted(x[:count][~is_absent] if is_absent.any() else x[:count], fills=fills)
+        return table, table.encode(x, coder)
+
+    def _adjusted(
+        self,
+        table: TableSchema,
+        features: Array,
+        samples: Samples,
+        order: np.ndarray,
+        seen: np.ndarray,
+        transform: str | None,
+    ) -> tuple[TableSchema, np.ndarray]:
+        """Fitted on the `seen` rows of `features`, which are the samples in this `order`."""
+        x, names = np.asarray(features), self.source.confounds
+        sheet = {name: find(samples.sheet, name)[order] for name in names}  # type: ignore[index]
+        confounds = [
+            Confound.fitted(name, values[order[seen]])
+            for name, values in zip(names, samples.nuisances, strict=False)
+        ]
+        own = {name: cells[seen] for name, cells in sheet.items()}
+        adjustment = Adjustment.fitted(x[seen], own, confounds, transform, table.numeric)
+        return replace(table, adjustment=adjustment), adjustment(x, sheet, warns=False)
 
     def _take(
         self, rows: Splits, samples: Samples, wanted: Wanted, *, in_place: bool
@@ -181,7 +262,7 @@ class Examples:
         names += ["y" if names != ["y"] else "target"] * (
             len(names) < len(self.views) + self.in_halves
         )
-        for name, view in zip(names, self.views, strict=False):
+        for name, view, transform in zip(names, self.views, self._transforms, strict=False):
             x = _reordered(view.x, order) if in_place else view.x[order]
             if isinstance(x, np.ndarray) and x.ndim == 4:
                 resized = view is self.views[0] and self.source.image_size is not None
@@ -191,18 +272,27 @@ class Examples:
                 schemas, arrays = [*schemas, *parts], arrays + [part.encode(x) for part in parts]
                 lines += view.columns
                 continue
-            coder = view.table or TableSchema.numbered(x.shape[1])
-            fills = not (self.has_target and view is self.views[-1])
-            # Rows that are read later have no gaps and no categories, so a few show their schema.
-            seen = widened(x[: min(count, _SCHEMA_ROWS)] if isinstance(x, Lazy) else x[:count])
-            table = coder.fitted(seen, fills=fills)
+            table, features = self._table(view, name, x, order, count)
+            if transform or self.source.confounds:
+                rows_seen = np.flatnonzero(~view.blank[rows.train])
+                table, features = self._adjusted(
+                    table, features, samples, order, rows_seen, transform
+                )
+            if self.side_by_side:
+                features = np.where(
+                    view.blank[order, None] & (len(self.views) > 1), np.nan, features
+                )
             schemas.append(table)
-            arrays.append(x if isinstance(x, Lazy) else table.encode(x, coder))
+            arrays.append(features)
             is_plain = table.shape == x.shape[1:] and not (view.table and not view.table.vector)
             prefix = name if self.source.views else f"View {len(schemas)}"
             own = [f"Rows of {x.shape[1]:,} values"] if is_plain else table.describe()
+            own += table.adjustment.describe() if table.adjustment else []
             lines += [f"{prefix}. " * (len(self.views) > 1) + line for line in own + view.columns]
 
+        if self.side_by_side:
+            joined = JoinedSchema.of(dict(zip(names, schemas, strict=True)), takes_any=True)  # type: ignore[arg-type]
+            names, schemas, arrays = ["x"], [joined], [np.hstack(arrays)]
         size = count if wanted.train_size is None else wanted.train_size
         if not 0 < size <= count:
             raise UsageError(

@@ -10,6 +10,7 @@ import numpy as np
 from sae_jax.data.harvested import Harvested, Origin
 from sae_jax.data.lazy import Array, widened
 from sae_jax.data.schemas import Schema
+from sae_jax.data.schemas.adjustment import Sheet
 
 UNLABELLED = -1
 Classes = tuple[str | int | bool, ...]
@@ -26,10 +27,15 @@ class Samples(NamedTuple):
     """int32 class numbers, with `UNLABELLED` where there is none."""
     captions: Array | None = None
     """The text that it stands for."""
-    sheet: Mapping[str, Array] = {}
-    """The cells of the sample sheet, by column."""
+    sheet: Sheet = {}
+    """The columns of the sample sheet, and any label or confound from another table."""
     places: np.ndarray | None = None
     """Its place in the input, from 0, if some rows of that were left out."""
+    present: np.ndarray | None = None
+    """(rows, views): which views it has, if some rows lack one."""
+    nuisances: tuple[np.ndarray, ...] = ()
+    """What views may have in common for no reason of interest: the confounds, as text or as
+    floats, and the log totals of counts."""
 
     def places_of(self, numbers: np.ndarray) -> np.ndarray:
         return numbers if self.places is None else self.places[numbers]
@@ -65,6 +71,12 @@ class Split:
     @property
     def labels(self) -> np.ndarray:
         return self.samples.labels[self.numbers]
+
+    @property
+    def present(self) -> np.ndarray:
+        """(rows, views). A view that a row lacks holds no measurement, but only filling."""
+        every = self.samples.present
+        return np.ones((len(self), len(self.views)), bool) if every is None else every[self.numbers]
 
     @property
     def ids(self) -> np.ndarray:
@@ -130,6 +142,10 @@ class Dataset:
     """Of each view; empty for one that was not harvested."""
     has_target: bool = False
     """Whether the last view is to be predicted from the others."""
+    label: str | None = None
+    """The name that `--label` gave."""
+    has_named_groups: bool = False
+    """If not, a group of several rows is a run of neighbours, or a row with its copies."""
 
 
 class Inputs(NamedTuple):
@@ -138,3 +154,7 @@ class Inputs(NamedTuple):
     x: Array
     ids: Array
     files: list[str] | None
+    sheet: Sheet = {}
+    labels: np.ndarray | None = None
+    """As the input has them: text with "" for a gap, or numbers with NaN."""
+    groups: np.ndarray | None = None

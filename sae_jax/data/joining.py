@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sae_jax.data.independence import Groups
 from sae_jax.data.readers.contents import Contents
 from sae_jax.data.spelling import listed, name_key
 from sae_jax.errors import UsageError
@@ -12,13 +13,78 @@ from sae_jax.errors import UsageError
 _TRANSPOSE = "If the samples are in columns, pass --transpose."
 
 
+def _pairs(first: Contents, other: Contents) -> tuple[np.ndarray, np.ndarray]:
+    _check_records(first, other)
+    return _by_id(first, other) if _have_ids(first, other) else _by_position(first, other)
+
+
+def _have_ids(first: Contents, other: Contents) -> bool:
+    return {first.id_kind, other.id_kind} <= {"name", "row name"}
+
+
+def join_partial_views(views: Sequence[Contents], *, fewest: int) -> None:
+    """Keeps the samples that have `fewest` views or more. A view that one lacks is a blank row."""
+    first = views[0]
+    for count, other in enumerate(views[1:], 1):
+        left, right = _pairs(first, other)
+        places = np.full(len(first.x), -1)
+        places[left] = right
+        lone = np.setdiff1d(np.flatnonzero(~other.blank), right)[
+            : None if _have_ids(first, other) else 0
+        ]
+        own = np.r_[: len(first.x), [-1] * len(lone)].astype(int)
+        for view, rows in (*((view, own) for view in views[:count]), (other, np.r_[places, lone])):
+            if (rows < 0).any():
+                view.add_blank_row()
+            view.keep(rows % len(view.x))
+        _check_order(first, other, ~(first.blank | other.blank))
+        _fill_in(first, other)
+    present = np.stack([~view.blank for view in views], axis=1)
+    kept = np.flatnonzero(present.sum(axis=1) >= fewest)
+    if dropped := np.count_nonzero(present.any(axis=1)) - len(kept):
+        first.notes.append(f"{dropped:,} samples have only one view, and are left out.")
+    if lacking := np.count_nonzero(~present[kept].all(axis=1)):
+        first.notes.append(f"{lacking:,} samples lack a view, and count with those that they have.")
+    for view in views:
+        view.keep(kept)
+        # Blank rows are no copies of each other.
+        marks = np.arange(len(kept), dtype=np.uint64)
+        view.screen = view.screen._replace(hashes=np.where(view.blank, marks, view.screen.hashes))
+
+
+def _fill_in(first: Contents, other: Contents) -> None:
+    """The first view says what is known of the samples, and the other adds what that lacks."""
+
+    def merged(own: object, theirs: object) -> np.ndarray:
+        own, theirs = (np.asarray(names).astype(str) for names in (own, theirs))
+        return np.where(own == "", theirs, own)
+
+    if first.id_kind is None and other.id_kind:
+        first.ids, first.id_kind = other.ids, other.id_kind
+    elif other.id_kind and first.blank.any():
+        first.ids = merged(first.row_ids, other.row_ids)
+    if first.groups and other.groups and first.blank.any():
+        first.groups = Groups.of(merged(first.groups.row_names, other.groups.row_names))
+    first.groups = other.groups if first.groups is None else first.groups
+    if (theirs := other.given_splits).any():
+        differ = (first.given_splits != theirs) & ~(first.blank | other.blank)
+        if first.given_splits.any() and differ.any():
+            raise UsageError("The views put one sample in two splits. Divide them alike.")
+        first.splits = np.maximum(first.given_splits, theirs)
+    both = first.sheet.keys() & other.sheet.keys() if first.blank.any() else ()
+    filled = {name: first.sheet[name].filled_from(other.sheet[name]) for name in both}
+    first.sheet = {**other.sheet, **first.sheet, **filled}
+    if first.y is None:
+        first.y = other.y
+    elif first.blank.any() and hasattr(first.y, "filled_from") and hasattr(other.y, "columns"):
+        first.y = first.y.filled_from(other.y)  # type: ignore[arg-type]
+
+
 def join_views(views: Sequence[Contents], *, has_target: bool) -> None:
     """Keeps the rows that every view has, in the first one's order. A target must be whole."""
     first = views[0]
     for count, other in enumerate(views[1:], 1):
-        _check_records(first, other)
-        by_id = {first.id_kind, other.id_kind} <= {"name", "row name"}
-        left, right = _by_id(first, other) if by_id else _by_position(first, other)
+        left, right = _pairs(first, other)
         is_target = has_target and other is views[-1]
         lacks = first.blank[left] | (other.screen.has_gap if is_target else other.blank)[right]
         if gaps := np.count_nonzero(lacks & ~(first.blank[left] & other.blank[right])):
@@ -30,13 +96,7 @@ def join_views(views: Sequence[Contents], *, has_target: bool) -> None:
             view.keep(left[~lacks])
         other.keep(right[~lacks])
         _check_order(first, other)
-        if first.id_kind is None and other.id_kind:
-            first.ids, first.id_kind = other.ids, other.id_kind
-        first.groups = other.groups if first.groups is None else first.groups
-        if other.splits is not None and other.splits.any():
-            if first.given_splits.any() and (first.given_splits != other.splits).any():
-                raise UsageError("The views put one sample in two splits. Divide them alike.")
-            first.splits = other.splits
+        _fill_in(first, other)
 
 
 def _check_records(first: Contents, second: Contents) -> None:
@@ -53,7 +113,7 @@ def _check_records(first: Contents, second: Contents) -> None:
         )
 
 
-def _check_order(first: Contents, second: Contents) -> None:
+def _check_order(first: Contents, second: Contents, rows: np.ndarray | slice = slice(None)) -> None:
     """Views that name the same groups, or ids that repeat, must name them in the same order."""
     if first.groups and second.groups and first.groups.equals(second.groups):
         return
@@ -62,7 +122,7 @@ def _check_order(first: Contents, second: Contents) -> None:
     )
     if left is None or right is None or (first.groups is None and second.groups is None):
         return
-    left, right = np.asarray(left).astype(str), np.asarray(right).astype(str)
+    left, right = np.asarray(left).astype(str)[rows], np.asarray(right).astype(str)[rows]
     shared = min(np.isin(left, right).mean(), np.isin(right, left).mean())
     if shared > 0.9 and (left != right).any():
         raise UsageError(

@@ -1,5 +1,6 @@
 """From a source to a `Dataset`: read the views, join them, and have them split."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from sae_jax.data import lazy, readers
 from sae_jax.data.assembly import Examples
 from sae_jax.data.dataset import UNLABELLED, Dataset, Inputs
-from sae_jax.data.joining import check_shared_columns, join_views
+from sae_jax.data.joining import check_shared_columns, join_partial_views, join_views
 from sae_jax.data.labels import are_classes
 from sae_jax.data.readers.contents import Contents, Request
 from sae_jax.data.readers.parts import without_index
@@ -26,13 +27,15 @@ def load_labelled(
     test_folds: int | None = 1,
     shrink: bool = False,
 ) -> Dataset:
-    """Examples with class numbers.
+    """Examples with class numbers. Named views are set side by side, and a sample may lack some.
 
     Missing splits are carved out first, and then `train_size` keeps the first training rows.
     `test_folds` above 1 cross-validates, and None does so if the data is small. With `shrink`,
     large images get a working size.
     """
-    (contents,) = _read_views(Request(source, "labelled", shrink=shrink), most=1)
+    is_joined = bool(source.views) and not shrink
+    request = Request(source, "labelled", shrink=shrink)
+    contents, *_ = views = _read_views(request, most=np.inf if is_joined else 1, fewest=1)
     if contents.y is None and (contents.table or source.sheet is not None):
         fix = f"Pass --label=COLUMN: {listed([*contents.sheet] or contents.header)}"
         if contents.table and not (contents.table.named or contents.table.vector or contents.sheet):
@@ -44,8 +47,11 @@ def load_labelled(
             "CLASS/NAME.png, give the arrays x and y, or give a --sheet."
         )
     numbers, classes = contents.numbered_classes()
-    contents.keep(rows := np.flatnonzero(~contents.blank | (numbers != UNLABELLED)))
-    examples = Examples(source, [contents], numbers[rows], classes)
+    is_blank = np.logical_and.reduce([view.blank for view in views])
+    rows = np.flatnonzero(~is_blank | (numbers != UNLABELLED))
+    for view in views:
+        view.keep(rows)
+    examples = Examples(source, views, numbers[rows], classes, side_by_side=is_joined)
     return examples.split(Wanted(validation, train_size, test_folds))
 
 
@@ -81,9 +87,10 @@ def load_paired(
     test_folds: int | None = 1,
     has_target: bool = True,
 ) -> Dataset:
-    """Two views of each example, with a validation split. An image set gives its two halves.
+    """Views of each example, with a validation split. An image set gives its two halves.
 
-    Gaps are filled in, except in a second view that is a target.
+    Gaps are filled in, except in a second view that is a target. With no target there may be any
+    number of views, of which a sample needs two.
     """
     examples = _paired(source, halves=True, has_target=has_target)
     return examples.split(Wanted(True, train_size, test_folds))
@@ -128,68 +135,94 @@ def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
     Rows that are many are read and converted only as they are used.
     """
     source = source if isinstance(source, Source) else Source(source)
+    source = replace(source, confounds=getattr(schema, "confounds", ()))
     if isinstance(schema, JoinedSchema):
         places = schema.places(source.inputs if source.views else source.data)
-        requests = {name: Request(source, "inputs", schema.views[name]) for name in places}
-        views = [readers.read(places[name], request) for name, request in requests.items()]
-        join_views(views, has_target=False)
-        x = lazy.beside(
-            [_converted(*pair) for pair in zip(views, schema.views.values(), strict=True)]
-        )
+        request = Request(replace(source, data="digits", views=places), "inputs", schema)
+        first, *_ = views = _read_views(request, fewest=1 if schema.takes_any else None)
+        parts = {}
+        for name, view in zip(places, views, strict=True):
+            view.sheet = first.sheet
+            parts[name] = _converted(view, schema.views[name], is_joined=True)
+        x = schema.beside(parts)
     else:
-        views = _read_views(Request(source, "inputs", schema), most=1)
-        x = _converted(views[0], schema)
-    ids = views[0].row_ids if isinstance(x, lazy.Lazy) else np.asarray(views[0].row_ids)
-    return Inputs(x, ids, np.asarray(ids).tolist() if views[0].id_kind == "file" else None)
+        (first,) = _read_views(Request(source, "inputs", schema), most=1)
+        x = _converted(first, schema)
+    ids = first.row_ids if isinstance(x, lazy.Lazy) else np.asarray(first.row_ids)
+    files = np.asarray(ids).tolist() if first.id_kind == "file" else None
+    labels = np.take(*first.labels(), axis=0) if source.label and first.y is not None else None
+    return Inputs(x, ids, files, first.sheet, labels, first.groups and first.groups.codes)
 
 
-def _converted(contents: Contents, schema: Schema | None) -> lazy.Array:
+def _converted(contents: Contents, schema: Schema | None, *, is_joined: bool = False) -> lazy.Array:
+    """In a view that `is_joined` to others, a blank row is a sample that lacks it, and stays so."""
     coder = contents.table if contents.table and not contents.table.vector else None
     if coder:
         schema = schema or coder.fitted(np.asarray(contents.x)[~contents.blank], fills=True)
-    x = contents.x
+    x, is_absent = contents.x, contents.blank & is_joined
+    if is_absent.any():
+        x = np.where(is_absent[:, None], 0, np.asarray(x))
     if coder and isinstance(schema, TableSchema):
         # An empty row stays if it has an id, or if it keeps later rows in their places.
-        is_row = ~contents.blank
+        is_row = ~contents.blank | is_joined
         if schema.columns[0].fill is not None and contents.ids is not None:
             is_row |= np.asarray(contents.ids) != ""
         elif schema.columns[0].fill is not None:
             is_row = np.logical_or.accumulate(is_row[::-1])[::-1]
         contents.keep(np.flatnonzero(is_row))
-        x = schema.encode(np.asarray(contents.x), coder)
+        x = schema.encode(np.asarray(x if is_joined else contents.x), coder)
+        x = schema.adjusted(x, contents.sheet)
     elif schema is not None and isinstance(stored := x, lazy.Lazy):
+
+        def convert(rows: np.ndarray) -> np.ndarray:
+            sheet = {name: cells[rows] for name, cells in contents.sheet.items()}
+            return schema.convert(lazy.widened(stored[rows]), sheet)
+
         # A row that cannot be converted is found now, and not after hours of work.
-        first = schema.convert(lazy.widened(stored[np.array([contents.screen.has_gap.argmax()])]))
-        shape, convert = (len(stored), *schema.shape), schema.convert
-        x = lazy.Lazy(lambda rows: convert(lazy.widened(stored[rows])), shape, first.dtype)
+        first = convert(np.array([contents.screen.has_gap.argmax()]))
+        x = lazy.Lazy(convert, (len(stored), *schema.shape), first.dtype)
     elif schema is not None:
-        x = schema.convert(x)
-    return x
+        x = schema.convert(x, contents.sheet)
+    return np.where(is_absent[:, None], np.nan, x) if is_absent.any() else x
 
 
 def _read_views(
-    request: Request, *, most: float = np.inf, has_target: bool = False
+    request: Request, *, most: float = np.inf, has_target: bool = False, fewest: int | None = None
 ) -> list[Contents]:
-    """Each view with the rows that all have. The first carries what is known of those."""
+    """Each view with the rows that all have, or that `fewest` of them have. The first carries what
+    is known of those."""
     source, sheet = request.source, None
-    if len(places := [*source.inputs.values()]) > most:
+    if len(places := source.inputs) > most:
         raise UsageError(
             f"This study takes {'two views' if most > 1 else 'one view'}, but {len(places)} are "
-            "given. A second view is what only correlate, map and learn use."
+            "given. correlate, classify and learn take any number with --views."
         )
     if source.sheet is not None:
         from sae_jax.data.sheet import Sheet  # Arrays need no pyarrow.
 
         request = request._replace(sheet_ids=(sheet := Sheet(request)).ids)
-    later = request if request.streams else request._replace(purpose="second view")
-    views = [readers.read(data, later if k else request) for k, data in enumerate(places)]
-    join_views(views, has_target=has_target)
+    views, schema = list[Contents](), request.schema
+    for name, data in source.inputs.items():
+        own = (
+            request._replace(schema=schema.views[name])
+            if isinstance(schema, JoinedSchema)
+            else request
+        )
+        is_second = views and request.purpose == "first view"
+        views.append(readers.read(data, own._replace(purpose="second view") if is_second else own))
+    are_rows = all(view.x.ndim == 2 for view in views)
+    if fewest and len(views) > fewest and are_rows:
+        join_partial_views(views, fewest=fewest)
+    else:
+        join_views(views, has_target=has_target)
     if request.purpose == "unlabelled" and views[0].y is not None and not views[0].table:
         views[0].header = [*views[0].header, "label"]  # A folder's name, or a named set's class.
     columns = [name for view in views for name in view.header]
     if sheet:
         sheet.describe(views[0])
     for flag, name in source.named_columns:
+        if flag == "confounds" and request.purpose == "inputs":
+            continue  # The model asks for those itself.
         names = columns if flag in ("columns", "include") else [*columns, *views[0].header]
         if name_key(name) not in map(name_key, names):
             is_table = len(names) > 1 or views[0].table
@@ -206,10 +239,14 @@ def _paired(source: Source, *, halves: bool, has_target: bool) -> Examples:
             "chooses among the second view's columns, and --sheet takes a label from another file."
         )
     first, *others = views = _read_views(
-        Request(source, "first view"), most=2, has_target=has_target
+        Request(source, "first view"),
+        most=2 if has_target else np.inf,
+        has_target=has_target,
+        fewest=2,
     )
     if others:
-        check_shared_columns(first, others[0], (*source.columns, *source.include))
+        for pair in itertools.combinations(views, 2):
+            check_shared_columns(*pair, (*source.columns, *source.include))
         tables = [view.table.names for view in views if view.table and view.table.named]
         if (
             source.transpose is None

@@ -25,7 +25,7 @@ class Sheet:
                 raw = readers.open_file(local_input(raw), request).get("x")
         self._table = table = frames.to_table([raw], "The sheet")
         table.decimal = source.decimal or table.decimal
-        taken = table.find_all([*source.ignore, *filter(None, [source.label])])
+        taken = table.find_all([*source.ignore, *source.confounds, *filter(None, [source.label])])
         tried = [j for j in range(len(table.columns)) if j not in taken and len(table)]
         tried = [j for j in tried if not j or keys.is_key(table, j) or table.is_words(j)]
         named = table.find(source.id)
@@ -33,7 +33,8 @@ class Sheet:
             sorted(tried, key=lambda j: keys.is_row_name(table, j)) if named is None else [named]
         )
         self._ids = {j: table.texts(j) for j in tried}
-        self._is_in_order = bool(taken and not any(keys.is_unique(table, j) for j in tried))
+        is_used = bool(taken) or table.find(source.group) is not None
+        self._is_in_order = is_used and not any(keys.is_unique(table, j) for j in tried)
 
     @property
     def ids(self) -> set[str]:
@@ -83,7 +84,7 @@ class Sheet:
             or len(own.groups.names) < len(contents.groups.names)
         ):
             contents.groups = own.groups
-        contents.sheet = {name: table.lazy_texts(j) for j, name in enumerate(table.names)}
+        contents.sheet = {**contents.sheet, **table.sheet(range(len(table.columns)))}
         contents.captions = contents.captions if own.captions is None else own.captions
         contents.candidates += own.candidates
         contents.columns += [f"Sheet. {line}" for line in own.columns if not line.startswith("Id")]

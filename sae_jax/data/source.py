@@ -13,6 +13,7 @@ from sae_jax.errors import UsageError
 
 Data = str | os.PathLike[str] | npt.ArrayLike | tuple[object, object] | Mapping[str, object]
 """A name, a path, an array or data frame, a pair (x, y), or a mapping named like an .npz."""
+TRANSFORMS = ("log", "clr")
 _IN_MEMORY = "the data"
 
 
@@ -43,10 +44,14 @@ class Source:
     views: Mapping[str, Data | Picked] | Sequence[str | os.PathLike[str]] = ()
     sheet: Data | None = None
     transpose: bool | None = None
+    confounds: Sequence[str] = ()
+    transform: str | Sequence[str] | Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         if any(isinstance(names, str) for names in (self.columns, self.ignore, self.include)):
             raise UsageError('columns, ignore and include take lists of names, such as ["age"].')
+        if isinstance(self.confounds, str):
+            object.__setattr__(self, "confounds", self.confounds.split(","))
         for data in (*self.inputs.values(), self.sheet):
             data = data.data if isinstance(data, Picked) else data
             if isinstance(data, str) and not data:
@@ -83,10 +88,24 @@ class Source:
         return ",".join(f"{name}={place}" for name, place in places.items())
 
     @property
+    def transforms(self) -> dict[str | None, str]:
+        """By view. The key None stands for every view that is not named."""
+        given = self.transform.split(",") if isinstance(self.transform, str) else self.transform
+        found = dict(given.items() if isinstance(given, Mapping) else map(split_name, given or ()))
+        if odd := [kind for kind in found.values() if kind not in TRANSFORMS]:
+            raise UsageError(f"--transform is {' or '.join(TRANSFORMS)}, not {odd[0]!r}.")
+        if odd := [name for name in found if name is not None and name not in self.inputs]:
+            raise UsageError(
+                f"--transform: the views are {', '.join(self.inputs)}, not {odd[0]!r}."
+            )
+        return found  # type: ignore[return-value]
+
+    @property
     def named_columns(self) -> list[tuple[str, str]]:
         """Each flag that names a column, with that name."""
         named = [("label", self.label), ("id", self.id), ("group", self.group)]
-        named += [(flag, n) for flag in ("columns", "ignore", "include") for n in vars(self)[flag]]
+        lists = "columns", "ignore", "include", "confounds"
+        named += [(flag, name) for flag in lists for name in vars(self)[flag]]
         return [(flag, str(name)) for flag, name in named if name is not None]
 
 

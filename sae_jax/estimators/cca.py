@@ -26,8 +26,8 @@ from sae_jax.studies.correlate.study import STUDY
 @parameters(
     Settings,
     NETWORK,
-    "method components ridge layers2 objective leverage outputs solver correlation_weight gamma",
-    "landmarks",
+    "method components ridge keep layers2 objective leverage outputs solver correlation_weight",
+    "gamma landmarks",
 )
 class CCA(Transformer[Settings]):
     """Codes of two views that correlate: linear, kernel or deep CCA, or correlated autoencoders.

@@ -7,7 +7,6 @@ import numpy as np
 import numpy.typing as npt
 from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, check_consistent_length
-from sklearn.utils.extmath import softmax
 
 from sae_jax.data import UNLABELLED, Dataset, Samples, Split, as_examples, from_arrays
 from sae_jax.errors import UsageError
@@ -46,7 +45,9 @@ def _with_unlabelled(data: Dataset, x: npt.ArrayLike, more: npt.ArrayLike) -> Da
     return dataclasses.replace(data, train=train)
 
 
-@parameters(Settings, PRETRAINING, "method members bins loss smoothing penalise noise denoising")
+@parameters(
+    Settings, PRETRAINING, "method keep members bins loss smoothing penalise noise denoising"
+)
 class PretrainedClassifier(ClassifierMixin, Estimator[Settings]):
     """A network that learns from examples without labels as well as from those with them.
 
@@ -80,7 +81,7 @@ class PretrainedClassifier(ClassifierMixin, Estimator[Settings]):
     def predict_proba(self, X: npt.ArrayLike) -> np.ndarray:
         """The probability (n, classes) of each of `classes_`."""
         x = new_examples(self, X, allow_nd=True)
-        return softmax(self.model_.scores(x).astype(np.float64))
+        return self.model_.probabilities(x)
 
     def predict(self, X: npt.ArrayLike) -> np.ndarray:
         numbers = self.predict_proba(X).argmax(axis=1)

@@ -1,11 +1,11 @@
-"""Ridge regression, CCA and logistic regression at any penalty, from one decomposition.
+"""Ridge and logistic regression at any penalty, from one decomposition.
 
 The paths run on the host in float64: a covariance squares the condition number, and in float32 that
 loses what collinear columns, such as spectra, have to tell. The cost follows the smaller side.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from scipy import special
 
 from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import exact_dot
-from sae_jax.ops.correlation import Projection
 from sae_jax.ops.whitening import covariance
 from sae_jax.resources import blas_threads, cores, factoring
 
@@ -59,6 +58,10 @@ class Spectrum(NamedTuple):
         return (x if self.centred is None else x @ self.centred.T) @ self.vectors
 
     @property
+    def is_wide(self) -> bool:
+        return self.centred is not None
+
+    @property
     def components(self) -> np.ndarray:
         """`along` of a wide table's own rows."""
         return self.vectors * (self.variances * (len(self.vectors) - 1))
@@ -95,7 +98,7 @@ def narrowed(x: np.ndarray) -> np.ndarray:
     return spectrum(x).components.astype(x.dtype) if x.shape[1] > len(x) else x
 
 
-def _cross(x: np.ndarray, own: Spectrum, y: np.ndarray) -> np.ndarray:
+def cross_covariance(x: np.ndarray, own: Spectrum, y: np.ndarray) -> np.ndarray:
     """The covariance of the principal components of `x` with `y`."""
     if own.centred is not None:
         return _covariance(own.components, y)
@@ -107,7 +110,7 @@ class RidgePath:
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
         self._own = spectrum(x)
-        self._cross, self._y_mean = _cross(x, self._own, y), y.mean(axis=0, dtype=float)
+        self._cross, self._y_mean = cross_covariance(x, self._own, y), y.mean(axis=0, dtype=float)
 
     def at(self, ridge: float) -> Affine:
         own, (rank, outputs) = self._own, self._cross.shape
@@ -143,42 +146,6 @@ def leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarra
             return left[:, ::-1], (matrix.T @ left / squares**0.5)[:, ::-1]
     u, _, vt = np.linalg.svd(matrix, full_matrices=False)
     return u[:, :count], vt[:count].T
-
-
-class CCAPath:
-    """Each view's map to its leading canonical variates, at any ridge.
-
-    They are the singular vectors of (Saa + ridge)^(-1/2) Sab (Sbb + ridge)^(-1/2): Hotelling's
-    CCA (1936), with Vinod's ridge (1976). Components past a view's rank are 0.
-    """
-
-    def __init__(self, a: np.ndarray, b: np.ndarray, components: int) -> None:
-        self._components = components
-        self._spectra = first, second = spectrum(a), spectrum(b)
-        if second.centred is not None:
-            self._cross = _cross(a, first, second.components)
-        else:
-            self._cross = _cross(a, first, b) @ second.vectors
-
-    def _weights(self, ridge: float) -> Iterator[np.ndarray]:
-        """Of each view's principal components."""
-        gains = [(own.variances + ridge) ** -0.5 for own in self._spectra]
-        with factoring(len(self._cross)):
-            pairs = leading_pairs(gains[0][:, None] * self._cross * gains[1], self._components)
-        for own, gain, vectors in zip(self._spectra, gains, pairs, strict=True):
-            weights = gain[:, None] * vectors
-            # Unit variance whatever the ridge, so that the codes of several folds can be pooled.
-            weights /= np.sqrt(own.variances @ weights**2)
-            yield np.pad(weights, ((0, 0), (0, self._components - weights.shape[1])))
-
-    def at(self, ridge: float) -> list[Projection]:
-        pairs = zip(self._spectra, self._weights(ridge), strict=True)
-        return [Projection(own.mean, own.to_columns(weights)) for own, weights in pairs]
-
-    def codes(self, views: Sequence[np.ndarray]) -> Callable[[float], list[np.ndarray]]:
-        """Of these pairs, as a function of the ridge. It never forms a map."""
-        components = list(map(Spectrum.along, self._spectra, views, strict=True))
-        return lambda ridge: list(map(np.matmul, components, self._weights(ridge), strict=True))
 
 
 def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[..., Affine]:

@@ -21,7 +21,10 @@ class Objective(Protocol):
     ridge: Scalar = setting(0.0, traced=True)
 
     def loss(self, a: jax.Array, b: jax.Array) -> Terms:
-        """Named terms, whose sum is minimised, for a batch of paired codes (n, width)."""
+        """Named terms, whose sum is minimised, for a batch of paired codes (n, width).
+
+        With more than two views, each term is averaged over their pairs.
+        """
 
 
 def _shortfall(objective: Objective, a: jax.Array, b: jax.Array, *, squared: bool) -> Terms:
@@ -70,7 +73,7 @@ class Rebuilt(NamedTuple):
 def correlated_autoencoder_loss(
     views: Sequence[Rebuilt], agreement: Terms, weight: Scalar
 ) -> Terms:
-    """Both views' reconstruction errors, plus `weight` times an objective's terms on their codes:
+    """The views' reconstruction errors, plus `weight` times an objective's terms on their codes:
 
         L(g1(f1(x)), x) + L(g2(f2(y)), y) - weight corr(f1(x), f2(y))
 

@@ -1,8 +1,9 @@
 """Canonical correlations: the training objective, the fitted projections and the held-out score."""
 
 import functools
+import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import chex
@@ -121,3 +122,34 @@ def column_correlations[Array: (jax.Array, np.ndarray)](a: Array, b: Array) -> A
     a, b = a - a.mean(axis=0), b - b.mean(axis=0)
     norms = (a**2).sum(axis=0) ** 0.5 * (b**2).sum(axis=0) ** 0.5
     return (a * b).sum(axis=0) / (norms + (norms == 0))
+
+
+def pair_correlations(scores: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """(pairs of views, components), each on the rows that have both views, or NaN without those.
+
+    `scores` is (rows, views, components), and `present` (rows, views).
+    """
+    found = []
+    for j, k in itertools.combinations(range(scores.shape[1]), 2):
+        both = np.float64(scores[present[:, j] & present[:, k]][:, [j, k]])
+        is_known = len(both) > 2
+        found.append(
+            column_correlations(both[:, 0], both[:, 1])
+            if is_known
+            else np.full(both.shape[2], np.nan)
+        )
+    return np.array(found)
+
+
+def mean_correlations(scores: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """For each component, over the pairs of views that have rows in common."""
+    each = pair_correlations(scores, present)
+    return np.nansum(each, axis=0) / max(1, np.isfinite(each[:, 0]).sum())
+
+
+def over_pairs[R](function: Callable[[jax.Array, jax.Array], R], views: Sequence[jax.Array]) -> R:
+    """The mean of `function` over all pairs of equally shaped views. It is traced once."""
+    if len(views) == 2:  # A batch of one would cost XLA's CPU backend its best kernels.
+        return function(views[0], views[1])
+    left, right = (jnp.stack(side) for side in zip(*itertools.combinations(views, 2), strict=True))
+    return jax.tree.map(jnp.mean, jax.vmap(function)(left, right))

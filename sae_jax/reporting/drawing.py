@@ -1,4 +1,4 @@
-"""Draw an exhibit as a PNG."""
+"""Draw an exhibit as a PNG and as an SVG."""
 
 import io
 import math
@@ -17,6 +17,9 @@ _STYLE = {
     # Class names are text, even with a dollar sign in them.
     "text.parse_math": False,
     "font.size": 9,
+    # Text stays text, which a journal's editor can restyle, and ids are the same in every run.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "sae-jax",
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -66,7 +69,7 @@ def _tiles(figure: Figure, axes: Axes, exhibit: exhibits.Tiles) -> None:
 def _curves(axes: Axes, exhibit: exhibits.Curves) -> None:
     xs, ys = [], []
     for series in exhibit["series"]:
-        known = np.isfinite(series["y"])
+        known = np.isfinite(series["x"]) & np.isfinite(series["y"])
         xs.append(series["x"][known])
         ys.append(series["y"][known])
         style = "." if exhibit["dots"] else "o-" if known.sum() <= 30 else "-"
@@ -130,7 +133,8 @@ def _as_matrix(exhibit: exhibits.Confusion) -> exhibits.Matrix:
     )
 
 
-def draw(exhibit: exhibits.Figure) -> bytes:
+def draw(exhibit: exhibits.Figure) -> dict[str, bytes]:
+    """The files, by their suffixes."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         # A class name in a script that the font lacks should not clutter the terminal.
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -142,6 +146,8 @@ def draw(exhibit: exhibits.Figure) -> bytes:
             _curves(axes, exhibit)
         else:
             _matrix(figure, axes, exhibit if exhibit["kind"] == "matrix" else _as_matrix(exhibit))
-        png = io.BytesIO()
+        png, svg = io.BytesIO(), io.BytesIO()
         figure.savefig(png, format="png")
-    return png.getvalue()
+        figure.set_layout_engine("none")  # It is laid out already.
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return {"png": png.getvalue(), "svg": svg.getvalue()}

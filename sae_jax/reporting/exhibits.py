@@ -6,6 +6,9 @@ from typing import Literal, NotRequired, TypedDict
 import numpy as np
 import numpy.typing as npt
 
+MOST_ROWS = 2**17
+"""Of a table about samples, which every trial stores."""
+
 
 class Tiles(TypedDict):
     kind: Literal["tiles"]
@@ -137,6 +140,12 @@ def confusion(truth: np.ndarray, guesses: np.ndarray, classes: Sequence[object])
     return Confusion(kind="confusion", title=title, pairs=pairs, counts=counts, classes=names)
 
 
+def _cells(values: np.ndarray) -> list[str | float]:
+    """A number that is not known becomes an empty cell."""
+    has_gaps = values.dtype.kind == "f" and np.isnan(values).any()
+    return (np.where(np.isnan(values), "", values.astype(object)) if has_gaps else values).tolist()
+
+
 def table(title: str, columns: Mapping[str, npt.ArrayLike]) -> Table:
-    rows = zip(*(np.asarray(cells).tolist() for cells in columns.values()), strict=True)
+    rows = zip(*(_cells(np.asarray(cells)) for cells in columns.values()), strict=True)
     return Table(kind="table", title=title, header=list(columns), rows=[list(row) for row in rows])

@@ -52,6 +52,10 @@ class Metric(Protocol):
         """The score, from sums whose last axis has the terms."""
         return sums[..., 0] / sums[..., 1]
 
+    def bound(self, sums: np.ndarray) -> float:
+        """The largest size that the score can have, if only the data can tell."""
+        return math.inf
+
     def estimate(self, units: Units) -> Estimate:
         """The score with its 95% interval."""
         margin = units.quantile * units.variance**0.5
@@ -101,20 +105,41 @@ class SquaredError(Metric):
 
 
 class TotalCorrelation(Metric):
-    """The sum of the correlations of paired columns."""
+    """The sum of the components' correlations, as a mean over the pairs of views.
+
+    Its outputs are scores (rows, views, components), and its truth says which views a row has.
+    """
 
     name, sign = "correlation", 1
 
     def tally(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        a, b = outputs.astype(float), truth.astype(float)
-        return np.hstack([np.ones_like(a), a, b, a * a, b * b, a * b])
+        left, right = np.triu_indices(outputs.shape[1], 1)
+        both = (truth[:, left] & truth[:, right])[..., None] * np.ones(outputs.shape[2])
+        a, b = outputs[:, left] * both, outputs[:, right] * both
+        terms = np.stack([both, a, b, a * a, b * b, a * b], axis=1).reshape(len(a), -1)
+        return np.c_[terms, np.broadcast_to([outputs.shape[2], 1], (len(a), 2))]
+
+    def bound(self, sums: np.ndarray) -> float:
+        return float(sums[-2] / sums[-1])
 
     def value(self, sums: np.ndarray) -> np.ndarray:
-        n, a, b, aa, bb, ab = np.split(sums, 6, axis=-1)
+        n, a, b, aa, bb, ab = np.split(sums[..., :-2], 6, axis=-1)
+        counted, n = np.maximum(np.sum(n > 2, axis=-1), 1), np.where(n > 2, n, np.nan)
         spreads = [squares - sums**2 / n for squares, sums in ((aa, a), (bb, b))]
         varies = (spreads[0] > 1e-12 * aa) & (spreads[1] > 1e-12 * bb)
         norms = np.sqrt(np.where(varies, spreads[0] * spreads[1], np.inf))
-        return np.sum((ab - a * b / n) / norms, axis=-1)
+        components = sums[..., -2] / sums[..., -1]
+        return np.nansum((ab - a * b / n) / norms, axis=-1) * components / counted
+
+    def estimate(self, units: Units) -> Estimate:
+        """On Fisher's scale of the mean correlation, so that it stays in its range."""
+        margin = units.quantile * units.variance**0.5
+        if units.bound == math.inf:  # Release 0.2.0 stored none.
+            return Estimate(units.value, units.value - margin, units.value + margin)
+        mean = min(max(units.value / units.bound, 1e-12 - 1), 1 - 1e-12)
+        spread = margin / units.bound / (1 - mean**2)
+        low, high = (units.bound * math.tanh(math.atanh(mean) + side * spread) for side in (-1, 1))
+        return Estimate(units.value, low, high)
 
     def show(self, value: float) -> str:
         return f"{value:.2f}"

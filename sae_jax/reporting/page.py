@@ -1,4 +1,4 @@
-"""figures/*.png and the self-contained report.html, with the figures that compare trials."""
+"""figures/ and the self-contained report.html, with the figures that compare trials."""
 
 import base64
 import functools
@@ -125,11 +125,14 @@ def write_report(results: Results, compare: Compare) -> None:
                     write_table(folder, name, exhibit)
             else:
                 drawn[name] = exhibit
-        for (name, exhibit), png in zip(
+        for (name, exhibit), made in zip(
             drawn.items(), painter.draw_all([*drawn.values()]), strict=True
         ):
-            folder.write_derived(f"figures/{name}.png", png)
-            figures.append({"title": exhibit["title"], "png": base64.b64encode(png).decode()})
+            for suffix, content in made.items():
+                folder.write_derived(f"figures/{name}.{suffix}", content)
+            figures.append(
+                {"title": exhibit["title"], "png": base64.b64encode(made["png"]).decode()}
+            )
         template = jinja2.Template(
             Path(__file__).with_name("page.html").read_text(encoding="utf-8"),
             autoescape=True,

@@ -29,8 +29,8 @@ def _serve() -> None:
     pickle.dump(draw_all(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
 
 
-def draw_all(figures: Sequence[Figure]) -> list[bytes]:
-    """Each as a PNG. If the other process has failed, drawing here shows why."""
+def draw_all(figures: Sequence[Figure]) -> list[dict[str, bytes]]:
+    """The files of each. If the other process has failed, drawing here shows why."""
     if _started:
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             return pickle.loads(_started.pop().communicate(pickle.dumps(figures))[0])

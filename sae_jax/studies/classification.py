@@ -37,12 +37,26 @@ def _mistakes[R: Trained](data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhib
     return exhibits.tiles(title, pixels, captions=captions[:_SHOWN_MISTAKES])
 
 
+def balanced_accuracy(truth: np.ndarray, guesses: np.ndarray) -> float:
+    counts = np.bincount(truth)
+    return float(np.mean(np.bincount(truth, guesses == truth)[counts > 0] / counts[counts > 0]))
+
+
+def area_under_curve(truth: np.ndarray, chances: np.ndarray) -> float:
+    """How often a row of class 1 has a higher chance than one of class 0. A tie counts half."""
+    others, own = np.sort(chances[truth == 0]), chances[truth == 1]
+    below = sum(np.searchsorted(others, own, side).sum() for side in ("left", "right"))
+    return float(below / (2 * len(own) * len(others))) if len(own) * len(others) else np.nan
+
+
 def with_classes[R: Trained](own: Outcome, data: Dataset, held_out: HeldOut[R]) -> Outcome:
     """A study's own outcome, with what every classifier adds to it."""
     truth, guesses = held_out.truth, held_out.outputs.argmax(axis=1)
-    counts = np.bincount(truth)
-    recalls = np.bincount(truth, guesses == truth)[counts > 0] / counts[counts > 0]
-    balanced, majority = recalls.mean(), counts.max() / len(truth)
+    balanced, majority = balanced_accuracy(truth, guesses), np.bincount(truth).max() / len(truth)
+    chances = np.vstack([p.predictor.probabilities(p.scored.outputs) for p in held_out.parts])
+    columns = {"test_balanced_accuracy": balanced, "majority_share": majority}
+    if len(data.classes) == 2:
+        columns["test_auc"] = area_under_curve(truth, chances[:, 1])
     finding = (
         f"The balanced accuracy is {balanced:.1%}, and the commonest class is {majority:.1%} of "
         "the test rows."
@@ -53,10 +67,16 @@ def with_classes[R: Trained](own: Outcome, data: Dataset, held_out: HeldOut[R]) 
     if mistakes := _mistakes(data, held_out):
         shown["mistakes"] = mistakes
     classes = np.asarray(data.classes)
+    predictions = {"predictions": classes[guesses], "labels": classes[truth]}
+    if chances.size <= exhibits.MOST_ROWS and not isinstance(data.schemas[0], ImageSchema):
+        cells = {"id": held_out.ids, "label": classes[truth], "prediction": classes[guesses]}
+        cells |= {
+            f"probability_{c}": p.round(6) for c, p in zip(data.classes, chances.T, strict=True)
+        }
+        shown["scores"] = exhibits.table("Held-out predictions", cells)
+    if "test_auc" in columns:
+        finding += f" The area under the ROC curve is {columns['test_auc']:.3f}."
+    predictions["probabilities"] = chances.astype(np.float32)
     return Outcome(
-        {"test_balanced_accuracy": balanced, "majority_share": majority, **own.columns},
-        own.history,
-        {"predictions": classes[guesses], "labels": classes[truth]},
-        shown,
-        [finding, *own.findings],
+        {**columns, **own.columns}, own.history, predictions, shown, [finding, *own.findings]
     )

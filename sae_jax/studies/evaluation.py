@@ -29,11 +29,12 @@ def _cell(value: object) -> Cell:
 
 
 def _pooled(metric: Metric, parts: list[Tested[Trained]]) -> tuple[Units, HeldOut[Trained]]:
-    tallies = [metric.tally(scored.outputs, scored.truth) for scored, _, _ in parts]
+    tallies = [metric.tally(part.scored.outputs, part.scored.truth) for part in parts]
     groups = np.concatenate([part.data.test.groups for part in parts])
     folds = np.arange(len(parts)).repeat(list(map(len, tallies)))
     units = jackknife(metric.value, joined := np.concatenate(tallies), groups, folds)
-    estimate = metric.estimate(units)._replace(value=float(metric.value(joined.sum(axis=0))))
+    units = units._replace(bound=metric.bound(sums := joined.sum(axis=0)))
+    estimate = metric.estimate(units)._replace(value=float(metric.value(sums)))
     return units, HeldOut(parts, estimate, joined)
 
 
@@ -51,10 +52,11 @@ def store_trial(
         predictor = (
             Model.trained(study, trial.settings, result, fold) if others else model
         ).predictor
-        parts.append(Tested(study.score(predictor, result, fold), fold, result))
+        parts.append(Tested(study.score(predictor, result, fold), fold, result, predictor))
     if not all(np.isfinite(part.scored.outputs).all() for part in parts):
         status = Status.DIVERGED
     else:
+        parts = study.aligned(model.predictor, parts, job.data) if others else parts
         units, held_out = _pooled(metric, parts)
         fold_scores = [p.scored.validation for p in parts]
         outcome = study.describe(model.settings, final, job.data, held_out)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema, Split
+from sae_jax.data import UNLABELLED, Dataset, ImageSchema, JoinedSchema, Schema, Split
 from sae_jax.data.splitter import inner_turns
 from sae_jax.engine.tasks import Task, given, host_stage
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.linear import narrowed
 from sae_jax.ops.batches import Report
+from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, between, fit_scaling
 from sae_jax.optimize.minibatch import Stream
 from sae_jax.settings import Config, Settings
@@ -21,6 +22,7 @@ FEW_VALIDATION_ROWS = 200
 _FEWEST_TO_CHOOSE = 30
 """Validation rows. With fewer, the last epoch is a better bet than any that they would choose."""
 _PADDED_ROWS = 5000
+_RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLED_SHARE, _RESAMPLING_FLOPS = 40, 10, 0.6, 5e10
 _INNER_FOLDS = 5
 _ENOUGH_TO_CHOOSE = 4096
 """Held-out rows. Once the first inner folds have this many, the others are not fitted."""
@@ -125,16 +127,16 @@ def check_limit(name: str, limit: int | None, available: int, what: str) -> None
 
 
 def held_out_splits(
-    train: Split, validation: Split, *, narrow_both: bool = False
+    train: Split, validation: Split, *, narrow: int = 1
 ) -> list[tuple[Split, Split]]:
     """What a linear model fits and is scored on: the validation rows, or else inner folds.
 
-    `x` is scaled already, and folds have it narrowed. So is `y`, for `narrow_both`.
+    The views are scaled already, and folds have the first `narrow` of them narrowed.
     """
     if len(validation) > 1:
         return [(train, validation)]
     folds = inner_turns(train.groups, train.labels) % _INNER_FOLDS
-    train = train.with_views(*map(narrowed, train.arrays[: 1 + narrow_both]))
+    train = train.with_views(*map(narrowed, train.arrays[:narrow]))
     names, sizes = np.unique(folds, return_counts=True)
     enough = 1 + np.searchsorted(sizes.cumsum(), _ENOUGH_TO_CHOOSE)
     return [(train[folds != k], train[folds == k]) for k in names[:enough]]
@@ -144,6 +146,9 @@ def scaling_of(x: np.ndarray, schema: Schema, *, bend: bool = True) -> Scaling:
     """Images go to [0, 1] as a whole, and a table column by column."""
     if isinstance(schema, ImageSchema):
         return between(schema.low, schema.high)
+    if isinstance(schema, JoinedSchema):  # A view that a sample lacks is NaN.
+        views = schema.apart(x).values()
+        return Scaling.beside([fit_scaling(own[~np.isnan(own[:, 0])], bend=bend) for own in views])
     return fit_scaling(x, bend=bend)
 
 
@@ -154,9 +159,23 @@ class View(Config):
 
 @host_stage
 def scale(config: View, _: Report, part: Part) -> Scaling:
-    return scaling_of(part.train.arrays[config.view], part.schemas[config.view], bend=config.bend)
+    x, is_present = part.train.arrays[config.view], part.train.present[:, config.view]
+    is_whole = is_present.all() or isinstance(part.schemas[config.view], JoinedSchema)
+    return scaling_of(x if is_whole else x[is_present], part.schemas[config.view], bend=config.bend)
 
 
 def compact_rows(x: np.ndarray, scaling: Scaling) -> np.ndarray:
     """Scaled rows, except that bytes stay bytes until `floats` meets them, a batch at a time."""
     return x.reshape(len(x), -1) if x.dtype == np.uint8 else scaling.rows(x)
+
+
+def resamples(groups: np.ndarray, flops: float) -> list[np.ndarray]:
+    """Masks of rows on which to fit again, each with 60% of the groups, to see what stays.
+
+    There are fewer where one fit takes many `flops`, and none where there could be only a few.
+    """
+    count = int(min(_RESAMPLES, _RESAMPLING_FLOPS // flops))
+    distinct, generator = np.unique(groups), host_generator(0, "resamples")
+    size = round(_RESAMPLED_SHARE * len(distinct))
+    count *= count >= _FEWEST_RESAMPLES and size > 1
+    return [np.isin(groups, generator.choice(distinct, size, replace=False)) for _ in range(count)]

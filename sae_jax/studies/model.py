@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from sae_jax.data import Data, Dataset, JoinedSchema, Schema, TableSchema, schema_from_json
 from sae_jax.data.harvested import Origin
 from sae_jax.data.lazy import Array
+from sae_jax.data.schemas.adjustment import Sheet
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_x64
@@ -167,26 +168,37 @@ class Model:
         if self.knows_its_data and isinstance(schema := self.schema(view), TableSchema):
             warn_if_far(examples, ids, schema, self.predictor.encoder(view).scaling)
 
-    def _on(self, x: Data, view: int, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _on(
+        self,
+        x: Data,
+        view: int,
+        function: Callable[[np.ndarray], np.ndarray],
+        confounds: Data | None,
+    ) -> np.ndarray:
         """Rows may come in sequences, as (sequences, tokens, inputs), and keep that shape."""
         if isinstance(schema := self.schema(view), JoinedSchema):
             each = {n: _as_rows(own, schema.views[n]) for n, own in schema.in_order(x).items()}  # type: ignore[arg-type,var-annotated]
             x, batch = {n: rows for n, (rows, _) in each.items()}, next(iter(each.values()))[1]
         else:
             x, batch = _as_rows(x, schema)
-        self.check_range(examples := schema.convert(x), view)
+        self.check_range(examples := schema.convert(x, confounds), view)
         with jax.enable_x64(self.x64):
             results = function(examples)
         return results.reshape(*batch, *results.shape[1:]) if batch else results
 
-    def features(self, x: Data, view: int | str = 0) -> np.ndarray:
+    def features(
+        self, x: Data, view: int | str = 0, *, confounds: Data | None = None
+    ) -> np.ndarray:
         """The learnt representation (n, features).
 
         A crosscoder takes a mapping of its views. A `correlate` model takes any one `view`, by its
-        name or its number.
+        name or its number. A model that removes `confounds` needs those columns for the same rows,
+        as a data frame or a mapping, unless `x` has them.
         """
         number = self.view_number(view)
-        return self._on(x, number, lambda examples: self.predictor.features(examples, number))
+        return self._on(
+            x, number, lambda examples: self.predictor.features(examples, number), confounds
+        )
 
     def encode(self, x: ArrayLike | Mapping[str, ArrayLike], view: int | str = 0) -> jax.Array:
         """`features` as a pure JAX function, for `jit`, `grad` and `vmap`.
@@ -206,25 +218,42 @@ class Model:
             f"This model encodes examples of shape {shape}, but x has shape {x.shape}."
         )
 
-    def scores(self, x: Data) -> np.ndarray:
+    def scores(self, x: Data, *, confounds: Data | None = None) -> np.ndarray:
         """A classifier's score (n, classes) for each of `classes`; the largest wins."""
         if not self.classes:
             raise UsageError(f"A {self.study} model has no classes to score.")
-        return self._on(x, 0, self.predictor.outputs)
+        return self._on(x, 0, self.predictor.outputs, confounds)
 
-    def predict(self, x: Data) -> np.ndarray | dict[str, np.ndarray]:
+    def probabilities(self, x: Data, *, confounds: Data | None = None) -> np.ndarray:
+        """A classifier's probability (n, classes) of each of `classes`."""
+        scores = self.scores(x, confounds=confounds)
+        return self.predictor.probabilities(scores.reshape(-1, len(self.classes))).reshape(
+            scores.shape
+        )
+
+    def predict(
+        self, x: Data, *, confounds: Data | None = None
+    ) -> np.ndarray | dict[str, np.ndarray]:
         """The labels, the second view (pixels in [0, 1]), or `learn`'s reconstruction.
 
-        A crosscoder rebuilds each of its views.
+        A classifier of several views takes a mapping of any of them. A crosscoder takes all of its
+        views, and rebuilds each.
         """
         if not self.predicts:
             raise UsageError(f"A {self.study} model gives features, not predictions.")
-        found = self._on(x, 0, lambda examples: self.decide(self.predictor.outputs(examples)))
-        return (
-            self._joined.apart(found) if self.predictor.joins_views and not self.classes else found
+        schema = self.schema()
+        sheet = (
+            schema.sheet_in(x, confounds) if isinstance(schema, TableSchema) and self.target else {}
         )
+        found = self._on(
+            x, 0, lambda rows: self.decide(self.predictor.outputs(rows), sheet), confounds
+        )
+        return self._joined.apart(found) if self.predictor.joins_views else found
 
-    def decide(self, outputs: np.ndarray) -> np.ndarray:
+    def decide(self, outputs: np.ndarray, sheet: Sheet) -> np.ndarray:
+        """The predictions. A target gets the effect of the confounds in `sheet` back."""
+        if isinstance(target := self.target, TableSchema) and target.adjustment:
+            return target.adjustment.with_confounds(outputs, sheet)
         return np.asarray(self.classes)[outputs.argmax(axis=1)] if self.classes else outputs
 
 

@@ -54,6 +54,11 @@ class Predictor:
         """Class scores, or predictions in the target's units; by default, the features."""
         return features
 
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        """From class scores. Under the SVM's squared hinge, a score estimates 2 p - 1."""
+        shares = np.clip((np.float64(outputs) + 1) / 2, 1e-3, None)
+        return shares / shares.sum(axis=1, keepdims=True)
+
     def blended(self, x: np.ndarray) -> Mapping[str, np.ndarray]:
         """The outputs of other models, which are mixed into the head's one after another."""
         return {}

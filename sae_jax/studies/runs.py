@@ -195,6 +195,8 @@ def run(
     work and raises `Interrupted`.
     """
     chosen, source = study_named(study), _source(data, keywords)
+    if (source.confounds or source.transform) and not chosen.adjusts:
+        raise UsageError(f"{study} takes no {flag('confounds')} and no {flag('transform')}.")
     harvesting = {name: keywords.pop(name, None) for name in HARVESTING * chosen.takes_models}
     checks = [check for name, check in chosen.checks.items() if keywords.pop(name, False)]
     folder = RunFolder(out) if out else None

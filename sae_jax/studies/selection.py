@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_softmax
 
 from sae_jax.engine.tasks import ABSENT, Nothing, Task, host_stage
 from sae_jax.ops.batches import Report
@@ -166,3 +167,19 @@ def choose_penalty[M](
         if len(losses) - 1 - np.argmin(losses) >= patience:
             break
     return penalties[int(np.argmin(losses))], min(losses)
+
+
+def choose_sharpness(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+    """The factor that makes held-out logits into the best probabilities, and each row's loss then.
+
+    A prior keeps it near 1 where the rows are few, or all right.
+    """
+    logs = np.linspace(-2, 2, 41)
+    losses = np.array([cross_entropy(np.exp(log) * logits, labels) for log in logs])
+    best = np.argmin(np.nan_to_num(losses.sum(axis=1), nan=np.inf) + logs**2 / (2 * 0.5**2))
+    return float(np.exp(logs[best])), losses[best]
+
+
+def cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of each row."""
+    return -log_softmax(logits, axis=1)[np.arange(len(y)), y]

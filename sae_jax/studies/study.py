@@ -54,6 +54,7 @@ class Tested[R: Trained](NamedTuple):
     scored: Scored
     data: Dataset
     result: R
+    predictor: Predictor
 
 
 class HeldOut[R: Trained](NamedTuple):
@@ -107,7 +108,9 @@ class Study[S: Settings, R: Trained](Protocol):
     task: tuple[str, ...] = ("train_size",)
     """The settings that change the problem itself. Trials that differ in one never compete."""
     paired: bool = False
-    """Whether it reads a second view."""
+    """Whether it reads more than one view."""
+    adjusts: bool = False
+    """Whether its tables may be transformed, and freed of confounds."""
     takes_models: bool = False
     """Whether its data may be the activations that `harvest` takes."""
     encodes_each_view: bool = False
@@ -154,6 +157,10 @@ class Study[S: Settings, R: Trained](Protocol):
     def restore(self, s: S, weights: Tree, schemas: Sequence[Schema]) -> Predictor: ...
 
     def score(self, predictor: Predictor, result: R, data: Dataset) -> Scored: ...
+
+    def aligned(self, final: Predictor, parts: list[Tested[R]], data: Dataset) -> list[Tested[R]]:
+        """The folds' outputs in the terms of the final model, where those can differ."""
+        return parts
 
     def describe(self, s: S, result: R, data: Dataset, held_out: HeldOut[R]) -> Outcome:
         """Under cross-validation, `result` is the model of all rows."""

@@ -28,6 +28,8 @@ class Pairs(NamedTuple):
     real: jax.Array | None
     """How many training pairs are not padding."""
     real_validation: jax.Array | None
+    present: list[jax.Array] | None = None
+    """Which views each training row has, and each validation row, if some lack one."""
 
 
 class FirstPairs(Config):
@@ -39,13 +41,23 @@ class FirstPairs(Config):
 def pairs(c: FirstPairs, _: Report, part: Part, *scalings: Scaling) -> Pairs:
     room = part.room.rows if part.room and c.padded else None
     train, held_out = [], []
+
+    def add(seen: np.ndarray, unseen: np.ndarray) -> None:
+        train.append(Rows.padded(seen, room))
+        held_out.append(validation_rows(part, unseen) if c.padded else Rows.padded(unseen, None))
+
     for view, scaling in enumerate(scalings):
-        train.append(Rows.padded(scaling.rows(part.train.arrays[view][: c.count]), room))
-        rows = scaling.rows(part.validation.arrays[view])
-        held_out.append(validation_rows(part, rows) if c.padded else Rows.padded(rows, None))
+        add(
+            scaling.rows(part.train.arrays[view][: c.count]),
+            scaling.rows(part.validation.arrays[view]),
+        )
+    present = None
+    if part.train.samples.present is not None:
+        add(part.train.present[: c.count], part.validation.present)
+        present = [train.pop().values, held_out.pop().values]
     units = jax.device_put(scalings[1].scale / scalings[1].scale.max())
     views = ([rows.values for rows in split] for split in (train, held_out))
-    return Pairs(next(views), next(views), units, train[0].real, held_out[0].real)
+    return Pairs(next(views), next(views), units, train[0].real, held_out[0].real, present)
 
 
 @host_stage

@@ -23,10 +23,18 @@ def test_a_csv_has_a_row_for_each_input_with_its_scores(study, execute, frame, t
     for _ in range(2):  # Its own output may be replaced.
         assert execute(f"apply {run.folder} {tmp_path}/new.csv {tmp_path}/out.csv") == 0
     found = pd.read_csv(tmp_path / "out.csv", dtype={"prediction": str})
-    assert list(found) == ["id", "prediction", "score_01", "score_1"]
+    assert list(found) == [
+        "id",
+        "prediction",
+        "score_01",
+        "score_1",
+        "probability_01",
+        "probability_1",
+    ]
     assert list(found.id) == [f"'{name}" for name in new.id]
     assert list(found.prediction[1:]) == list(new.kind[1:])
-    np.testing.assert_allclose(found.iloc[:, 2:], run.model.scores(new), rtol=1e-5)
+    np.testing.assert_allclose(found.iloc[:, 2:4], run.model.scores(new), rtol=1e-5)
+    np.testing.assert_allclose(found.iloc[:, 4:], run.model.probabilities(new), atol=1e-6)
 
 
 def test_a_mapping_keeps_its_names_and_either_view_is_encoded(study, execute, frame, tmp_path):

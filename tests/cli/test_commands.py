@@ -36,7 +36,7 @@ from sae_jax.studies import SUMMARIES, study_named
         ("classify --preset=mohammadi --only=anm", "the trials are ann"),
         ("classify --layers=8:8 --corruption=0.1:0.2:0.3", "one per layer"),
         ("classify --labelled=5000", "more than the 1,151"),
-        ("correlate --components=33", "narrower view has 32"),
+        ("correlate --components=33", "narrowest view has 32"),
         ("correlate --components=20 --batch_size=20", "Raise it above 40"),
         ("map --method=ae_dcca --layers=100 --labelled=150", "more pairs"),
         ("map --method=correlated_ae --layers=100 --correlation_batch=20", "Raise it above 200"),

@@ -56,7 +56,7 @@ def test_files_read_like_arrays_in_memory(tmp_path, shape, dtype, order):
     np.save(tmp_path / "x.npy", array)
     np.savez_compressed(tmp_path / "x.npz", x_test=array[6:], x_train=array[:6])
     for name in ("x.npy", "x.npz"):
-        x, _, files = read_inputs(str(tmp_path / name))
+        x, _, files, *_ = read_inputs(str(tmp_path / name))
         assert_array_equal(x, as_examples(array), strict=True)
         assert files is None
 

@@ -140,7 +140,7 @@ def test_the_names_are_part_of_the_fingerprint(csv):
 
 def test_every_input_row_is_kept_with_its_id(csv):
     (schema,) = load(csv(a=SIZE, b=SIZE[::-1], label=LABEL)).schemas
-    x, ids, _ = read_inputs(csv("id,b,a\ns0,,\ns1,1,2\n,,\n007,3,4\n"), schema)
+    x, ids, *_ = read_inputs(csv("id,b,a\ns0,,\ns1,1,2\n,,\n007,3,4\n"), schema)
     assert (ids.tolist(), x[1:].tolist()) == (["s0", "s1", "007"], [[2, 1], [4, 3]])
     assert x[0].tolist() == [column.fill for column in schema.columns]
     assert read_inputs(csv("b,a\n1,2\n,\n\n3,4\n"), schema).ids.tolist() == [1, 2, 3]

@@ -50,7 +50,7 @@ def test_split_folders_and_the_order_of_inputs(tmp_path):
     data = load(tmp_path)
     assert data.description["sizes"] == {"train": 4, "validation": 2, "test": 4}
     assert data.test.x[:, 0, 0, 0].tolist() == [3, 3, 4, 4]
-    x, _, files = read_inputs(str(tmp_path), data.schemas[0])
+    x, _, files, *_ = read_inputs(str(tmp_path), data.schemas[0])
     assert x[:, 0, 0, 0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
     assert Path(files[-1]) == tmp_path / "test/b/1.png"
 
@@ -109,7 +109,7 @@ def test_mixed_sizes_take_a_given_size(tmp_path):
 def test_new_files_are_converted_for_the_model(tmp_path):
     save(tmp_path / "photo.JPG", Image.new("RGB", (400, 300), (90, 90, 90)))
     whole, halves = load_labelled(Source(), validation=False), load_paired(Source())
-    x, _, files = read_inputs(str(tmp_path / "photo.JPG"), whole.schemas[0])
+    x, _, files, *_ = read_inputs(str(tmp_path / "photo.JPG"), whole.schemas[0])
     assert_array_equal(x, np.full((1, 8, 8, 1), 90))
     assert files == [str(tmp_path / "photo.JPG")]
     assert read_inputs(str(tmp_path), halves.schemas[0]).x.shape == (1, 8, 4, 1)

@@ -58,7 +58,7 @@ def test_a_table_is_the_same_in_any_format(tmp_path, name):
 def test_an_embedding_of_an_anndata_file(tmp_path):
     write_anndata(path := tmp_path / "a.h5ad")
     (schema,) = load(path, columns=["X_pca"]).schemas
-    x, ids, _ = read_inputs(str(path), schema)
+    x, ids, *_ = read_inputs(str(path), schema)
     assert_array_equal(x, 2 * X[:, :4])
     assert ids[7] == "c7"
 
@@ -102,7 +102,7 @@ def test_word_vectors_may_have_any_words(tmp_path, header, ending):
     words = ["the", ",", '"yes', "#", "NA", "1990", "label", 'no"', *(f"w{n}" for n in range(52))]
     lines = (f"{word} {' '.join(map(str, x))}{ending}" for word, x in zip(words, X, strict=True))
     (path := tmp_path / "words.vec").write_bytes((header + "".join(lines)).encode())
-    x, ids, _ = read_inputs(str(path), load_unlabelled(Source(path), validation=True).schemas[0])
+    x, ids, *_ = read_inputs(str(path), load_unlabelled(Source(path), validation=True).schemas[0])
     assert_allclose(x, X, rtol=1e-6)
     assert ids.tolist() == words
 

@@ -166,7 +166,7 @@ def test_a_group_stays_in_one_split_across_shards(tmp_path, name):
 
 def test_given_splits_of_an_npz_are_kept_and_its_other_arrays_named(tmp_path):
     named = {"x_train": X[:40], "x_valid": X[40:50], "x_test": X[50:]}
-    np.savez(tmp_path / "a.npz", **named, **{f"y{key[1:]}": x for key, x in named.items()})
+    np.savez(tmp_path / "a.npz", **named, **{f"y{key[1:]}": x[:, 0] for key, x in named.items()})
     data = load(tmp_path)
     np.testing.assert_array_equal(np.r_[data.validation.x, data.test.x], X[40:])
     assert "These arrays are left out: y." in data.description["notes"]

@@ -37,7 +37,7 @@ def assert_labelled_by_id(data):
 def test_labels_are_joined_by_id_and_no_column_of_the_sheet_is_a_feature(load, name):
     data = load(GENES.rename_axis(name), label="kind")
     assert_labelled_by_id(data)
-    batches = np.asarray(data.test.samples.sheet["batch"][data.test.numbers])
+    batches = data.test.samples.sheet["batch"][data.test.numbers].texts(0)
     assert_array_equal(batches.astype(int), SHEET.batch[data.test.ids])
 
 
@@ -52,7 +52,7 @@ def test_samples_in_columns_give_the_same_data(load, tmp_path):
     rows = load(label="kind")
     columns = load(GENES.T.assign(description="a gene"), label="kind")
     assert columns.description["fingerprint"] == rows.description["fingerprint"]
-    x, ids, _ = read_inputs(str(tmp_path / "genes.csv"), rows.schemas[0])
+    x, ids, *_ = read_inputs(str(tmp_path / "genes.csv"), rows.schemas[0])
     assert_array_equal(x, GENES)
     assert_array_equal(ids, GENES.index)
     assert_array_equal(read_inputs(Source(GENES.T, transpose=True)).x, GENES)

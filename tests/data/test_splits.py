@@ -155,7 +155,7 @@ def test_from_arrays_checks_like_a_file():
         ({"image_size": (0,)}, "--image_size"),
         ({"decimal": "dot"}, "point or comma"),
         ({"label": "y"}, "not a table"),
-        ({"data2": "digits"}, "only correlate and map"),
+        ({"data2": "digits"}, "takes one view, but 2 are given"),
     ],
 )
 def test_flags_that_cannot_apply(options, message):

@@ -125,7 +125,7 @@ def test_shards_whose_model_is_gone_still_train(models, reviews, study, tmp_path
         (row,) = study("learn", shards, learner="pca").results
     assert row["status"] == "ok" and "test_kl" not in row
     with pytest.raises(UsageError, match="Give model"):
-        study("learn", shards, hook="h.1", out="other")
+        study("learn", shards, tokens=100, out="other")
 
 
 @pytest.fixture(scope="module")
@@ -265,7 +265,7 @@ def test_a_transcoder_is_judged_in_its_modules_place_and_exported(models, review
         study("learn", f"{run.folder}-shards", hook="h.2", out="wrong")
 
 
-def test_a_crosscoder_compares_layers_or_models(models, reviews, study, execute, tmp_path):
+def test_a_crosscoder_compares_layers_or_models(models, reviews, study, execute, visit, tmp_path):
     run = study(
         "learn", reviews, model=models["causal"], hook="h.0,h.2", label="kind", active=4, **SMALL
     )
@@ -277,15 +277,13 @@ def test_a_crosscoder_compares_layers_or_models(models, reviews, study, execute,
     run = study("learn", reviews, model=twins, active=4, out="twins", report=True, **SMALL)
     assert (run.results[0]["units_only_in_base"], run.results[0]["units_only_in_causal"]) == (0, 0)
     assert [len(units) for _, units in run.model.units("w1 w2")] == [4, 4]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto((run.folder / "units.html").as_uri())
-        page.select_option("#owner", label="Only in base")
-        expect(page.locator("#count")).to_have_text("0 of 64 units")
-        page.select_option("#owner", label="Shared")
-        expect(page.locator("#count")).to_have_text(f"{run.results[0]['shared_units']} of 64 units")
-        page.locator("#list a").first.click()
-        expect(page.locator("#sharing h3")).to_have_text("Shared")
+    page = visit(run.folder / "units.html")
+    page.select_option("#owner", label="Only in base")
+    expect(page.locator("#count")).to_have_text("0 of 64 units")
+    page.select_option("#owner", label="Shared")
+    expect(page.locator("#count")).to_have_text(f"{run.results[0]['shared_units']} of 64 units")
+    page.locator("#list a").first.click()
+    expect(page.locator("#sharing h3")).to_have_text("Shared")
 
 
 def test_harvests_of_other_texts_do_not_line_up(models, reviews, study, tmp_path):

@@ -84,7 +84,7 @@ def test_a_damaged_or_unfit_start_is_named(w, study, tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             study("learn", X, **{"init": tmp_path / "params.npz"} | given)
-    with pytest.raises(UsageError, match="rows of 24, and these have 20"):
+    with pytest.raises(UsageError, match="rows of 24, and these are rows of 20"):
         study("learn", X[:, :20], init=tmp_path)
     np.savez(tmp_path / "params.npz", **w)
     with pytest.raises(UsageError, match="has no 'threshold'"):

@@ -80,7 +80,9 @@ def read(data: object, request: Request) -> Contents:
     is_rows = contents.x.ndim == 2
     gaps = is_rows and (is_table or request.purpose != "unlabelled")
     x, sizes = contents.x, is_rows and request.purpose == "unlabelled"
-    flags = dataclasses.replace(request.source, data="digits", data2=None, views=(), sheet=None)
+    flags = dataclasses.replace(
+        request.source, data="digits", data2=None, views=(), sheet=None, transform=None
+    )
     question = flags, request.wanted_columns, contents.table, x.shape, x.dtype, gaps, sizes
     files = contents.files if isinstance(x, Lazy) else ()
     found = remembered(files, question, lambda: screen(x, fault, gaps=gaps, sizes=sizes))

@@ -14,6 +14,7 @@ from sae_jax.data.independence import Groups
 from sae_jax.data.labels import number_classes
 from sae_jax.data.lazy import Array, Lazy
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
+from sae_jax.data.schemas.adjustment import Sheet
 from sae_jax.data.screening import Screen
 from sae_jax.data.source import Source
 
@@ -122,7 +123,7 @@ class Contents:
     places: np.ndarray | None = None
     """Of each row in the input, once some are left out."""
     screen: Screen = field(init=False)
-    sheet: Mapping[str, Array] = field(default_factory=dict)
+    sheet: Sheet = field(default_factory=dict)
     candidates: list[Candidates] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
@@ -161,6 +162,22 @@ class Contents:
         self.places = rows if self.places is None else self.places[rows]
         self.take(rows, "x", "y", "splits", "ids", "groups", "captions")
         self.sheet = {name: cells[rows] for name, cells in self.sheet.items()}
+
+    def add_blank_row(self) -> None:
+        """So that `keep` can take the last row for each sample that this view lacks."""
+        rows = np.append(np.arange(len(self.x)), -1)
+        self.x = np.vstack([self.x, np.full((1, self.x.shape[1]), np.nan, self.x.dtype)])
+        self.ids, self.captions = np.append(np.asarray(self.row_ids).astype(str), ""), None
+        blank = zip(self.screen, (0, True, True, False, 0), strict=True)
+        self.screen = Screen(*(np.append(own, own.dtype.type(last)) for own, last in blank))
+        self.splits, self.places = np.append(self.given_splits, np.int8(TRAIN)), None
+        self.groups = self.groups and Groups.of(np.append(self.groups.row_names, ""))
+        if isinstance(self.y, np.ndarray):
+            self.y = np.append(self.y, "" if self.y.dtype.kind == "U" else np.nan)
+        elif self.y is not None:
+            self.y = self.y[rows]
+        self.sheet = {name: cells[rows] for name, cells in self.sheet.items()}
+        self.candidates = [c._replace(rows=np.append(c.rows, -1)) for c in self.candidates]
 
     def take(self, rows: np.ndarray, *fields: str) -> None:
         for name in fields:

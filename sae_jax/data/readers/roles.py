@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from sae_jax.data.readers.contents import Candidates, Contents, Request
 from sae_jax.data.schemas import Column, TableSchema, matching
+from sae_jax.data.source import Source
 from sae_jax.data.spelling import listed, name_key, usual_spellings
 from sae_jax.data.tables import keys
 from sae_jax.data.tables.numerals import BOUNDS, NO_NUMBER, has_number, is_word, split_unit
@@ -46,7 +47,7 @@ def _find_roles(table: Table, request: Request) -> _Roles:
     label, group, id_ = map(table.find, (source.label, source.group, source.id))
     if source.label is None and request.purpose == "labelled":
         label = usual.pop() if len(usual := table.find_all(keys.USUAL_LABELS)) == 1 else None
-    given = table.find_all([*source.columns, *source.include, *source.ignore])
+    given = table.find_all([*source.columns, *source.include, *source.ignore, *source.confounds])
     free = [j for j in every if j not in (label, id_) and j not in given and j not in table.lists]
     named = [j for j in free if j != group and keys.is_key(table, j)]
     if id_ is None and request.sheet_ids:
@@ -128,25 +129,31 @@ def describe_rows(contents: Contents, table: Table, request: Request, skipped: s
         )
     contents.columns += [f"Vectors: {skipped}"] * (vector is not None)
     _note_roles(contents, table, roles, dict.fromkeys(sorted(rest), "about the rows"))
+    contents.sheet = table.sheet(table.find_all(request.source.confounds))
 
 
-def _matched(table: Table, schema: TableSchema, id_name: str | None) -> Contents:
+def _matched(table: Table, schema: TableSchema, source: Source) -> Contents:
     """A new table, read by the schema of a model's training data."""
     contents = Contents(matching.code(table, schema), table=schema, header=table.names)
     spare = sorted({*range(len(table.columns))} - {*matching.positions(table, schema)})
     evident = keys.evident_id(table, [j for j in spare if keys.is_key(table, j)])
     has_names = 0 in spare and schema.label_position != 0 and all(map(is_word, table.sample(0)))
     first = 0 if has_names and keys.is_unique(table, 0) else None
-    options = table.find(id_name), table.find(schema.id), evident, first, table.find("id")
+    options = table.find(source.id), table.find(schema.id), evident, first, table.find("id")
     if (id_ := next((j for j in options if j is not None), None)) is not None:
         contents.ids = table.texts(id_)
         contents.id_kind = "row name" if keys.is_row_name(table, id_) else "name"
+    if (label := table.find(source.label)) is not None:
+        contents.y = table.only(label, table.mark)
+    if (group := table.find(source.group)) is not None:
+        contents.groups = table.groups(group)
+    contents.sheet = table.sheet(table.find_all(source.confounds))
     return contents
 
 
 def read(table: Table, request: Request) -> Contents:
     if isinstance(request.schema, TableSchema):
-        return _matched(table, request.schema, request.source.id)
+        return _matched(table, request.schema, request.source)
     if not len(table):
         raise UsageError(f"{table.name} has a header but no examples below it.")
     source, names, roles = request.source, table.names, _find_roles(table, request)
@@ -155,9 +162,12 @@ def read(table: Table, request: Request) -> Contents:
     chosen, ignored = table.find_all(source.columns), table.find_all(source.ignore)
     is_unsupervised = request.purpose == "unlabelled" or len(source.inputs) > 1
     drops_labels = is_unsupervised and request.purpose != "second view" and roles.label is None
+    confounds = table.find_all(source.confounds)
     is_alone = len(names) == 1 + (roles.label is not None)
 
     def use(j: int) -> _Feature | str:
+        if j in confounds:
+            return "confounds"
         if j in ignored or (chosen and j not in roles.given):
             return "as asked"
         if j in table.vector_columns:
@@ -195,6 +205,7 @@ def read(table: Table, request: Request) -> Contents:
     is_named = table.header is not None
     schema = TableSchema(columns, is_named, len(names), roles.label, decimal=source.decimal)
     _note_roles(contents := Contents(x, table=schema), table, roles, uses)
+    contents.sheet = table.sheet({*confounds, roles.label} - {None})  # type: ignore[arg-type]
     if not features:
         raise UsageError(
             f"{table.name} has no columns to learn from ({'; '.join(contents.columns)}). "

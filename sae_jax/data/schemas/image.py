@@ -45,7 +45,7 @@ class ImageSchema:
             x = halves(x)[self.half]
         return x if self.bytes else x.astype(np.float32, copy=False)
 
-    def convert(self, raw: object) -> np.ndarray:
+    def convert(self, raw: object, confounds: object = None) -> np.ndarray:
         """Images of the training data's shape and units; whole ones are cut to this half."""
         x = as_examples(raw)
         if (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sae_jax.data import lazy
 from sae_jax.data.examples import is_reordered
 from sae_jax.data.schemas.table import TableSchema
 from sae_jax.data.source import Data, Picked, named_paths
@@ -13,27 +14,44 @@ from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 
 
+def _blank_rows(raw: object) -> np.ndarray:
+    """Of an array or a pandas frame. For other data, one value stands for all rows."""
+    if isinstance(raw, np.ndarray) and raw.dtype.kind == "f" and raw.ndim == 2:
+        return np.isnan(raw).all(axis=1)
+    if hasattr(raw, "select_dtypes") and len((numbers := raw.select_dtypes("number")).columns):
+        return numbers.isna().all(axis=1).to_numpy()
+    return np.zeros(1, bool)
+
+
 @dataclass(frozen=True)
 class JoinedSchema(TableSchema):
     views: Mapping[str, TableSchema] = field(default_factory=dict)
+    takes_any: bool = False
+    """Whether an example may lack some views, whose features are then NaN."""
 
     @classmethod
-    def of(cls, views: Mapping[str, TableSchema]) -> JoinedSchema:
+    def of(cls, views: Mapping[str, TableSchema], *, takes_any: bool = False) -> JoinedSchema:
         columns = [
             column._replace(name=f"{name}: {column.name}")
             for name, view in views.items()
             for column in view.columns
         ]
-        return cls(tuple(columns), views=views)
+        return cls(tuple(columns), views=views, takes_any=takes_any)
+
+    @property
+    def confounds(self) -> list[str]:
+        return next(iter(self.views.values())).confounds
 
     def in_order[T](self, given: Mapping[str, T]) -> dict[str, T]:
-        if not isinstance(given, Mapping) or given.keys() != self.views.keys():
-            found = listed([*map(str, given)]) if isinstance(given, Mapping) else "no names"
+        names = [*map(str, given)] if isinstance(given, Mapping) else []
+        is_enough = names and (self.takes_any or len(names) == len(self.views))
+        if not (is_enough and {*names} <= self.views.keys()):
             raise UsageError(
-                f"This model takes the views {listed([*self.views])}, by name, and the input has "
-                f"{found}. Give NAME=FILE,NAME=FILE or, in Python, a dict."
+                f"This model takes {'any of ' * self.takes_any}the views {listed([*self.views])}, "
+                f"by name, and the input has {listed(names) or 'no names'}. Give "
+                "NAME=FILE,NAME=FILE or, in Python, a dict."
             )
-        return {name: given[name] for name in self.views}
+        return {name: given[name] for name in self.views if name in given}
 
     def places(
         self, given: Data | Picked | Mapping[str, Data | Picked]
@@ -46,16 +64,34 @@ class JoinedSchema(TableSchema):
                 found = dict.fromkeys(self.views, os.fspath(given))
         return self.in_order(found)  # type: ignore[return-value]
 
-    def convert(self, raw: object) -> np.ndarray:
+    def convert(self, raw: object, confounds: object = None) -> np.ndarray:
         """The features of a mapping of views, whose rows are paired in order."""
         given = self.in_order(raw)  # type: ignore[arg-type,var-annotated]
         first, *others = given.values()
         if any(is_reordered(first, other) for other in others):
             raise UsageError("The views have one index in two orders. Sort them alike.")
-        parts = [self.views[name].convert(x) for name, x in given.items()]
-        if len(counts := {len(part) for part in parts}) > 1:
+        sheet, parts = self.sheet_in(*given.values(), confounds), dict[str, np.ndarray]()
+        for name, raw_view in given.items():
+            own, is_absent = self.views[name], _blank_rows(raw_view) & self.takes_any
+            if isinstance(raw_view, np.ndarray) and is_absent.any():
+                raw_view = np.where(is_absent[:, None], 0, raw_view)
+            features = own.adjusted(own._features(raw_view), sheet)
+            parts[name] = np.where(is_absent[:, None], np.nan, features)
+        if len(counts := {len(part) for part in parts.values()}) > 1:
             raise UsageError(f"The views differ in their numbers of rows: {sorted(counts)}.")
-        return np.hstack(parts)
+        return np.asarray(self.beside(parts))
+
+    def beside(self, parts: Mapping[str, lazy.Array]) -> lazy.Array:
+        some = next(iter(parts.values()))
+        absent = {
+            name: np.full((len(some), *view.shape), np.nan, some.dtype)
+            for name, view in self.views.items()
+            if name not in parts
+        }
+        return lazy.beside([{**parts, **absent}[name] for name in self.views])
+
+    def to_json(self) -> dict[str, object]:
+        return {"kind": "joined", "views": [[n, view.to_json()] for n, view in self.views.items()]}
 
     def apart(self, x: np.ndarray) -> dict[str, np.ndarray]:
         """The columns of each view."""

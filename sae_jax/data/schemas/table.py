@@ -1,5 +1,6 @@
 """How the columns of a view become features."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from sae_jax.data.examples import as_examples, check_finite, is_tabular
 from sae_jax.data.limits import allocate
+from sae_jax.data.schemas.adjustment import Adjustment, Sheet
 from sae_jax.data.schemas.columns import Column, Columns
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
@@ -19,6 +21,8 @@ _SAMPLE_ROWS = 1001
 class TableSchema(Columns):
     """Works on coded rows, in which a cell is a number, the index of its level, or NaN."""
 
+    adjustment: Adjustment | None = None
+
     @classmethod
     def numbered(cls, width: int) -> TableSchema:
         return cls(tuple(Column(str(j + 1), j) for j in range(width)))
@@ -30,6 +34,33 @@ class TableSchema(Columns):
     @cached_property
     def shape(self) -> tuple[int, ...]:
         return (sum((len(c.levels) or 1) + c.marks_gaps for c in self.columns),)
+
+    @property
+    def numeric(self) -> list[int]:
+        """The places of the features that are numbers, and not levels or marks of gaps."""
+        starts = np.cumsum([0, *(len(column.features) for column in self.columns)]).tolist()
+        return [start for start, c in zip(starts, self.columns, strict=False) if not c.levels]
+
+    @property
+    def confounds(self) -> list[str]:
+        return [own.name for own in self.adjustment.confounds] if self.adjustment else []
+
+    def adjusted(self, x: np.ndarray, sheet: Sheet) -> np.ndarray:
+        return self.adjustment(x, sheet) if self.adjustment else x
+
+    def sheet_in(self, *frames: object) -> Sheet:
+        """The confounds' columns, from the last of these data frames or mappings that has each."""
+        if not self.confounds:
+            return {}
+        from sae_jax.data.tables.frames import to_table
+
+        found = {}
+        for raw in frames:
+            if isinstance(raw, Mapping):
+                found |= {name: to_table([cells]) for name, cells in raw.items()}
+            elif is_tabular(raw):
+                found |= (table := to_table([raw])).sheet(table.find_all(self.confounds))
+        return found
 
     def fitted(self, coded: np.ndarray, *, fills: bool) -> TableSchema:
         """With only the commonest levels in these rows, and their medians for the gaps."""
@@ -73,8 +104,14 @@ class TableSchema(Columns):
             x[:, end:start] = gaps[:, None]
         return x
 
-    def convert(self, raw: object) -> np.ndarray:
-        """The features of an array, or of a data frame whose columns are matched by name."""
+    def convert(self, raw: object, confounds: object = None) -> np.ndarray:
+        """The features of an array, or of a data frame whose columns are matched by name.
+
+        `confounds` has those columns for the same rows, unless the data frame does.
+        """
+        return self.adjusted(self._features(raw), self.sheet_in(raw, confounds))
+
+    def _features(self, raw: object) -> np.ndarray:
         if isinstance(raw, list) and np.asarray(raw[:1]).dtype.kind in "OU":
             raw = np.array(raw, object)
         if is_tabular(raw) or any(column.levels for column in self.columns):
@@ -106,4 +143,5 @@ class TableSchema(Columns):
     def to_json(self) -> dict[str, object]:
         columns = [column._asdict() | {"levels": list(column.levels)} for column in self.columns]
         own = {field.name: getattr(self, field.name) for field in fields(self)}
+        own["adjustment"] = self.adjustment and vars(self.adjustment)
         return {"kind": "table", **own, "columns": columns}

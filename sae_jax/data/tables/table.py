@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -53,6 +53,15 @@ class Table:
 
     def only(self, j: int, decimal: str | None = None) -> Table:
         return replace(self.with_columns([j]), decimal=decimal, index=(), notes=self.notes)
+
+    def sheet(self, chosen: Iterable[int]) -> dict[str, Table]:
+        """These columns by name, each as a table."""
+        return {self.names[j]: self.only(j, self.decimal) for j in chosen}
+
+    def filled_from(self, other: Table) -> Table:
+        """Of one column, with the other's cell wherever it has none."""
+        cells = (table.columns[0].cast(pa.string()) for table in (self, other))
+        return replace(self, columns=[pc.coalesce(*cells)])
 
     def with_columns(self, chosen: Sequence[int]) -> Table:
         names = [self.header[j] if self.header and j < 1 else self.names[j] for j in chosen]

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from scipy.special import softmax
 
-from sae_jax.data import UNLABELLED, Dataset, ImageSchema
+from sae_jax.data import UNLABELLED, Dataset, ImageSchema, JoinedSchema, Schema
 from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
 from sae_jax.models import encoders, networks
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.encoders import Network
+from sae_jax.models.factors import Factors
 from sae_jax.models.linear import Affine
 from sae_jax.ops.batches import Report, in_batches
 from sae_jax.ops.scaling import Scaling
@@ -21,18 +23,26 @@ from sae_jax.reporting.metrics import Accuracy
 from sae_jax.settings import Config, known
 from sae_jax.studies import pretraining, training
 from sae_jax.studies.classify import stages
-from sae_jax.studies.classify.settings import ClassifySettings
+from sae_jax.studies.classify.settings import LINEAR, ClassifySettings
 from sae_jax.studies.classify.stages import (
     Classifying,
     Denoising,
     FineTuning,
     FirstLabels,
     Logistic,
+    Selecting,
 )
 from sae_jax.studies.fallback import rival_of
 from sae_jax.studies.holdout import Part, Rows, View, parts, scale
 from sae_jax.studies.predictor import Encoder, Predictor
-from sae_jax.studies.selection import Fitted, Guide, choose_and_refit, choose_blend
+from sae_jax.studies.selection import (
+    Fitted,
+    Guide,
+    choose_and_refit,
+    choose_blend,
+    choose_sharpness,
+    cross_entropy,
+)
 from sae_jax.studies.training import Dropout, Optimising
 
 
@@ -41,6 +51,10 @@ class Weights(NamedTuple):
     network: encoders.Weights | None = None
     linear: Affine | None = None
     linear_share: float = 0.0
+    sharpness: float = 1.0
+    """What the logits are multiplied by, on their way to probabilities."""
+    factors: Factors | None = None
+    """Of a model of several views."""
 
 
 def _last_hidden(model: tuple[Network, encoders.Weights], x: jax.Array) -> jax.Array:
@@ -66,6 +80,15 @@ class Classifier(Predictor):
         model = (self.network, known(self.weights.network)) if self.network else None
         return Encoder(self.weights.scaling, _last_hidden if model else None, model)  # type: ignore[arg-type]
 
+    def completed(self, x: np.ndarray) -> np.ndarray:
+        return stages.completed(x, self.weights.factors, self.weights.scaling)
+
+    def features(self, x: np.ndarray, view: int) -> np.ndarray:
+        return super().features(self.completed(x), view)
+
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        return softmax(self.weights.sharpness * np.float64(outputs), axis=1)
+
     def head(self, features: np.ndarray) -> np.ndarray:
         if (network := self.weights.network) is None:
             return known(self.weights.linear)(features)
@@ -73,7 +96,9 @@ class Classifier(Predictor):
 
     def blended(self, x: np.ndarray) -> dict[str, np.ndarray]:
         w = self.weights
-        return {"linear_share": w.linear(w.scaling.rows(x))} if w.network and w.linear else {}
+        if not (w.network and w.linear):
+            return {}
+        return {"linear_share": w.linear(w.scaling.rows(self.completed(x)))}
 
 
 class Details(NamedTuple):
@@ -99,25 +124,32 @@ def conclude(
     scaling: Scaling,
     fit: Fit[encoders.Weights] | None,
     logistic: Logistic | None,
+    factors: Factors | None,
     *stack: Fit[Params],
 ) -> Trained:
     """Weigh the network against the linear model."""
     weights = Weights(scaling, fit and fit.params, logistic and logistic.affine)  # type: ignore[arg-type]
+    weights = weights._replace(factors=factors)
     choices = choose_blend(
         Classifier(c.network, weights),
         part.validation.x,
         {"linear_share": c.linear},
-        functools.partial(stages.cross_entropy, y=part.validation.y),
+        functools.partial(cross_entropy, y=part.validation.y),
         functools.partial(Accuracy().score, truth=part.validation.y),
     )
     if not part.is_refitted and choices.score is not None:
         choices = choices._replace(merit=choices.score)
+    if c.network and choices.rows:  # Smoothed labels and early stopping leave it too doubtful.
+        blend = Classifier(c.network, weights._replace(linear_share=choices.shares["linear_share"]))
+        sharpness, _losses = choose_sharpness(blend.outputs(part.validation.x), part.validation.y)
+        choices = choices._replace(shares={**choices.shares, "sharpness": sharpness})
     columns: dict[str, object] = {
         "chosen_ridge": logistic.ridge if logistic else None,
+        **({"chosen_keep": logistic.keep} if logistic and logistic.keep else {}),
         "training_labels": len(c.labels.rows(part.train)),
     }
     return Fitted(
-        weights._replace(linear_share=choices.shares["linear_share"]),
+        weights._replace(**choices.shares),  # type: ignore[arg-type]
         Status.first_fault(*(one.status for one in (*stack, fit) if one)),
         choices.with_network(fit),
         columns,
@@ -125,8 +157,14 @@ def conclude(
     )
 
 
+def widths_of(schema: Schema) -> tuple[int, ...]:
+    """Of each view."""
+    views = schema.views.values() if isinstance(schema, JoinedSchema) else [schema]
+    return tuple(math.prod(view.shape) for view in views)
+
+
 def network_of(s: ClassifySettings, shape: tuple[int, ...], classes: int) -> Network | None:
-    return None if s.method == "linear" else training.network_of(s, shape, classes)
+    return None if s.method in LINEAR else training.network_of(s, shape, classes)
 
 
 def _network_task(
@@ -162,9 +200,16 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
     width, network = math.prod(schema.shape), network_of(s, schema.shape, len(data.classes))
     scaling, labels = scale(View(), first.task), FirstLabels.of(s, classes=len(data.classes))
 
+    def rows_of(part: Part, sparse: Task[object] = ABSENT) -> tuple[Task[Part], Task[object]]:
+        """With every view in each row, and the factors that fill those in."""
+        if not isinstance(schema, JoinedSchema):
+            return part.task, ABSENT
+        factors = stages.factors(Nothing(), part.task, scaling, sparse)
+        return stages.complete(Nothing(), part.task, scaling, factors), factors
+
     def examples(part: Part) -> Task[Rows]:
         cost = Cost(400 * part.train.x.size, 2 * part.train.x.nbytes)
-        return stages.examples(Nothing(), part.task, scaling, cost=cost)
+        return stages.examples(Nothing(), rows_of(part)[0], scaling, cost=cost)
 
     stack = []
     if s.method == "stacked":
@@ -175,15 +220,19 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
     def fitted(part: Part, guide: Guide) -> Task[Trained]:
         fit: Task[object] = ABSENT
         logistic: Task[object] = ABSENT
+        rank = min(count := len(labels.rows(part.train)), width)
+        cost = Cost(count * width * (6 * rank + 20_000), 12 * count * width + 32 * rank**2)
+        if s.method == "sparse":
+            selecting = Selecting(labels=labels, widths=widths_of(schema), keep=s.keep)
+            logistic = stages.fit_sparse(selecting, part.task, scaling, cost=cost)
+        rows, factors = rows_of(part, logistic)
         if network is not None:
-            known_labels = stages.labels(labels, part.task, scaling, guide.budget)
+            known_labels = stages.labels(labels, rows, scaling, guide.budget)
             fit = _network_task(s, part, network, (examples(part), known_labels, *stack))
-        if network is None or s.linear != 0:
-            rank = min(rows := len(labels.rows(part.train)), width)
-            cost = Cost(rows * width * (6 * rank + 20_000), 12 * rows * width + 32 * rank**2)
-            logistic = stages.fit_logistic(labels, part.task, scaling, cost=cost)
+        if s.method == "linear" or (network and s.linear != 0):
+            logistic = stages.fit_logistic(labels, rows, scaling, cost=cost)
         config = Concluding(network=network, linear=s.linear if network else 1.0, labels=labels)
-        return conclude(config, part.task, scaling, fit, logistic, *stack)
+        return conclude(config, part.task, scaling, fit, logistic, factors, *stack)
 
     rival = rival_of(s)
     return choose_and_refit(fitted, first, together, plan(rival, data) if rival else None)

@@ -6,12 +6,14 @@ from sae_jax.settings import setting
 from sae_jax.studies.network_settings import TRAINING, PretrainingSettings
 from sae_jax.studies.presets import Preset
 
+LINEAR = ("linear", "sparse")
+
 
 @dataclasses.dataclass(frozen=True)
 class ClassifySettings(PretrainingSettings):
     steps = {
         "Task": "seed train_size labelled",
-        "Model": "method fallback layers members bins encoder activation centre linear",
+        "Model": "method fallback keep layers members bins encoder activation centre linear",
         "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta penalise",
         "Training": f"{TRAINING} loss smoothing",
         "Ladder": "noise denoising",
@@ -21,8 +23,11 @@ class ClassifySettings(PretrainingSettings):
     method: str | None = setting(
         None,
         "Auto is stacked, or a ladder on a table with mostly unlabelled rows, or with fallback "
-        "an mlp if all rows have labels.",
-        choices=("linear", "mlp", "stacked", "ladder"),
+        "an mlp if all rows have labels, or sparse with keep.",
+        choices=("linear", "sparse", "mlp", "stacked", "ladder"),
+    )
+    keep: int | None = setting(
+        None, "Columns of each view in a sparse component; auto is chosen.", at_least=1
     )
     loss: str = setting("cross_entropy", "Of the classifier.", choices=("cross_entropy", "squared"))
     smoothing: float | None = setting(

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.typing import VariableDict
-from scipy.special import log_softmax
 
 from sae_jax.data import UNLABELLED, Split
 from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
-from sae_jax.models import ladder
+from sae_jax.models import canonical, ladder
 from sae_jax.models.autoencoder import Params
+from sae_jax.models.discriminant import discriminant, sparse_maps
 from sae_jax.models.encoders import Network, Weights
+from sae_jax.models.factors import Factors, fit_factors
 from sae_jax.models.linear import Affine, logistic_path
 from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import map_blocks
@@ -32,7 +33,7 @@ from sae_jax.studies.holdout import (
     held_out_splits,
     validation_rows,
 )
-from sae_jax.studies.selection import choose_penalty
+from sae_jax.studies.selection import choose_penalty, choose_sharpness, cross_entropy
 from sae_jax.studies.training import Dropout, Optimising, floats
 
 _NORMALISING_ROWS = 4096
@@ -72,14 +73,10 @@ def labels(c: FirstLabels, _: Report, part: Part, scaling: Scaling, budget: Budg
     return Labels(rows, jax.device_put(part.train.y[rows.values]), x.values, y, budget)
 
 
-def cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Of each row."""
-    return -log_softmax(logits, axis=1)[np.arange(len(y)), y]
-
-
 class Logistic(NamedTuple):
     affine: Affine
-    ridge: float
+    ridge: float | None
+    keep: int | None = None
 
 
 @kept
@@ -104,6 +101,65 @@ def fit_logistic(c: FirstLabels, report: Report, part: Part, scaling: Scaling) -
     ridge, _ = choose_penalty(_RIDGES, searched, loss, report, patience=2)
     whole = paths[0] if splits[0][0] is train else logistic_path(train.x, train.y, c.classes)
     return Logistic(whole(ridge), float(ridge))
+
+
+class Selecting(Config):
+    labels: FirstLabels
+    widths: tuple[int, ...]
+    keep: int | None
+
+
+def _choose_keep(
+    c: Selecting, train: Split, validation: Split, report: Report
+) -> tuple[int, float]:
+    """The fewest columns that do as well as any, to within noise, and the logits' sharpness."""
+    keeps, logits = [c.keep] if c.keep else canonical.keeps_for(c.widths), []
+    for fit, held in (splits := held_out_splits(train, validation, narrow=0)):
+        report(len(logits) / len(splits))
+        each = sparse_maps(fit.x, fit.y, c.widths, keeps, canonical.ROUGH)
+        logits.append([discriminant(fit.x, m, fit.y, c.labels.classes)(held.x) for m in each])
+    truth = np.concatenate([held.y for _, held in splits])
+    sharpnesses, losses = zip(
+        *(choose_sharpness(own, truth) for own in np.hstack(logits)), strict=True
+    )
+    excess = np.array(losses) - losses[int(np.argmin(np.mean(losses, axis=1)))]
+    first = int(np.argmax(excess.mean(axis=1) <= excess.std(axis=1) / len(truth) ** 0.5))
+    return keeps[first], sharpnesses[first]
+
+
+@kept
+@host_stage
+def fit_sparse(c: Selecting, report: Report, part: Part, scaling: Scaling) -> Logistic:
+    """A view that a sample lacks counts as its mean, so that no other column stands in for it."""
+    train, validation = (
+        split.with_views(np.nan_to_num(scaling.rows(split.x)))
+        for split in (part.train[c.labels.rows(part.train)], part.validation)
+    )
+    keep, sharpness = _choose_keep(c, train, validation, report)
+    (maps,) = sparse_maps(train.x, train.y, c.widths, [keep], canonical.EXACT)
+    kernel, bias, _ = discriminant(train.x, maps, train.y, c.labels.classes)
+    return Logistic(Affine(sharpness * kernel, sharpness * bias), None, keep)
+
+
+@host_stage
+def factors(
+    _: Nothing, __: Report, part: Part, scaling: Scaling, sparse: Logistic | None
+) -> Factors:
+    """A sparse model's are of its own columns alone."""
+    return fit_factors(scaling.rows(part.train.x), sparse and sparse.affine.kernel.any(axis=1))  # type: ignore[arg-type]
+
+
+def completed(x: np.ndarray, model: Factors | None, scaling: Scaling) -> np.ndarray:
+    """With the views that a sample lacks filled in."""
+    if model is None or not (gaps := np.isnan(x)).any():
+        return x
+    return np.where(gaps, scaling.restore(model.completed(scaling.rows(x))), x)
+
+
+@host_stage
+def complete(_: Nothing, __: Report, part: Part, scaling: Scaling, model: Factors) -> Part:
+    train, validation = (own.with_views(completed(own.x, model, scaling)) for own in part[:2])
+    return part._replace(train=train, validation=validation)
 
 
 class Classifying(Config):

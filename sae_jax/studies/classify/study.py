@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 from scipy.special import expit
@@ -17,9 +18,9 @@ from sae_jax.settings import known
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, pretraining, training
 from sae_jax.studies.classification import with_classes
-from sae_jax.studies.classify import plan
+from sae_jax.studies.classify import important, plan
 from sae_jax.studies.classify.plan import Classifier, Details, Trained, Weights
-from sae_jax.studies.classify.settings import PRESETS, ClassifySettings
+from sae_jax.studies.classify.settings import LINEAR, PRESETS, ClassifySettings
 from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import HeldOut, Outcome, Scored
@@ -49,7 +50,9 @@ def _quick_recipe(s: ClassifySettings, labels: int, schema: Schema) -> ClassifyS
 
 
 def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
-    s = resolve_fallback(s, data)
+    s = resolve_fallback(s, data).fill(method="sparse" if s.keep else None)
+    if s.keep and s.method != "sparse":
+        raise UsageError(f"{flag('keep')} needs {flag('method')}=sparse.")
     train, schema = holdout.whole_part(s, holdout.smallest(data)).train, data.schemas[0]
     rows, labels = len(train), train.y[train.y != UNLABELLED]
     holdout.check_limit("labelled", s.labelled, len(labels), "labelled training examples")
@@ -71,7 +74,7 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
         s = s.fill(denoising=100.0, batch_size=100) if is_table else s.fill(denoising=1000.0)
     if s.method != "mlp":
         training.refuse_encoder(s, "mlp")
-    if s.method == "linear":
+    if s.method in LINEAR:
         return s
     if s.method == "mlp" and not training.has_own_network(s):
         s = _quick_recipe(s, len(labels[: s.labelled]), schema)
@@ -110,7 +113,7 @@ def _first_layer(title: str, layer: Layer, shape: tuple[int, ...]) -> exhibits.E
 
 def _rebuilt(s: ClassifySettings, result: Trained, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
     """The scaled test rows, and what the pre-trained stack makes of them."""
-    x = result.weights.scaling.rows(data.test.x)
+    x = result.weights.scaling.rows(Classifier(None, result.weights).completed(data.test.x))
     model = pretraining.Units.of(s), [fit.params for fit in result.details.stack]
     outputs = in_batches(pretraining.reconstruct, model, x)
     return x, expit(outputs) if isinstance(data.schemas[0], ImageSchema) else outputs
@@ -124,6 +127,7 @@ class Classify(NetworkStudy[ClassifySettings, Weights, Details]):
     baseline_name = "logistic regression"
     sizes = ("layers", "batch_size", "train_size")
     task = ("train_size", "labelled")
+    paired = True
     resolve, plan = staticmethod(_resolve), staticmethod(plan.plan)
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
@@ -133,7 +137,7 @@ class Classify(NetworkStudy[ClassifySettings, Weights, Details]):
         self, given: ClassifySettings, resolved: ClassifySettings
     ) -> Mapping[str, ClassifySettings]:
         plain = {**super().baselines(given, resolved)}
-        if resolved.method in ("mlp", "linear"):
+        if resolved.method in ("mlp", *LINEAR):
             return plain
         # The same layers, so that only the pre-training differs.
         alone = given.replace(method="mlp", fallback=False, layers=resolved.layers)
@@ -152,7 +156,7 @@ class Classify(NetworkStudy[ClassifySettings, Weights, Details]):
     ) -> Outcome:
         shape, images = data.schemas[0].shape, isinstance(data.schemas[0], ImageSchema)
         shown, errors = dict[str, exhibits.Exhibit](), []
-        for _, fold, trained in held_out.parts if result.details.stack else ():
+        for _, fold, trained, _ in held_out.parts if result.details.stack else ():
             if trained.details.stack:
                 x, rebuilt = _rebuilt(s, trained, fold)
                 errors.append(np.mean((rebuilt - x) ** 2))
@@ -182,7 +186,12 @@ class Classify(NetworkStudy[ClassifySettings, Weights, Details]):
             "classifier": recorded(history),
             "autoencoders": [recorded(fit.history) for fit in result.details.stack],
         }
-        outcome = with_verdict(Outcome(columns, curves, {}, shown), s, held_out, result)
+        said = list[str]()
+        if not images:
+            model = Classifier(plan.network_of(s, shape, len(data.classes)), result.weights)
+            keep = cast(int | None, result.columns.get("chosen_keep"))
+            shown["columns"], said = important.table(model, data, keep)
+        outcome = with_verdict(Outcome(columns, curves, {}, shown, said), s, held_out, result)
         return with_classes(outcome, data, held_out)
 
 

@@ -7,12 +7,15 @@ from sae_jax.settings import setting
 from sae_jax.studies.network_settings import TRAINING, NetworkSettings
 from sae_jax.studies.presets import Preset
 
+LINEAR = ("cca", "pls", "sparse")
+CLOSED_FORM = (*LINEAR, "kcca")
+
 
 @dataclasses.dataclass(frozen=True)
 class CorrelateSettings(NetworkSettings):
     steps = {
         "Task": "seed train_size components",
-        "Model": "method fallback ridge layers layers2 outputs encoder activation centre",
+        "Model": "method fallback ridge keep layers layers2 outputs encoder activation centre",
         "Objective": "objective leverage correlation_weight",
         "Training": f"{TRAINING} solver warp",
         "Kernel": "gamma landmarks",
@@ -21,8 +24,8 @@ class CorrelateSettings(NetworkSettings):
 
     method: str | None = setting(
         None,
-        "How the views are encoded; auto is dcca.",
-        choices=("cca", "kcca", "dcca", "correlated_ae"),
+        "How the views are encoded; auto is dcca, or sparse with keep.",
+        choices=("cca", "pls", "sparse", "kcca", "dcca", "correlated_ae"),
     )
     components: int | None = setting(None, "Width of the codes; auto is up to 50.", at_least=1)
     ridge: float | None = setting(
@@ -31,8 +34,11 @@ class CorrelateSettings(NetworkSettings):
         traced=True,
         at_least=0,
     )
+    keep: int | None = setting(
+        None, "Columns of each view in a sparse component; auto is chosen.", at_least=1
+    )
     layers2: tuple[int, ...] | None = setting(
-        None, "Hidden layers of the second view; auto is the same as layers.", at_least=1
+        None, "Hidden layers of the later views; auto is the same as layers.", at_least=1
     )
     objective: str = setting(
         "squares", "Train on the sum of correlations, or of squares.", among=OBJECTIVES

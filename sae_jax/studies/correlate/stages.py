@@ -12,8 +12,8 @@ from flax.typing import VariableDict
 from sae_jax.data import Split
 from sae_jax.engine.tasks import checkpointed, device_stage, host_stage, kept
 from sae_jax.models import landmarks, networks
+from sae_jax.models.canonical import CanonicalPath, filled, keeps_for
 from sae_jax.models.encoders import Network, Weights
-from sae_jax.models.linear import CCAPath
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
@@ -24,6 +24,8 @@ from sae_jax.ops.correlation import (
     column_correlations,
     excess_leverage,
     fit_cca,
+    mean_correlations,
+    over_pairs,
     project,
 )
 from sae_jax.ops.random import keys
@@ -50,6 +52,8 @@ class Encoder(NamedTuple):
     network: Weights | None = None
     decoder: list[networks.Layer] | None = None
     basis: kernels.Basis | None = None
+    weights: np.ndarray | None = None
+    """A sparse method's, which act on the view less its earlier components."""
 
 
 Codes = Fit[list[Encoder]]
@@ -62,29 +66,51 @@ class Linear(Config):
 
 class ClosedForm(NamedTuple):
     params: list[Encoder]
-    ridge: float | None = None
+    penalty: float | None = None
+    """The ridge or, for a sparse method, the columns that a component keeps."""
+
+
+class Penalised(Config):
+    components: int
+    sparse: bool
+    penalty: Scalar | None = traced()
+
+
+def scaled_views(split: Split, scalings: Sequence[Scaling]) -> Split:
+    views = map(Scaling.rows, scalings, split.arrays, strict=True)
+    return split.with_views(*map(filled, views, split.present.T, strict=True))
+
+
+def _choose_penalty(
+    c: Penalised, train: Split, validation: Split, whole: CanonicalPath, report: Report
+) -> float:
+    penalties = keeps_for([x.shape[1] for x in train.arrays]) if c.sparse else _RIDGES
+    splits = held_out_splits(train, validation, narrow=0 if c.sparse else len(train.views))
+    paths = []
+    for fit, held in splits:
+        report(0)
+        path = whole if fit is train else CanonicalPath(fit.arrays, c.components, sparse=c.sparse)
+        paths.append(path.scores(held.arrays, penalties))
+    present = np.concatenate([held.present for _, held in splits])
+
+    def shortfall(scores: list[np.ndarray]) -> float:
+        found = mean_correlations(np.concatenate(scores), present)
+        # Components that are only noise would otherwise decide how many columns all keep.
+        return -np.sum(found**3 if c.sparse else found)
+
+    return choose_penalty(penalties, paths, shortfall, report, patience=len(penalties))[0]
 
 
 @kept
 @host_stage
-def linear_cca(c: Linear, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
-    def scaled(split: Split) -> Split:
-        return split.with_views(*map(Scaling.rows, scalings, split.arrays, strict=True))
-
-    train = scaled(part.train)
-    whole = CCAPath(train.x, train.y, c.components)
-    if c.ridge is not None:
-        return ClosedForm([*map(Encoder, whole.at(float(c.ridge)))], float(c.ridge))
-    paths = [
-        (whole if fit is train else CCAPath(fit.x, fit.y, c.components)).codes(held.arrays)
-        for fit, held in held_out_splits(train, scaled(part.validation), narrow_both=True)
-    ]
-
-    def shortfall(codes: list[list[np.ndarray]]) -> float:
-        return -column_correlations(*map(np.concatenate, zip(*codes, strict=True))).sum()
-
-    ridge, _ = choose_penalty(_RIDGES, paths, shortfall, report, patience=len(_RIDGES))
-    return ClosedForm([*map(Encoder, whole.at(ridge))], float(ridge))
+def linear_cca(c: Penalised, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
+    train, validation = (scaled_views(split, scalings) for split in (part.train, part.validation))
+    whole = CanonicalPath(train.arrays, c.components, sparse=c.sparse)
+    is_open = c.penalty is None
+    penalty = _choose_penalty(c, train, validation, whole, report) if is_open else known(c.penalty)
+    found = whole.at(float(penalty))
+    encoders = [Encoder(own.projection, weights=own.weights if c.sparse else None) for own in found]
+    return ClosedForm(encoders, float(penalty))
 
 
 class Kernel(Config):
@@ -107,21 +133,17 @@ def kernel_cca(c: Kernel, report: Report, part: Part, *scalings: Scaling) -> Clo
 class Deep(Config):
     """What both solvers train."""
 
-    first: Network
-    second: Network
+    networks: tuple[Network, ...] = traced()
     objective: Chosen[Objective]
     linear: Linear
     leverage: Scalar = traced()
     correlation_weight: Scalar | None = traced()
     """Against reconstruction; None for no decoders."""
 
-    @property
-    def networks(self) -> tuple[Network, Network]:
-        return self.first, self.second
-
     def init(self, key: jax.Array) -> tuple[list[Encoder], Statistics]:
         encoders, statistics = [], []
-        for network, (up, down) in zip(self.networks, jax.random.split(key, (2, 2)), strict=True):
+        pairs = jax.random.split(key, (len(self.networks), 2))
+        for network, (up, down) in zip(self.networks, pairs, strict=True):
             weights, own = network.init(up)
             widths = [*reversed(network.widths), int(np.prod(network.shape))]
             has_decoder = self.correlation_weight is not None
@@ -143,21 +165,31 @@ class Deep(Config):
     def loss(
         self, encoders: list[Encoder], batch: Sequence[jax.Array], codes: Sequence[jax.Array]
     ) -> Terms:
-        terms = self.objective.build().loss(codes[0], codes[1])
+        terms = over_pairs(self.objective.build().loss, codes)
         if not is_off(self.leverage):
             excess = [excess_leverage(code, known(self.linear.ridge)) for code in codes]
-            terms = terms | {"leverage": self.leverage * (excess[0] + excess[1])}
+            terms = terms | {"leverage": self.leverage * 2 * jnp.stack(excess).mean()}
         if self.correlation_weight is None:
             return terms
         rebuilt = [
             Rebuilt(
-                networks.forward(known(encoder.decoder), self.first.activation, code),
+                networks.forward(known(encoder.decoder), self.networks[0].activation, code),
                 x,
                 bounded=False,
             )
             for encoder, code, x in zip(encoders, codes, batch, strict=True)
         ]
         return correlated_autoencoder_loss(rebuilt, terms, self.correlation_weight)
+
+
+def _masked(views: Sequence[jax.Array], present: jax.Array | None) -> list[jax.Array]:
+    """As `filled`: the mean stands in for a view that a row lacks."""
+    if present is None:
+        return [*views]
+    means = (
+        own @ x / jnp.maximum(own.sum(), 1) for own, x in zip(present.T * 1.0, views, strict=True)
+    )
+    return list(map(jnp.where, present.T[..., None], views, means, strict=True))
 
 
 class Minibatches(Config):
@@ -176,7 +208,7 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
     def step(
         encoders: list[Encoder], statistics: Statistics, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, Statistics]:
-        warp_key, *noise_keys = jax.random.split(key, 3)
+        warp_key, *noise_keys = jax.random.split(key, 1 + len(encoders))
         batch = [view[rows[0]] for view in pairs.train]
         batch = c.warping(warp_key, batch) if c.warping else batch
         passes = [
@@ -188,9 +220,9 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
             )
             for i, network in enumerate(c.deep.networks)
         ]
-        return c.deep.loss(encoders, batch, [code for code, _ in passes]), [
-            own for _, own in passes
-        ]
+        codes, statistics = map(list, zip(*passes, strict=True))
+        present = pairs.present[0][rows[0]] if pairs.present else None
+        return c.deep.loss(encoders, batch, _masked(codes, present)), statistics  # type: ignore[arg-type,return-value]
 
     def export(encoders: list[Encoder], statistics: Statistics) -> list[Encoder]:
         return [
@@ -200,10 +232,20 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
 
     def score(encoders: list[Encoder]) -> jax.Array:
         """Held-out correlation, from samples of both splits."""
-        codes = c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in pairs.validation])
-        seen = c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in pairs.train])
-        ccas = fit_cca(seen, c.deep.linear.components, known(c.deep.linear.ridge))
-        return column_correlations(*map(project, codes, ccas, strict=True)).sum()
+        seen, unseen = (
+            _masked(
+                c.deep.codes(encoders, [x[:_CHECKED_ROWS] for x in views]),
+                pairs.present[split][:_CHECKED_ROWS] if pairs.present else None,
+            )
+            for split, views in enumerate((pairs.train, pairs.validation))
+        )
+
+        def held_out(a: jax.Array, b: jax.Array) -> jax.Array:
+            fitted, codes = zip(*(jnp.split(x, [len(seen[0])]) for x in (a, b)), strict=True)
+            ccas = fit_cca(fitted, c.deep.linear.components, known(c.deep.linear.ridge))
+            return column_correlations(*map(project, codes, ccas, strict=True)).sum()
+
+        return over_pairs(held_out, [*map(jnp.vstack, zip(seen, unseen, strict=True))])
 
     # Choosing the autoencoder's epoch by correlation alone would undo its trade-off.
     chooses = len(pairs.validation[0]) > 1 and c.deep.correlation_weight is None
@@ -228,7 +270,9 @@ class FullBatch(Config):
 @device_stage
 def deep_cca_by_lbfgs(c: FullBatch, pairs: Pairs) -> Process[Codes]:
     def loss(encoders: list[Encoder]) -> Terms:
-        terms = c.deep.loss(encoders, pairs.train, c.deep.codes(encoders, pairs.train))
+        present = pairs.present[0] if pairs.present else None
+        codes = _masked(c.deep.codes(encoders, pairs.train), present)
+        terms = c.deep.loss(encoders, pairs.train, codes)
         if is_off(c.l1) and is_off(c.l2):
             return terms
         weights = [leaf for leaf in jax.tree.leaves(encoders) if leaf.ndim > 1]
@@ -236,5 +280,5 @@ def deep_cca_by_lbfgs(c: FullBatch, pairs: Pairs) -> Process[Codes]:
         return terms | {"penalty": jnp.asarray(penalty)}
 
     rows, inputs = pairs.train[0].shape
-    flops = 16 * rows * networks.weight_count([inputs, *c.deep.first.widths])
+    flops = 16 * rows * networks.weight_count([inputs, *c.deep.networks[0].widths])
     return lbfgs.minimise(loss, lambda: c.deep.init(keys(c.seed)[0])[0], c.epochs, flops)

@@ -1,17 +1,18 @@
-"""The `correlate` study: codes of two views that agree, scored on held-out pairs."""
+"""The `correlate` study: codes of several views that agree, scored on held-out rows."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
 
 from sae_jax.data import Dataset, Schema, Source, TableSchema, load_paired
 from sae_jax.errors import UsageError, flag
-from sae_jax.models import networks
+from sae_jax.models import canonical, networks
 from sae_jax.models.encoders import Network
 from sae_jax.ops.batches import in_batches
-from sae_jax.ops.correlation import column_correlations
-from sae_jax.ops.inference import correlation_p_values
+from sae_jax.ops.correlation import mean_correlations, pair_correlations
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import exhibits
 from sae_jax.reporting.metrics import TotalCorrelation
@@ -19,17 +20,17 @@ from sae_jax.reporting.results import Results
 from sae_jax.settings import known
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, training, views
-from sae_jax.studies.correlate import plan
+from sae_jax.studies.correlate import plan, significance, tables
 from sae_jax.studies.correlate.plan import Correlator, Trained, Weights
-from sae_jax.studies.correlate.settings import PRESETS, CorrelateSettings
+from sae_jax.studies.correlate.settings import CLOSED_FORM, LINEAR, PRESETS, CorrelateSettings
+from sae_jax.studies.correlate.significance import LEVEL
 from sae_jax.studies.correlate.stages import Encoder
 from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored
+from sae_jax.studies.study import HeldOut, Outcome, Scored, Tested
 
 _RIDGE = 1e-4
-_SHOWN_COMPONENTS, _SHOWN_POINTS, _LOADING_ROWS = 3, 400, 10_000
-_LEVEL = 0.05
+_MATCHED_ROWS = 4096
 
 
 def _quick_recipe(s: CorrelateSettings, rows: int, *, is_table: bool) -> CorrelateSettings:
@@ -42,18 +43,27 @@ def _quick_recipe(s: CorrelateSettings, rows: int, *, is_table: bool) -> Correla
 
 
 def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
-    s, fold = resolve_fallback(s, data).fill(method="dcca"), holdout.smallest(data)
+    s, fold = (
+        resolve_fallback(s, data).fill(method="sparse" if s.keep else "dcca"),
+        holdout.smallest(data),
+    )
+    if s.keep and s.method != "sparse":
+        raise UsageError(f"{flag('keep')} needs {flag('method')}=sparse.")
+    if s.ridge is not None and s.method in ("pls", "sparse"):
+        raise UsageError(f"{s.named('method')} takes no {flag('ridge')}. Omit it.")
+    if s.method == "kcca" and len(data.schemas) > 2:
+        raise UsageError(f"{s.named('method')} takes two views. Use {flag('method')}=dcca.")
     rows, widths = len(holdout.whole_part(s, fold).train), views.widths_of(fold.schemas)
     s = s.fill(components=max(1, min(50, *widths, rows // 20)))
     if (components := known(s.components)) > min(*widths, rows - 1):
         raise UsageError(
-            f"{s.named('components')} is more than the data allows: the narrower view has "
+            f"{s.named('components')} is more than the data allows: the narrowest view has "
             f"{min(widths)} columns, and there are {rows:,} training pairs."
         )
     if s.method == "kcca" and components > s.landmarks:
         raise UsageError(f"{s.named('components')} is more than {s.named('landmarks')}.")
-    s = s if s.method == "cca" else s.fill(ridge=_RIDGE)
-    if s.method in ("cca", "kcca"):
+    s = s if s.method in LINEAR else s.fill(ridge=_RIDGE)
+    if s.method in CLOSED_FORM:
         training.refuse_encoder(s, "dcca or correlated_ae")
         return s
     if (s.method, s.solver, s.layers2) == (
@@ -107,39 +117,18 @@ def _reconstruction(s: CorrelateSettings, result: Trained, data: Dataset) -> flo
     return float(np.mean(errors))
 
 
-def _loadings(model: Correlator, data: Dataset) -> exhibits.Exhibit:
-    """Each column's correlation with each of its own view's components, on the training rows."""
-    columns = dict[str, list[np.ndarray]](view=[], column=[], component=[], loading=[])
-    is_numbered = [*data.train.views] == ["x", "y"]
-    for view, (x, schema) in enumerate(zip(data.train.arrays, data.schemas, strict=True)):
-        both = (
-            model.weights.scalings[view].rows(x[:_LOADING_ROWS]),
-            model.features(x[:_LOADING_ROWS], view),
-        )
-        a, b = ((v - v.mean(axis=0)) / np.where(v.std(axis=0) > 0, v.std(axis=0), 1) for v in both)
-        loadings = b.T @ a / len(a)
-        names = (
-            schema.names
-            if isinstance(schema, TableSchema)
-            else ["pixel {} {} {}".format(*place) for place in np.ndindex(schema.shape)]
-        )
-        order = np.argsort(-np.abs(loadings), axis=1, kind="stable")
-        columns["view"].append(
-            np.full(order.size, view if is_numbered else [*data.train.views][view])
-        )
-        columns["column"].append(np.array(names)[order].ravel())
-        columns["component"].append(np.arange(1, len(order) + 1).repeat(len(names)))
-        columns["loading"].append(
-            np.take_along_axis(loadings, order, 1).ravel().astype(float).round(4)
-        )
-    joined = {name: np.concatenate(parts) for name, parts in columns.items()}
-    order = np.lexsort((-np.abs(joined["loading"]), joined["component"]))
-    return exhibits.table(
-        "Loadings, strongest first", {name: cells[order] for name, cells in joined.items()}
+def _finding(s: CorrelateSettings, p_values: np.ndarray) -> str:
+    start = f"The correlation is out of {s.components}, the number of components."
+    if np.isnan(p_values).all():
+        return start
+    count = int(np.sum(p_values < LEVEL))
+    return (
+        f"{start} Of these, {count or 'none'} {'are' if count > 1 else 'is'} significant at the 5% "
+        f"level: the least p-value, corrected for their number, is {p_values.min():.2g}."
     )
 
 
-class Correlate(NetworkStudy[CorrelateSettings, Weights, list[np.ndarray]]):
+class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
     name = "correlate"
     settings = CorrelateSettings
     presets = PRESETS
@@ -157,56 +146,72 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, list[np.ndarray]]):
         return Correlator(plan.networks_of(s, schemas), named(Weights, weights))
 
     def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
-        return Scored(
-            result.choices.score,
-            *(predictor.features(x, i) for i, x in enumerate(data.test.arrays)),
-        )
+        scores = cast(Correlator, predictor).scores(data.test)
+        return Scored(result.choices.score, scores, data.test.present)
+
+    def aligned(
+        self, final: Predictor, parts: list[Tested[Trained]], data: Dataset
+    ) -> list[Tested[Trained]]:
+        """A fold finds its components in any order, and with any sign."""
+        reference = np.zeros((len(data.train.samples.groups), *parts[0].scored.outputs.shape[1:]))
+        reference[data.train.numbers], found = cast(Correlator, final).scores(data.train), []
+        for part in parts:
+            seen = part.data.train[:_MATCHED_ROWS]
+            own = cast(Correlator, part.predictor).scores(seen)
+            order, correlations = canonical.matching(reference[seen.numbers], own)
+            outputs = part.scored.outputs[..., order] * np.where(correlations < 0, -1, 1).astype(
+                "f4"
+            )
+            found.append(part._replace(scored=part.scored._replace(outputs=outputs)))
+        return found
 
     def describe(
         self, s: CorrelateSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
     ) -> Outcome:
-        a, b, numbers = held_out.outputs, held_out.truth, np.arange(1, known(s.components) + 1)
-        spectra = {
-            name: column_correlations(*(code.astype(np.float64) for code in pair))
-            for name, pair in {"validation": result.details, "test": (a, b)}.items()
-        }
-        p_values = correlation_p_values(a, b, held_out.groups, cross_validated=bool(data.folds))
-        significant = int(np.sum(p_values < _LEVEL))
+        model = Correlator(plan.networks_of(s, data.schemas), result.weights)
+        scores, present, names = held_out.outputs, held_out.truth, tables.view_names(data)
+        rows = held_out.joined(lambda _, fold: fold.test.numbers)
+        spectra = {"validation": result.details, "test": mean_correlations(scores, present)}
+        p_values, cautions = significance.p_values_of(s, model, data, held_out)
         columns = {
             "out_of": s.components,
-            "significant_components": significant,
+            "significant_components": np.nan if np.isnan(p_values[0]) else np.sum(p_values < LEVEL),
             **result.columns,
         }
         if s.method == "correlated_ae":
-            networks_kept = (part for part in held_out.parts if not part.result.is_fallback)
-            errors = [_reconstruction(s, trained, fold) for _, fold, trained in networks_kept]
+            kept = (part for part in held_out.parts if not part.result.is_fallback)
+            errors = [_reconstruction(s, part.result, part.data) for part in kept]
             columns["reconstruction"] = float(np.mean(errors or np.nan))
-        step = -(-len(a) // _SHOWN_POINTS)
-        points = {
-            f"component {n}": (a[::step, n - 1], b[::step, n - 1])
-            for n in numbers[:_SHOWN_COMPONENTS]
-        }
-        series = {name: (numbers, values) for name, values in spectra.items()}
+        numbers = np.arange(1, known(s.components) + 1)
         tests = {"component": numbers, "correlation": spectra["test"], "p_value": p_values}
+        if len(names) > 2:
+            pairs = zip(
+                itertools.combinations(names, 2), pair_correlations(scores, present), strict=True
+            )
+            tests |= {f"{a} and {b}": own for (a, b), own in pairs}
+        typical = np.sum(scores * present[..., None], axis=1) / present.sum(axis=1)[:, None]
+        effects, explained, leading = tables.sheet_effects(data, rows, typical)
+        chosen = result.columns.get("chosen_keep", result.columns["chosen_ridge"])
+        penalty = cast(float, chosen) if s.method in LINEAR else None
+        series = {name: (numbers, values) for name, values in spectra.items()}
         shown = {
             "components": exhibits.table("Held-out components", tests),
-            "loadings": _loadings(
-                Correlator(plan.networks_of(s, data.schemas), result.weights), data
-            ),
+            **({"sheet_effects": effects} if effects else {}),
+            "loadings": tables.loadings(model, data, penalty),
+            "scores": tables.scores_table(data, held_out.ids, scores, present),
             "spectrum": exhibits.curves("Correlation spectrum", "component", "correlation", series),
-            "paired_scores": exhibits.curves(
-                "Held-out pairs", "view 0", "view 1", points, dots=True
-            ),
+            **dict(tables.sample_plots(data, rows, scores, present, data.label or leading)),
             **training.learning_curves(result.choices.history, "correlation"),
         }
-        finding = (
-            f"The correlation is out of {s.components}, the number of components. Of these, "
-            f"{significant or 'none'} {'are' if significant > 1 else 'is'} significant at the 5% "
-            f"level: the least p-value, corrected for their number, is {p_values.min():.2g}."
-        )
         history = {**recorded(result.choices.history), "spectrum": spectra}
-        outcome = Outcome(columns, history, {"features": a, "features2": b}, shown, [finding])
-        return with_verdict(outcome, s, held_out, result)
+        features = {
+            f"features{view + 1 if view else ''}": np.where(present[:, view, None], own, np.nan)
+            for view, own in enumerate(scores.swapaxes(0, 1))
+        }
+        findings = [*cautions, _finding(s, p_values), *explained]
+        return with_verdict(
+            Outcome(columns, history, features, shown, findings), s, held_out, result
+        )
 
     def compare(self, results: Results) -> Mapping[str, exhibits.Exhibit]:
         traded = [s for s in results.settings if s.mean("reconstruction") is not None]

@@ -22,6 +22,7 @@ from sae_jax.studies.study import HeldOut, Outcome, Scored
 
 _SHOWN_EXAMPLES, _SHOWN_COLUMNS, _SHOWN_POINTS = 16, 4, 400
 _MANY_PAIRS = 20_000
+_MOST_OF_THE_ERROR = 0.8
 _SAMPLED_IMAGES, _INK_SHARE = 100, 0.75
 
 
@@ -107,6 +108,32 @@ def _scatter(
     return exhibits.curves(title, "truth", "prediction", series, dots=True)
 
 
+def explained(truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """R squared of each column, or NaN for one that does not vary."""
+    errors, variances = (
+        np.mean((truth - guess) ** 2, axis=0, dtype=float),
+        truth.var(axis=0, dtype=float),
+    )
+    return 1 - errors / np.where(variances > 0, variances, np.nan)
+
+
+def mean_explained(r2: np.ndarray) -> float:
+    return float(np.nanmean(r2)) if np.isfinite(r2).any() else np.nan
+
+
+def _by_target(names: list[str], truth: np.ndarray, guess: np.ndarray) -> Outcome:
+    errors, r2 = np.mean((truth - guess) ** 2, axis=0, dtype=float), explained(truth, guess)
+    shares, mean = errors / (errors.sum() or 1), mean_explained(r2)
+    order = np.argsort(-shares, kind="stable")
+    columns = {"target": np.array(names), "r2": r2, "mse": errors, "share_of_mse": shares}
+    table = exhibits.table("Targets", {name: cells[order] for name, cells in columns.items()})
+    finding = f"The {'mean ' * (len(names) > 1)}R squared is {mean:.3f}."
+    if len(names) > 3 and (share := shares[order[:2]].sum()) > _MOST_OF_THE_ERROR:
+        first, second = (names[j] for j in order[:2])
+        finding += f" {first} and {second} make up {share:.1%} of the MSE; see targets.csv."
+    return Outcome({"test_r2": mean}, {}, {}, {"targets": table}, [finding])
+
+
 def _pictures(weights: Weights, scored: Scored, data: Dataset) -> exhibits.Exhibit:
     (x, y), (first, second) = (
         (view[:_SHOWN_EXAMPLES] for view in data.test.arrays),
@@ -158,10 +185,13 @@ class Map(NetworkStudy[MapSettings, Weights, None]):
                 lambda scored, fold: _in_columns(scored.truth, fold.schemas[1], target)
             )
             comparison = _scatter(target, weights, truth, guess)
+            each = _by_target(target.names, truth, guess)
         else:
+            each = Outcome({}, {}, {}, {})
             comparison = _pictures(weights, *held_out.parts[0][:2])
         units = error_unit(weights.scalings[1], target)
         shown = {
+            **each.exhibits,
             "predictions": comparison,
             **training.learning_curves(result.choices.history, "MSE", -units),
         }
@@ -170,6 +200,7 @@ class Map(NetworkStudy[MapSettings, Weights, None]):
             "The correlation stage saw every training pair, not only the labelled ones."
         ] * saw_all
         columns = {
+            **each.columns,
             "best_epoch": result.choices.epoch,
             **result.columns,
             "validation_pairs": result.choices.rows,
@@ -177,7 +208,9 @@ class Map(NetworkStudy[MapSettings, Weights, None]):
             "kernel_share": weights.blend,
         }
         history = recorded(result.choices.history)
-        outcome = Outcome(columns, history, {"predictions": guess}, shown, findings)
+        outcome = Outcome(
+            columns, history, {"predictions": guess}, shown, [*each.findings, *findings]
+        )
         return with_verdict(outcome, s, held_out, result)
 
 

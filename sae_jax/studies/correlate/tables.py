@@ -1,0 +1,176 @@
+"""What a reader of a `correlate` run needs: each column's part, and each sample's scores."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.special import fdtrc
+
+from sae_jax.data import Dataset, TableSchema
+from sae_jax.data.schemas.adjustment import find, values_of
+from sae_jax.data.spelling import name_key
+from sae_jax.models import canonical
+from sae_jax.reporting import exhibits
+from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.studies.correlate.plan import Correlator
+from sae_jax.studies.correlate.stages import scaled_views
+from sae_jax.studies.holdout import resamples
+
+_LOADING_ROWS = 10_000
+_SHOWN_COMPONENTS, _SHOWN_POINTS, _MOST_COLOURS = 3, 400, 10
+_EXPLAINED, _UNLIKELY, _MOST_SAID = 0.25, 1e-3, 4
+
+
+def view_names(data: Dataset) -> list[str | int]:
+    names: list[str | int] = [*data.train.views]
+    return [0, 1] if names == ["x", "y"] else names
+
+
+def _stabilities(
+    views: Sequence[np.ndarray],
+    groups: np.ndarray,
+    weights: Sequence[np.ndarray],
+    scores: np.ndarray,
+    penalty: float,
+    sparse: bool,
+) -> list[np.ndarray] | None:
+    """The share of resamples in which each weight is not 0 and has the model's sign."""
+    masks = resamples(groups, 4 * sum(x.size * min(x.shape) for x in views))
+    votes = [np.zeros(own.shape) for own in weights]
+    for rows in masks:
+        path = canonical.CanonicalPath([x[rows] for x in views], scores.shape[2], sparse=sparse)
+        found = path.at(penalty, 2 * canonical.ROUGH)
+        again = [x @ own.projection.projection for x, own in zip(views, found, strict=True)]
+        order, correlations = canonical.matching(scores, np.stack(again, axis=1))
+        for total, own, theirs in zip(votes, weights, found, strict=True):
+            signs = np.sign(theirs.weights[:, order] * correlations)
+            total += np.where(own == 0, signs != 0, signs == np.sign(own))
+    return [total / len(masks) for total in votes] if masks else None
+
+
+def loadings(model: Correlator, data: Dataset, penalty: float | None) -> Exhibit:
+    """On the training rows. Only a linear method has a `penalty`, and with it weights."""
+    train, encoders = data.train[:_LOADING_ROWS], model.weights.views
+    views, scores = scaled_views(train, model.weights.scalings).arrays, model.scores(train)
+    sparse, weights, stabilities = encoders[0].weights is not None, None, None
+    if penalty is not None:
+        weights = [np.asarray(e.weights if sparse else e.cca.projection) for e in encoders]  # type: ignore[union-attr]
+        stabilities = _stabilities(views, train.groups, weights, scores, penalty, sparse)
+    parts = []
+    for view, (name, schema) in enumerate(zip(view_names(data), data.schemas, strict=True)):
+        both = (v - v.mean(axis=0) for v in (views[view], scores[:, view]))
+        a, b = (v / np.where(v.std(axis=0) > 0, v.std(axis=0), 1) for v in both)
+        names = getattr(schema, "names", None)
+        names = names or ["pixel {} {} {}".format(*place) for place in np.ndindex(schema.shape)]
+        blank = np.full((len(names), b.shape[1]), np.nan)
+        columns = {
+            "view": np.full(blank.size, name),
+            "column": np.repeat(names, b.shape[1]),
+            "component": np.tile(np.arange(1, b.shape[1] + 1), len(names)),
+            "loading": np.float64(a.T @ b / len(a)).round(4),
+            "weight": weights[view] if weights else blank,
+            "stability": stabilities[view] if stabilities else blank,
+        }
+        parts.append(columns)
+    joined = {name: np.concatenate([part[name].ravel() for part in parts]) for name in parts[0]}
+    order = np.lexsort((-np.abs(joined["loading"]), joined["weight"] == 0, joined["component"]))
+    return exhibits.table("Loadings, strongest first", {n: c[order] for n, c in joined.items()})
+
+
+def scores_table(
+    data: Dataset, ids: np.ndarray, scores: np.ndarray, present: np.ndarray
+) -> Exhibit:
+    """As many of the leading components as a table can hold."""
+    scores = scores[..., : max(1, exhibits.MOST_ROWS // present.size)]
+    rows, views, components = np.nonzero(np.broadcast_to(present[..., None], scores.shape))
+    columns = {
+        "id": ids[rows],
+        "view": np.array(view_names(data))[views],
+        "component": components + 1,
+        "score": np.float64(scores[rows, views, components]).round(5),
+    }
+    return exhibits.table("Held-out scores", columns)
+
+
+def _explained(values: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The adjusted share of each score's variance that a column explains, and its F test."""
+    is_known = ~np.isnan(values) if values.dtype.kind == "f" else values != ""
+    values, scores = values[is_known], scores[is_known]
+    _, _, which, counts = np.unique_all(values)
+    degrees = 1 if values.dtype.kind == "f" else len(counts) - 1
+    if len(counts) < 2 or 3 * (degrees + 1) > len(values):
+        return None
+    scores = scores - scores.mean(axis=0)
+    if values.dtype.kind == "f":
+        between = ((values - values.mean()) @ scores) ** 2 / (len(values) * values.var())
+    else:
+        between = np.array([np.sum(np.bincount(which, own) ** 2 / counts) for own in scores.T])
+    share, rest = between / (np.sum(scores**2, axis=0) + 1e-30), len(values) - degrees - 1
+    chances = fdtrc(degrees, rest, share / np.maximum(1 - share, 1e-12) * rest / degrees)
+    return np.maximum(1 - (1 - share) * (len(values) - 1) / rest, 0), chances
+
+
+def sheet_effects(
+    data: Dataset, numbers: np.ndarray, scores: np.ndarray
+) -> tuple[Exhibit | None, list[str], str | None]:
+    """How much each column of the sheet explains of the samples' scores (rows, components).
+
+    Returns a table, findings, and the category that explains most.
+    """
+    found, is_category = dict[str, tuple[np.ndarray, np.ndarray]](), dict[str, bool]()
+    for name, column in data.train.samples.sheet.items():
+        values = values_of(column)[numbers]
+        if result := _explained(values, scores):
+            found[name], is_category[name] = result, values.dtype.kind != "f"
+    if not found:
+        return None, [], None
+    shares, chances = (np.array(part) for part in zip(*found.values(), strict=True))
+    names, components = np.indices(shares.shape).reshape(2, -1)
+    columns = {"column": np.array([*found])[names], "component": components + 1}
+    columns |= {"explained": shares.ravel().round(4), "p_value": chances.ravel()}
+    order = np.argsort(-shares.ravel(), kind="stable")
+    table = exhibits.table("What the sheet explains", {n: c[order] for n, c in columns.items()})
+    is_clear = ((shares > _EXPLAINED) & (chances < _UNLIKELY)).ravel()
+    said, leading = [], None
+    for place in order[is_clear[order]][:_MOST_SAID]:
+        name = str(columns["column"][place])
+        leading = leading or (name if is_category[name] else None)
+        is_label = name_key(name) == name_key(data.label or "")
+        said.append(
+            f"The column {name} explains {shares.flat[place]:.0%} of component "
+            f"{components[place] + 1}."
+            + f" If it is of no interest, pass --confounds={name}."
+            * (not (is_label or said))
+        )
+    return table, said, leading
+
+
+def sample_plots(
+    data: Dataset, numbers: np.ndarray, scores: np.ndarray, present: np.ndarray, colour: str | None
+) -> Iterator[tuple[str, Exhibit]]:
+    """Held-out scores, coloured by a column if one is named and is a category."""
+    shown = np.arange(0, len(numbers), -(-len(numbers) // _SHOWN_POINTS))
+    column, kinds = find(data.train.samples.sheet, colour or ""), {"": shown}
+    if (
+        column is not None
+        and len(np.unique(labels := column[numbers[shown]].texts(0))) <= _MOST_COLOURS
+    ):
+        kinds = {name or "unknown": shown[labels == name] for name in np.unique(labels).tolist()}
+    names = [name if isinstance(name, str) else f"view {name}" for name in view_names(data)]
+    scores = np.where(present[..., None], scores, np.nan)
+    points = {
+        f"component {n + 1}": (scores[shown, 0, n], scores[shown, 1, n])
+        for n in range(min(_SHOWN_COMPONENTS, scores.shape[2]))
+    }
+    if len(kinds) > 1:
+        points = {kind: (scores[rows, 0, 0], scores[rows, 1, 0]) for kind, rows in kinds.items()}
+    title = "Held-out pairs" + " of component 1" * (len(kinds) > 1)
+    yield "paired_scores", exhibits.curves(title, names[0], names[1], points, dots=True)
+    if scores.shape[2] > 1 and isinstance(data.schemas[0], TableSchema):
+        for view, name in enumerate(names):
+            points = {
+                k: (scores[rows, view, 0], scores[rows, view, 1]) for k, rows in kinds.items()
+            }
+            figure = exhibits.curves(
+                f"Samples in {name}", "component 1", "component 2", points, dots=True
+            )
+            yield f"samples_{view + 1}", figure

@@ -1,0 +1,97 @@
+"""A saved model's score on a test set from elsewhere."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from sae_jax.data import Inputs, JoinedSchema, Source, TableSchema, read_inputs
+from sae_jax.data.spelling import listed, loose_key, tidy
+from sae_jax.errors import UsageError, flag
+from sae_jax.ops.inference import jackknife
+from sae_jax.reporting.metrics import Accuracy, Metric, SquaredError
+from sae_jax.studies.classification import area_under_curve, balanced_accuracy
+from sae_jax.studies.model import Model
+
+_BLOCK_VALUES = 2**24
+
+
+def _outputs(model: Model, inputs: Inputs) -> np.ndarray:
+    starts = range(0, len(inputs.x), step := max(1, _BLOCK_VALUES // math.prod(inputs.x.shape[1:])))
+    return np.vstack([model.predictor.outputs(np.asarray(inputs.x[n : n + step])) for n in starts])
+
+
+def _headline(
+    metric: Metric, outputs: np.ndarray, truth: np.ndarray, groups: np.ndarray | None
+) -> str:
+    groups = np.arange(len(truth)) if groups is None else groups
+    found = metric.estimate(
+        jackknife(metric.value, metric.tally(outputs, truth), groups, 0 * groups)
+    )
+    value, low, high = map(metric.show, found)
+    return (
+        f"On {len(truth):,} examples, the {metric.name} is {value} (95% interval {low} to {high})."
+    )
+
+
+def _of_classes(model: Model, inputs: Inputs) -> list[str]:
+    if inputs.labels is None or inputs.labels.ndim > 1:
+        raise UsageError(
+            f"A classifier is scored against one column. Name it with {flag('label')}."
+        )
+    values, which = np.unique(inputs.labels, return_inverse=True)
+    texts = [
+        v if isinstance(v, str) else "" if v != v else str(int(v) if v == round(v) else v)
+        for v in values.tolist()
+    ]
+    names = [str(int(name) if isinstance(name, bool) else name) for name in model.classes]
+    places = {form(name): n for form in (loose_key, tidy) for n, name in enumerate(names)}
+    numbers = [places.get(tidy(text), places.get(loose_key(text), -1)) for text in texts]
+    if unknown := [text for text, n in zip(texts, numbers, strict=True) if text and n < 0]:
+        raise UsageError(
+            f"The model has no class {listed(unknown)}, but only {listed(names)}. Correct or empty "
+            f"those labels, or omit {flag('label')}."
+        )
+    if not (is_known := (truth := np.array(numbers, int)[which]) >= 0).any():
+        raise UsageError(f"No example has a label. Omit {flag('label')}.")
+    outputs, truth = _outputs(model, inputs)[is_known], truth[is_known]
+    groups = None if inputs.groups is None else inputs.groups[is_known]
+    balanced = balanced_accuracy(truth, outputs.argmax(axis=1))
+    found = [_headline(Accuracy(), outputs, truth, groups)]
+    found.append(
+        f"The balanced accuracy is {balanced:.1%}, a balanced error of {1 - balanced:.3f}."
+    )
+    if len(names) == 2:
+        area = area_under_curve(truth, model.predictor.probabilities(outputs)[:, 1])
+        found.append(f"The area under the ROC curve is {area:.3f}.")
+    return found
+
+
+def _of_target(model: Model, source: Source, target: TableSchema) -> list[str]:
+    from sae_jax.studies.map.study import explained, mean_explained
+
+    both = JoinedSchema.of({"x": model.schema(), "y": target})  # type: ignore[dict-item]
+    # A label is a column of the sheet, if there is one, or else of the input.
+    place = next(own for own in (source.data2, source.sheet, source.data) if own is not None)
+    views = {"x": source.data, "y": place}
+    source = dataclasses.replace(source, data="digits", data2=None, label=None, views=views)
+    inputs = read_inputs(source, both)
+    x, truth = both.apart(np.asarray(inputs.x)).values()
+    outputs = _outputs(model, inputs._replace(x=x))
+    r2 = mean_explained(explained(truth, outputs))
+    return [
+        _headline(SquaredError(), outputs, truth, inputs.groups),
+        f"The {'mean ' * (truth.shape[1] > 1)}R squared is {r2:.3f}.",
+    ]
+
+
+def score(model: Model, source: Source, inputs: Inputs) -> list[str]:
+    """Sentences on how well it predicts the `label` of `source`, or its second view."""
+    if model.classes:
+        return _of_classes(model, inputs)
+    if isinstance(model.target, TableSchema) and isinstance(model.schema(), TableSchema):
+        return _of_target(model, source, model.target)
+    raise UsageError(
+        f"Only a classifier, or a model from one table to another, is scored. Omit {flag('label')} "
+        f"and {flag('data2')}."
+    )
