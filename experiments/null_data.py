@@ -99,10 +99,11 @@ def shares(kind: Callable[[Rng, bool], Keywords], sets: int, seed: int, method: 
     rng = np.random.default_rng([seed, *kind.__name__.encode()])
     null = [outcome(kind(rng, False), method) for _ in range(sets)]
     related = [outcome(kind(rng, True), method) for _ in range(sets // 4)]
+    intervals = [(row["test_correlation_low"], row["test_correlation_high"]) for row in null]
     return [
         np.mean([bool(row["significant_components"]) for row in null]),
         np.mean([row["significant_components"] is None for row in null]),
-        np.mean([row["test_correlation_low"] <= 0 <= row["test_correlation_high"] for row in null]),
+        np.mean([low <= 0 <= high for low, high in intervals if low is not None]),
         np.mean([bool(row["significant_components"]) for row in related]),
         np.mean([row["significant_components"] == 2 for row in related]),
     ]

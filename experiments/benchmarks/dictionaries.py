@@ -50,8 +50,8 @@ CASES = [
 
 
 TRANSCODERS = [
-    Case("distilgpt2-mlp", 2048, 500, "adam", 0.007, 0.5, 235),
-    Case("smollm2-mlp", 2048, 500, "adam", 0.007, 0.5, 235),
+    Case("distilgpt2-mlp", 2048, 500, "adam", 0.007, 0.5, 245),
+    Case("smollm2-mlp", 2048, 500, "adam", 0.007, 0.5, 345),
 ]
 
 

@@ -105,7 +105,7 @@ def _check_records(first: Contents, second: Contents) -> None:
     is_other = (
         first.harvested and second.harvested and not first.harvested.has_inputs_of(second.harvested)
     )
-    if is_other or (len(lengths) == 2 and not np.array_equal(*lengths)):
+    if is_other or (len(lengths) == 2 and not np.array_equal(lengths[0], lengths[1])):
         raise UsageError(
             "The views' rows do not line up: they are of other texts or images, or were cut into "
             "other tokens. Harvest them from the same data, with the same --tokens and --context. "

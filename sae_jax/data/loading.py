@@ -151,7 +151,7 @@ def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
     ids = first.row_ids if isinstance(x, lazy.Lazy) else np.asarray(first.row_ids)
     files = np.asarray(ids).tolist() if first.id_kind == "file" else None
     labels = np.take(*first.labels(), axis=0) if source.label and first.y is not None else None
-    return Inputs(x, ids, files, first.sheet, labels, first.groups and first.groups.codes)
+    return Inputs(x, ids, files, first.sheet, labels, first.groups.codes if first.groups else None)
 
 
 def _converted(contents: Contents, schema: Schema | None, *, is_joined: bool = False) -> lazy.Array:

@@ -56,7 +56,7 @@ class Mapper(MultiOutputMixin, RegressorMixin, Estimator[Settings]):
 
     def predict(self, X: npt.ArrayLike) -> np.ndarray:
         x = new_examples(self, X, allow_nd=True)
-        predictions = self.model_.predict(x)
+        predictions = np.asarray(self.model_.predict(x))
         return predictions[:, 0] if self._is_vector else predictions
 
     def score(

@@ -23,7 +23,7 @@ class _Place(NamedTuple):
 def _listed(names: Names) -> list[str]:
     if isinstance(names, str | os.PathLike):
         return [os.fspath(names)] if Path(names).is_dir() else os.fspath(names).split(",")
-    return [*map(os.fspath, names or ())]
+    return [os.fspath(name) for name in names or ()]
 
 
 def _places(models: list[str], hooks: list[str], target: str | None) -> dict[str, _Place]:
@@ -80,9 +80,8 @@ def harvested(
         if own is not None and own not in shards:
             wanted = [place.hook for place in places.values() if place.model == own and place.hook]
             out = Path(folder, name) if folder and are_several else folder
-            shards[own] = harvest(
-                own, source.data, out, hook=wanted, heed=heed, **reading, **harvesting
-            )  # type: ignore[arg-type]
+            given = {"hook": wanted, "heed": heed, **reading, **harvesting}
+            shards[own] = harvest(own, source.data, out, **given)  # type: ignore[arg-type]
     views = {n: Picked(shards[m], h) if h else shards[m] for n, (m, h) in places.items()}  # type: ignore[arg-type]
     source = dataclasses.replace(source, columns=(), encoding=None, header=None)
     if len(views) > 1 and target is None:

@@ -20,7 +20,7 @@ class Units(NamedTuple):
     folds: np.ndarray
     """The test fold that held each group out."""
     bound: float = np.inf
-    """The largest size that the score can have."""
+    """The largest size that the score can have, or NaN if it has no valid interval."""
 
     @property
     def value(self) -> float:

@@ -136,7 +136,7 @@ class TotalCorrelation(Metric):
         margin = units.quantile * units.variance**0.5
         if units.bound == math.inf:  # Release 0.2.0 stored none.
             return Estimate(units.value, units.value - margin, units.value + margin)
-        mean = min(max(units.value / units.bound, 1e-12 - 1), 1 - 1e-12)
+        mean = float(np.clip(units.value / units.bound, 1e-12 - 1, 1 - 1e-12))
         spread = margin / units.bound / (1 - mean**2)
         low, high = (units.bound * math.tanh(math.atanh(mean) + side * spread) for side in (-1, 1))
         return Estimate(units.value, low, high)

@@ -60,6 +60,11 @@ def store_trial(
         units, held_out = _pooled(metric, parts)
         fold_scores = [p.scored.validation for p in parts]
         outcome = study.describe(model.settings, final, job.data, held_out)
+        if not outcome.has_interval:
+            units = units._replace(bound=np.nan)
+            held_out = held_out._replace(
+                estimate=held_out.estimate._replace(low=np.nan, high=np.nan)
+            )
         trees = {"units": units, "predictions": {**outcome.predictions, "ids": held_out.ids}}
         known = [score for score in fold_scores if score is not None]
         if status != Status.DIVERGED:

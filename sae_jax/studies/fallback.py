@@ -61,7 +61,7 @@ def with_verdict[W, D](
 
 class NetworkStudy[S: NetworkSettings, W, D](Study[S, Fitted[W, D]], Protocol):
     baseline_name: str
-    adjusts = True
+    adjusts: bool = True
 
     def baselines(self, given: S, resolved: S) -> Mapping[str, S]:
         return {self.baseline_name: resolved.as_plain()}

@@ -94,6 +94,8 @@ class Outcome(NamedTuple):
     predictions: Mapping[str, np.ndarray]
     exhibits: Mapping[str, Exhibit]
     findings: Sequence[str] = ()
+    has_interval: bool = True
+    """False where the groups of test rows turn out to depend on each other."""
 
 
 class Study[S: Settings, R: Trained](Protocol):

@@ -208,7 +208,8 @@ def test_unrelated_random_walks_are_rarely_significant_and_related_ones_are(stud
     walks = rng.normal(size=(12, 2, 600, 3)).cumsum(axis=2)
     runs = [found(*pair, f"{n}") for n, pair in enumerate(walks)]
     assert sum(run.results[0]["significant_components"] for run in runs) <= 2
-    assert all(run.results[0]["test_correlation_high"] <= 1 for run in runs)
+    assert all((run.results[0]["test_correlation_high"] or 0) <= 1 for run in runs)
+    assert sum("95% interval" not in run.findings[0] for run in runs) >= 10
     related = found(walks[0, 0], walks[0, 0] + walks[0, 1], "related")
     assert related.results[0]["significant_components"] == 1
     smooth = found(*walks[1].cumsum(axis=1), "smooth")

@@ -49,14 +49,7 @@ _FOREIGN = {
 def read(data: object, request: Request) -> Contents:
     """Every example that `data` holds, at the requested image size."""
     if isinstance(data, Picked):
-        source = dataclasses.replace(request.source, columns=(data.column,))
-        contents = read(data.data, request._replace(source=source))
-        if getattr(contents.table, "vector", "x") != data.column:
-            raise UsageError(
-                f"{name_of(data)} has no vectors named {data.column!r}. "
-                f"It has {listed([*dict.fromkeys(contents.header)])}."
-            )
-        return contents
+        return _read_picked(data, request)
     name = name_of(data)
     with reporting_damage(name):
         is_named = isinstance(data, str | os.PathLike)
@@ -87,6 +80,17 @@ def read(data: object, request: Request) -> Contents:
     files = contents.files if isinstance(x, Lazy) else ()
     found = remembered(files, question, lambda: screen(x, fault, gaps=gaps, sizes=sizes))
     contents.screen = Screen(*found)
+    return contents
+
+
+def _read_picked(data: Picked, request: Request) -> Contents:
+    source = dataclasses.replace(request.source, columns=(data.column,))
+    contents = read(data.data, request._replace(source=source))
+    if getattr(contents.table, "vector", "x") != data.column:
+        raise UsageError(
+            f"{name_of(data)} has no vectors named {data.column!r}. "
+            f"It has {listed([*dict.fromkeys(contents.header)])}."
+        )
     return contents
 
 

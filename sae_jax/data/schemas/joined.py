@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -57,12 +58,12 @@ class JoinedSchema(TableSchema):
         self, given: Data | Picked | Mapping[str, Data | Picked]
     ) -> dict[str, Data | Picked]:
         """Where each view is, from what `--views` takes, or from one place that has them all."""
-        found: Mapping[str, object] = given  # type: ignore[assignment]
+        found = cast(Mapping[str, Data | Picked], given)
         if isinstance(given, str | os.PathLike):
             found, vectors = named_paths(os.fspath(given)), {v.vector for v in self.views.values()}
             if len(found) == 1 and len(vectors - {None}) == len(self.views):
                 found = dict.fromkeys(self.views, os.fspath(given))
-        return self.in_order(found)  # type: ignore[return-value]
+        return self.in_order(found)
 
     def convert(self, raw: object, confounds: object = None) -> np.ndarray:
         """The features of a mapping of views, whose rows are paired in order."""

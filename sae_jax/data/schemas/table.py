@@ -53,8 +53,9 @@ class TableSchema(Columns):
         if not self.confounds:
             return {}
         from sae_jax.data.tables.frames import to_table
+        from sae_jax.data.tables.table import Table
 
-        found = {}
+        found: dict[str, Table] = {}
         for raw in frames:
             if isinstance(raw, Mapping):
                 found |= {name: to_table([cells]) for name, cells in raw.items()}

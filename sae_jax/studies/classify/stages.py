@@ -113,7 +113,7 @@ def _choose_keep(
     c: Selecting, train: Split, validation: Split, report: Report
 ) -> tuple[int, float]:
     """The fewest columns that do as well as any, to within noise, and the logits' sharpness."""
-    keeps, logits = [c.keep] if c.keep else canonical.keeps_for(c.widths), []
+    keeps, logits = [c.keep] if c.keep else canonical.keeps_for(c.widths), list[list[np.ndarray]]()
     for fit, held in (splits := held_out_splits(train, validation, narrow=0)):
         report(len(logits) / len(splits))
         each = sparse_maps(fit.x, fit.y, c.widths, keeps, canonical.ROUGH)

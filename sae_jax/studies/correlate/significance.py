@@ -31,6 +31,8 @@ class Tests(NamedTuple):
     p_values: np.ndarray
     """NaN where there is no valid one."""
     findings: list[str]
+    drifts: bool
+    """Whether groups of rows depend on each other."""
 
 
 class _Rows(NamedTuple):
@@ -145,23 +147,25 @@ def p_values_of(
     if is_long := _drifts(every, data):
         said.append(
             "The rows drift, or are sorted, beyond the runs that were held out. Unrelated series "
-            "can then correlate strongly, so neither the correlations nor their interval show a "
-            "relation."
+            "can then correlate strongly, so the correlations alone show no relation, and have no "
+            "interval."
         )
     # Runs were cut from a series, and those that touch are never quite independent.
     if is_long or (not data.has_named_groups and _drifts(every, data, by_group=False)):
         if _drifts(every, data, in_changes=True):
-            return Tests(untested, [*said, "There are no p-values: the rows' changes drift too."])
+            return Tests(
+                untested, [*said, "There are no p-values: the rows' changes drift too."], is_long
+            )
         said.append("The rows are a series, so the p-values test the changes from row to row.")
         every, tested = every.changes(), tested.changes()
     rows, most = (every, _MOST_REFITTED_ROWS) if refits else (tested, np.inf)
     if not (len(rows.numbers) and (shuffles := rows.shuffles(data, most)).are_enough):
         fault = "too few independent rows or groups can change places"
-        return Tests(untested, [*said, f"There are no p-values: {fault}."])
+        return Tests(untested, [*said, f"There are no p-values: {fault}."], is_long)
     (scores,) = tested.arrays
     if not refits:
         inflation = FOLD_INFLATION if data.folds else 1
-        return Tests(held_out_p_values(scores, shuffles, inflation), said)
+        return Tests(held_out_p_values(scores, shuffles, inflation), said, is_long)
     with blas_threads(0):
         p_values = _refitted(s, every, shuffles)
     # A later component may hold what an imperfect first one left, so held-out rows must agree.
@@ -169,4 +173,4 @@ def p_values_of(
     if len(scores) > 2:
         agreed = np.maximum(p_values, held_out_p_values(scores, tested.shuffles(data)))
         is_replicated = mean_correlations(scores, np.ones(scores.shape[:2], bool))[0] > 0
-    return Tests(np.r_[(p_values if is_replicated else agreed)[0], agreed[1:]], said)
+    return Tests(np.r_[(p_values if is_replicated else agreed)[0], agreed[1:]], said, is_long)

@@ -29,14 +29,18 @@ from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdic
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import HeldOut, Outcome, Scored, Tested
 
-_RIDGE = 1e-4
+_RIDGE, _FEW_OUTPUTS = 1e-4, 16
 _MATCHED_ROWS = 4096
 
 
-def _quick_recipe(s: CorrelateSettings, rows: int, *, is_table: bool) -> CorrelateSettings:
+def _quick_recipe(s: CorrelateSettings, rows: int, data: Dataset) -> CorrelateSettings:
     """Deep, narrow layers take large steps, and decay keeps those from overfitting."""
     outputs = s.outputs or known(s.components)
     batch = max(250, (10 if rows > 5000 else 5) * outputs)
+    is_table = isinstance(data.schemas[0], TableSchema)
+    if len(data.schemas) > 2 and outputs <= _FEW_OUTPUTS:  # Each view learns from several others.
+        epochs = training.epochs_for(rows, s.batch_size or batch, steps=200, least=4)
+        s = s.fill(layers=(64,) * 3, epochs=epochs, learning_rate=0.025, weight_decay=0.2)
     s = s.fill(layers=(max(192, 2 * outputs),) * 4, activation="silu", batch_size=batch)
     epochs = training.epochs_for(rows, known(s.batch_size), steps=400, least=4)
     return s.fill(epochs=epochs, learning_rate=0.012, weight_decay=0.1, centre=not is_table)
@@ -71,7 +75,7 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
         "minibatch",
         None,
     ) and not training.has_own_network(s):
-        s = _quick_recipe(s, rows, is_table=isinstance(data.schemas[0], TableSchema))
+        s = _quick_recipe(s, rows, data)
     width = training.default_width(max(widths))
     s = s.fill(layers=(width, width), activation="relu", dropout=0.0, outputs=components)
     outputs, full_batch = known(s.outputs), s.solver == "lbfgs"
@@ -172,7 +176,7 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
         scores, present, names = held_out.outputs, held_out.truth, tables.view_names(data)
         rows = held_out.joined(lambda _, fold: fold.test.numbers)
         spectra = {"validation": result.details, "test": mean_correlations(scores, present)}
-        p_values, cautions = significance.p_values_of(s, model, data, held_out)
+        p_values, cautions, drifts = significance.p_values_of(s, model, data, held_out)
         columns = {
             "out_of": s.components,
             "significant_components": np.nan if np.isnan(p_values[0]) else np.sum(p_values < LEVEL),
@@ -210,7 +214,7 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
         }
         findings = [*cautions, _finding(s, p_values), *explained]
         return with_verdict(
-            Outcome(columns, history, features, shown, findings), s, held_out, result
+            Outcome(columns, history, features, shown, findings, not drifts), s, held_out, result
         )
 
     def compare(self, results: Results) -> Mapping[str, exhibits.Exhibit]:

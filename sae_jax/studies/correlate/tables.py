@@ -130,7 +130,7 @@ def sheet_effects(
     order = np.argsort(-shares.ravel(), kind="stable")
     table = exhibits.table("What the sheet explains", {n: c[order] for n, c in columns.items()})
     is_clear = ((shares > _EXPLAINED) & (chances < _UNLIKELY)).ravel()
-    said, leading = [], None
+    said, leading = list[str](), None
     for place in order[is_clear[order]][:_MOST_SAID]:
         name = str(columns["column"][place])
         leading = leading or (name if is_category[name] else None)

@@ -51,6 +51,7 @@ _FEWEST_STEPS, _SMALL_DATA_STEPS, _MOST_PATCH_STEPS, _MOST_PASSES = 500, 1000, 2
 _TUNED_STEPS = 500
 """A learner's own rate suits a run this short. A longer one gains from less noise."""
 _TUNING_PACE = 0.3
+_WIDEST_WHITENED = 8192
 _SHORT_MEMORY = {"beta1": 0.6, "beta2": 0.9}
 """A unit's rows change as it turns, so its old gradients soon mislead."""
 _DENSE = 0.1
@@ -110,7 +111,8 @@ def _steps(s: LearnSettings, rows: int, width: int, *, are_patches: bool) -> int
 
 
 def _resolve_preconditioning(s: LearnSettings, width: int) -> LearnSettings:
-    """It costs a product of width x width, which only a wider dictionary makes up for."""
+    """It costs a product of width x width, which only a wider dictionary makes up for, or a
+    skip path, which learns slowly without it."""
     learner = learner_of(s).build()
     is_possible = takes_targets(learner) and is_affine(learner)
     if s.precondition and not is_possible:
@@ -118,9 +120,10 @@ def _resolve_preconditioning(s: LearnSettings, width: int) -> LearnSettings:
             f"{flag('precondition')} needs an untied learner that takes targets and keeps the "
             "usual `encode`. Omit it."
         )
-    is_wide = isinstance(learner, SparseCoder) and learner.hidden >= 2 * width
+    is_worth_it = learner.hidden >= 2 * width or bool(s.skip and width <= _WIDEST_WHITENED)
+    is_sparse = isinstance(learner, SparseCoder)
     is_plug_in = s.learner in LEARNERS.plugged  # Its `constrain` may mean the rows as they are.
-    return s.fill(precondition=is_possible and is_wide and not is_plug_in)
+    return s.fill(precondition=is_possible and is_worth_it and is_sparse and not is_plug_in)
 
 
 def _resolve_optimizer(s: LearnSettings, rate: float) -> LearnSettings:
