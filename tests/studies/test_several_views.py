@@ -1,6 +1,7 @@
 """Three views of the same samples, with confounds, counts, drift and views that are missing."""
 
 import xml.etree.ElementTree as ElementTree
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ from sklearn.metrics import balanced_accuracy_score, log_loss, r2_score, roc_auc
 import sae_jax
 from sae_jax import UsageError
 from sae_jax.data import Source, load_paired
+from sae_jax.data.schemas.joined import JoinedSchema
+from sae_jax.data.schemas.table import TableSchema
 
 ROWS = 90
 _rng = np.random.default_rng(0)
@@ -215,6 +218,14 @@ def test_unrelated_random_walks_are_rarely_significant_and_related_ones_are(stud
     smooth = found(*walks[1].cumsum(axis=1), "smooth")
     assert smooth.results[0]["significant_components"] is None
     assert "changes drift too" in str(smooth)
+
+
+def test_a_named_file_is_one_view_and_an_unnamed_one_has_them_all(tmp_path):
+    views = {name: replace(TableSchema.numbered(3), vector=name) for name in ("rna", "mir")}
+    schema, path = JoinedSchema.of(views, takes_any=True), tmp_path / "new.npz"
+    path.touch()
+    assert schema.places(f"mir={path}") == {"mir": str(path)}
+    assert schema.places(path) == {"rna": str(path), "mir": str(path)}
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import numpy as np
 from sae_jax.data import lazy
 from sae_jax.data.examples import is_reordered
 from sae_jax.data.schemas.table import TableSchema
-from sae_jax.data.source import Data, Picked, named_paths
+from sae_jax.data.source import Data, Picked, named_paths, split_name
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 
@@ -60,9 +60,10 @@ class JoinedSchema(TableSchema):
         """Where each view is, from what `--views` takes, or from one place that has them all."""
         found = cast(Mapping[str, Data | Picked], given)
         if isinstance(given, str | os.PathLike):
-            found, vectors = named_paths(os.fspath(given)), {v.vector for v in self.views.values()}
-            if len(found) == 1 and len(vectors - {None}) == len(self.views):
-                found = dict.fromkeys(self.views, os.fspath(given))
+            text, vectors = os.fspath(given), {view.vector for view in self.views.values()}
+            found, is_named = named_paths(text), split_name(text)[0] in self.views
+            if len(found) == 1 and not is_named and len(vectors - {None}) == len(self.views):
+                found = dict.fromkeys(self.views, text)
         return self.in_order(found)
 
     def convert(self, raw: object, confounds: object = None) -> np.ndarray:
