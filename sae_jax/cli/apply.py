@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ import jax
 import numpy as np
 
 from sae_jax.data import Inputs, Source, TableSchema, read_inputs
-from sae_jax.data.schemas.adjustment import Sheet
 from sae_jax.errors import UsageError, printable
 from sae_jax.storage import files
 from sae_jax.studies import outside
@@ -20,20 +18,10 @@ from sae_jax.studies.model import Model
 
 _CSV_CELLS = 2**18
 """Written at once."""
-_BLOCK_VALUES = 2**24
-
-
-def _blocks(inputs: Inputs, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, Sheet]]:
-    """Examples with their ids and confounds. An input with no rows still gives one block."""
-    step = max(1, min(most, _BLOCK_VALUES // math.prod(inputs.x.shape[1:])))
-    for start in range(0, len(inputs.x) or 1, step):
-        rows = np.arange(start, min(start + step, len(inputs.x)))
-        x, ids = (np.asarray(own[start : start + step]) for own in (inputs.x, inputs.ids))
-        yield x, ids, {name: cells[rows] for name, cells in inputs.sheet.items()}
 
 
 def _arrays(model: Model, inputs: Inputs, view: int) -> Iterator[dict[str, np.ndarray]]:
-    for x, ids, sheet in _blocks(inputs, model.predictor.examples_at_once):
+    for x, ids, sheet in inputs.blocks(model.predictor.examples_at_once):
         arrays = {"features": model.predictor.features(x, view)}
         if model.predicts:
             scores = model.predictor.outputs(x, arrays["features"])
@@ -68,7 +56,7 @@ def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> list[s
 def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
     has_target = bool(model.target or (model.predicts and model.classes))
     with path.open("w", encoding="utf-8", newline="") as file:
-        for x, ids, sheet in _blocks(inputs, model.predictor.examples_at_once):
+        for x, ids, sheet in inputs.blocks(model.predictor.examples_at_once):
             values = model.predictor.outputs(x) if has_target else model.predictor.features(x, view)
             leading, values = {"id": ids}, values.reshape(len(x), np.prod(values.shape[1:]))
             if model.classes:
@@ -100,7 +88,7 @@ def _write_sparse(model: Model, inputs: Inputs, _: int, path: Path) -> list[str]
         raise UsageError("Parquet is for the sparse codes of learn. Name an .npz or a .csv file.")
     with contextlib.ExitStack() as stack:
         file = None
-        for x, ids, _sheet in _blocks(inputs, 8 * coder.examples_at_once):
+        for x, ids, _sheet in inputs.blocks(8 * coder.examples_at_once):
             codes = coder.sparse_codes(coder.tiling.rows(x))
             codes = codes.reshape(len(x), coder.tiling.tiles * codes.shape[1]).tocsr()
             lists = {"units": codes.indices.astype("i4"), "values": codes.data}

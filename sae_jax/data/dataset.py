@@ -1,7 +1,8 @@
 """What the readers hand to the studies: named views of the same rows, divided by row number."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple, TypedDict
 
@@ -12,6 +13,7 @@ from sae_jax.data.lazy import Array, widened
 from sae_jax.data.schemas import Schema
 from sae_jax.data.schemas.adjustment import Sheet
 
+_BLOCK_VALUES = 2**24
 UNLABELLED = -1
 Classes = tuple[str | int | bool, ...]
 
@@ -158,3 +160,11 @@ class Inputs(NamedTuple):
     labels: np.ndarray | None = None
     """As the input has them: text with "" for a gap, or numbers with NaN."""
     groups: np.ndarray | None = None
+
+    def blocks(self, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, Sheet]]:
+        """Examples with their ids and confounds. An input with no rows still gives one block."""
+        step = max(1, min(most, _BLOCK_VALUES // math.prod(self.x.shape[1:])))
+        for start in range(0, len(self.x) or 1, step):
+            rows = np.arange(start, min(start + step, len(self.x)))
+            x, ids = (np.asarray(own[start : start + step]) for own in (self.x, self.ids))
+            yield x, ids, {name: cells[rows] for name, cells in self.sheet.items()}

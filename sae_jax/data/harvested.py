@@ -86,7 +86,7 @@ class Harvested:
         return np.cumsum(np.concatenate([[0], *lengths]))
 
     def records_of(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts, rows, "right") - 1
+        return records_of(rows, self.starts)
 
     def _marks(self) -> list[pa.ChunkedArray]:
         """What tells a record from the others, whichever model has read it."""
@@ -122,6 +122,11 @@ def _metadata(file: Path) -> dict[bytes, bytes]:
 
     with pa.memory_map(str(file)) as mapped:
         return (mapped.read(6) == b"ARROW1" and pa.ipc.open_file(mapped).schema.metadata) or {}
+
+
+def records_of(rows: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
+    """The record that each row is in. With no `starts`, every row is a record."""
+    return rows if starts is None else np.searchsorted(starts, rows, "right") - 1
 
 
 def cut(text: str, ends: Sequence[int]) -> list[str]:

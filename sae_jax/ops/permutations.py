@@ -119,15 +119,21 @@ def refitted_p_value(
             return float(larger / len(best))
 
 
+def group_means(scores: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """(groups, views, components). `which` numbers each row's group from 0, with none skipped."""
+    sizes = np.bincount(which)
+    sums = np.zeros((len(sizes), *scores.shape[1:]))
+    np.add.at(sums, which, scores)
+    return sums / sizes[:, None, None]
+
+
 def drifts(scores: np.ndarray, groups: np.ndarray) -> bool:
     """Whether, in two views, a group is like the one before it. The rows are in the input's order.
 
     One view that drifts does no harm, as the other's groups can still change places.
     """
     _, first, which, sizes = np.unique_all(groups)
-    means = np.zeros((len(sizes), *scores.shape[1:]))
-    np.add.at(means, which, scores)
-    means = (means / sizes[:, None, None])[np.argsort(first)]
+    means = group_means(scores, which)[np.argsort(first)]
     means -= means.mean(axis=0)
     likeness = np.sum(means[1:] * means[:-1], axis=0) / (np.sum(means**2, axis=0) + 1e-30)
     leading_and_mean = np.sort([likeness[:, 0], likeness.mean(axis=1)], axis=1)[:, -2]

@@ -1,7 +1,6 @@
 """A saved model's score on a test set from elsewhere."""
 
 import dataclasses
-import math
 
 import numpy as np
 
@@ -13,12 +12,9 @@ from sae_jax.reporting.metrics import Accuracy, Metric, SquaredError
 from sae_jax.studies.classification import area_under_curve, balanced_accuracy
 from sae_jax.studies.model import Model
 
-_BLOCK_VALUES = 2**24
-
 
 def _outputs(model: Model, inputs: Inputs) -> np.ndarray:
-    starts = range(0, len(inputs.x), step := max(1, _BLOCK_VALUES // math.prod(inputs.x.shape[1:])))
-    return np.vstack([model.predictor.outputs(np.asarray(inputs.x[n : n + step])) for n in starts])
+    return np.vstack([model.predictor.outputs(x) for x, *_ in inputs.blocks(len(inputs.x))])
 
 
 def _headline(

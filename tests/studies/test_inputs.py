@@ -87,7 +87,7 @@ def test_a_control_code_in_a_label_is_shown_as_text(study, execute, rng, tmp_pat
 @pytest.mark.parametrize("suffix", ["npz", "csv"])
 def test_apply_reads_and_writes_a_block_at_a_time(clean, execute, tmp_path, monkeypatch, suffix):
     monkeypatch.setattr("sae_jax.data.readers.parts.MOST_LOADED_VALUES", 0)
-    monkeypatch.setattr("sae_jax.cli.apply._BLOCK_VALUES", 16 * 100)
+    monkeypatch.setattr("sae_jax.data.dataset._BLOCK_VALUES", 16 * 100)
     monkeypatch.setattr("sae_jax.data.limits.MAX_ARRAY_BYTES", TOKENS.nbytes // 2)
     monkeypatch.setattr("sae_jax.data.lazy._BLOCK_BYTES", 4096)
     (tmp_path / "shards").mkdir()

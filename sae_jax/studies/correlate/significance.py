@@ -12,7 +12,13 @@ from sae_jax.models import canonical
 from sae_jax.models.linear import spectrum
 from sae_jax.ops.correlation import mean_correlations
 from sae_jax.ops.inference import FOLD_INFLATION
-from sae_jax.ops.permutations import Shuffles, drifts, held_out_p_values, refitted_p_value
+from sae_jax.ops.permutations import (
+    Shuffles,
+    drifts,
+    group_means,
+    held_out_p_values,
+    refitted_p_value,
+)
 from sae_jax.resources import blas_threads
 from sae_jax.studies.correlate.plan import Correlator, Trained
 from sae_jax.studies.correlate.settings import LINEAR, CorrelateSettings
@@ -63,10 +69,8 @@ def _less_labels(scores: np.ndarray, data: Dataset, numbers: np.ndarray) -> np.n
     column = find(data.train.samples.sheet, data.label or "")
     if column is None or (labels := values_of(column)[numbers]).dtype.kind == "f":
         return scores
-    _, _, which, counts = np.unique_all(labels)
-    sums = np.zeros((len(counts), *scores.shape[1:]))
-    np.add.at(sums, which, scores)
-    return scores - (sums / counts[:, None, None])[which]
+    which = np.unique_inverse(labels).inverse_indices
+    return scores - group_means(scores, which)[which]
 
 
 def _drifts(rows: _Rows, data: Dataset, *, by_group: bool = True, in_changes: bool = False) -> bool:

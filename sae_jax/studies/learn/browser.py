@@ -80,7 +80,7 @@ def _shown(sizes: np.ndarray, records: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def _units(codes: _Codes, starts: np.ndarray | None, *, with_context: bool) -> Page:
     """`starts` has each record's first row, where a record has several."""
     matrix, hidden = codes.matrix, codes.matrix.shape[1]
-    records = codes.rows if starts is None else np.searchsorted(starts, codes.rows, "right") - 1
+    records = harvested.records_of(codes.rows, starts)
     examples = np.full((hidden, STRONGEST + WEAKER), -1)
     values, histograms = np.zeros(examples.shape, "f4"), np.zeros((hidden, BINS), "i4")
     window = np.arange(-BEFORE, AFTER + 1) if with_context else np.arange(0)
@@ -142,7 +142,7 @@ def _captions(data: Dataset, places: np.ndarray, texts: list[str] | None = None)
 def _records(coder: Coder, data: Dataset, rows: np.ndarray, starts: np.ndarray | None) -> Page:
     """The text or the picture of each record that is shown, and every example's place in one."""
     shown, source, tiling = rows[is_shown := rows >= 0], data.harvested, coder.tiling
-    owners = shown if starts is None else np.searchsorted(starts, shown, "right") - 1
+    owners = harvested.records_of(shown, starts)
     records, first, which = np.unique(owners, return_index=True, return_inverse=True)
     numbers, positions = np.full(rows.shape, -1, "i4"), np.zeros(rows.shape, "i4")
     numbers[is_shown], positions[is_shown] = which, 0 if starts is None else shown - starts[owners]
