@@ -12,7 +12,7 @@ from absl import flags
 
 from experiments.benchmarks.harness import Data, Row, cold, timed
 from experiments.benchmarks.peers import DEVICE
-from sae_jax.data import Dataset, Picked, Source, Split
+from sae_jax.data import Dataset, SelectedArray, Source, Split
 from sae_jax.engine.scheduler import compute
 from sae_jax.models.autoencoder import Params
 from sae_jax.ops.compiler import bfloat16_is_faster
@@ -85,7 +85,7 @@ def in_memory(data: Dataset, held_out: Split) -> list[list[torch.Tensor]]:
 def shards_of(folder: Path) -> Dataset:
     """A harvest of two hooks is a transcoder's."""
     hooks = json.loads((folder / "harvest.json").read_text())["hook"]
-    return STUDY.load(Source(*(Picked(folder, hook) for hook in hooks)), None)
+    return STUDY.load(Source(*(SelectedArray(folder, hook) for hook in hooks)), None)
 
 
 def dictionaries(data: Data) -> Iterator[Row]:

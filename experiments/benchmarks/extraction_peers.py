@@ -41,8 +41,8 @@ def one_layer(s: Any, layers: list[Filters], dtype: torch.dtype, convolve: bool 
             x = x.permute(0, 3, 1, 2)
             mean, square = (functional.avg_pool2d(v.mean(1, True), size, 1) for v in (x, x * x))
             gain = ((square - mean**2) * count / (count - 1) + floor).rsqrt_().to(dtype)
-            drive = functional.conv2d((x - 0.5).to(dtype), filters)
-            drive = drive.mul_(gain).add_(bias[:, None, None]).permute(0, 2, 3, 1)
+            preactivation = functional.conv2d((x - 0.5).to(dtype), filters)
+            preactivation = preactivation.mul_(gain).add_(bias[:, None, None]).permute(0, 2, 3, 1)
         else:
             x = _patches(x, size)
             x = x - x.mean(3, True)
@@ -50,8 +50,8 @@ def one_layer(s: Any, layers: list[Filters], dtype: torch.dtype, convolve: bool 
                 x = x.mul_(0.4 / limit).clamp_(-0.4, 0.4)
             else:
                 x = x.mul_((x.square().sum(3, True) / (count - 1) + floor).rsqrt_())
-            drive = functional.linear(x.to(dtype), kernel.T, bias)
-        parts = [part for half in drive.sigmoid_().chunk(2, 1) for part in half.chunk(2, 2)]
+            preactivation = functional.linear(x.to(dtype), kernel.T, bias)
+        parts = [part for half in preactivation.sigmoid_().chunk(2, 1) for part in half.chunk(2, 2)]
         return torch.cat([part.sum((1, 2)) for part in parts], 1).float()
 
     return extract

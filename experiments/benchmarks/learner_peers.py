@@ -43,13 +43,15 @@ def _topk_cost(p: list[Tensor], s: Any, x: Tensor) -> Tensor:
 
 def _rbm_cost(p: list[Tensor], s: Any, x: Tensor) -> Tensor:
     """It has the gradient of contrastive divergence, with no logarithm for each code."""
-    drive, variance = torch.addmm(p[1], x, p[0]), p[3].detach()
-    chances = drive.sigmoid()
+    preactivation, variance = torch.addmm(p[1], x, p[0]), p[3].detach()
+    chances = preactivation.sigmoid()
     with torch.no_grad():
-        mean = variance * torch.addmm(p[2], (torch.rand_like(drive) < chances).float(), p[0].T)
+        mean = variance * torch.addmm(
+            p[2], (torch.rand_like(preactivation) < chances).float(), p[0].T
+        )
         dream = mean + variance**0.5 * torch.randn_like(mean)
     dreamt, rate = torch.addmm(p[1], dream, p[0]), chances.mean(0)
-    contrast = (dreamt.detach().sigmoid() * dreamt).sum() - (chances.detach() * drive).sum()
+    contrast = (dreamt.detach().sigmoid() * dreamt).sum() - (chances.detach() * preactivation).sum()
     kl = -s.rho * rate.log() - (1 - s.rho) * (1 - rate).log()
     penalties = s.beta * kl.sum() + s.weight_decay / 2 * p[0].square().sum()
     return contrast / len(x) + (dream - x).mean(0) @ p[2] + penalties
@@ -84,9 +86,9 @@ def _nearest(centres: Tensor, bias: Tensor, block: Tensor) -> tuple[Tensor, Tens
 
 
 def _best_match(centres: Tensor, _: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
-    drive = block @ centres.T
-    chosen = drive.abs().max(1).indices
-    return chosen, block * drive.gather(1, chosen[:, None])
+    preactivation = block @ centres.T
+    chosen = preactivation.abs().max(1).indices
+    return chosen, block * preactivation.gather(1, chosen[:, None])
 
 
 def by_lloyd(start: Params, x: Tensor, s: Any, *, compiled: bool) -> Params:

@@ -19,7 +19,7 @@ from experiments.benchmarks.harness import (
 )
 from sae_jax.models import learning
 from sae_jax.models.learners import LEARNERS
-from sae_jax.ops.compiler import Effort, compile_program, on_cpu
+from sae_jax.ops.compiler import OptimizationLevel, compile_program, on_cpu
 from sae_jax.studies.features import filters
 
 _ODD_SHAPE = {"patch_size": 7, "patches": 30_011, "hidden": 333, "solver": "adam"}
@@ -51,7 +51,7 @@ def _row(data: Data, name: str) -> Row:
     iterations = 40 if is_lloyd else 600
     s = features.settings(data, "coates", **_ODD_SHAPE, learner=name, iterations=iterations)
     x, config = jax.device_put(features.patches(s, data)), filters.learning_of(s)
-    effort = Effort.TRAINING if on_cpu() else Effort.FULL
+    effort = OptimizationLevel.TRAINING if on_cpu() else OptimizationLevel.FULL
     learn = compile_program(lambda x: learning.learn(config, x).run().params, effort=effort)
     first, _ = cold(lambda: learn(x))
     ours, own = timed(lambda: learn(x))

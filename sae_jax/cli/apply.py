@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from sae_jax.data import Inputs, Source, TableSchema, read_inputs
+from sae_jax.data import NewExamples, Source, TableSchema, read_inputs
 from sae_jax.errors import UsageError, printable
 from sae_jax.storage import files
 from sae_jax.studies import outside
@@ -20,7 +20,7 @@ _CSV_CELLS = 2**18
 """Written at once."""
 
 
-def _arrays(model: Model, inputs: Inputs, view: int) -> Iterator[dict[str, np.ndarray]]:
+def _arrays(model: Model, inputs: NewExamples, view: int) -> Iterator[dict[str, np.ndarray]]:
     for x, ids, sheet in inputs.blocks(model.predictor.examples_at_once):
         arrays = {"features": model.predictor.features(x, view)}
         if model.predicts:
@@ -31,7 +31,7 @@ def _arrays(model: Model, inputs: Inputs, view: int) -> Iterator[dict[str, np.nd
         yield arrays | {"ids": ids} | ({} if inputs.files is None else {"files": ids})
 
 
-def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
+def _write_arrays(model: Model, inputs: NewExamples, view: int, path: Path) -> list[str]:
     """An archive takes one array after another, so their blocks wait in nameless files."""
     with contextlib.ExitStack() as stack, zipfile.ZipFile(path, "w") as archive:
         waiting, empty = {}, dict[str, np.ndarray]()
@@ -53,7 +53,7 @@ def _write_arrays(model: Model, inputs: Inputs, view: int, path: Path) -> list[s
     return [*waiting]
 
 
-def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[str]:
+def _write_table(model: Model, inputs: NewExamples, view: int, path: Path) -> list[str]:
     has_target = bool(model.target or (model.predicts and model.classes))
     with path.open("w", encoding="utf-8", newline="") as file:
         for x, ids, sheet in inputs.blocks(model.predictor.examples_at_once):
@@ -77,7 +77,7 @@ def _write_table(model: Model, inputs: Inputs, view: int, path: Path) -> list[st
     return [*leading, *names[:3], *["..."] * (len(names) > 3)]
 
 
-def _write_sparse(model: Model, inputs: Inputs, _: int, path: Path) -> list[str]:
+def _write_sparse(model: Model, inputs: NewExamples, _: int, path: Path) -> list[str]:
     """A row for each example, with the units that fire. An image's are numbered as its features."""
     import pyarrow as pa
     from pyarrow import parquet

@@ -12,7 +12,7 @@ from sae_jax.cli import compilation_cache, flags
 from sae_jax.cli.apply import apply
 from sae_jax.cli.help import Flag, Groups
 from sae_jax.cli.run import close, stop_on_signal
-from sae_jax.data import Data, ImageSchema, JoinedSchema, Picked, Schema, Source, TableSchema
+from sae_jax.data import Data, ImageSchema, JoinedSchema, Schema, SelectedArray, Source, TableSchema
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.errors import UsageError, printable
 from sae_jax.reporting.results import Results
@@ -96,9 +96,11 @@ def _taken(path: str, values: FlagValues) -> tuple[Model, Results | None, str]:
     return model, results, title
 
 
-def _picked(place: Data | Picked, schema: Schema) -> Data | Picked:
+def _picked(place: Data | SelectedArray, schema: Schema) -> Data | SelectedArray:
     vector = getattr(schema, "vector", None)
-    return Picked(place, vector) if vector and not isinstance(place, Picked) else place
+    return (
+        SelectedArray(place, vector) if vector and not isinstance(place, SelectedArray) else place
+    )
 
 
 def _differ(ours: Schema, theirs: Schema) -> bool:

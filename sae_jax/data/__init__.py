@@ -1,6 +1,6 @@
 """Named sets, files, arrays and data frames into named views of the same rows. See docs/data.md."""
 
-from sae_jax.data.dataset import UNLABELLED, Dataset, Description, Inputs, Samples, Split
+from sae_jax.data.dataset import UNLABELLED, Dataset, Description, NewExamples, Samples, Split
 from sae_jax.data.examples import as_examples
 from sae_jax.data.loading import (
     from_arrays,
@@ -10,7 +10,7 @@ from sae_jax.data.loading import (
     read_inputs,
 )
 from sae_jax.data.schemas import ImageSchema, JoinedSchema, Schema, TableSchema, schema_from_json
-from sae_jax.data.source import Data, Picked, Source
+from sae_jax.data.source import Data, SelectedArray, Source
 
 __all__ = [
     "UNLABELLED",
@@ -18,11 +18,11 @@ __all__ = [
     "Dataset",
     "Description",
     "ImageSchema",
-    "Inputs",
     "JoinedSchema",
-    "Picked",
+    "NewExamples",
     "Samples",
     "Schema",
+    "SelectedArray",
     "Source",
     "Split",
     "TableSchema",

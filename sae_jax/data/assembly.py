@@ -11,7 +11,7 @@ import numpy as np
 from sae_jax.data.dataset import UNLABELLED, Classes, Dataset, Description, Samples, Split
 from sae_jax.data.independence import find_groups
 from sae_jax.data.labels import check_classes
-from sae_jax.data.lazy import Array, Lazy, widened
+from sae_jax.data.lazy import Array, LazyArray, widened
 from sae_jax.data.limits import check_size
 from sae_jax.data.readers.contents import TRAIN, VALIDATION, Contents
 from sae_jax.data.remembered import remembered
@@ -136,7 +136,9 @@ class Examples:
             return [np.array(said, str), groups, *whole, *(rows for fold in folds for rows in fold)]
 
         # Rows that stay in their files have no labels, and are slow to divide.
-        files = [file for view in self.views if isinstance(view.x, Lazy) for file in view.files]
+        files = [
+            file for view in self.views if isinstance(view.x, LazyArray) for file in view.files
+        ]
         named = [first.groups.codes, first.groups.names] if first.groups and files else []
         hashes = [view.screen.hashes for view in self.views]
         content = files and _fingerprint([*hashes, given, *named], [first.x.shape, self.has_target])
@@ -225,7 +227,9 @@ class Examples:
         """The schema of the first `count` rows of `x`, and the features of all."""
         coder = view.table or TableSchema.numbered(x.shape[1])
         fills = not (self.has_target and view is self.views[-1])
-        if isinstance(x, Lazy):  # It has no gaps and no categories, so a few rows show its schema.
+        if isinstance(
+            x, LazyArray
+        ):  # It has no gaps and no categories, so a few rows show its schema.
             return coder.fitted(widened(x[: min(count, _SCHEMA_ROWS)]), fills=fills), x
         is_absent = view.blank[order[:count]] & (len(self.views) > 1)
         if is_absent.all():
@@ -319,7 +323,7 @@ def _fingerprint(arrays: Sequence[np.ndarray], facts: object) -> str:
 
 def _reordered(array: Array, order: np.ndarray) -> Array:
     """`array[order]`. Long rows move in place, a few columns at a time, to spare a second copy."""
-    if isinstance(array, Lazy) or array[0].nbytes <= 256:
+    if isinstance(array, LazyArray) or array[0].nbytes <= 256:
         return array[order]
     if np.array_equal(order, np.arange(len(array))):
         return array

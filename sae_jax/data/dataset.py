@@ -150,7 +150,7 @@ class Dataset:
     """If not, a group of several rows is a run of neighbours, or a row with its copies."""
 
 
-class Inputs(NamedTuple):
+class NewExamples(NamedTuple):
     """Examples in the input's own order, and their files if they came from image files."""
 
     x: Array

@@ -30,7 +30,7 @@ Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Lazy:
+class LazyArray:
     """Indexing chooses rows and reads nothing. `np.asarray` reads them into a new array."""
 
     read: Callable[[np.ndarray], np.ndarray]
@@ -47,7 +47,7 @@ class Lazy:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> Lazy:
+    def __getitem__(self, rows: slice | np.ndarray) -> LazyArray:
         if self.numbers is not None:
             rows = self.numbers[rows]
         elif isinstance(rows, slice):
@@ -58,13 +58,13 @@ class Lazy:
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         return self.read(np.arange(len(self)) if self.numbers is None else self.numbers)
 
-    def reshape(self, *shape: int) -> Lazy:
+    def reshape(self, *shape: int) -> LazyArray:
         """Of a whole array that `stored` gave."""
         assert isinstance(self.read, _Extent) and self.numbers is None
-        return Lazy(dataclasses.replace(self.read, row=shape[1:]), shape, self.dtype)
+        return LazyArray(dataclasses.replace(self.read, row=shape[1:]), shape, self.dtype)
 
 
-Array = np.ndarray | Lazy
+Array = np.ndarray | LazyArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +104,9 @@ def _seeks(numbers: np.ndarray) -> np.ndarray:
     return far if near.sum() > 2 * far.sum() else near
 
 
-def stored(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Lazy:
+def stored(
+    path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]
+) -> LazyArray:
     """An array in a user's file, which must stay as it is now."""
 
     def stamp() -> tuple[int, int]:
@@ -117,7 +119,7 @@ def stored(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.g
 
     if (first := stamp())[0] < offset + math.prod(shape) * dtype.itemsize * (not dtype.hasobject):
         raise EOFError("it ends before its last row")
-    return Lazy(_Extent(path, opened, offset, shape[1:], dtype), shape, dtype)
+    return LazyArray(_Extent(path, opened, offset, shape[1:], dtype), shape, dtype)
 
 
 class Scratch:
@@ -138,7 +140,7 @@ class Scratch:
         pieces: Iterable[bytes | memoryview],
         shape: tuple[int, ...],
         dtype: np.dtype[np.generic],
-    ) -> Lazy:
+    ) -> LazyArray:
         """The array that these bytes of `path` make up."""
         offset = self._file.seek(0, 2)
         for piece in pieces:
@@ -150,13 +152,13 @@ class Scratch:
                     f"{path} is unpacked in {tempfile.gettempdir()}, which failed: "
                     f"{error.strerror}. Set TMPDIR to a folder with room for it."
                 ) from None
-        return Lazy(_Extent(path, self._opened, offset, shape[1:], dtype), shape, dtype)
+        return LazyArray(_Extent(path, self._opened, offset, shape[1:], dtype), shape, dtype)
 
-    def keep(self, path: Path, rows: np.ndarray) -> Lazy:
+    def keep(self, path: Path, rows: np.ndarray) -> LazyArray:
         return self.add(path, [rows.ravel().view(np.uint8).data], rows.shape, rows.dtype)
 
 
-def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: object) -> Lazy:
+def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: object) -> LazyArray:
     """The parts end to end. A read allocates its result once, and fills it in pieces."""
     starts, row = np.cumsum([0, *map(len, parts)]), parts[0].shape[1:]
     step, latency = _block_rows(row, dtype), 0.0
@@ -186,7 +188,7 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
                 latency = min(threads.map(fill, edges[:-1], edges[1:]))
         return rows
 
-    return Lazy(read, (int(starts[-1]), *row), dtype)
+    return LazyArray(read, (int(starts[-1]), *row), dtype)
 
 
 def beside(parts: Sequence[Array]) -> Array:
@@ -199,7 +201,7 @@ def beside(parts: Sequence[Array]) -> Array:
     def read(numbers: np.ndarray) -> np.ndarray:
         return np.hstack([np.asarray(part[numbers]) for part in parts], dtype=dtype)
 
-    return Lazy(read, (len(parts[0]), sum(part.shape[1] for part in parts)), dtype)
+    return LazyArray(read, (len(parts[0]), sum(part.shape[1] for part in parts)), dtype)
 
 
 def _block_rows(row: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
@@ -218,6 +220,6 @@ def widened(x: Array) -> np.ndarray:
     return rows.astype(np.float32) if rows.dtype.name in ("float16", "bfloat16") else rows
 
 
-def names(count: int, read: Callable[[np.ndarray], Iterable[str]]) -> Lazy:
+def names(count: int, read: Callable[[np.ndarray], Iterable[str]]) -> LazyArray:
     """Text about each row, made when it is asked for: as an array it could outweigh the rows."""
-    return Lazy(lambda numbers: np.array([*read(numbers)], str), (count,), np.dtype(str))
+    return LazyArray(lambda numbers: np.array([*read(numbers)], str), (count,), np.dtype(str))

@@ -7,13 +7,13 @@ import numpy as np
 
 from sae_jax.data import lazy, readers
 from sae_jax.data.assembly import Examples
-from sae_jax.data.dataset import UNLABELLED, Dataset, Inputs
+from sae_jax.data.dataset import UNLABELLED, Dataset, NewExamples
 from sae_jax.data.joining import check_shared_columns, join_partial_views, join_views
 from sae_jax.data.labels import are_classes
-from sae_jax.data.readers.contents import Contents, Request
+from sae_jax.data.readers.contents import Contents, ReadRequest
 from sae_jax.data.readers.parts import without_index
 from sae_jax.data.schemas import JoinedSchema, Schema, TableSchema
-from sae_jax.data.source import Data, Picked, Source
+from sae_jax.data.source import Data, SelectedArray, Source
 from sae_jax.data.spelling import listed, name_key
 from sae_jax.data.splitter import Wanted
 from sae_jax.errors import UsageError
@@ -34,7 +34,7 @@ def load_labelled(
     large images get a working size.
     """
     is_joined = bool(source.views) and not shrink
-    request = Request(source, "labelled", shrink=shrink)
+    request = ReadRequest(source, "labelled", shrink=shrink)
     contents, *_ = views = _read_views(request, most=np.inf if is_joined else 1, fewest=1)
     if contents.y is None and (contents.table or source.sheet is not None):
         fix = f"Pass --label=COLUMN: {listed([*contents.sheet] or contents.header)}"
@@ -63,11 +63,11 @@ def load_unlabelled(
     A second view is a target, unless the views are given by name. With `images`, a
     three-dimensional array of floats is never taken for sequences.
     """
-    request = Request(source, "unlabelled", wants_images=images)
+    request = ReadRequest(source, "unlabelled", wants_images=images)
     has_target = source.data2 is not None
     views = _read_views(request, has_target=has_target)
     if views[0].has_vectors_in_y:
-        source, has_target = replace(source, data2=Picked(source.data, "y")), True  # type: ignore[arg-type]
+        source, has_target = replace(source, data2=SelectedArray(source.data, "y")), True  # type: ignore[arg-type]
         views.append(readers.read(source.data2, request._replace(source=source)))
         join_views(views, has_target=True)
         views[0].notes.append("The target is y. To learn from x alone, pass --columns=x.")
@@ -121,7 +121,7 @@ def from_arrays(
     if paired and y is not None:
         examples = _paired(source, halves=False, has_target=has_target)
     else:
-        views = _read_views(Request(source, "unlabelled" if screens else "first view"), most=1)
+        views = _read_views(ReadRequest(source, "unlabelled" if screens else "first view"), most=1)
         examples = Examples(source, views, screens=screens)
     if numbers is not None:
         examples.labels = numbers.astype(np.int32)
@@ -129,7 +129,7 @@ def from_arrays(
     return replace(examples, asks=False).split(Wanted(validation, test=False))
 
 
-def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
+def read_inputs(source: Source | str, schema: Schema | None = None) -> NewExamples:
     """Every example of any form that `--data` takes, in order, converted by a model's schema.
 
     Rows that are many are read and converted only as they are used.
@@ -138,7 +138,7 @@ def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
     source = replace(source, confounds=getattr(schema, "confounds", ()))
     if isinstance(schema, JoinedSchema):
         places = schema.places(source.inputs if source.views else source.data)
-        request = Request(replace(source, data="digits", views=places), "inputs", schema)
+        request = ReadRequest(replace(source, data="digits", views=places), "inputs", schema)
         first, *_ = views = _read_views(request, fewest=1 if schema.takes_any else None)
         parts = {}
         for name, view in zip(places, views, strict=True):
@@ -146,12 +146,14 @@ def read_inputs(source: Source | str, schema: Schema | None = None) -> Inputs:
             parts[name] = _converted(view, schema.views[name], is_joined=True)
         x = schema.beside(parts)
     else:
-        (first,) = _read_views(Request(source, "inputs", schema), most=1)
+        (first,) = _read_views(ReadRequest(source, "inputs", schema), most=1)
         x = _converted(first, schema)
-    ids = first.row_ids if isinstance(x, lazy.Lazy) else np.asarray(first.row_ids)
+    ids = first.row_ids if isinstance(x, lazy.LazyArray) else np.asarray(first.row_ids)
     files = np.asarray(ids).tolist() if first.id_kind == "file" else None
     labels = np.take(*first.labels(), axis=0) if source.label and first.y is not None else None
-    return Inputs(x, ids, files, first.sheet, labels, first.groups.codes if first.groups else None)
+    return NewExamples(
+        x, ids, files, first.sheet, labels, first.groups.codes if first.groups else None
+    )
 
 
 def _converted(contents: Contents, schema: Schema | None, *, is_joined: bool = False) -> lazy.Array:
@@ -172,7 +174,7 @@ def _converted(contents: Contents, schema: Schema | None, *, is_joined: bool = F
         contents.keep(np.flatnonzero(is_row))
         x = schema.encode(np.asarray(x if is_joined else contents.x), coder)
         x = schema.adjusted(x, contents.sheet)
-    elif schema is not None and isinstance(stored := x, lazy.Lazy):
+    elif schema is not None and isinstance(stored := x, lazy.LazyArray):
 
         def convert(rows: np.ndarray) -> np.ndarray:
             sheet = {name: cells[rows] for name, cells in contents.sheet.items()}
@@ -180,14 +182,18 @@ def _converted(contents: Contents, schema: Schema | None, *, is_joined: bool = F
 
         # A row that cannot be converted is found now, and not after hours of work.
         first = convert(np.array([contents.screen.has_gap.argmax()]))
-        x = lazy.Lazy(convert, (len(stored), *schema.shape), first.dtype)
+        x = lazy.LazyArray(convert, (len(stored), *schema.shape), first.dtype)
     elif schema is not None:
         x = schema.convert(x, contents.sheet)
     return np.where(is_absent[:, None], np.nan, x) if is_absent.any() else x
 
 
 def _read_views(
-    request: Request, *, most: float = np.inf, has_target: bool = False, fewest: int | None = None
+    request: ReadRequest,
+    *,
+    most: float = np.inf,
+    has_target: bool = False,
+    fewest: int | None = None,
 ) -> list[Contents]:
     """Each view with the rows that all have, or that `fewest` of them have. The first carries what
     is known of those."""
@@ -239,7 +245,7 @@ def _paired(source: Source, *, halves: bool, has_target: bool) -> Examples:
             "chooses among the second view's columns, and --sheet takes a label from another file."
         )
     first, *others = views = _read_views(
-        Request(source, "first view"),
+        ReadRequest(source, "first view"),
         most=2 if has_target else np.inf,
         has_target=has_target,
         fewest=2,
@@ -270,7 +276,7 @@ def _paired(source: Source, *, halves: bool, has_target: bool) -> Examples:
             "--label=COLUMN, or save both in an .npz file as x and y."
         )
     views.append(
-        readers.read({"x": first.y}, Request(Source(decimal=source.decimal), "second view"))
+        readers.read({"x": first.y}, ReadRequest(Source(decimal=source.decimal), "second view"))
     )
     join_views(views, has_target=has_target)
     return Examples(source, views, has_target=has_target)

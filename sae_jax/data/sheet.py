@@ -9,7 +9,7 @@ from sae_jax.data import readers
 from sae_jax.data.joining import forms_of_ids, partners
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import roles
-from sae_jax.data.readers.contents import Contents, Request
+from sae_jax.data.readers.contents import Contents, ReadRequest
 from sae_jax.data.source import name_of
 from sae_jax.data.spelling import listed
 from sae_jax.data.tables import frames, keys
@@ -17,7 +17,7 @@ from sae_jax.errors import UsageError
 
 
 class Sheet:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReadRequest) -> None:
         self._request, source = request, request.source
         raw: object = source.sheet
         if isinstance(raw, str | os.PathLike):

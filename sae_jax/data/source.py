@@ -18,7 +18,7 @@ _IN_MEMORY = "the data"
 
 
 @dataclass(frozen=True)
-class Picked:
+class SelectedArray:
     """One array, or one column of vectors, of data that has several."""
 
     data: Data
@@ -29,8 +29,8 @@ class Picked:
 class Source:
     """`--data` and the flags that go with it, which docs/data.md describes."""
 
-    data: Data | Picked = "digits"
-    data2: Data | Picked | None = None
+    data: Data | SelectedArray = "digits"
+    data2: Data | SelectedArray | None = None
     label: str | None = None
     image_size: tuple[int, ...] | None = None
     decimal: str | None = None
@@ -41,7 +41,7 @@ class Source:
     header: bool | None = None
     encoding: str | None = None
     include: tuple[str, ...] = ()
-    views: Mapping[str, Data | Picked] | Sequence[str | os.PathLike[str]] = ()
+    views: Mapping[str, Data | SelectedArray] | Sequence[str | os.PathLike[str]] = ()
     sheet: Data | None = None
     transpose: bool | None = None
     confounds: Sequence[str] = ()
@@ -53,7 +53,7 @@ class Source:
         if isinstance(self.confounds, str):
             object.__setattr__(self, "confounds", self.confounds.split(","))
         for data in (*self.inputs.values(), self.sheet):
-            data = data.data if isinstance(data, Picked) else data
+            data = data.data if isinstance(data, SelectedArray) else data
             if isinstance(data, str) and not data:
                 raise UsageError("A path is empty. Give a file, a folder or a set such as digits.")
             if isinstance(data, str | os.PathLike):
@@ -65,7 +65,7 @@ class Source:
             raise UsageError(f"--decimal is point or comma, not {self.decimal!r}.")
 
     @property
-    def inputs(self) -> dict[str, Data | Picked]:
+    def inputs(self) -> dict[str, Data | SelectedArray]:
         """Where each view is, by its name."""
         if not self.views:
             return {"x": self.data} | ({} if self.data2 is None else {"y": self.data2})
@@ -128,5 +128,5 @@ def named_paths(texts: str | Sequence[str | os.PathLike[str]]) -> dict[str, str]
 
 
 def name_of(data: object) -> str:
-    data = data.data if isinstance(data, Picked) else data
+    data = data.data if isinstance(data, SelectedArray) else data
     return os.fspath(data) if isinstance(data, str | os.PathLike) else _IN_MEMORY

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from sae_jax.engine.programs import TRIALS, Arguments, Layout, arguments, program_for
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import Feed, Task, digest
+from sae_jax.engine.tasks import BatchSource, Task, digest
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_this_context
 from sae_jax.storage.stages import Store
@@ -54,10 +54,10 @@ class Chunk:
     def checkpoint(self) -> str:
         return f"checkpoint-{digest([task.key for task in self.tasks], self.layout)}"
 
-    def arguments(self, read: Read) -> tuple[Arguments, Arguments, dict[int, Feed]]:
+    def arguments(self, read: Read) -> tuple[Arguments, Arguments, dict[int, BatchSource]]:
         """The own and the shared arguments of its program, on their devices, and its feeds."""
         each = [arguments(task, read) for task in self.tasks]
-        feeds = {name: value for name, value in each[0].items() if isinstance(value, Feed)}
+        feeds = {name: value for name, value in each[0].items() if isinstance(value, BatchSource)}
         varying = self.varying if self.layout.width > 1 else frozenset()
         each += each[-1:] * (self.layout.width - len(each))
         own = [{name: values[name] for name in varying} for values in each]

@@ -138,7 +138,7 @@ class Hosts:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slice:
+class JobSlice:
     """Job `index` of `count`."""
 
     index: int = 0
@@ -160,7 +160,7 @@ class Slice:
 class Team(NamedTuple):
     """This job's slice and, under `jax.distributed`, its line to the others."""
 
-    part: Slice
+    part: JobSlice
     hosts: Hosts | None = None
 
     def check_shared(self, folder: RunFolder) -> None:
@@ -179,8 +179,8 @@ def joined(
     """Hosts leave the block together, and an array's tasks each in their own time."""
     if distributed or coordinator:
         with (hosts := Hosts(coordinator, index, count, stop)).together():
-            yield Team(Slice(hosts.index, hosts.count), hosts)
+            yield Team(JobSlice(hosts.index, hosts.count), hosts)
     elif (index is None) != (count is None):
         raise UsageError(f"{flag('task_index')} and {flag('task_count')} go together. Give both.")
     else:
-        yield Team(Slice(index or 0, count or 1))
+        yield Team(JobSlice(index or 0, count or 1))

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from sae_jax import resources
 from sae_jax.engine import placement
-from sae_jax.engine.journal import PART_BYTES, Journal
+from sae_jax.engine.saved_parts import PART_BYTES, SavedParts
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.compiler import Device, compile_program, devices, on_cpu
 
@@ -80,7 +80,7 @@ def fill(
     shape: tuple[int, int],
     dtype: npt.DTypeLike,
     blocks_from: Callable[[int], Iterable[jax.Array | np.ndarray]],
-    journal: Journal,
+    saved_parts: SavedParts,
 ) -> jax.Array:
     """The rows that the journal has, and then those of `blocks_from(the next row)`.
 
@@ -97,15 +97,15 @@ def fill(
             matrix = _in_place(matrix, jax.device_put(rows, devices()[0]), filled)
         filled += len(rows)
 
-    for part in journal.parts(Part):
+    for part in saved_parts.parts(Part):
         append(part.rows)
-        journal.report(filled / shape[0])
+        saved_parts.report(filled / shape[0])
     saved, row_bytes = filled, shape[1] * np.dtype(dtype).itemsize
     for block in blocks_from(filled):
         append(block)
-        if journal.is_due((filled - saved) * row_bytes, last=filled == shape[0]):
+        if saved_parts.is_due((filled - saved) * row_bytes, last=filled == shape[0]):
             for start in range(saved, filled, step := -(-2 * PART_BYTES // row_bytes)):
-                journal.add(Part(np.asarray(matrix[start : min(start + step, filled)])))
+                saved_parts.add(Part(np.asarray(matrix[start : min(start + step, filled)])))
             saved = filled
-        journal.report(filled / shape[0])
+        saved_parts.report(filled / shape[0])
     return matrix if isinstance(matrix, jax.Array) else jax.device_put(matrix, device)

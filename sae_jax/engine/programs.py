@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sae_jax.engine.tasks import Cost, Stage, Task
-from sae_jax.ops.compiler import Effort, compile_program, devices, on_cpu
+from sae_jax.ops.compiler import OptimizationLevel, compile_program, devices, on_cpu
 from sae_jax.ops.executables import Executable
 from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
@@ -148,11 +148,14 @@ def program_for(
         return _program(task.stage, structure, frozenset(off), layout, donated, _efforts(task.cost))
 
 
-def _efforts(cost: Cost) -> tuple[Effort, Effort]:
+def _efforts(cost: Cost) -> tuple[OptimizationLevel, OptimizationLevel]:
     """For the rounds, and for the other parts. They follow from one trial, as rounding may."""
     if not on_cpu() or (cost.gathers and cost.flops > _LONG_FLOPS):
-        return Effort.FULL, Effort.FULL
-    return Effort.TRAINING, Effort.LEAST if 0 < cost.memory < _SMALL_MEMORY else Effort.TRAINING
+        return OptimizationLevel.FULL, OptimizationLevel.FULL
+    return (
+        OptimizationLevel.TRAINING,
+        OptimizationLevel.LEAST if 0 < cost.memory < _SMALL_MEMORY else OptimizationLevel.TRAINING,
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -162,7 +165,7 @@ def _program(
     off: frozenset[int],
     layout: Layout,
     donated: tuple[int, ...],
-    efforts: tuple[Effort, Effort],
+    efforts: tuple[OptimizationLevel, OptimizationLevel],
 ) -> Program:
     def build(own: Arguments, shared: Arguments) -> Process[object]:
         values = [value for _, value in sorted((own | shared | dict.fromkeys(off, 0.0)).items())]
@@ -192,7 +195,7 @@ def _program(
     def compiled[R](
         part: Callable[..., R],
         batched: tuple[bool, ...],
-        effort: Effort,
+        effort: OptimizationLevel,
         donated: tuple[int, ...] = (),
         in_turn: bool = False,
     ) -> Executable[R]:

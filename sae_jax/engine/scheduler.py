@@ -13,10 +13,10 @@ import jax
 
 from sae_jax.engine import placement
 from sae_jax.engine.chunks import Chunk, varying_arguments
-from sae_jax.engine.journal import Journal
 from sae_jax.engine.programs import Layout
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import Feed, Task, walk
+from sae_jax.engine.saved_parts import SavedParts
+from sae_jax.engine.tasks import BatchSource, Task, walk
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.compiler import Device, devices, in_this_context
 from sae_jax.resources import blas_threads
@@ -27,13 +27,13 @@ type Plan[R] = Sequence[Task[R]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class SchedulerOptions:
     chunk: int | None = None
     """Trials to vmap on each device; by default, from the backend and the free memory."""
     checkpoint_seconds: float = 60.0
 
 
-class Finished[R](NamedTuple):
+class FinishedPlan[R](NamedTuple):
     position: int
     """Its place among the plans."""
     results: list[R]
@@ -84,11 +84,11 @@ class Scheduler[R]:
         pending: Sequence[int] | None = None,
         *,
         store: Store | None = None,
-        options: Options | None = None,
+        options: SchedulerOptions | None = None,
         progress: Progress | None = None,
     ) -> None:
         self._plans, self._store = plans, store or MemoryStore()
-        self._options, self._progress = options or Options(), progress or Progress()
+        self._options, self._progress = options or SchedulerOptions(), progress or Progress()
         wanted = set(range(len(plans)) if pending is None else pending)
         self._order = [index for index in sharing_order(plans) if index in wanted]
         self._sharers = collections.Counter(t.key for plan in plans for t in walk(plan))
@@ -113,7 +113,7 @@ class Scheduler[R]:
         self._checkpoints: list[str] = []
         self._seconds: dict[str, dict[str, float]] = {}
 
-    def __iter__(self) -> Iterator[Finished[R]]:
+    def __iter__(self) -> Iterator[FinishedPlan[R]]:
         self._progress.begin(self._tasks)
         try:
             for index in self._order:
@@ -125,7 +125,7 @@ class Scheduler[R]:
                 for key, spent in _merged(record.seconds for record in records).items():
                     seconds[key.rpartition("-")[0]] += spent / self._sharers[key]
                 results = [cast(R, jax.device_get(record.result)) for record in records]
-                yield Finished(index, results, dict(seconds))
+                yield FinishedPlan(index, results, dict(seconds))
                 del records, results
                 self._release(plan)
                 self._drop_checkpoints()
@@ -143,7 +143,7 @@ class Scheduler[R]:
     def _placed(self, task: Task[object]) -> object:
         """A result on the device. Data that many chunks read is moved there once."""
         result = self._record(task).result
-        if task.stage.keep or isinstance(result, Feed):
+        if task.stage.keep or isinstance(result, BatchSource):
             return result
         if task.key not in self._on_device:
             self._on_device[task.key] = jax.device_put(result)
@@ -160,8 +160,8 @@ class Scheduler[R]:
         while self._checkpoints:
             self._store.drop(self._checkpoints.pop())
 
-    def _journal(self, task: Task[object]) -> Journal:
-        return Journal(task, self._store, self._progress, self._options.checkpoint_seconds)
+    def _journal(self, task: Task[object]) -> SavedParts:
+        return SavedParts(task, self._store, self._progress, self._options.checkpoint_seconds)
 
     def _drop_provisional(self, plan: Plan[object]) -> None:
         for task in walk(plan):
@@ -236,8 +236,8 @@ class Scheduler[R]:
         )
 
     def _run_on_host(self, task: Task[object]) -> None:
-        journal = self._journal(task)
-        report = journal.report
+        saved_parts = self._journal(task)
+        report = saved_parts.report
         report(0.0)
         started = time.monotonic()
         inputs = [self._record(parent).result for parent in task.inputs]
@@ -245,7 +245,7 @@ class Scheduler[R]:
         def work() -> object:
             # Only the thread that limits BLAS can limit it further.
             with blas_threads(task.cost.flops):
-                watcher = journal if task.stage.has_journal else report
+                watcher = saved_parts if task.stage.has_journal else report
                 return jax.block_until_ready(task.stage.function(task.config, watcher, *inputs))
 
         result = work() if task.stage.has_journal else self._progress.unless_stopped(work)

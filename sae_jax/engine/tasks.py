@@ -31,7 +31,7 @@ class Cost(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Feed:
+class BatchSource:
     """A host stage's result that a device stage sees as arrays: other ones in each round.
 
     All trials of a chunk get the same. They must follow from the round's number alone.
@@ -40,7 +40,7 @@ class Feed:
     read: Callable[[int], object]
 
 
-class Nothing(Config):
+class NoConfig(Config):
     """The config of a stage that reads no setting."""
 
 

@@ -23,7 +23,7 @@ from sae_jax.models import learning
 from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.compiler import compile_program
 from sae_jax.optimize.process import recorded
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.studies import runner
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.learn.coder import Coder
@@ -85,7 +85,7 @@ class SparseAutoencoder(Transformer[Settings]):
         rows = self.scaling_.rows(data.train[: learning.MEASURED_ROWS].x)
         measures = _measure(learning_of(self.settings_), self.params_, jnp.asarray(rows))
         self.measures_ = {name: value.item() for name, value in measures._asdict().items()}
-        self._n_features_out = known(self.settings_.hidden)
+        self._n_features_out = not_none(self.settings_.hidden)
         return self
 
     def transform(self, X: npt.ArrayLike) -> np.ndarray:
@@ -106,4 +106,4 @@ class SparseAutoencoder(Transformer[Settings]):
         x = new_examples(self, X, dtype=FLOATS)
         rows = self.model_.schema().convert(x)
         rebuilt = cast(Coder, self.model_.predictor).rebuilt(rows)
-        return 1 - known(STUDY.metric.score(rebuilt[:, None], rows[:, None]))
+        return 1 - not_none(STUDY.metric.score(rebuilt[:, None], rows[:, None]))

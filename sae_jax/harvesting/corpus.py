@@ -15,7 +15,7 @@ from sae_jax.buckets.copies import local_input
 from sae_jax.data import Source, lazy, readers
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import folders, pixels
-from sae_jax.data.readers.contents import TRAIN, Request
+from sae_jax.data.readers.contents import TRAIN, ReadRequest
 from sae_jax.data.spelling import listed
 from sae_jax.data.tables import frames
 from sae_jax.data.tables.table import Table
@@ -124,7 +124,7 @@ def _of_files(root: Path, found: list[folders.Parts], source: Source, *, images:
 
 
 def _of_arrays(source: Source) -> Corpus:
-    contents = readers.read(source.data, Request(source, "labelled"))
+    contents = readers.read(source.data, ReadRequest(source, "labelled"))
     if contents.x.ndim != 4:
         raise UsageError(f"{source.name} holds rows of numbers, and a model needs texts or images.")
     about = {"id": np.asarray(contents.row_ids)}
@@ -159,7 +159,7 @@ def _read(source: Source) -> Corpus:
     if most is not tables:
         return _of_files(root, most, source, images=most is images)
     # A column that no flag names may be cut short.
-    request = Request(dataclasses.replace(source, include=("text",)), "inputs")
+    request = ReadRequest(dataclasses.replace(source, include=("text",)), "inputs")
     opened = [readers.open_file(root.joinpath(*parts), request)["x"] for parts in tables]
     return _of_tables(opened, folders.shard_splits(root, tables), source)
 

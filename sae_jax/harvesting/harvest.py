@@ -16,14 +16,16 @@ from tqdm import tqdm
 from sae_jax.data import Data, Source
 from sae_jax.errors import UsageError, flag, printable
 from sae_jax.harvesting import corpus, process
-from sae_jax.harvesting.request import Plan, Request
+from sae_jax.harvesting.request import HarvestPlan, HarvestRequest
 from sae_jax.storage import files
 
 _RECORD, _LOCK = "harvest.json", ".lock"
 _LOG_SECONDS = 30
 
 
-def _write(request: Request, documents: corpus.Corpus, folder: Path) -> Iterator[Plan | int]:
+def _write(
+    request: HarvestRequest, documents: corpus.Corpus, folder: Path
+) -> Iterator[HarvestPlan | int]:
     from sae_jax.harvesting import shards
 
     return shards.write(request, documents, folder)
@@ -57,7 +59,7 @@ def _claimed(folder: Path) -> Iterator[None]:
                 folder.rmdir() if is_new else None
 
 
-def _follow(plan: Plan, work: Iterator[int], folder: Path, *, verbose: bool) -> None:
+def _follow(plan: HarvestPlan, work: Iterator[int], folder: Path, *, verbose: bool) -> None:
     """Tells the size, and then the progress: as a bar on a terminal, and as lines in a log."""
     hooks, size = " and ".join(plan.hooks), tqdm.format_sizeof(plan.size, "B")
     line = f"Taking {plan.rows:,} rows at {hooks}, on {plan.device}: about {size} in {folder}."
@@ -111,7 +113,7 @@ def harvest(
     source, hooks = Source(data, **reading), hook.split(",") if isinstance(hook, str) else hook  # type: ignore[arg-type]
     # A folder's path must still lead to it from wherever the shards are used.
     name = str(Path(model).resolve()) if model and Path(model).is_dir() else os.fspath(model or "")
-    request = Request(name, source.name, tuple(hooks), tokens, context, pool, dtype)
+    request = HarvestRequest(name, source.name, tuple(hooks), tokens, context, pool, dtype)
     documents = corpus.read(source, by_line=bool(pool))
     asked = dataclasses.asdict(request) | {"hook": [*hooks], "digest": documents.digest()}
     del asked["data"]
@@ -125,7 +127,7 @@ def harvest(
         files.remove_leftovers(folder)
         work = process.stream(_write, request, documents, folder.resolve(), heed=heed)
         with contextlib.closing(work):
-            plan = cast(Plan, next(work))
+            plan = cast(HarvestPlan, next(work))
             if record.get("revision", plan.revision) != plan.revision:
                 raise UsageError(f"{name} has changed since {folder} was begun. Name a new folder.")
             record = asked | {"revision": plan.revision}

@@ -8,7 +8,7 @@ from sae_jax.errors import UsageError, flag
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class HarvestRequest:
     model: str
     data: str
     hook: tuple[str, ...]
@@ -31,7 +31,7 @@ class Request:
                 raise UsageError(f"{flag(name)}={value} is not possible: give a positive count.")
 
 
-class Plan(NamedTuple):
+class HarvestPlan(NamedTuple):
     hooks: list[str]
     rows: int
     tokens: int

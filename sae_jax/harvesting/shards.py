@@ -20,7 +20,7 @@ from sae_jax.harvesting import network
 from sae_jax.harvesting.corpus import Corpus
 from sae_jax.harvesting.inputs import Preprocessor, Tokeniser, TokenSequence
 from sae_jax.harvesting.network import Batch
-from sae_jax.harvesting.request import Plan, Request
+from sae_jax.harvesting.request import HarvestPlan, HarvestRequest
 from sae_jax.resources import cores
 from sae_jax.storage import files
 
@@ -53,7 +53,7 @@ def _lists(cells: Sequence[Sequence[int]], kind: pa.DataType) -> pa.Array:
 
 
 class _Harvester:
-    def __init__(self, request: Request, corpus: Corpus, folder: Path) -> None:
+    def __init__(self, request: HarvestRequest, corpus: Corpus, folder: Path) -> None:
         self._request, self._corpus, self._folder = request, corpus, folder
         self._network = net = network.load(request.model, None, of_images=corpus.of_images)
         if not (request.hook or net.blocks):
@@ -206,7 +206,7 @@ class _Harvester:
         with files.atomic(shard.path) as scratch, pa.ipc.new_file(scratch, table.schema) as file:
             file.write_table(table)
 
-    def run(self) -> Iterator[Plan | int]:
+    def run(self) -> Iterator[HarvestPlan | int]:
         counts, size = self._count()
         tokens, records = sum(int(own.sum()) for own in counts), sum(map(len, counts))
         most = np.clip(tokens // _USUAL_SHARDS, _SHARD_TOKENS, None)
@@ -221,7 +221,9 @@ class _Harvester:
         origins = {hook: self._origin(hook) for hook in self._hooks}
         mark = json.dumps(harvested.Record(origins=origins, shards=sum(map(len, sizes))))
         rows = records if self._request.pool else tokens
-        yield Plan(self._hooks, rows, tokens, size, network.DEVICE.type, self._network.revision)
+        yield HarvestPlan(
+            self._hooks, rows, tokens, size, network.DEVICE.type, self._network.revision
+        )
 
         are_few = len(self._corpus.splits) < _FEWEST_DOCUMENTS
         passage = (
@@ -249,7 +251,7 @@ class _Harvester:
             written.result()
 
 
-def write(request: Request, corpus: Corpus, folder: Path) -> Iterator[Plan | int]:
+def write(request: HarvestRequest, corpus: Corpus, folder: Path) -> Iterator[HarvestPlan | int]:
     """First the plan, and then the number of tokens each time that some are done."""
     try:
         yield from _Harvester(request, corpus, folder).run()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sae_jax.data import Data, Picked, Source
+from sae_jax.data import Data, SelectedArray, Source
 from sae_jax.data.source import split_name
 from sae_jax.errors import UsageError, flag
 from sae_jax.harvesting.harvest import harvest
@@ -69,7 +69,7 @@ def harvested(
             f"{flag('model')} and {flag('hook')} give the views. Omit {flag('data2')} and "
             f"{flag('views')}."
         )
-    shards = dict[str | None, Data | Picked]()
+    shards = dict[str | None, Data | SelectedArray]()
     if not model:
         if unused := [n for n, value in harvesting.items() if value and n != "verbose"]:
             raise UsageError(f"{flag(unused[0])} is for harvesting. Give {flag('model')} too.")
@@ -82,7 +82,7 @@ def harvested(
             out = Path(folder, name) if folder and are_several else folder
             given = {"hook": wanted, "heed": heed, **reading, **harvesting}
             shards[own] = harvest(own, source.data, out, **given)  # type: ignore[arg-type]
-    views = {n: Picked(shards[m], h) if h else shards[m] for n, (m, h) in places.items()}  # type: ignore[arg-type]
+    views = {n: SelectedArray(shards[m], h) if h else shards[m] for n, (m, h) in places.items()}  # type: ignore[arg-type]
     source = dataclasses.replace(source, columns=(), encoding=None, header=None)
     if len(views) > 1 and target is None:
         return dataclasses.replace(source, data="digits", views=views)

@@ -52,16 +52,18 @@ def kl_sparsity(activations: jax.Array, rho: ArrayLike) -> jax.Array:
     return jnp.sum(on + off)
 
 
-def sigmoid_kl_sparsity(activations: jax.Array, drive: jax.Array, rho: ArrayLike) -> jax.Array:
-    """`kl_sparsity` of sigmoid units whose mean pre-activation is `drive`.
+def sigmoid_kl_sparsity(
+    activations: jax.Array, preactivation: jax.Array, rho: ArrayLike
+) -> jax.Array:
+    """`kl_sparsity` of sigmoid units whose mean pre-activation is `preactivation`.
 
     Far enough out, a sigmoid's own slope rounds to zero and hides the penalty's gradient. The
-    exact penalty is linear in the pre-activation there, so `drive` carries it on.
+    exact penalty is linear in the pre-activation there, so `preactivation` carries it on.
     """
     mean = activations.mean(axis=0)
     low, high = _margins(mean)
-    dead = _nearness(mean, low) * jax.nn.relu(math.log(low) - drive)
-    saturated = _nearness(1 - mean, high) * jax.nn.relu(math.log(high) + drive)
+    dead = _nearness(mean, low) * jax.nn.relu(math.log(low) - preactivation)
+    saturated = _nearness(1 - mean, high) * jax.nn.relu(math.log(high) + preactivation)
     return kl_sparsity(activations, rho) + jnp.sum(rho * dead + (1 - rho) * saturated)
 
 
@@ -107,8 +109,8 @@ def decoder_of(params: Params) -> Layer:
 
 def sparsity(params: Params, x: jax.Array, codes: jax.Array, rho: ArrayLike) -> jax.Array:
     """The KL penalty on the sigmoid `codes` of `x`."""
-    drive = x.mean(axis=0) @ params["encoder"]["kernel"] + params["encoder"]["bias"]
-    return sigmoid_kl_sparsity(codes, drive, rho)
+    preactivation = x.mean(axis=0) @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+    return sigmoid_kl_sparsity(codes, preactivation, rho)
 
 
 def squared_error(reconstruction: jax.Array, x: jax.Array) -> jax.Array:

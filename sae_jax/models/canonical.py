@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sae_jax.models.linear import Spectrum, cross_covariance, leading_pairs, spectrum
+from sae_jax.models.linear import PrincipalAxes, cross_covariance, leading_pairs, spectrum
 from sae_jax.ops.correlation import Projection
 from sae_jax.ops.random import host_generator
 from sae_jax.resources import blas_threads, factoring
@@ -209,7 +209,7 @@ class CanonicalPath:
 
     def _coordinates(self, views: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._spectra:
-            return list(map(Spectrum.along, self._spectra, views, strict=True))
+            return list(map(PrincipalAxes.along, self._spectra, views, strict=True))
         return list(map(np.subtract, views, self._means, strict=True))
 
     def _converged(self, cross: np.ndarray, ridge: float) -> list[Solution]:

@@ -34,7 +34,7 @@ class Filters(NamedTuple):
     """In a later layer: from the maps of the layer before to their principal channels."""
 
 
-class Convolution(Config):
+class ConvolutionConfig(Config):
     hidden: int
     patch_size: int
     stride: int
@@ -93,7 +93,7 @@ def _in_groups(layer: Layer, width: int) -> Layer:
 
 
 def respond(
-    c: Convolution,
+    c: ConvolutionConfig,
     filters: Filters,
     inputs: jax.Array,
     pooling: Pooling | None,

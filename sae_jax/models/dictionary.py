@@ -62,9 +62,11 @@ def best_units(score: Elementwise, encoder: Layer, x: jax.Array) -> tuple[jax.Ar
     products = (x @ encoder["kernel"][:, table.ravel()]).reshape(len(x), *table.shape)
     bias = encoder["bias"][table]
     column = score(products + bias).max(axis=1).argmax(axis=1)
-    drives = jnp.take_along_axis(products, column[:, None, None], axis=2)[..., 0] + bias.T[column]
-    line = score(drives).argmax(axis=1)
-    return (line * _COLUMNS + column) % hidden, drives[rows, line]
+    preactivations = (
+        jnp.take_along_axis(products, column[:, None, None], axis=2)[..., 0] + bias.T[column]
+    )
+    line = score(preactivations).argmax(axis=1)
+    return (line * _COLUMNS + column) % hidden, preactivations[rows, line]
 
 
 def assignment_sums(
@@ -76,8 +78,8 @@ def assignment_sums(
     """
 
     def part(block: jax.Array, fresh: jax.Array) -> tuple[jax.Array, ...]:
-        units, drives = best_units(score, params["encoder"], block)
-        codes = code(drives)
+        units, preactivations = best_units(score, params["encoder"], block)
+        codes = code(preactivations)
         terms = jnp.column_stack([block, codes]) * (codes * fresh)[:, None]
         if on_cpu():
             sums = jax.ops.segment_sum(terms, units, kernel.shape[1])

@@ -13,26 +13,26 @@ from flax.typing import VariableDict
 from sae_jax.models import networks
 from sae_jax.models.networks import Layer, Noise
 from sae_jax.ops.blocks import block_rows
-from sae_jax.settings import Chosen, Config, Registry, known
+from sae_jax.settings import ComponentConfig, Config, Registry, not_none
 
 ENCODERS = Registry[nn.Module]("encoder", nn.Module)
 
 
-class Weights(NamedTuple):
+class NetworkWeights(NamedTuple):
     layers: list[Layer]
     encoder: VariableDict | None = None
     """The encoder's `params`, under that name."""
     statistics: VariableDict | None = None
     """Its other collections, such as `batch_stats`. No gradient moves them."""
 
-    def with_statistics(self, statistics: VariableDict | None) -> Weights:
+    def with_statistics(self, statistics: VariableDict | None) -> NetworkWeights:
         return self._replace(statistics=statistics)
 
 
 class Network(Config):
     """The encoder gets examples in their own `shape`, and `training` if it takes that argument."""
 
-    encoder: Chosen[nn.Module] | None
+    encoder: ComponentConfig[nn.Module] | None
     shape: tuple[int, ...]
     widths: tuple[int, ...]
     """Of the hidden layers and then the output."""
@@ -51,9 +51,9 @@ class Network(Config):
             mode = {"training": training} if takes_mode else {}
             return module(x.reshape(len(x), *self.shape), **mode).reshape(len(x), -1)
 
-        return known(self.encoder).build(), call
+        return not_none(self.encoder).build(), call
 
-    def init(self, key: jax.Array) -> tuple[Weights, VariableDict | None]:
+    def init(self, key: jax.Array) -> tuple[NetworkWeights, VariableDict | None]:
         """The weights to train, and the statistics beside them."""
         inputs, encoder, statistics = math.prod(self.shape), None, None
         if self.encoder is not None:
@@ -63,10 +63,10 @@ class Network(Config):
             inputs, statistics = outputs.shape[1], dict(variables)
             encoder = {"params": statistics.pop("params", {})}
         layers = networks.init_layers(key, [inputs, *self.widths], self.activation)
-        return Weights(layers, encoder), statistics
+        return NetworkWeights(layers, encoder), statistics
 
     def train(
-        self, weights: Weights, statistics: VariableDict | None, x: jax.Array, noise: Noise
+        self, weights: NetworkWeights, statistics: VariableDict | None, x: jax.Array, noise: Noise
     ) -> tuple[jax.Array, VariableDict | None]:
         """The outputs of a training pass, and the statistics after it."""
         if self.encoder is not None:
@@ -84,7 +84,7 @@ class Network(Config):
             statistics, noise = dict(changed), noise._replace(input_dropout=0.0)
         return networks.forward(weights.layers, self.activation, x, noise), statistics
 
-    def encoded(self, weights: Weights, x: jax.Array) -> jax.Array:
+    def encoded(self, weights: NetworkWeights, x: jax.Array) -> jax.Array:
         """What the first dense layer reads."""
         if self.encoder is None:
             return x
@@ -92,10 +92,10 @@ class Network(Config):
         variables = {**(weights.encoder or {}), **(weights.statistics or {})}
         return jnp.asarray(module.apply(variables, x, method=call))
 
-    def last_hidden(self, weights: Weights, x: jax.Array) -> jax.Array:
+    def last_hidden(self, weights: NetworkWeights, x: jax.Array) -> jax.Array:
         x, hidden = self.encoded(weights, x), weights.layers[:-1]
         return networks.encode(hidden, self.activation, x) if hidden else x
 
-    def outputs(self, weights: Weights, x: jax.Array) -> jax.Array:
+    def outputs(self, weights: NetworkWeights, x: jax.Array) -> jax.Array:
         """The last layer's, before any activation."""
         return networks.forward(weights.layers, self.activation, self.encoded(weights, x))

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.models.convolution import Convolution, Filters, Shape, respond
+from sae_jax.models.convolution import ConvolutionConfig, Filters, Shape, respond
 from sae_jax.ops import patches as patch_ops
 from sae_jax.ops.batches import batches, in_batches
 from sae_jax.ops.compiler import on_cpu
 from sae_jax.ops.pooling import Pooling
 from sae_jax.ops.scaling import Scaling
-from sae_jax.settings import Config, known, traced
+from sae_jax.settings import Config, not_none, traced
 
 _CPU_CALL = 2**25, 2**22
 """The most activations and features in one call: a fraction of a second's work, in 16 MB."""
@@ -25,7 +25,7 @@ _ACCELERATOR_CALL = 2**30, 2**27
 class Extractor(Config):
     grayscale: bool
     flip: bool
-    layers: tuple[Convolution, ...] = traced()
+    layers: tuple[ConvolutionConfig, ...] = traced()
     """Without any, the features are the pixels."""
     poolings: tuple[Pooling, ...]
 
@@ -85,7 +85,7 @@ class Extraction(NamedTuple):
         if len(e.layers) < 2:
             return size
         # Whole tiles for the last layer, where a part of one costs as much as all of it.
-        maps = *known(e.layers[-2].maps), known(self.filters[-1].channels).width
+        maps = *not_none(e.layers[-2].maps), not_none(self.filters[-1].channels).width
         tile = e.layers[-1].tiling(maps)[0]
         return tile * max(4 if on_cpu() else 1, size // tile)
 

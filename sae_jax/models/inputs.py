@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sae_jax.models.encoders import Weights
+from sae_jax.models.encoders import NetworkWeights
 from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import exact_dot
 
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
             x = exact_dot(hinged, self.mixing)
         return x if self.centre is None else x - self.centre
 
-    def absorbed(self, weights: Weights) -> Weights:
+    def absorbed(self, weights: NetworkWeights) -> NetworkWeights:
         """For plain rows, of weights that were trained on changed ones. Hinges need ReLU units."""
         first, *others = weights.layers
         if self.centre is not None:

@@ -82,13 +82,13 @@ class Learner(Protocol):
         return params
 
     @unitwise
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
         """The codes, from the pre-activations x W + b."""
-        return jax.nn.relu(drive)
+        return jax.nn.relu(preactivation)
 
     def encode(self, params: Params, x: jax.Array) -> jax.Array:
         """The codes (n, hidden). Override `activate` where you can: extraction is faster then."""
-        return self.activate(params["encoder"], drive(params, x))
+        return self.activate(params["encoder"], preactivation(params, x))
 
     def decode(self, params: Params, codes: jax.Array) -> jax.Array:
         """Linear; with no kernel of its own, the decoder uses the encoder's."""
@@ -136,7 +136,7 @@ class Learner(Protocol):
         return params, self.loss(params, jax.random.key(0), x)
 
 
-def drive(params: Params, x: jax.Array) -> jax.Array:
+def preactivation(params: Params, x: jax.Array) -> jax.Array:
     return jnp.matmul(x, params["encoder"]["kernel"]) + params["encoder"]["bias"]
 
 

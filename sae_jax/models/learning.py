@@ -27,7 +27,7 @@ from sae_jax.optimize.process import (
     status_if,
     total,
 )
-from sae_jax.settings import Chosen, Config, Scalar, known, traced
+from sae_jax.settings import ComponentConfig, Config, Scalar, not_none, traced
 
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
@@ -37,7 +37,7 @@ _SKIP_PACE = 3.0
 suits it at any width. It starts at zero: a start at the ridge solution trains no faster."""
 
 
-class Descent(Config):
+class MinibatchConfig(Config):
     """Training on minibatches. What the optimiser lacks, or chooses itself, is None."""
 
     batch_size: int
@@ -51,16 +51,16 @@ class Descent(Config):
     """Whether a linear map of the rows, trained with the code, predicts a part of the targets."""
 
 
-class Learning(Config):
-    learner: Chosen[Learner]
+class LearnerConfig(Config):
+    learner: ComponentConfig[Learner]
     seed: int = traced()
     iterations: int | None
     """None for a learner that keeps its initial parameters."""
-    adam: Descent | None
+    adam: MinibatchConfig | None
     """Without it, the learner's full-batch solver."""
 
 
-class Measures(NamedTuple):
+class CodeMetrics(NamedTuple):
     cost: jax.Array
     mean_activation: jax.Array
     active_units: jax.Array
@@ -122,7 +122,7 @@ def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minib
 
 
 def learn(
-    config: Learning,
+    config: LearnerConfig,
     x: jax.Array,
     y: jax.Array | None = None,
     *,
@@ -150,7 +150,7 @@ def learn(
             params, skip = learner.unconstrain(_without_skip(saved)), _skip_of(saved)
         else:
             params, skip = learner.init(key, x if whitening is None else x @ whitening), Params()
-            if y is not None and known(config.adam).skip:
+            if y is not None and not_none(config.adam).skip:
                 skip["skip"] = {"kernel": jnp.zeros((x.shape[1], y.shape[1]))}
         state = learner.start(params)
         # A saved model is past the very first step, in which a threshold is first set.
@@ -183,17 +183,17 @@ def learn(
 
     if not (learner.solvers and config.iterations):
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
-    steps, flops = known(config.iterations), 10 * x.shape[1] * learner.hidden
+    steps, flops = not_none(config.iterations), 10 * x.shape[1] * learner.hidden
     if (adam := config.adam) is not None:
         if fed:
             schedule = fed_schedule(steps, adam.batch_size, x.shape[1], learner.hidden)
         else:
-            stream = minibatch.Stream(len(x), adam.batch_size)
+            stream = minibatch.IndexStream(len(x), adam.batch_size)
             schedule = minibatch.Schedule((stream,), steps, flops * stream.batch)
         peak = 1.0 if adam.learning_rate is None else adam.learning_rate
         rates = minibatch.rate_schedule(peak, "decay", steps)
         optimizer = optimizers.named(adam.optimizer, rates, adam.beta1, adam.beta2)
-        problem = minibatch.Problem(init, step, export)
+        problem = minibatch.TrainingProblem(init, step, export)
         return minibatch.minimise(problem, optimizer, schedule, (init_key, key), watch=watch)
     if "lloyd" in learner.solvers:
         return _lloyd(learner, init_key, x, steps)
@@ -205,7 +205,7 @@ def learn(
     ).then(lambda fit: fit._replace(params=export(fit.params, Tracked({}, None))))
 
 
-def measure(config: Learning, params: Params, x: jax.Array) -> Measures:
+def measure(config: LearnerConfig, params: Params, x: jax.Array) -> CodeMetrics:
     """The final cost, and how the learner's own code behaves on the first rows.
 
     A unit is active on a row above a tenth of the code's typical peak, and dead if its largest
@@ -234,7 +234,7 @@ def measure(config: Learning, params: Params, x: jax.Array) -> Measures:
     cost = 0.5 * error / count
     if {"adam", "lbfgs"}.intersection(learner.solvers):
         cost = total(learner.step(params, learner.start(params), keys(config.seed)[1], x)[0])
-    return Measures(
+    return CodeMetrics(
         cost,
         mean_activation=sums["activation"] / (count * learner.hidden),
         active_units=sums["active"] / count,
@@ -243,7 +243,7 @@ def measure(config: Learning, params: Params, x: jax.Array) -> Measures:
     )
 
 
-class Survey(NamedTuple):
+class FeatureStats(NamedTuple):
     fvu: jax.Array
     """The squared error over the variance about each column's mean, both pooled over all rows."""
     density: jax.Array
@@ -253,14 +253,14 @@ class Survey(NamedTuple):
     peak_rows: jax.Array
 
 
-def survey(
+def feature_stats(
     learner: Learner, params: Params, x: jax.Array, y: jax.Array, scale: jax.Array
-) -> Survey:
+) -> FeatureStats:
     """`y` is what `x` should predict, and `scale` gives its columns their weights."""
     size = min(len(x), max(256, block_rows(learner.hidden)))
     weight = (scale / scale.max()) ** 2
 
-    def add(found: Survey, start: jax.Array) -> tuple[Survey, None]:
+    def add(found: FeatureStats, start: jax.Array) -> tuple[FeatureStats, None]:
         numbers = start + jnp.arange(size, dtype=jnp.int32)
         rows, truth = (view[numbers.clip(max=len(x) - 1)] for view in (x, y))
         codes, real = learner.encode(params, rows), (numbers < len(x))[:, None]
@@ -271,10 +271,10 @@ def survey(
         earlier = jnp.take_along_axis(found.peak_rows, places.clip(max=EXAMPLES - 1), axis=1)
         peak_rows = jnp.where(places < EXAMPLES, earlier, start + places - EXAMPLES)
         counts = found.density + jnp.sum(codes != 0, axis=0)
-        return Survey(found.fvu + error, counts, peaks, peak_rows), None
+        return FeatureStats(found.fvu + error, counts, peaks, peak_rows), None
 
     blank = jnp.zeros((learner.hidden, EXAMPLES))
-    nothing = Survey(jnp.zeros(()), blank[:, 0], blank, blank.astype(jnp.int32))
+    nothing = FeatureStats(jnp.zeros(()), blank[:, 0], blank, blank.astype(jnp.int32))
     sums, _ = jax.lax.scan(add, nothing, jnp.arange(0, len(x), size, dtype=jnp.int32))
     variance = len(x) * jnp.sum(weight * y.var(axis=0))
     return sums._replace(fvu=sums.fvu / variance, density=sums.density / len(x))

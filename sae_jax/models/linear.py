@@ -42,7 +42,7 @@ class Affine(NamedTuple):
         return x @ self.kernel.astype(x.dtype) + self.bias
 
 
-class Spectrum(NamedTuple):
+class PrincipalAxes(NamedTuple):
     """The principal axes of some rows, and the variance along each."""
 
     mean: np.ndarray
@@ -81,7 +81,7 @@ def _covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return sums / max(len(a) - 1, 1)
 
 
-def spectrum(x: np.ndarray) -> Spectrum:
+def spectrum(x: np.ndarray) -> PrincipalAxes:
     mean, degrees = x.mean(axis=0, dtype=float), max(len(x) - 1, 1)
     centred = x - mean if x.shape[1] > len(x) else None
     matrix = _covariance(x, x) if centred is None else centred @ centred.T / degrees
@@ -90,7 +90,7 @@ def spectrum(x: np.ndarray) -> Spectrum:
     kept = variances > _NEGLIGIBLE * variances[-1]
     variances, vectors = variances[kept], vectors[:, kept]
     lengths = 1 if centred is None else np.sqrt(degrees * variances)
-    return Spectrum(mean, variances, vectors / lengths, centred)
+    return PrincipalAxes(mean, variances, vectors / lengths, centred)
 
 
 def narrowed(x: np.ndarray) -> np.ndarray:
@@ -98,7 +98,7 @@ def narrowed(x: np.ndarray) -> np.ndarray:
     return spectrum(x).components.astype(x.dtype) if x.shape[1] > len(x) else x
 
 
-def cross_covariance(x: np.ndarray, own: Spectrum, y: np.ndarray) -> np.ndarray:
+def cross_covariance(x: np.ndarray, own: PrincipalAxes, y: np.ndarray) -> np.ndarray:
     """The covariance of the principal components of `x` with `y`."""
     if own.centred is not None:
         return _covariance(own.components, y)

@@ -11,7 +11,7 @@ from sae_jax.models.dictionary import unit_columns
 from sae_jax.models.learner import Learner, is_affine, is_unitwise
 from sae_jax.models.networks import Layer
 from sae_jax.ops.compiler import exact_dot
-from sae_jax.settings import Chosen, Config, Scalar
+from sae_jax.settings import ComponentConfig, Config, Scalar
 
 
 def soft_threshold(responses: jax.Array, threshold: Scalar) -> list[jax.Array]:
@@ -60,7 +60,7 @@ class PatchCode(Config):
     """The learner's `own` code, a `soft_threshold` or the `triangle`."""
 
     encoder: str
-    learner: Chosen[Learner] | None
+    learner: ComponentConfig[Learner] | None
     threshold: float | None
 
     @property
@@ -77,17 +77,17 @@ class PatchCode(Config):
         return {"kernel": kernel, "bias": bias}
 
     def maps(
-        self, params: Params, whitened: jax.Array, units: Layer, drive: jax.Array
+        self, params: Params, whitened: jax.Array, units: Layer, preactivation: jax.Array
     ) -> list[jax.Array]:
         """The activations, one array for each sign. `units` is the `encoder` of those driven."""
         if self.threshold is not None:
-            return soft_threshold(drive, self.threshold)
+            return soft_threshold(preactivation, self.threshold)
         if self.learner is None:
-            squares = drive + jnp.sum(whitened**2, axis=-1, keepdims=True)
+            squares = preactivation + jnp.sum(whitened**2, axis=-1, keepdims=True)
             return [triangle(jnp.sqrt(jnp.maximum(squares, 0)))]
         learner = self.learner.build()
         if is_affine(learner):
-            codes = learner.activate(units, drive.reshape(-1, drive.shape[-1]))
+            codes = learner.activate(units, preactivation.reshape(-1, preactivation.shape[-1]))
         else:
             codes = learner.encode(params, whitened.reshape(-1, whitened.shape[-1]))
-        return [codes.reshape(drive.shape)]
+        return [codes.reshape(preactivation.shape)]

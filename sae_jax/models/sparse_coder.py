@@ -160,13 +160,13 @@ class SparseCoder(Learner):
             part.at[units].get(unique_indices=True)
             for part in (encoder["kernel"].T, encoder["bias"], decoder_of(params)["kernel"])
         )
-        drives = x @ filters.T + bias
-        ranked = jnp.where(dead[units], drives, -jnp.inf)
+        preactivations = x @ filters.T + bias
+        ranked = jnp.where(dead[units], preactivations, -jnp.inf)
         won = dead[units] & (ranked == ranked.max(axis=1, keepdims=True))
         size = jnp.linalg.norm(residual, axis=1, keepdims=True)
         overlaps = residual @ directions.T
         aim = size if weakest is None else jnp.maximum(size, weakest[:_REVIVING_ROWS, None])
-        gaps = (drives - aim) ** 2 / 2 + size * (size - overlaps)
+        gaps = (preactivations - aim) ** 2 / 2 + size * (size - overlaps)
         return {"revival": self.revival * jnp.sum(won * gaps) / len(x)}, state | {
             "silence": silence
         }

@@ -29,7 +29,7 @@ exact_dot = functools.partial(jnp.matmul, precision="highest")
 """A matrix product that accelerators do not round to fewer bits."""
 
 
-class Effort(enum.Enum):
+class OptimizationLevel(enum.Enum):
     """How hard LLVM works on a CPU program's own kernels. Matrix products are compiled already."""
 
     FULL = dict[str, int]()
@@ -42,7 +42,7 @@ class Effort(enum.Enum):
 def compile_program[R](
     function: Callable[..., R],
     donated: tuple[int, ...] = (),
-    effort: Effort = Effort.FULL,
+    effort: OptimizationLevel = OptimizationLevel.FULL,
     identity: object = None,
 ) -> Executable[R]:
     """`jax.jit` for an outermost program; JAX refuses compiler options on a nested one.

@@ -12,7 +12,7 @@ FOLD_INFLATION = 2.0
 with each row in training and the other held out. With no signal, that doubles the variance."""
 
 
-class Units(NamedTuple):
+class GroupScores(NamedTuple):
     """A score split among independent groups of rows: it is the mean of `scores`, by `sizes`."""
 
     scores: np.ndarray
@@ -56,7 +56,7 @@ def jackknife(
     tallies: np.ndarray,
     groups: np.ndarray,
     folds: np.ndarray,
-) -> Units:
+) -> GroupScores:
     """Each group's pseudo-value of a score that is a function of the rows' summed `tallies`."""
     _, first, unit, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
@@ -64,6 +64,6 @@ def jackknife(
     sums = np.add.reduceat(tallies[np.argsort(unit, kind="stable")], sizes.cumsum() - sizes)
     whole = value(sums.sum(axis=0))
     if len(sizes) < 2:
-        return Units(np.array([whole]), sizes, folds[first])
+        return GroupScores(np.array([whole]), sizes, folds[first])
     shifts = (len(groups) - sizes) / sizes * (whole - value(sums.sum(axis=0) - sums))
-    return Units(whole + shifts - np.average(shifts, weights=sizes), sizes, folds[first])
+    return GroupScores(whole + shifts - np.average(shifts, weights=sizes), sizes, folds[first])

@@ -12,16 +12,16 @@ from sae_jax.ops.dense import rounded
 _BISECTIONS = 20
 
 
-class Sparse(NamedTuple):
+class SparseCodes(NamedTuple):
     """Row i has `values[i, s]` at the unit `units[i, s]`, in the slots s that are `live`."""
 
     values: jax.Array
     units: jax.Array
     live: jax.Array
 
-    def where(self, kept: jax.Array) -> Sparse:
+    def where(self, kept: jax.Array) -> SparseCodes:
         live = self.live & kept
-        return Sparse(jnp.where(live, self.values, 0), self.units, live)
+        return SparseCodes(jnp.where(live, self.values, 0), self.units, live)
 
     @property
     def weakest(self) -> jax.Array:
@@ -42,7 +42,7 @@ def largest(
     count: ArrayLike,
     *,
     signed: bool = False,
-) -> Sparse:
+) -> SparseCodes:
     """The `count` largest of each row of `x @ filters.T + bias`, where they are positive.
 
     They come in falling order, with their gradient. `count` may be traced, up to `slots`.
@@ -65,17 +65,19 @@ def largest(
         sizes, units = kernels.top_k(jnp.abs(scores) if signed else scores, slots)
         values = jnp.take_along_axis(scores, units, axis=1) if signed else sizes
         live = (sizes > 0) & (jnp.arange(slots) < count)
-    chosen = Sparse(values, units, live).where(live)
+    chosen = SparseCodes(values, units, live).where(live)
     return chosen._replace(values=_with_gradient(chosen, x, filters, bias))
 
 
 @jax.custom_vjp
-def _with_gradient(chosen: Sparse, x: jax.Array, filters: jax.Array, bias: jax.Array) -> jax.Array:
+def _with_gradient(
+    chosen: SparseCodes, x: jax.Array, filters: jax.Array, bias: jax.Array
+) -> jax.Array:
     return chosen.values
 
 
 def _largest_backward(
-    saved: tuple[Sparse, jax.Array, jax.Array, jax.Array], cotangent: jax.Array
+    saved: tuple[SparseCodes, jax.Array, jax.Array, jax.Array], cotangent: jax.Array
 ) -> tuple[None, jax.Array, jax.Array, jax.Array]:
     chosen, x, filters, _ = saved
     slopes, hidden = chosen._replace(values=cotangent), len(filters)
@@ -87,36 +89,36 @@ _with_gradient.defvjp(lambda *given: (given[0].values, given), _largest_backward
 
 
 @jax.custom_vjp
-def combine(codes: Sparse, directions: jax.Array) -> jax.Array:
+def combine(codes: SparseCodes, directions: jax.Array) -> jax.Array:
     """`codes.dense(hidden) @ directions`."""
     return kernels.product(*codes, directions)
 
 
 def _combine_backward(
-    saved: tuple[Sparse, jax.Array], cotangent: jax.Array
-) -> tuple[Sparse, jax.Array]:
+    saved: tuple[SparseCodes, jax.Array], cotangent: jax.Array
+) -> tuple[SparseCodes, jax.Array]:
     codes, directions = saved
     slopes = kernels.sampled_product(codes.units, codes.live, cotangent, directions)
     by_direction = kernels.transposed_product(*codes, cotangent, len(directions))
-    return Sparse(slopes, None, None), by_direction  # type: ignore[arg-type]
+    return SparseCodes(slopes, None, None), by_direction  # type: ignore[arg-type]
 
 
 combine.defvjp(lambda *given: (combine(*given), given), _combine_backward)
 
 
-def unit_sums(codes: Sparse, hidden: int) -> jax.Array:
+def unit_sums(codes: SparseCodes, hidden: int) -> jax.Array:
     """Each unit's sum over the rows."""
     return kernels.column_sums(*codes, hidden)
 
 
 @jax.custom_vjp
-def at_units(codes: Sparse, vector: jax.Array) -> jax.Array:
+def at_units(codes: SparseCodes, vector: jax.Array) -> jax.Array:
     """`vector[codes.units]` in the live slots, and 0 in the others."""
     return jnp.where(codes.live, kernels.take(vector, codes.units), 0)
 
 
 def _units_backward(
-    saved: tuple[Sparse, jax.Array], cotangent: jax.Array
+    saved: tuple[SparseCodes, jax.Array], cotangent: jax.Array
 ) -> tuple[None, jax.Array]:
     codes, vector = saved
     return None, unit_sums(codes._replace(values=cotangent), len(vector))

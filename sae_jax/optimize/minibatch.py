@@ -37,7 +37,7 @@ _GRACE = 0.2
 """The share of its schedule that a model gets, however far behind it is."""
 
 
-class Stream(NamedTuple):
+class IndexStream(NamedTuple):
     """Batches of row numbers, shuffled anew each epoch.
 
     Every batch is full: the rows left over sit an epoch out, so no statistic sees a small batch.
@@ -64,7 +64,7 @@ class Stream(NamedTuple):
         return shuffled(key, epoch, step * self.batch + jnp.arange(self.batch), self.examples)
 
 
-class Fed(Stream):
+class Fed(IndexStream):
     """One pass over rows that arrive a round at a time. Its numbers count within the round."""
 
     def rows(self, key: jax.Array, steps: jax.Array) -> jax.Array:
@@ -75,7 +75,7 @@ class Fed(Stream):
 class Schedule:
     """How long to train and how often to check. The first stream's passes are the epochs."""
 
-    streams: tuple[Stream, ...]
+    streams: tuple[IndexStream, ...]
     steps: int
     flops_per_step: float
 
@@ -121,7 +121,7 @@ class Schedule:
         return math.gcd(self.period, self.steps) % self.round_steps == 0
 
 
-class Problem[P, S, R](NamedTuple):
+class TrainingProblem[P, S, R](NamedTuple):
     """Parameters, which the optimiser moves, and a state beside them, which each step updates."""
 
     init: Callable[[jax.Array], tuple[P, S]]
@@ -130,15 +130,17 @@ class Problem[P, S, R](NamedTuple):
     export: Callable[[P, S], R]
     """The result, if training were to end here."""
 
-    def then[T](self, function: Callable[[R], T]) -> Problem[P, S, T]:
+    def then[T](self, function: Callable[[R], T]) -> TrainingProblem[P, S, T]:
         """The same problem, with `function` applied to its result."""
-        return Problem(self.init, self.step, lambda *trained: function(self.export(*trained)))
+        return TrainingProblem(
+            self.init, self.step, lambda *trained: function(self.export(*trained))
+        )
 
 
 def stateless[P](
     init: Callable[[jax.Array], P], loss: Callable[[P, jax.Array, Sequence[jax.Array]], Terms]
-) -> Problem[P, None, P]:
-    return Problem(
+) -> TrainingProblem[P, None, P]:
+    return TrainingProblem(
         lambda key: (init(key), None),
         lambda params, _, key, rows: (loss(params, key, rows), None),
         lambda params, _: params,
@@ -208,7 +210,7 @@ def _convolves(program: Jaxpr) -> bool:
 
 
 def minimise[P, S, R](
-    problem: Problem[P, S, R],
+    problem: TrainingProblem[P, S, R],
     optimizer: optax.GradientTransformation,
     schedule: Schedule,
     keys: tuple[jax.Array, jax.Array],

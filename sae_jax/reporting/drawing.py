@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from sae_jax.errors import printable
-from sae_jax.reporting import exhibits
+from sae_jax.reporting import panels
 
 _STYLE = {
     # Class names are text, even with a dollar sign in them.
@@ -34,8 +34,8 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "\u2026"
 
 
-def _tiles(figure: Figure, axes: Axes, exhibit: exhibits.Tiles) -> None:
-    images, captions, names = exhibit["images"], exhibit["captions"], exhibit["rows"]
+def _tiles(figure: Figure, axes: Axes, panel: panels.Tiles) -> None:
+    images, captions, names = panel["images"], panel["captions"], panel["rows"]
     count, height, width, channels = images.shape
     columns = count // len(names) if names else math.ceil(math.sqrt(count))
     rows, gap = math.ceil(count / columns), max(1, width // 12)
@@ -54,7 +54,7 @@ def _tiles(figure: Figure, axes: Axes, exhibit: exhibits.Tiles) -> None:
     axes.imshow(np.broadcast_to(sheet, (*sheet.shape[:2], 3)), interpolation="nearest")
     axes.set_xticks([])
     axes.set_yticks([row * step_y + height / 2 for row in range(len(names))], names)
-    if exhibit.get("numbered"):  # A tile's number, from 0, is its row's plus its column's.
+    if panel.get("numbered"):  # A tile's number, from 0, is its row's plus its column's.
         starts = [str(row * columns) for row in range(rows)]
         axes.set_yticks(np.arange(rows) * step_y + (height - 1) / 2, starts, size=6)
         axes.set_xticks(
@@ -66,18 +66,18 @@ def _tiles(figure: Figure, axes: Axes, exhibit: exhibits.Tiles) -> None:
     figure.set_size_inches(inches, min(8, inches * sheet.shape[0] / sheet.shape[1] + 0.4))
 
 
-def _curves(axes: Axes, exhibit: exhibits.Curves) -> None:
+def _curves(axes: Axes, panel: panels.Curves) -> None:
     xs, ys = [], []
-    for series in exhibit["series"]:
+    for series in panel["series"]:
         known = np.isfinite(series["x"]) & np.isfinite(series["y"])
         xs.append(series["x"][known])
         ys.append(series["y"][known])
-        style = "." if exhibit["dots"] else "o-" if known.sum() <= 30 else "-"
+        style = "." if panel["dots"] else "o-" if known.sum() <= 30 else "-"
         spread = series["spread"][known] if "spread" in series else None
         axes.errorbar(xs[-1], ys[-1], spread, fmt=style, ms=4, label=_short(series["label"]))
     for name, axis, parts in (("x", axes.xaxis, xs), ("y", axes.yaxis, ys)):
         values = np.unique(np.concatenate(parts))
-        if name in exhibit["log"] and len(values) and 0 < 10 * values[0] <= values[-1]:
+        if name in panel["log"] and len(values) and 0 < 10 * values[0] <= values[-1]:
             axes.set(**{f"{name}scale": "log"})
             axis.set_major_locator(
                 LogLocator(subs=(1, 2, 5) if values[-1] < 300 * values[0] else (1,))
@@ -86,21 +86,21 @@ def _curves(axes: Axes, exhibit: exhibits.Curves) -> None:
             axis.set_minor_formatter("")
         elif not (values % 1).any():
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-        if name == "x" and len(values) <= _MOST_OWN_TICKS and not exhibit["dots"]:
+        if name == "x" and len(values) <= _MOST_OWN_TICKS and not panel["dots"]:
             axis.set_ticks(values, [f"{value:.4g}" for value in values])
-    if ticks := exhibit.get("ticks"):
+    if ticks := panel.get("ticks"):
         axes.set_xticks(range(len(ticks)), ticks, rotation=30, ha="right")
-    axes.set(xlabel=exhibit["x_label"], ylabel=exhibit["y_label"])
+    axes.set(xlabel=panel["x_label"], ylabel=panel["y_label"])
     axes.grid(alpha=0.25)
-    if len(exhibit["series"]) > 1:
+    if len(panel["series"]) > 1:
         axes.legend()
 
 
-def _matrix(figure: Figure, axes: Axes, exhibit: exhibits.Matrix) -> None:
-    values = exhibit["values"]
-    image = axes.imshow(values, cmap=exhibit["colours"], aspect="auto")
+def _matrix(figure: Figure, axes: Axes, panel: panels.Matrix) -> None:
+    values = panel["values"]
+    image = axes.imshow(values, cmap=panel["colours"], aspect="auto")
     if max(values.shape) <= _MOST_NAMED_CLASSES:
-        names = [[*map(_short, side)] for side in (exhibit["columns"], exhibit["rows"])]
+        names = [[*map(_short, side)] for side in (panel["columns"], panel["rows"])]
         axes.set_xticks(range(values.shape[1]), names[0], rotation=40, ha="right")
         axes.set_yticks(range(values.shape[0]), names[1])
     if values.size <= _MOST_WRITTEN_CELLS:
@@ -112,18 +112,18 @@ def _matrix(figure: Figure, axes: Axes, exhibit: exhibits.Matrix) -> None:
                 )
     else:
         figure.colorbar(image)
-    axes.set(xlabel=exhibit["x_label"], ylabel=exhibit["y_label"])
+    axes.set(xlabel=panel["x_label"], ylabel=panel["y_label"])
     figure.set_size_inches(5.2, 4.6)
 
 
-def _as_matrix(exhibit: exhibits.Confusion) -> exhibits.Matrix:
-    names = exhibit["classes"]
+def _as_matrix(panel: panels.Confusion) -> panels.Matrix:
+    names = panel["classes"]
     side = min(len(names), _MOST_DRAWN_CLASSES)
     values = np.zeros((side, side))
-    np.add.at(values, tuple(exhibit["pairs"] * side // len(names)), exhibit["counts"])
-    return exhibits.Matrix(
+    np.add.at(values, tuple(panel["pairs"] * side // len(names)), panel["counts"])
+    return panels.Matrix(
         kind="matrix",
-        title=exhibit["title"],
+        title=panel["title"],
         values=values,
         colours="Blues",
         rows=names,
@@ -133,19 +133,19 @@ def _as_matrix(exhibit: exhibits.Confusion) -> exhibits.Matrix:
     )
 
 
-def draw(exhibit: exhibits.Figure) -> dict[str, bytes]:
+def draw(panel: panels.Figure) -> dict[str, bytes]:
     """The files, by their suffixes."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         # A class name in a script that the font lacks should not clutter the terminal.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(5.2, 3.6), dpi=120, layout="tight")
-        axes = figure.add_subplot(title=exhibit["title"])
-        if exhibit["kind"] == "tiles":
-            _tiles(figure, axes, exhibit)
-        elif exhibit["kind"] == "curves":
-            _curves(axes, exhibit)
+        axes = figure.add_subplot(title=panel["title"])
+        if panel["kind"] == "tiles":
+            _tiles(figure, axes, panel)
+        elif panel["kind"] == "curves":
+            _curves(axes, panel)
         else:
-            _matrix(figure, axes, exhibit if exhibit["kind"] == "matrix" else _as_matrix(exhibit))
+            _matrix(figure, axes, panel if panel["kind"] == "matrix" else _as_matrix(panel))
         png, svg = io.BytesIO(), io.BytesIO()
         figure.savefig(png, format="png")
         figure.set_layout_engine("none")  # It is laid out already.

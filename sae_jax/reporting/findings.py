@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sae_jax.errors import flag
-from sae_jax.ops.inference import Units
+from sae_jax.ops.inference import GroupScores
 from sae_jax.reporting.metrics import Estimate
-from sae_jax.reporting.results import Results, Seeds, Setting
+from sae_jax.reporting.results import Results, ScanPoint, SeedGroup
 from sae_jax.settings import show
 from sae_jax.storage.trees import named
 
@@ -21,7 +21,7 @@ _ADVICE = {
 
 
 class Verdict(NamedTuple):
-    setting: Setting
+    setting: ScanPoint
     score: Estimate
     baseline: Estimate | None
     gain: Estimate | None
@@ -30,16 +30,16 @@ class Verdict(NamedTuple):
     """Whether the score comes from choosing anew inside each test fold."""
 
 
-def _units(results: Results, seeds: Seeds) -> list[Units]:
+def _units(results: Results, seeds: SeedGroup) -> list[GroupScores]:
     trees = (results.folder.tree(result["trial"], "units") for result in seeds.good)
-    return [named(Units, tree) for tree in trees if tree]
+    return [named(GroupScores, tree) for tree in trees if tree]
 
 
-def _mean(each: Sequence[Units]) -> Units:
+def _mean(each: Sequence[GroupScores]) -> GroupScores:
     return each[0]._replace(scores=np.mean([units.scores for units in each], axis=0))
 
 
-def _nested(results: Results, rivals: Sequence[Setting]) -> Units:
+def _nested(results: Results, rivals: Sequence[ScanPoint]) -> GroupScores:
     """One fold's test rows validate in the others, so each fold must choose by its own."""
     scores = np.array([np.array([r["fold_scores"] for r in s.good]).mean(axis=0) for s in rivals])
     winners = (results.metric.sign * scores).argmax(axis=0)
@@ -50,15 +50,17 @@ def _nested(results: Results, rivals: Sequence[Setting]) -> Units:
     return pooled
 
 
-def _gain(results: Results, own: Units, other: Units, by_seed: Sequence[float]) -> Estimate:
+def _gain(
+    results: Results, own: GroupScores, other: GroupScores, by_seed: Sequence[float]
+) -> Estimate:
     gaps = own._replace(scores=results.metric.sign * (own.scores - other.scores))
     between_seeds = np.var(by_seed, ddof=1) / len(by_seed) if len(by_seed) > 1 else 0
     margin = gaps.quantile * float(gaps.variance + between_seeds) ** 0.5
     return Estimate(gaps.value, gaps.value - margin, gaps.value + margin)
 
 
-def _verdict(results: Results, setting: Setting) -> Verdict:
-    def bare(seeds: Seeds | None) -> Estimate | None:
+def _verdict(results: Results, setting: ScanPoint) -> Verdict:
+    def bare(seeds: SeedGroup | None) -> Estimate | None:
         score = seeds.mean(results.test) if seeds else None
         return None if score is None else Estimate(score, np.nan, np.nan)
 
@@ -125,7 +127,7 @@ def _headline(results: Results, verdict: Verdict) -> str:
     return f"{start} {results.metric.name} is {score}. {gain_text(results, verdict)}".strip()
 
 
-def _edges(results: Results, best: Setting) -> Iterator[str]:
+def _edges(results: Results, best: ScanPoint) -> Iterator[str]:
     rivals = [setting for setting in results.settings if setting.task == best.task]
     for name in (name for name in results.scanned if name not in results.metric.traded):
         values = {show(rival.values[name]): rival.values[name] for rival in rivals}.values()
@@ -135,7 +137,7 @@ def _edges(results: Results, best: Setting) -> Iterator[str]:
             yield f"The best {name}, {chosen}, is at the edge of its scan. Extend it."
 
 
-def _trade_off(results: Results, best: Setting) -> Iterator[str]:
+def _trade_off(results: Results, best: ScanPoint) -> Iterator[str]:
     names = [name for name in results.scanned if name in results.metric.traded]
     held = {n: best.values[n] for n in results.scanned if n not in names}.items()
     line = [

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sae_jax.ops.inference import Units
+from sae_jax.ops.inference import GroupScores
 
 
 class Estimate(NamedTuple):
@@ -56,7 +56,7 @@ class Metric(Protocol):
         """The largest size that the score can have, if only the data can tell."""
         return math.inf
 
-    def estimate(self, units: Units) -> Estimate:
+    def estimate(self, units: GroupScores) -> Estimate:
         """The score with its 95% interval."""
         margin = units.quantile * units.variance**0.5
         return Estimate(units.value, units.value - margin, units.value + margin)
@@ -75,7 +75,7 @@ class Accuracy(Metric):
     def tally(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         return np.c_[outputs.argmax(axis=1) == truth, np.ones(len(truth))]
 
-    def estimate(self, units: Units) -> Estimate:
+    def estimate(self, units: GroupScores) -> Estimate:
         """Wilson's interval, for as many independent rows as would vary this much."""
         p, z, rows = min(max(units.value, 0), 1), units.quantile, units.sizes.sum()
         # With all groups alike, nothing shows that rows within a group are independent.
@@ -97,7 +97,7 @@ class SquaredError(Metric):
         errors = (outputs - truth).reshape(len(truth), -1)
         return np.c_[np.mean(errors**2, axis=1, dtype=float), np.ones(len(truth))]
 
-    def estimate(self, units: Units) -> Estimate:
+    def estimate(self, units: GroupScores) -> Estimate:
         """On a log scale, since squared errors are skewed."""
         spread = units.quantile * units.variance**0.5 / (units.value or 1)
         factor = math.exp(spread) if spread < 700 else math.inf
@@ -131,7 +131,7 @@ class TotalCorrelation(Metric):
         components = sums[..., -2] / sums[..., -1]
         return np.nansum((ab - a * b / n) / norms, axis=-1) * components / counted
 
-    def estimate(self, units: Units) -> Estimate:
+    def estimate(self, units: GroupScores) -> Estimate:
         """On Fisher's scale of the mean correlation, so that it stays in its range."""
         margin = units.quantile * units.variance**0.5
         if units.bound == math.inf:  # Release 0.2.0 stored none.

@@ -9,23 +9,23 @@ import jinja2
 import numpy as np
 
 from sae_jax.errors import printable
-from sae_jax.reporting import exhibits, painter
-from sae_jax.reporting.exhibits import Exhibit, Matrix
+from sae_jax.reporting import painter, panels
 from sae_jax.reporting.findings import findings, gain_text, interval_text, verdicts
-from sae_jax.reporting.results import Results, Setting
+from sae_jax.reporting.panels import Matrix, Panel
+from sae_jax.reporting.results import Results, ScanPoint
 from sae_jax.reporting.tables import summary_lines, write_table
 from sae_jax.settings import Value, show
 
 _MOST_HEAT_MAP_CELLS = 2500
 _MOST_COMPARED, _MOST_LISTED, _MOST_TABLE_ROWS = 12, 200, 20
-Compare = Callable[[Results], Mapping[str, Exhibit]]
+Compare = Callable[[Results], Mapping[str, Panel]]
 
 
-def _value(setting: Setting, name: str) -> Value:
+def _value(setting: ScanPoint, name: str) -> Value:
     return setting.first["name"] if name == "name" else setting.values[name]
 
 
-def _values(settings: Sequence[Setting], name: str) -> tuple[list[str], list[float] | None]:
+def _values(settings: Sequence[ScanPoint], name: str) -> tuple[list[str], list[float] | None]:
     """The distinct values as text and, if they are all numbers, as those in rising order."""
     values = {show(_value(setting, name)): _value(setting, name) for setting in settings}
     numbers = {
@@ -39,14 +39,14 @@ def _values(settings: Sequence[Setting], name: str) -> tuple[list[str], list[flo
 
 
 def _best_by(
-    results: Results, settings: Sequence[Setting], *names: str
-) -> dict[tuple[str, ...], Setting]:
+    results: Results, settings: Sequence[ScanPoint], *names: str
+) -> dict[tuple[str, ...], ScanPoint]:
     """For each value of these settings, the best on validation over all the others."""
     ranked = reversed(results.ranked(settings))
     return {tuple(show(_value(setting, name)) for name in names): setting for setting in ranked}
 
 
-def _curve(results: Results, settings: Sequence[Setting], name: str) -> Exhibit:
+def _curve(results: Results, settings: Sequence[ScanPoint], name: str) -> Panel:
     if name not in results.config["task"] and results.best:
         settings = [setting for setting in settings if setting.task == results.best.task]
     (texts, numbers), best = _values(settings, name), _best_by(results, settings, name)
@@ -61,18 +61,18 @@ def _curve(results: Results, settings: Sequence[Setting], name: str) -> Exhibit:
         series["baseline, test"] = x, np.array(scores, float)
     label = "trial" if name == "name" else name
     title = f"Score against {label}" + " (best of the rest)" * (len(best) < len(settings))
-    exhibit = exhibits.curves(
+    panel = panels.curves(
         title, label, results.metric.name, series, log="x" if numbers else "", dots=not numbers
     )
-    for line, column in zip(exhibit["series"], splits.values(), strict=False):
+    for line, column in zip(panel["series"], splits.values(), strict=False):
         line["spread"] = np.array([setting.spread(column) or 0 for setting in chosen])
     if not numbers:
-        exhibit["ticks"] = texts
-    return exhibit
+        panel["ticks"] = texts
+    return panel
 
 
 def _heat_map(
-    results: Results, settings: Sequence[Setting], down: str, across: str
+    results: Results, settings: Sequence[ScanPoint], down: str, across: str
 ) -> Matrix | None:
     rows, columns = (_values(settings, name)[0] for name in (down, across))
     best = _best_by(results, settings, down, across)
@@ -92,7 +92,7 @@ def _heat_map(
     )
 
 
-def scan_exhibits(results: Results) -> Iterator[tuple[str, Exhibit]]:
+def scan_exhibits(results: Results) -> Iterator[tuple[str, Panel]]:
     settings = [setting for setting in results.settings if setting.good]
     varied = [name for name in ("name", *results.scanned) if len(_values(settings, name)[0]) > 1]
     for name in varied:
@@ -101,16 +101,16 @@ def scan_exhibits(results: Results) -> Iterator[tuple[str, Exhibit]]:
         yield "scan_heat_map", heat_map
 
 
-def _exhibits(results: Results) -> Iterator[tuple[str, Exhibit]]:
+def _exhibits(results: Results) -> Iterator[tuple[str, Panel]]:
     yield from scan_exhibits(results)
     if results.best is None:
         return
     yield from results.folder.tree(results.best.first["trial"], "exhibits").items()
     for setting in results.settings if 1 < len(results.settings) <= _MOST_COMPARED else ():
-        for name, exhibit in results.folder.tree(setting.first["trial"], "exhibits").items():
-            if exhibit.get("compare") and setting.good:
-                title = f"{exhibit['title']}: {results.label(setting)}"
-                yield f"{name}_trial{setting.first['trial']}", exhibit | {"title": title}
+        for name, panel in results.folder.tree(setting.first["trial"], "exhibits").items():
+            if panel.get("compare") and setting.good:
+                title = f"{panel['title']}: {results.label(setting)}"
+                yield f"{name}_trial{setting.first['trial']}", panel | {"title": title}
 
 
 def write_report(results: Results, compare: Compare) -> None:
@@ -118,21 +118,19 @@ def write_report(results: Results, compare: Compare) -> None:
     folder, drawn, figures, tables = results.folder, {}, [], []
     with folder.volume.exclusive():
         compared, found = compare(results), verdicts(results)
-        for name, exhibit in (*compared.items(), *_exhibits(results)):
-            if exhibit["kind"] == "table":
-                tables.append((name, exhibit))
+        for name, panel in (*compared.items(), *_exhibits(results)):
+            if panel["kind"] == "table":
+                tables.append((name, panel))
                 if name in compared:  # A trial's own were written with the results.
-                    write_table(folder, name, exhibit)
+                    write_table(folder, name, panel)
             else:
-                drawn[name] = exhibit
-        for (name, exhibit), made in zip(
+                drawn[name] = panel
+        for (name, panel), made in zip(
             drawn.items(), painter.draw_all([*drawn.values()]), strict=True
         ):
             for suffix, content in made.items():
                 folder.write_derived(f"figures/{name}.{suffix}", content)
-            figures.append(
-                {"title": exhibit["title"], "png": base64.b64encode(made["png"]).decode()}
-            )
+            figures.append({"title": panel["title"], "png": base64.b64encode(made["png"]).decode()})
         template = jinja2.Template(
             Path(__file__).with_name("page.html").read_text(encoding="utf-8"),
             autoescape=True,

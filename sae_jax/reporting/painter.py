@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sae_jax.reporting.exhibits import Figure
+    from sae_jax.reporting.panels import Figure
 
 _started: list[subprocess.Popen[bytes]] = []
 
@@ -23,9 +23,9 @@ def start() -> None:
 
 
 def _serve() -> None:
-    from sae_jax.reporting import drawing, exhibits
+    from sae_jax.reporting import drawing, panels
 
-    drawing.draw(exhibits.curves("", "", "", {"": ([0, 1], [0, 1])}))  # It loads the fonts.
+    drawing.draw(panels.curves("", "", "", {"": ([0, 1], [0, 1])}))  # It loads the fonts.
     pickle.dump(draw_all(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
 
 

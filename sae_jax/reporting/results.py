@@ -8,22 +8,22 @@ from collections.abc import Iterable, Sequence
 
 from sae_jax.reporting.metrics import Metric
 from sae_jax.settings import show
-from sae_jax.storage.records import Listed, Result, RunConfig, Values
+from sae_jax.storage.records import ResultRecord, RunConfig, TrialRecord, Values
 from sae_jax.storage.runs import RunFolder
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Seeds:
+class SeedGroup:
     """Finished trials that differ only in their seed."""
 
-    results: list[Result]
+    results: list[ResultRecord]
 
     @functools.cached_property
-    def good(self) -> list[Result]:
+    def good(self) -> list[ResultRecord]:
         return [result for result in self.results if result["status"] == "ok"]
 
     @property
-    def first(self) -> Result:
+    def first(self) -> ResultRecord:
         return (self.good or self.results)[0]
 
     @property
@@ -42,14 +42,14 @@ class Seeds:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Setting(Seeds):
+class ScanPoint(SeedGroup):
     """One point of the scan."""
 
     values: Values
     """Those that tell it from the others."""
     task: str
     """The values that decide which problem it solves; empty where all settings solve one."""
-    baseline: Seeds | None
+    baseline: SeedGroup | None
     """The stronger plain method, with one result for each of `results`."""
 
 
@@ -58,7 +58,7 @@ class Results:
     folder: RunFolder
     config: RunConfig
     metric: Metric
-    settings: list[Setting]
+    settings: list[ScanPoint]
     drifting: list[str]
     """The settings for which `auto` chose differently as the scan went."""
     missing: int
@@ -92,42 +92,42 @@ class Results:
         return len(parts) > len(dict(parts))
 
     @functools.cached_property
-    def selected(self) -> list[Setting]:
+    def selected(self) -> list[ScanPoint]:
         """The best setting of each task, the task with the smallest values first."""
         best = {s.task: s for s in reversed(self.ranked(s for s in self.settings if s.good))}
 
-        def size(setting: Setting) -> list[float]:
+        def size(setting: ScanPoint) -> list[float]:
             values = (setting.first["settings"].get(name) for name in self.config["task"])
             return [v if isinstance(v, int | float) else float("inf") for v in values]
 
         return sorted(best.values(), key=size)
 
     @property
-    def best(self) -> Setting | None:
+    def best(self) -> ScanPoint | None:
         """What `models/best` is a copy of."""
         return self.selected[-1] if self.selected else None
 
-    def label(self, setting: Setting) -> str:
+    def label(self, setting: ScanPoint) -> str:
         """What tells this setting from the others."""
         parts = [setting.first["name"]] * self.named
         parts += [f"{name}={show(value)}" for name, value in setting.values.items()]
         return ", ".join(parts) or setting.first["name"]
 
-    def ranked(self, settings: Iterable[Setting]) -> list[Setting]:
+    def ranked(self, settings: Iterable[ScanPoint]) -> list[ScanPoint]:
         return sorted(settings, key=functools.partial(_rank, self.metric))
 
 
-def _rank(metric: Metric, seeds: Seeds) -> tuple[bool, bool, float]:
+def _rank(metric: Metric, seeds: SeedGroup) -> tuple[bool, bool, float]:
     """Best first by mean validation score. Settings with a failed seed come after the rest."""
     score = seeds.mean(metric.criterion)
     return seeds.failed > 0, score is None, -metric.sign * (score or 0)
 
 
-def _differing(names: Iterable[str], results: Sequence[Result]) -> list[str]:
+def _differing(names: Iterable[str], results: Sequence[ResultRecord]) -> list[str]:
     return [n for n in names if len({show(r["settings"].get(n)) for r in results}) > 1]
 
 
-def _drifting(config: RunConfig, finished: Sequence[tuple[Listed, Result]]) -> list[str]:
+def _drifting(config: RunConfig, finished: Sequence[tuple[TrialRecord, ResultRecord]]) -> list[str]:
     chosen: dict[tuple[str, str], set[str]] = {}
     for listed, result in finished:
         for name, value in result["settings"].items():
@@ -148,23 +148,26 @@ def read_results(folder: RunFolder, metric: Metric) -> Results:
         if number in stored
     ]
     plain = {place: folder.result(place) for place in places if place in stored}
-    drifting, points = _drifting(config, finished), dict[str, list[tuple[Listed, Result]]]()
+    drifting, points = (
+        _drifting(config, finished),
+        dict[str, list[tuple[TrialRecord, ResultRecord]]](),
+    )
     tasks = _differing(config["task"], [result for _, result in finished])
     for listed, result in finished:
         identity = [result["name"], result["settings"] | {"seed": 0}]
         points.setdefault(json.dumps(identity, sort_keys=True), []).append((listed, result))
 
-    def setting(members: list[tuple[Listed, Result]]) -> Setting:
+    def setting(members: list[tuple[TrialRecord, ResultRecord]]) -> ScanPoint:
         listed, resolved = members[0][0], members[0][1]["settings"]
         values = {
             name: listed["settings"].get(name) for name in config["scanned"] if name != "seed"
         }
         candidates = [
-            Seeds([plain[trial["baselines"][name]] for trial, _ in members])
+            SeedGroup([plain[trial["baselines"][name]] for trial, _ in members])
             for name in listed["baselines"]
             if all(trial["baselines"].get(name) in plain for trial, _ in members)
         ]
-        return Setting(
+        return ScanPoint(
             [result for _, result in members],
             values | {name: resolved.get(name) for name in drifting},
             ", ".join(f"{name}={show(resolved.get(name))}" for name in tasks),

@@ -1,12 +1,12 @@
 """results.csv, summary.csv, the closing table, and the copies of the selected models."""
 
-from sae_jax.reporting.exhibits import Table
 from sae_jax.reporting.findings import interval_text
 from sae_jax.reporting.metrics import Metric
-from sae_jax.reporting.results import Results, Seeds, Setting, read_results
+from sae_jax.reporting.panels import TablePanel
+from sae_jax.reporting.results import Results, ScanPoint, SeedGroup, read_results
 from sae_jax.settings import show
 from sae_jax.storage import files
-from sae_jax.storage.records import Cell, Result
+from sae_jax.storage.records import Cell, ResultRecord
 from sae_jax.storage.runs import RunFolder
 
 Row = dict[str, Cell]
@@ -17,7 +17,7 @@ def _typed(value: object) -> Cell:
     return tuple(value) if isinstance(value, list) else value  # type: ignore[return-value]
 
 
-def _row(results: Results, setting: Setting, index: int, result: Result) -> Row:
+def _row(results: Results, setting: ScanPoint, index: int, result: ResultRecord) -> Row:
     row: Row = {
         "trial": result["trial"],
         "name": result["name"],
@@ -44,7 +44,7 @@ def trial_rows(results: Results) -> list[Row]:
     return sorted(rows, key=lambda row: int(str(row["trial"])))
 
 
-def _summary_row(results: Results, setting: Setting) -> Row:
+def _summary_row(results: Results, setting: ScanPoint) -> Row:
     row: Row = {"trial": setting.first["trial"], "name": setting.first["name"], **setting.values}
     row |= {"status": setting.first["status"], "seeds": len(setting.good), "failed": setting.failed}
     for column in dict.fromkeys([results.validation, results.test, *setting.first["columns"]]):
@@ -55,7 +55,7 @@ def _summary_row(results: Results, setting: Setting) -> Row:
     return row | {"seconds": seconds_of(setting.results)}
 
 
-def seconds_of(results: list[Result]) -> float:
+def seconds_of(results: list[ResultRecord]) -> float:
     return round(sum(float(str(result["columns"]["seconds"])) for result in results), 3)
 
 
@@ -67,7 +67,7 @@ def _write(results: Results, name: str, rows: list[Row]) -> None:
     results.folder.write_derived(name, files.to_csv(shown).encode())
 
 
-def write_table(folder: RunFolder, name: str, table: Table) -> None:
+def write_table(folder: RunFolder, name: str, table: TablePanel) -> None:
     folder.write_derived(f"{name}.csv", files.csv_lines([table["header"], *table["rows"]]).encode())
 
 
@@ -80,9 +80,9 @@ def _write_all(results: Results) -> None:
         results.folder.copy_trial(best.first["trial"], "best")
         if best.baseline:
             results.folder.copy_trial(best.baseline.first["trial"], "baseline")
-        for name, exhibit in results.folder.tree(best.first["trial"], "exhibits").items():
-            if exhibit["kind"] == "table":
-                write_table(results.folder, name, exhibit)
+        for name, panel in results.folder.tree(best.first["trial"], "exhibits").items():
+            if panel["kind"] == "table":
+                write_table(results.folder, name, panel)
 
 
 def _extent(results: Results) -> tuple[int, int, int]:
@@ -102,7 +102,7 @@ def write_results(folder: RunFolder, metric: Metric, *, final: bool = False) -> 
     return results
 
 
-def _score(results: Results, seeds: Seeds | None, column: str) -> str:
+def _score(results: Results, seeds: SeedGroup | None, column: str) -> str:
     """A score with its spread over seeds, where the seeds made a difference."""
     if seeds is None or (mean := seeds.mean(column)) is None:
         return "-"
@@ -116,7 +116,7 @@ def summary_lines(results: Results, most: int) -> list[list[str]]:
     if len(settings) > most:
         settings = list(dict.fromkeys([*results.selected, *results.ranked(settings)]))[:most]
 
-    def line(mark: str, label: str, seeds: Seeds, baseline: str) -> list[str]:
+    def line(mark: str, label: str, seeds: SeedGroup, baseline: str) -> list[str]:
         partly = seeds.failed and seeds.good
         status = (
             f"{seeds.failed} of {len(seeds.results)} failed" if partly else seeds.first["status"]

@@ -1,18 +1,18 @@
 """Declare a setting once; flags, scans, checks and the reference page derive from it."""
 
-from sae_jax.settings.base import Config, Scalar, Settings, known, traced
-from sae_jax.settings.components import Chosen, Registry
+from sae_jax.settings.base import Config, Scalar, Settings, not_none, traced
+from sae_jax.settings.components import ComponentConfig, Registry
 from sae_jax.settings.spec import Spec, Value, setting, show
 
 __all__ = [
-    "Chosen",
+    "ComponentConfig",
     "Config",
     "Registry",
     "Scalar",
     "Settings",
     "Spec",
     "Value",
-    "known",
+    "not_none",
     "setting",
     "show",
     "traced",

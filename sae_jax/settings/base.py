@@ -16,7 +16,7 @@ Scalar = float | jax.Array
 _Static = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 
-def known[T](value: T | None) -> T:
+def not_none[T](value: T | None) -> T:
     """A setting whose `auto` has been filled in."""
     assert value is not None, "the settings are not resolved"
     return value
@@ -51,7 +51,7 @@ class Settings:
         found = dict(declared(cls))
         for chooser in declared(cls).values():
             for name in chooser.among.names if chooser.among else ():
-                for key, spec in known(chooser.among).specs(name).items():
+                for key, spec in not_none(chooser.among).specs(name).items():
                     found.setdefault(key, spec)
         return found
 

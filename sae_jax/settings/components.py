@@ -18,7 +18,7 @@ Plugin = str | os.PathLike[str] | type
 """A Python file, or one class."""
 
 
-class Chosen[T](Config):
+class ComponentConfig[T](Config):
     """A component with the values of its settings, as part of a stage's config."""
 
     name: str
@@ -80,14 +80,16 @@ class Registry[T]:
         specs = declared(self[name]).items()
         return {key: spec for key, spec in specs if key not in (*inherited, "name", "parent")}
 
-    def choose(self, name: str, values: Mapping[str, Value], **supplied: Value) -> Chosen[T]:
+    def choose(
+        self, name: str, values: Mapping[str, Value], **supplied: Value
+    ) -> ComponentConfig[T]:
         """The component with its settings from `values`, and the fields that a study supplies."""
         specs = self.specs(name)
         own = {key: spec.check(values.get(key, spec.default)) for key, spec in specs.items()}
         names = [key for key, spec in declared(self[name]).items() if spec.traced]
         fixed = own | supplied
         varied = {key: fixed.pop(key) for key in names if key in fixed}
-        return Chosen(
+        return ComponentConfig(
             name=name,
             code=self.code(name),
             kind=self[name],

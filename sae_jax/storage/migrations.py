@@ -5,7 +5,7 @@ from typing import Any
 
 from sae_jax.errors import UsageError
 from sae_jax.storage import files
-from sae_jax.storage.records import FORMAT_VERSION, Card, Result, RunConfig
+from sae_jax.storage.records import FORMAT_VERSION, ModelRecord, ResultRecord, RunConfig
 from sae_jax.storage.trees import Tree
 
 _FORMAT_1_CODE = {"sae-jax": "0.1.0"}
@@ -36,11 +36,11 @@ def config_of_format_1(config: Tree) -> RunConfig:
     return config | {"task": [], "test_folds": 1, "code": _FORMAT_1_CODE}
 
 
-def result_of_any_format(result: Tree) -> Result:
+def result_of_any_format(result: Tree) -> ResultRecord:
     return {"fold_scores": [], "code": _FORMAT_1_CODE} | result
 
 
-def model_of_format_1(card: Tree, weights: Tree) -> tuple[Card, Tree]:
+def model_of_format_1(card: Tree, weights: Tree) -> tuple[ModelRecord, Tree]:
     settings = card["settings"]
     if card["study"] == "features":
         front, head = weights["filters"], weights["svm"]
@@ -63,7 +63,7 @@ def model_of_format_1(card: Tree, weights: Tree) -> tuple[Card, Tree]:
         for part in filter(None, map(weights.get, ("mapping", "blended"))):
             part["network"] = {"layers": part.pop("layers")}
         weights["blend"] = settings["blend"] if "blended" in weights else 0.0
-    upgraded = Card(
+    upgraded = ModelRecord(
         study=card["study"],
         settings=settings,
         classes=card["classes"],

@@ -10,7 +10,7 @@ from pathlib import Path
 from sae_jax.buckets.addresses import locate
 from sae_jax.buckets.copies import local_copy
 from sae_jax.storage import files, migrations, trees
-from sae_jax.storage.records import FORMAT_VERSION, Card
+from sae_jax.storage.records import FORMAT_VERSION, ModelRecord
 from sae_jax.storage.volumes import Volume, writing
 
 CARD, _WEIGHTS, RESULT = "model.json", "weights.npz", "result.json"
@@ -19,7 +19,7 @@ _ALWAYS = (CARD, _WEIGHTS, RESULT)
 _OPTIONAL = ("history.npz", "predictions.npz", "exhibits.npz", "units.npz")
 
 
-def write_model(folder: Path, card: Card, weights: object) -> None:
+def write_model(folder: Path, card: ModelRecord, weights: object) -> None:
     """Fill `folder`, which the caller makes appear atomically."""
     folder.mkdir()
     (folder / CARD).write_text(files.to_json({"format_version": FORMAT_VERSION, **card}))
@@ -33,7 +33,7 @@ def local_model(place: str | os.PathLike[str]) -> Path:
     return local_copy(found, [f"{_SELECTED}/{name}" for name in (CARD, _WEIGHTS)], top_files=True)
 
 
-def read_model(folder: Path) -> tuple[Card, trees.Tree] | None:
+def read_model(folder: Path) -> tuple[ModelRecord, trees.Tree] | None:
     """The card and weights of a model's folder, or of the selected model in a run's folder."""
     for candidate in (folder, folder / _SELECTED):
         if (candidate / CARD).is_file():

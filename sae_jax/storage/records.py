@@ -16,7 +16,7 @@ TrialId = int | str
 """A trial's number, or a baseline's path below `models/`."""
 
 
-class Listed(TypedDict):
+class TrialRecord(TypedDict):
     """A trial as config.json lists it, finished or not."""
 
     name: str
@@ -49,10 +49,10 @@ class RunConfig(Command):
     code: Code
     versions: dict[str, str]
     devices: list[str]
-    trials: list[Listed]
+    trials: list[TrialRecord]
 
 
-class Result(TypedDict):
+class ResultRecord(TypedDict):
     """result.json."""
 
     trial: TrialId
@@ -66,7 +66,7 @@ class Result(TypedDict):
     code: Code
 
 
-class Card(TypedDict):
+class ModelRecord(TypedDict):
     """model.json."""
 
     study: str

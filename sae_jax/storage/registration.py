@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from sae_jax.buckets.copies import Conflict
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings import show
-from sae_jax.storage.records import Listed, RunConfig, Values
+from sae_jax.storage.records import RunConfig, TrialRecord, Values
 from sae_jax.storage.runs import RunFolder
 
 Resolve = Callable[[Values], Values]
@@ -43,7 +43,7 @@ def _merge(
     return [numbers[_identity(trial)] for trial in config["trials"]]
 
 
-def _identity(trial: Listed) -> str:
+def _identity(trial: TrialRecord) -> str:
     return json.dumps([trial["name"], trial["resolved"]], sort_keys=True)
 
 
@@ -85,7 +85,7 @@ def _other_run(old: RunConfig, new: RunConfig) -> Iterator[str]:
         yield f"other data ({old['data']['source']})"
 
 
-def _pairs(old: RunConfig, new: RunConfig) -> list[tuple[Listed, Listed]]:
+def _pairs(old: RunConfig, new: RunConfig) -> list[tuple[TrialRecord, TrialRecord]]:
     before, now = ({t["name"]: t for t in reversed(config["trials"])} for config in (old, new))
     return [(before[name], now[name]) for name in now if name in before]
 

@@ -10,7 +10,7 @@ from sae_jax.buckets.addresses import Address
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings.provenance import package_code
 from sae_jax.storage import files, migrations, models, trees
-from sae_jax.storage.records import FORMAT_VERSION, Card, Result, RunConfig, TrialId
+from sae_jax.storage.records import FORMAT_VERSION, ModelRecord, ResultRecord, RunConfig, TrialId
 from sae_jax.storage.stages import FolderStore
 from sae_jax.storage.volumes import LOCKS, local_file, volume_at, writing
 
@@ -91,7 +91,7 @@ class RunFolder:
         return models.is_whole(self.volume, _place(trial))
 
     def save_trial(
-        self, card: Card, weights: object, result: Result, rest: Mapping[str, object]
+        self, card: ModelRecord, weights: object, result: ResultRecord, rest: Mapping[str, object]
     ) -> None:
         with models.saving(self.volume, _place(result["trial"])) as scratch:
             models.write_model(scratch, card, weights)
@@ -99,7 +99,7 @@ class RunFolder:
             for name, tree in rest.items():
                 trees.write_tree(scratch / f"{name}.npz", tree)
 
-    def result(self, trial: TrialId) -> Result:
+    def result(self, trial: TrialId) -> ResultRecord:
         stored = files.read_json(local_file(self.volume, f"{_place(trial)}/{models.RESULT}"))
         return migrations.result_of_any_format(stored)
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema
 from sae_jax.ops.scaling import between
-from sae_jax.reporting import exhibits
-from sae_jax.studies.study import HeldOut, Outcome, Trained
+from sae_jax.reporting import panels
+from sae_jax.studies.study import HeldOutResults, Outcome, TrialResult
 
 _SHOWN_MISTAKES = 36
 _LARGEST_SIDE = 96
 
 
-def _mistakes[R: Trained](data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhibit | None:
+def _mistakes[R: TrialResult](data: Dataset, held_out: HeldOutResults[R]) -> panels.Panel | None:
     scores, truth, schema = held_out.outputs, held_out.truth, data.schemas[0]
     wrong = np.flatnonzero(scores.argmax(axis=1) != truth)
     if not len(wrong):
@@ -23,7 +23,7 @@ def _mistakes[R: Trained](data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhib
     classes, ids = np.asarray(data.classes), held_out.ids[worst]
     labels = {"truth": classes[truth[worst]], "prediction": classes[scores[worst].argmax(axis=1)]}
     if not isinstance(schema, ImageSchema):
-        return exhibits.table("Mistakes, worst first", {"id": ids} | labels)
+        return panels.table("Mistakes, worst first", {"id": ids} | labels)
     step = -(-max(schema.shape[:2]) // _LARGEST_SIDE)
     images = held_out.joined(lambda _, fold: fold.test.x[:, ::step, ::step])[
         worst[:_SHOWN_MISTAKES]
@@ -34,7 +34,7 @@ def _mistakes[R: Trained](data: Dataset, held_out: HeldOut[R]) -> exhibits.Exhib
     ]
     pixels = between(schema.low, schema.high).rows(images).reshape(images.shape)
     title = "Worst mistakes: truth \u2192 prediction"
-    return exhibits.tiles(title, pixels, captions=captions[:_SHOWN_MISTAKES])
+    return panels.tiles(title, pixels, captions=captions[:_SHOWN_MISTAKES])
 
 
 def balanced_accuracy(truth: np.ndarray, guesses: np.ndarray) -> float:
@@ -49,7 +49,9 @@ def area_under_curve(truth: np.ndarray, chances: np.ndarray) -> float:
     return float(below / (2 * len(own) * len(others))) if len(own) * len(others) else np.nan
 
 
-def with_classes[R: Trained](own: Outcome, data: Dataset, held_out: HeldOut[R]) -> Outcome:
+def with_classes[R: TrialResult](
+    own: Outcome, data: Dataset, held_out: HeldOutResults[R]
+) -> Outcome:
     """A study's own outcome, with what every classifier adds to it."""
     truth, guesses = held_out.truth, held_out.outputs.argmax(axis=1)
     balanced, majority = balanced_accuracy(truth, guesses), np.bincount(truth).max() / len(truth)
@@ -63,17 +65,17 @@ def with_classes[R: Trained](own: Outcome, data: Dataset, held_out: HeldOut[R]) 
     )
     if held_out.estimate.low <= majority:
         finding += " The model is not shown to be better than always answering that majority class."
-    shown = {**own.exhibits, "confusion": exhibits.confusion(truth, guesses, data.classes)}
+    shown = {**own.panels, "confusion": panels.confusion(truth, guesses, data.classes)}
     if mistakes := _mistakes(data, held_out):
         shown["mistakes"] = mistakes
     classes = np.asarray(data.classes)
     predictions = {"predictions": classes[guesses], "labels": classes[truth]}
-    if chances.size <= exhibits.MOST_ROWS and not isinstance(data.schemas[0], ImageSchema):
+    if chances.size <= panels.MOST_ROWS and not isinstance(data.schemas[0], ImageSchema):
         cells = {"id": held_out.ids, "label": classes[truth], "prediction": classes[guesses]}
         cells |= {
             f"probability_{c}": p.round(6) for c, p in zip(data.classes, chances.T, strict=True)
         }
-        shown["scores"] = exhibits.table("Held-out predictions", cells)
+        shown["scores"] = panels.table("Held-out predictions", cells)
     if "test_auc" in columns:
         finding += f" The area under the ROC curve is {columns['test_auc']:.3f}."
     predictions["probabilities"] = chances.astype(np.float32)

@@ -13,9 +13,9 @@ import numpy as np
 import optax
 
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.scheduler import Options, Scheduler
+from sae_jax.engine.scheduler import Scheduler, SchedulerOptions
 from sae_jax.engine.tasks import Cost, device_stage, given, kept
-from sae_jax.engine.watching import Board
+from sae_jax.engine.tensorboard import TensorBoardLog
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import in_x64
 from sae_jax.ops.random import keys
@@ -129,7 +129,7 @@ def train[P, D](
             return lbfgs.minimise(
                 lambda params: terms(params, key), lambda: init(init_key, s), steps
             )
-        schedule = minibatch.Schedule((minibatch.Stream(rows, batch_size),), steps, 1e8)
+        schedule = minibatch.Schedule((minibatch.IndexStream(rows, batch_size),), steps, 1e8)
         problem = minibatch.stateless(lambda key: init(key, s), terms)
         return minibatch.minimise(problem, optimizer(s), schedule, (init_key, key), score=score)
 
@@ -175,9 +175,14 @@ def train[P, D](
                 folder, {"code": code, "data": code_of(jax.tree.leaves(data)), **lengths}
             )
         if folder and tensorboard:
-            board = progress.watch = Board(folder, {str(n): p for n, p in enumerate(plans)})
+            board = progress.watch = TensorBoardLog(
+                folder, {str(n): p for n, p in enumerate(plans)}
+            )
             stack.callback(board.close)
-        options, store = Options(chunk, checkpoint_seconds), folder.stages if folder else None
+        options, store = (
+            SchedulerOptions(chunk, checkpoint_seconds),
+            folder.stages if folder else None,
+        )
         finished = Scheduler(plans, store=store, options=options, progress=progress)
         fits = {done.position: done.results[0] for done in finished}
         trials = [trial_of(point, fits[index]) for index, point in enumerate(points)]

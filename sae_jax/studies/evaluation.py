@@ -6,17 +6,17 @@ import time
 
 import numpy as np
 
-from sae_jax.engine.scheduler import Finished
-from sae_jax.ops.inference import Units, jackknife
+from sae_jax.engine.scheduler import FinishedPlan
+from sae_jax.ops.inference import GroupScores, jackknife
 from sae_jax.optimize.process import Status
 from sae_jax.reporting.metrics import Metric
 from sae_jax.settings import Settings
 from sae_jax.settings.provenance import package_code
-from sae_jax.storage.records import Cell, Code, Result, TrialId
+from sae_jax.storage.records import Cell, Code, ResultRecord, TrialId
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.jobs import Job, Trial
 from sae_jax.studies.model import Model, plugins_of
-from sae_jax.studies.study import HeldOut, Outcome, Tested, Trained
+from sae_jax.studies.study import EvaluatedFold, HeldOutResults, Outcome, TrialResult
 
 
 def code_of_trial(settings: Settings) -> Code:
@@ -28,18 +28,20 @@ def _cell(value: object) -> Cell:
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-def _pooled(metric: Metric, parts: list[Tested[Trained]]) -> tuple[Units, HeldOut[Trained]]:
+def _pooled(
+    metric: Metric, parts: list[EvaluatedFold[TrialResult]]
+) -> tuple[GroupScores, HeldOutResults[TrialResult]]:
     tallies = [metric.tally(part.scored.outputs, part.scored.truth) for part in parts]
     groups = np.concatenate([part.data.test.groups for part in parts])
     folds = np.arange(len(parts)).repeat(list(map(len, tallies)))
     units = jackknife(metric.value, joined := np.concatenate(tallies), groups, folds)
     units = units._replace(bound=metric.bound(sums := joined.sum(axis=0)))
     estimate = metric.estimate(units)._replace(value=float(metric.value(sums)))
-    return units, HeldOut(parts, estimate, joined)
+    return units, HeldOutResults(parts, estimate, joined)
 
 
 def store_trial(
-    job: Job, folder: RunFolder, number: TrialId, trial: Trial, finished: Finished[Trained]
+    job: Job, folder: RunFolder, number: TrialId, trial: Trial, finished: FinishedPlan[TrialResult]
 ) -> None:
     started, study, metric = time.monotonic(), job.study, job.study.metric
     final, *others = finished.results
@@ -52,7 +54,7 @@ def store_trial(
         predictor = (
             Model.trained(study, trial.settings, result, fold) if others else model
         ).predictor
-        parts.append(Tested(study.score(predictor, result, fold), fold, result, predictor))
+        parts.append(EvaluatedFold(study.score(predictor, result, fold), fold, result, predictor))
     if not all(np.isfinite(part.scored.outputs).all() for part in parts):
         status = Status.DIVERGED
     else:
@@ -75,7 +77,7 @@ def store_trial(
     for column, stages in study.phases.items():
         seconds[column] = sum(finished.seconds.get(stage, 0.0) for stage in stages)
     columns = scores | dict(outcome.columns) | {name: round(t, 3) for name, t in seconds.items()}
-    stored = Result(
+    stored = ResultRecord(
         trial=number,
         name=trial.name,
         status=status.name.lower(),
@@ -85,5 +87,5 @@ def store_trial(
         settings=trial.settings.values,
         code=code_of_trial(trial.settings),
     )
-    trees |= {"history": outcome.history, "exhibits": outcome.exhibits}
+    trees |= {"history": outcome.history, "exhibits": outcome.panels}
     folder.save_trial(model.card, model.weights, stored, trees)

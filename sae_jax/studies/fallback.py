@@ -10,7 +10,7 @@ from sae_jax.settings.spec import declared
 from sae_jax.studies import holdout
 from sae_jax.studies.network_settings import NetworkSettings
 from sae_jax.studies.selection import Fitted
-from sae_jax.studies.study import HeldOut, Outcome, Study
+from sae_jax.studies.study import HeldOutResults, Outcome, Study
 
 
 def _is_small_and_wide(s: NetworkSettings, data: Dataset) -> bool:
@@ -40,7 +40,7 @@ def rival_of[S: NetworkSettings](s: S) -> S | None:
 
 
 def with_verdict[W, D](
-    own: Outcome, s: NetworkSettings, held_out: HeldOut[Fitted[W, D]], result: Fitted[W, D]
+    own: Outcome, s: NetworkSettings, held_out: HeldOutResults[Fitted[W, D]], result: Fitted[W, D]
 ) -> Outcome:
     """Says which method became the model, and why. `s` has that method."""
     if not s.fallback:

@@ -15,7 +15,7 @@ from sae_jax.models.linear import narrowed
 from sae_jax.ops.batches import Report
 from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, between, fit_scaling
-from sae_jax.optimize.minibatch import Stream
+from sae_jax.optimize.minibatch import IndexStream
 from sae_jax.settings import Config, Settings
 
 FEW_VALIDATION_ROWS = 200
@@ -28,28 +28,28 @@ _ENOUGH_TO_CHOOSE = 4096
 """Held-out rows. Once the first inner folds have this many, the others are not fitted."""
 
 
-class Room(NamedTuple):
+class PaddedSizes(NamedTuple):
     """The sizes that a small set's arrays are padded to, so that all its fits share a program."""
 
     rows: int
     labels: int
 
 
-class Rows(NamedTuple):
+class PaddedRows(NamedTuple):
     """An array whose first `real` rows are followed by repeats of them."""
 
     values: jax.Array
     real: jax.Array | None = None
 
     @classmethod
-    def padded(cls, values: np.ndarray, room: int | None) -> Rows:
+    def padded(cls, values: np.ndarray, room: int | None) -> PaddedRows:
         if room is None:
             return cls(jax.device_put(values))
         repeated = np.resize(values, (max(room, len(values)), *values.shape[1:]))
         return cls(*jax.device_put((repeated, np.int32(len(values)))))
 
-    def stream(self, batch_size: int) -> Stream:
-        return Stream(len(self.values), batch_size, self.real)
+    def stream(self, batch_size: int) -> IndexStream:
+        return IndexStream(len(self.values), batch_size, self.real)
 
     def mean(self, each: jax.Array) -> jax.Array:
         """Of one value a row, over the real rows; 0 if there are none."""
@@ -58,7 +58,7 @@ class Rows(NamedTuple):
         return jnp.sum(each, where=jnp.arange(len(each)) < self.real) / jnp.maximum(self.real, 1)
 
 
-class Part(NamedTuple):
+class TrainingData(NamedTuple):
     """Training and validation rows. No test row is ever in one."""
 
     train: Split
@@ -67,20 +67,22 @@ class Part(NamedTuple):
     name: str
     is_refitted: bool = False
     """Whether it is one of the two parts of small data."""
-    room: Room | None = None
+    room: PaddedSizes | None = None
 
     @property
-    def task(self) -> Task[Part]:
+    def task(self) -> Task[TrainingData]:
         return given(self.name, self)
 
 
-def whole_part(s: Settings, data: Dataset) -> Part:
+def whole_part(s: Settings, data: Dataset) -> TrainingData:
     check_limit("train_size", s.train_size, len(data.train), "training examples")
     name = f"{data.description['fingerprint']}, {s.train_size} and {len(data.validation)} rows"
-    return Part(data.train[: s.train_size], data.validation, data.schemas, name)
+    return TrainingData(data.train[: s.train_size], data.validation, data.schemas, name)
 
 
-def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, Part | None]:
+def parts(
+    s: Settings, data: Dataset, *, limited: bool = False
+) -> tuple[TrainingData, TrainingData | None]:
     """The rows to choose by and, on small data, all of them together for the final model.
 
     Trials that are `limited` to some labels, or to `train_size` rows, never train on the others.
@@ -97,17 +99,17 @@ def parts(s: Settings, data: Dataset, *, limited: bool = False) -> tuple[Part, P
     both = data.train if data.folds else data.train.joined(data.validation)
     whole = data.whole or both
     labels = int(np.sum(whole.y != UNLABELLED)) if data.classes else len(whole)
-    room = Room(len(whole), labels) if len(whole) <= _PADDED_ROWS else None
-    return first._replace(name=f"{first.name}, to choose by", is_refitted=True, room=room), Part(
-        both, both[:0], data.schemas, f"{first.name}, together", True, room
-    )
+    room = PaddedSizes(len(whole), labels) if len(whole) <= _PADDED_ROWS else None
+    return first._replace(
+        name=f"{first.name}, to choose by", is_refitted=True, room=room
+    ), TrainingData(both, both[:0], data.schemas, f"{first.name}, together", True, room)
 
 
-def validation_rows(part: Part, values: np.ndarray) -> Rows:
+def validation_rows(part: TrainingData, values: np.ndarray) -> PaddedRows:
     """Of the validation split, for choosing an epoch by."""
     if part.is_refitted and len(values) < _FEWEST_TO_CHOOSE:
         values = values[:0]
-    return Rows.padded(values, part.room.labels // 3 if part.room else None)
+    return PaddedRows.padded(values, part.room.labels // 3 if part.room else None)
 
 
 def is_small(data: Dataset) -> bool:
@@ -152,13 +154,13 @@ def scaling_of(x: np.ndarray, schema: Schema, *, bend: bool = True) -> Scaling:
     return fit_scaling(x, bend=bend)
 
 
-class View(Config):
+class ViewConfig(Config):
     view: int = 0
     bend: bool = True
 
 
 @host_stage
-def scale(config: View, _: Report, part: Part) -> Scaling:
+def scale(config: ViewConfig, _: Report, part: TrainingData) -> Scaling:
     x, is_present = part.train.arrays[config.view], part.train.present[:, config.view]
     is_whole = is_present.all() or isinstance(part.schemas[config.view], JoinedSchema)
     return scaling_of(x if is_whole else x[is_present], part.schemas[config.view], bend=config.bend)

@@ -13,7 +13,7 @@ from sae_jax.engine.scheduler import Plan
 from sae_jax.engine.tasks import Task, digest, walk
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings import Settings, Value
-from sae_jax.studies.study import AnyStudy, Trained
+from sae_jax.studies.study import AnyStudy, TrialResult
 
 _BASELINE_FACTOR, _CHEAP_FLOPS = 5, 2e12
 """A baseline is left out if it would cost this many times its trial, and more than this."""
@@ -46,7 +46,7 @@ class Trial:
     given: Settings
     settings: Settings
     """With `auto` filled in."""
-    plan: Plan[Trained]
+    plan: Plan[TrialResult]
     """The model that the user gets, and then one for each test fold."""
     baselines: dict[str, str] = dataclasses.field(default_factory=dict)
     """Where each of its baselines is stored."""

@@ -3,8 +3,8 @@
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.learner import Learner
 from sae_jax.models.learners import own_settings
-from sae_jax.models.learning import Descent, Learning, solvers_of
-from sae_jax.settings import Chosen, Settings
+from sae_jax.models.learning import LearnerConfig, MinibatchConfig, solvers_of
+from sae_jax.settings import ComponentConfig, Settings
 from sae_jax.settings.spec import declared
 
 _FULL_BATCH_ACTIVATIONS = 2e7
@@ -37,18 +37,18 @@ def with_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
     return s.fill(iterations=400) if values["solver"] == "lbfgs" else s
 
 
-def _descent(s: Settings) -> Descent:
+def _descent(s: Settings) -> MinibatchConfig:
     """`features` has no settings for the optimiser, and takes optax's Adam as it comes."""
     if "beta1" not in declared(type(s)):
-        return Descent.of(
+        return MinibatchConfig.of(
             s, optimizer="adam", beta1=None, beta2=None, precondition=False, skip=False
         )
-    return Descent.of(s, skip=bool(s.values["skip"]))
+    return MinibatchConfig.of(s, skip=bool(s.values["skip"]))
 
 
-def learning_with(s: Settings, learner: Chosen[Learner], *, seed: int) -> Learning:
+def learning_with(s: Settings, learner: ComponentConfig[Learner], *, seed: int) -> LearnerConfig:
     """Leaves out the settings of any solver that `learner` does not use."""
     solvers, values = learner.kind.solvers, s.values
     adam = _descent(s) if values["solver"] == "adam" and "adam" in solvers else None
     iterations = values["iterations"] if solvers else None
-    return Learning.of(s, learner=learner, seed=seed, iterations=iterations, adam=adam)
+    return LearnerConfig.of(s, learner=learner, seed=seed, iterations=iterations, adam=adam)

@@ -24,11 +24,11 @@ from sae_jax.settings.components import Plugin, plug_in
 from sae_jax.settings.spec import declared
 from sae_jax.storage import files, trees
 from sae_jax.storage.models import local_model, read_model
-from sae_jax.storage.records import Card, Code
+from sae_jax.storage.records import Code, ModelRecord
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.predictor import Predictor, warn_if_far
-from sae_jax.studies.study import AnyStudy, Trained
+from sae_jax.studies.study import AnyStudy, TrialResult
 
 
 def plugins_of(settings: Settings) -> Code:
@@ -67,7 +67,9 @@ class Model:
     """The names of the views that it was trained on."""
 
     @classmethod
-    def trained(cls, study: AnyStudy, settings: Settings, result: Trained, data: Dataset) -> Model:
+    def trained(
+        cls, study: AnyStudy, settings: Settings, result: TrialResult, data: Dataset
+    ) -> Model:
         weights, settings = trees.plain(result.weights), study.settled(settings, result)
         predictor = study.restore(settings, weights, data.schemas)
         origin = study.origin(settings, data)
@@ -77,8 +79,8 @@ class Model:
         )
 
     @property
-    def card(self) -> Card:
-        return Card(
+    def card(self) -> ModelRecord:
+        return ModelRecord(
             study=self.study,
             settings=self.settings.values,
             classes=self.classes,

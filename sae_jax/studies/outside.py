@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from sae_jax.data import Inputs, JoinedSchema, Source, TableSchema, read_inputs
+from sae_jax.data import JoinedSchema, NewExamples, Source, TableSchema, read_inputs
 from sae_jax.data.spelling import listed, loose_key, tidy
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.inference import jackknife
@@ -13,7 +13,7 @@ from sae_jax.studies.classification import area_under_curve, balanced_accuracy
 from sae_jax.studies.model import Model
 
 
-def _outputs(model: Model, inputs: Inputs) -> np.ndarray:
+def _outputs(model: Model, inputs: NewExamples) -> np.ndarray:
     return np.vstack([model.predictor.outputs(x) for x, *_ in inputs.blocks(len(inputs.x))])
 
 
@@ -30,7 +30,7 @@ def _headline(
     )
 
 
-def _of_classes(model: Model, inputs: Inputs) -> list[str]:
+def _of_classes(model: Model, inputs: NewExamples) -> list[str]:
     if inputs.labels is None or inputs.labels.ndim > 1:
         raise UsageError(
             f"A classifier is scored against one column. Name it with {flag('label')}."
@@ -81,7 +81,7 @@ def _of_target(model: Model, source: Source, target: TableSchema) -> list[str]:
     ]
 
 
-def score(model: Model, source: Source, inputs: Inputs) -> list[str]:
+def score(model: Model, source: Source, inputs: NewExamples) -> list[str]:
     """Sentences on how well it predicts the `label` of `source`, or its second view."""
     if model.classes:
         return _of_classes(model, inputs)

@@ -17,7 +17,7 @@ _FAR_ROW, _FAR_INPUT, _FEWEST_FOR_SPREAD = 10, 3, 32
 """A scaled training row has a root mean square of about 1."""
 
 
-class Encoder[P](NamedTuple):
+class ViewEncoder[P](NamedTuple):
     """A view's features are `function(params, scaled rows)` or, with no function, those rows."""
 
     scaling: Scaling
@@ -47,7 +47,7 @@ class Predictor:
         """Of each model in `blended`."""
         return {}
 
-    def encoder(self, view: int) -> Encoder:  # type: ignore[type-arg]
+    def encoder(self, view: int) -> ViewEncoder:  # type: ignore[type-arg]
         raise NotImplementedError
 
     def head(self, features: np.ndarray) -> np.ndarray:

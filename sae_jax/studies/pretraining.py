@@ -13,20 +13,20 @@ from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import mask_out
 from sae_jax.optimize.minibatch import stateless
 from sae_jax.optimize.process import Fit, Process, Terms, once
-from sae_jax.settings import Config, Scalar, known, traced
+from sae_jax.settings import Config, Scalar, not_none, traced
 from sae_jax.studies import training
-from sae_jax.studies.holdout import Rows
+from sae_jax.studies.holdout import PaddedRows
 from sae_jax.studies.network_settings import PretrainingSettings
-from sae_jax.studies.training import Optimising, floats
+from sae_jax.studies.training import OptimizerConfig, floats
 
 
 def resolve_pretraining[S: PretrainingSettings](s: S, rows: int, used: bool) -> S:
     """Fill in the settings of pre-training, once `layers` and `batch_size` are known."""
     s = s.fill(
         activation="sigmoid" if s.beta else "relu",
-        pretrain_epochs=training.epochs_for(rows, known(s.batch_size), steps=2000, least=5),
+        pretrain_epochs=training.epochs_for(rows, not_none(s.batch_size), steps=2000, least=5),
     )
-    if len(s.corruption) not in (1, depth := len(known(s.layers))):
+    if len(s.corruption) not in (1, depth := len(not_none(s.layers))):
         raise UsageError(
             f"{s.named('corruption')} has {len(s.corruption)} values, but {s.named('layers')} has "
             f"{depth}. Give one value, or one per layer."
@@ -39,7 +39,7 @@ def resolve_pretraining[S: PretrainingSettings](s: S, rows: int, used: bool) -> 
 
 
 class Pretraining(Config):
-    optimising: Optimising
+    optimising: OptimizerConfig
     width: int
     activation: str
     tied: bool
@@ -52,7 +52,7 @@ class Pretraining(Config):
 
 @kept
 @device_stage
-def pretrain(c: Pretraining, examples: Rows) -> Process[Fit[Params]]:
+def pretrain(c: Pretraining, examples: PaddedRows) -> Process[Fit[Params]]:
     x = examples.values
 
     def init(key: jax.Array) -> Params:
@@ -78,17 +78,17 @@ class Units(Config):
 
 
 @device_stage
-def encode(c: Units, examples: Rows, below: Fit[Params]) -> Process[Rows]:
+def encode(c: Units, examples: PaddedRows, below: Fit[Params]) -> Process[PaddedRows]:
     def codes(block: jax.Array) -> jax.Array:
         return networks.encode([below.params["encoder"]], c.activation, floats(block))
 
     x = examples.values
-    return once(lambda: Rows(map_blocks(codes, x, block_rows(x.shape[1])), examples.real))
+    return once(lambda: PaddedRows(map_blocks(codes, x, block_rows(x.shape[1])), examples.real))
 
 
 def stack_tasks(
     s: PretrainingSettings,
-    examples: Task[Rows],
+    examples: Task[PaddedRows],
     shape: tuple[int, int],
     bounded: bool,
     *,
@@ -97,11 +97,11 @@ def stack_tasks(
 ) -> list[Task[Fit[Params]]]:
     """One autoencoder per layer on `examples`, a matrix of this `shape`, in [0, 1] if `bounded`."""
     (rows, inputs), tasks = shape, list[Task[Fit[Params]]]()
-    optimising = Optimising.of(
+    optimising = OptimizerConfig.of(
         s, epochs=s.pretrain_epochs, learning_rate=s.pretrain_rate, weight_decay=0.0
     )
     optimising = optimising if penalised else optimising.replace(l1=0.0, l2=0.0)
-    for depth, width in enumerate(known(s.layers)):
+    for depth, width in enumerate(not_none(s.layers)):
         if tasks:
             cost = Cost(2 * rows * inputs**2, 8 * rows * inputs)
             examples = encode(Units.of(s), examples, tasks[-1], cost=cost)

@@ -11,21 +11,21 @@ from typing import NamedTuple
 
 import sae_jax
 from sae_jax.data import Dataset
-from sae_jax.engine.cluster import Slice
+from sae_jax.engine.cluster import JobSlice
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.scheduler import Options, Scheduler, compute, sharing_order
-from sae_jax.engine.watching import Board
+from sae_jax.engine.scheduler import Scheduler, SchedulerOptions, compute, sharing_order
+from sae_jax.engine.tensorboard import TensorBoardLog
 from sae_jax.errors import UsageError
 from sae_jax.ops.compiler import devices, in_x64
 from sae_jax.reporting.tables import write_results
 from sae_jax.settings import Settings
-from sae_jax.storage.records import Command, Listed, RunConfig, TrialId, Values
+from sae_jax.storage.records import Command, RunConfig, TrialId, TrialRecord, Values
 from sae_jax.storage.registration import register
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.evaluation import code_of_trial, store_trial
 from sae_jax.studies.jobs import Asked, Job, Memory, Trial, add_baselines, planned
 from sae_jax.studies.model import Model
-from sae_jax.studies.study import Study, Trained
+from sae_jax.studies.study import Study, TrialResult
 
 _TABLE_SECONDS = 30
 
@@ -33,14 +33,16 @@ _TABLE_SECONDS = 30
 class Conditions(NamedTuple):
     """How a job runs. None of it changes a result."""
 
-    part: Slice
-    options: Options
+    part: JobSlice
+    options: SchedulerOptions
     progress: Progress
     tensorboard: bool = False
     mix_code: bool = False
 
 
-def fit[S: Settings, R: Trained](study: Study[S, R], settings: S, data: Dataset) -> tuple[Model, R]:
+def fit[S: Settings, R: TrialResult](
+    study: Study[S, R], settings: S, data: Dataset
+) -> tuple[Model, R]:
     """One trial's model and the result of its plan, with nothing stored."""
     resolved = planned(study, Asked("", settings), data, Memory.here()).settings
     result = compute(study.plan(resolved, data))  # type: ignore[arg-type]
@@ -69,7 +71,7 @@ def _config(job: Job, command: Command) -> RunConfig:
         versions=versions(),
         devices=[device.device_kind for device in devices()],
         trials=[
-            Listed(
+            TrialRecord(
                 name=t.name,
                 settings=t.given.values,
                 resolved=t.settings.values,
@@ -96,7 +98,7 @@ def _compute(
     with contextlib.ExitStack() as stack:
         board = None
         if how.tensorboard:
-            board = Board(folder, {str(ids[i]): plans[i] for i in pending})
+            board = TensorBoardLog(folder, {str(ids[i]): plans[i] for i in pending})
             stack.callback(board.close)
         how.progress.watch, tables_due = board, time.monotonic() + _TABLE_SECONDS
         for finished in scheduler:
@@ -134,6 +136,6 @@ def carry_out(job: Job, command: Command, folder: RunFolder, how: Conditions) ->
         write_results(folder, job.study.metric)
         try:
             _compute(job, folder, job.baselines, how)
-            _compute(job, folder, later, how._replace(part=Slice()))
+            _compute(job, folder, later, how._replace(part=JobSlice()))
         except UsageError as error:
             print(f"A baseline is left out. {error}", file=sys.stderr)

@@ -14,9 +14,9 @@ import jax
 from sae_jax.buckets.addresses import Address
 from sae_jax.data import Data, Dataset, Source
 from sae_jax.engine import grid
-from sae_jax.engine.cluster import Slice, joined
+from sae_jax.engine.cluster import JobSlice, joined
 from sae_jax.engine.progress import Interrupted, Progress
-from sae_jax.engine.scheduler import Options
+from sae_jax.engine.scheduler import SchedulerOptions
 from sae_jax.engine.tasks import digest
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.batches import Report
@@ -95,7 +95,7 @@ def conclude(
     folder: RunFolder,
     *,
     report: bool,
-    part: Slice = Slice(),  # noqa: B008
+    part: JobSlice = JobSlice(),  # noqa: B008
     data: Dataset | None = None,
     heed: Report = lambda _: None,
 ) -> Run:
@@ -217,7 +217,7 @@ def run(
         for name, value in keywords.items()
         if name not in scan
     }
-    options, progress = Options(chunk, checkpoint_seconds), Progress(verbose, stop)
+    options, progress = SchedulerOptions(chunk, checkpoint_seconds), Progress(verbose, stop)
     peers = joined(task_index, task_count, distributed, coordinator, progress.stop)
 
     if any(value not in (None, [], ()) for value in harvesting.values()):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
-from sae_jax.engine.tasks import ABSENT, Nothing, Task, host_stage
+from sae_jax.engine.tasks import ABSENT, NoConfig, Task, host_stage
 from sae_jax.ops.batches import Report
 from sae_jax.optimize.minibatch import Budget
 from sae_jax.optimize.process import Fit, History, Status
-from sae_jax.studies.holdout import Part
+from sae_jax.studies.holdout import TrainingData
 from sae_jax.studies.predictor import Predictor
 
 
@@ -64,9 +64,9 @@ class Guide(NamedTuple):
 
 
 def choose_and_refit[W, D](
-    fit: Callable[[Part, Guide], Task[Fitted[W, D]]],
-    first: Part,
-    together: Part | None,
+    fit: Callable[[TrainingData, Guide], Task[Fitted[W, D]]],
+    first: TrainingData,
+    together: TrainingData | None,
     plain: Task[Fitted[W, D]] | None,
 ) -> Task[Fitted[W, D]]:
     """`fit` on the rows to choose by and, on small data, again on all of them.
@@ -74,18 +74,18 @@ def choose_and_refit[W, D](
     With `plain`, a network trains only while it may beat that, and is the result only if it does.
     """
 
-    def fit_after(earlier: Task[object], part: Part) -> Task[Fitted[W, D]]:
-        return fit(part, Guide(earlier, budget(Nothing(), earlier, plain or ABSENT)))
+    def fit_after(earlier: Task[object], part: TrainingData) -> Task[Fitted[W, D]]:
+        return fit(part, Guide(earlier, budget(NoConfig(), earlier, plain or ABSENT)))
 
     chosen = fit_after(ABSENT, first)
     if together is not None:
-        chosen = refitted(Nothing(), chosen, fit_after(chosen, together))
-    return chosen if plain is None else winner(Nothing(), chosen, plain)
+        chosen = refitted(NoConfig(), chosen, fit_after(chosen, together))
+    return chosen if plain is None else winner(NoConfig(), chosen, plain)
 
 
 @host_stage
 def refitted[W, D](
-    _: Nothing, __: Report, chosen: Fitted[W, D], final: Fitted[W, D]
+    _: NoConfig, __: Report, chosen: Fitted[W, D], final: Fitted[W, D]
 ) -> Fitted[W, D]:
     weights = final.weights._replace(**chosen.choices.shares)  # type: ignore[attr-defined]
     status = Status.first_fault(chosen.status, final.status)
@@ -94,7 +94,7 @@ def refitted[W, D](
 
 @host_stage
 def budget[W, D](
-    _: Nothing, __: Report, earlier: Fitted[W, D] | None, plain: Fitted[W, D] | None
+    _: NoConfig, __: Report, earlier: Fitted[W, D] | None, plain: Fitted[W, D] | None
 ) -> Budget:
     """A first fit has to keep up with `plain`. A second one trains as long as the first chose."""
     share, bar = 1.0, plain.choices.bar if plain and not earlier else -np.inf
@@ -107,7 +107,7 @@ def budget[W, D](
 
 @host_stage
 def winner[W, D](
-    _: Nothing, __: Report, network: Fitted[W, D], plain: Fitted[W, D]
+    _: NoConfig, __: Report, network: Fitted[W, D], plain: Fitted[W, D]
 ) -> Fitted[W, D]:
     return network if network.beats(plain) else plain._replace(is_fallback=True)
 

@@ -12,8 +12,8 @@ from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError
 from sae_jax.ops.batches import Report
 from sae_jax.optimize.process import Status
-from sae_jax.reporting.exhibits import Exhibit
 from sae_jax.reporting.metrics import Estimate, Metric
+from sae_jax.reporting.panels import Panel
 from sae_jax.reporting.results import Results
 from sae_jax.settings import Settings, Value
 from sae_jax.storage.trees import Tree
@@ -21,7 +21,7 @@ from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.presets import Preset
 
 
-class Trained(Protocol):
+class TrialResult(Protocol):
     """The result of a study's plan. The rest of it is the study's own."""
 
     @property
@@ -32,7 +32,7 @@ class Trained(Protocol):
     def status(self) -> Status: ...
 
 
-class Scored(NamedTuple):
+class Evaluation(NamedTuple):
     """One model on the held-out rows of its data."""
 
     validation: float | None
@@ -41,7 +41,7 @@ class Scored(NamedTuple):
     """What the metric compares the test rows' `outputs` with."""
 
 
-class Adopted(NamedTuple):
+class ImportedModel(NamedTuple):
     """A model that another library saved."""
 
     settings: Settings
@@ -50,22 +50,22 @@ class Adopted(NamedTuple):
     origin: Origin
 
 
-class Tested[R: Trained](NamedTuple):
-    scored: Scored
+class EvaluatedFold[R: TrialResult](NamedTuple):
+    scored: Evaluation
     data: Dataset
     result: R
     predictor: Predictor
 
 
-class HeldOut[R: Trained](NamedTuple):
+class HeldOutResults[R: TrialResult](NamedTuple):
     """Every test row of a trial, from one split or from all folds."""
 
-    parts: Sequence[Tested[R]]
+    parts: Sequence[EvaluatedFold[R]]
     estimate: Estimate
     tallies: np.ndarray
     """What each row adds to the metric's sums."""
 
-    def joined(self, pick: Callable[[Scored, Dataset], np.ndarray]) -> np.ndarray:
+    def joined(self, pick: Callable[[Evaluation, Dataset], np.ndarray]) -> np.ndarray:
         return np.concatenate([pick(part.scored, part.data) for part in self.parts])
 
     @property
@@ -92,13 +92,13 @@ class Outcome(NamedTuple):
     """Cells of results.csv."""
     history: Mapping[str, object]
     predictions: Mapping[str, np.ndarray]
-    exhibits: Mapping[str, Exhibit]
+    panels: Mapping[str, Panel]
     findings: Sequence[str] = ()
     has_interval: bool = True
     """False where the groups of test rows turn out to depend on each other."""
 
 
-class Study[S: Settings, R: Trained](Protocol):
+class Study[S: Settings, R: TrialResult](Protocol):
     """`S` is its settings, and `R` the result of its plan."""
 
     name: str
@@ -158,16 +158,18 @@ class Study[S: Settings, R: Trained](Protocol):
 
     def restore(self, s: S, weights: Tree, schemas: Sequence[Schema]) -> Predictor: ...
 
-    def score(self, predictor: Predictor, result: R, data: Dataset) -> Scored: ...
+    def score(self, predictor: Predictor, result: R, data: Dataset) -> Evaluation: ...
 
-    def aligned(self, final: Predictor, parts: list[Tested[R]], data: Dataset) -> list[Tested[R]]:
+    def aligned(
+        self, final: Predictor, parts: list[EvaluatedFold[R]], data: Dataset
+    ) -> list[EvaluatedFold[R]]:
         """The folds' outputs in the terms of the final model, where those can differ."""
         return parts
 
-    def describe(self, s: S, result: R, data: Dataset, held_out: HeldOut[R]) -> Outcome:
+    def describe(self, s: S, result: R, data: Dataset, held_out: HeldOutResults[R]) -> Outcome:
         """Under cross-validation, `result` is the model of all rows."""
 
-    def compare(self, results: Results) -> Mapping[str, Exhibit]:
+    def compare(self, results: Results) -> Mapping[str, Panel]:
         """Its own figures of a whole run."""
         return {}
 
@@ -183,7 +185,7 @@ class Study[S: Settings, R: Trained](Protocol):
         """A model as the files of another library, by name."""
         raise UsageError(f"A {self.name} model has no form that another library loads.")
 
-    def adopt(self, place: Path) -> Adopted | None:
+    def adopt(self, place: Path) -> ImportedModel | None:
         """The model in such files, if this is one."""
         return None
 

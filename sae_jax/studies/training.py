@@ -11,12 +11,12 @@ import optax
 from sae_jax.engine.tasks import Cost
 from sae_jax.errors import UsageError, flag
 from sae_jax.models import inputs, networks
-from sae_jax.models.encoders import ENCODERS, Network, Weights
+from sae_jax.models.encoders import ENCODERS, Network, NetworkWeights
 from sae_jax.ops.random import keys
 from sae_jax.optimize import minibatch, optimizers
 from sae_jax.optimize.process import Fit, History, Process, Terms, recorded
-from sae_jax.reporting import exhibits
-from sae_jax.settings import Config, Scalar, known, traced
+from sae_jax.reporting import panels
+from sae_jax.settings import Config, Scalar, not_none, traced
 from sae_jax.studies.network_settings import NetworkSettings
 
 _FEW_ROWS = 800
@@ -25,7 +25,7 @@ _STEP_OVERHEAD_ROWS = 40
 """A step reads and writes every weight, which takes as long as this many more examples would."""
 
 
-class Optimising(Config):
+class OptimizerConfig(Config):
     seed: int = traced()
     epochs: int
     batch_size: int
@@ -37,7 +37,7 @@ class Optimising(Config):
     l2: Scalar = traced()
 
 
-class Dropout(Config):
+class DropoutConfig(Config):
     dropout: Scalar = traced()
     input_dropout: Scalar = traced()
 
@@ -49,8 +49,8 @@ def network_of(
     s: NetworkSettings, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None = None
 ) -> Network:
     encoder = None if s.encoder == "none" else ENCODERS.choose(s.encoder, s.values)
-    widths = (*known(hidden or s.layers), outputs)
-    return Network(encoder=encoder, shape=shape, widths=widths, activation=known(s.activation))
+    widths = (*not_none(hidden or s.layers), outputs)
+    return Network(encoder=encoder, shape=shape, widths=widths, activation=not_none(s.activation))
 
 
 def has_own_network(s: NetworkSettings) -> bool:
@@ -82,9 +82,9 @@ def floats(rows: jax.Array) -> jax.Array:
 
 
 def train[P, S, R](
-    config: Optimising,
-    problem: minibatch.Problem[P, S, R],
-    streams: Sequence[minibatch.Stream],
+    config: OptimizerConfig,
+    problem: minibatch.TrainingProblem[P, S, R],
+    streams: Sequence[minibatch.IndexStream],
     *,
     purpose: int = 0,
     score: Callable[[R], jax.Array] | None = None,
@@ -106,8 +106,8 @@ def train[P, S, R](
 
 
 def ensemble[P, S](
-    one: minibatch.Problem[P, S, Weights], members: int
-) -> minibatch.Problem[P, S, Weights]:
+    one: minibatch.TrainingProblem[P, S, NetworkWeights], members: int
+) -> minibatch.TrainingProblem[P, S, NetworkWeights]:
     """Networks that learn apart from the same batches, and are saved as one wide network."""
     if members == 1:
         return one
@@ -117,10 +117,10 @@ def ensemble[P, S](
         terms, state = each(params, state, jax.random.split(key, members), rows)
         return jax.tree.map(jnp.sum, terms), state
 
-    return minibatch.Problem(
+    return minibatch.TrainingProblem(
         lambda key: jax.vmap(one.init)(jax.random.split(key, members)),
         step,
-        lambda *trained: Weights(networks.merged(jax.vmap(one.export)(*trained).layers)),
+        lambda *trained: NetworkWeights(networks.merged(jax.vmap(one.export)(*trained).layers)),
     )
 
 
@@ -150,14 +150,14 @@ def default_width(columns: int) -> int:
     return min(512, max(128, 2 ** round(math.log2(4 * columns))))
 
 
-def learning_curves(history: History, score: str, factor: float = 1) -> dict[str, exhibits.Exhibit]:
+def learning_curves(history: History, score: str, factor: float = 1) -> dict[str, panels.Panel]:
     """Exhibits of the training loss and, where there is one, of the validation score."""
-    curves, shown = recorded(history), dict[str, exhibits.Exhibit]()
+    curves, shown = recorded(history), dict[str, panels.Panel]()
     if curves:
-        shown["loss"] = exhibits.losses("Training loss", curves)
+        shown["loss"] = panels.losses("Training loss", curves)
     if "score" in curves and np.nansum(np.abs(curves["score"])):
         series = {"validation": (curves["epoch"], factor * curves["score"])}
-        shown["learning_curve"] = exhibits.curves(
+        shown["learning_curve"] = panels.curves(
             "Learning curve", "epoch", f"validation {score}", series
         )
     return shown

@@ -15,7 +15,13 @@ from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.warps import warp
 from sae_jax.settings import Config, Scalar, traced
-from sae_jax.studies.holdout import Part, Rows, View, compact_rows, validation_rows
+from sae_jax.studies.holdout import (
+    PaddedRows,
+    TrainingData,
+    ViewConfig,
+    compact_rows,
+    validation_rows,
+)
 
 
 class Pairs(NamedTuple):
@@ -38,13 +44,15 @@ class FirstPairs(Config):
 
 
 @host_stage
-def pairs(c: FirstPairs, _: Report, part: Part, *scalings: Scaling) -> Pairs:
+def pairs(c: FirstPairs, _: Report, part: TrainingData, *scalings: Scaling) -> Pairs:
     room = part.room.rows if part.room and c.padded else None
     train, held_out = [], []
 
     def add(seen: np.ndarray, unseen: np.ndarray) -> None:
-        train.append(Rows.padded(seen, room))
-        held_out.append(validation_rows(part, unseen) if c.padded else Rows.padded(unseen, None))
+        train.append(PaddedRows.padded(seen, room))
+        held_out.append(
+            validation_rows(part, unseen) if c.padded else PaddedRows.padded(unseen, None)
+        )
 
     for view, scaling in enumerate(scalings):
         add(
@@ -61,11 +69,11 @@ def pairs(c: FirstPairs, _: Report, part: Part, *scalings: Scaling) -> Pairs:
 
 
 @host_stage
-def unpaired(c: View, _: Report, part: Part, scaling: Scaling) -> Rows:
+def unpaired(c: ViewConfig, _: Report, part: TrainingData, scaling: Scaling) -> PaddedRows:
     """One view's examples, sorted by their bytes, so that nothing of their pairing is left."""
     flat = np.ascontiguousarray(part.train.arrays[c.view]).reshape(len(part.train), -1)
     rows = compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
-    return Rows.padded(rows, part.room.rows if part.room else None)
+    return PaddedRows.padded(rows, part.room.rows if part.room else None)
 
 
 def widths_of(schemas: Sequence[Schema]) -> list[int]:
@@ -73,7 +81,11 @@ def widths_of(schemas: Sequence[Schema]) -> list[int]:
 
 
 def pairs_task(
-    part: Part, count: int | None, scalings: Sequence[Task[Scaling]], *, padded: bool = False
+    part: TrainingData,
+    count: int | None,
+    scalings: Sequence[Task[Scaling]],
+    *,
+    padded: bool = False,
 ) -> Task[Pairs]:
     size = ((count or len(part.train)) + len(part.validation)) * sum(widths_of(part.schemas))
     return pairs(
@@ -102,7 +114,7 @@ def are_halves(schemas: Sequence[Schema]) -> bool:
     return isinstance(schemas[0], ImageSchema) and schemas[0].half is not None
 
 
-class Warping(Config):
+class WarpConfig(Config):
     """Distorts each whole image, and cuts both views from it."""
 
     height: int
@@ -115,11 +127,11 @@ class Warping(Config):
         return [half.reshape(len(half), -1) for half in jnp.split(whole, [left.shape[2]], axis=2)]
 
 
-def warping(strength: float | None, schemas: Sequence[Schema]) -> Warping | None:
+def warping(strength: float | None, schemas: Sequence[Schema]) -> WarpConfig | None:
     if not strength:
         return None
     if not are_halves(schemas):
         raise UsageError(
             f"{flag('warp')} needs views that are the two halves of images. Set it to 0."
         )
-    return Warping(height=schemas[0].shape[0], channels=schemas[0].shape[2], strength=strength)
+    return WarpConfig(height=schemas[0].shape[0], channels=schemas[0].shape[2], strength=strength)

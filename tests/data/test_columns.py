@@ -36,19 +36,19 @@ def load(data, **options):
 
 
 @pytest.fixture
-def survey(csv):
+def feature_stats(csv):
     return csv(name="survey.csv", **SURVEY | {"age": [age or "NA" for age in SURVEY["age"]]})
 
 
-def test_gaps_are_filled_from_training_rows_and_categories_are_features(survey):
-    data = load(survey)
+def test_gaps_are_filled_from_training_rows_and_categories_are_features(feature_stats):
+    data = load(feature_stats)
     assert data.schemas[0].names == ["age", "age missing", "sex=female", "sex=male", "size"]
     ages = np.array(SURVEY["age"], float)
     median, rows = np.nanmedian(ages[data.train.ids - 1]), data.test.ids - 1
     is_male, gaps = np.array(SURVEY["sex"]) == "male", np.isnan(ages)
     expected = np.column_stack([np.where(gaps, median, ages), gaps, ~is_male, is_male, SIZE])
     assert_array_equal(data.test.x, expected[rows])
-    assert_array_equal(read_inputs(survey, data.schemas[0]).x, expected)
+    assert_array_equal(read_inputs(feature_stats, data.schemas[0]).x, expected)
     assert "Left out (free text or names): ticket" in data.description["columns"]
 
 
@@ -147,19 +147,21 @@ def test_every_input_row_is_kept_with_its_id(csv):
     assert read_inputs(csv("b,a\n"), schema).x.shape == (0, 2)
 
 
-def test_an_unseen_category_is_none_of_the_levels_with_a_warning(csv, survey):
+def test_an_unseen_category_is_none_of_the_levels_with_a_warning(csv, feature_stats):
     with pytest.warns(UserWarning, match="'sex'.*other"):
-        x = read_inputs(csv("age,sex,size\n1,MALE,2\n3,other,4\n"), load(survey).schemas[0]).x
+        x = read_inputs(
+            csv("age,sex,size\n1,MALE,2\n3,other,4\n"), load(feature_stats).schemas[0]
+        ).x
     assert x.tolist() == [[1, 0, 0, 1, 2], [3, 0, 0, 0, 4]]
 
 
 @pytest.mark.parametrize("library", ["pyarrow", "pandas", "polars"])
-def test_data_frames_read_like_a_file_and_are_matched_by_name(survey, library):
+def test_data_frames_read_like_a_file_and_are_matched_by_name(feature_stats, library):
     module = pytest.importorskip(library)
     frame = module.table if library == "pyarrow" else module.DataFrame
-    file, data = load(survey), load(frame(SURVEY))
+    file, data = load(feature_stats), load(frame(SURVEY))
     assert data.description["fingerprint"] == file.description["fingerprint"]
-    (schema,), expected = data.schemas, read_inputs(survey, file.schemas[0]).x
+    (schema,), expected = data.schemas, read_inputs(feature_stats, file.schemas[0]).x
     assert_array_equal(schema.convert(frame(dict(reversed(SURVEY.items())))), expected)
     assert schema.convert(frame(SURVEY)[:0]).shape == (0, 5)
     with pytest.raises(UsageError, match="trained on: sex, size"):
@@ -174,9 +176,9 @@ def test_a_pandas_index_gives_ids_and_is_no_feature():
     assert_array_equal(data.test.x[:, 0], frame["size"][data.test.ids.astype(int)])
 
 
-def test_parquet(survey, tmp_path):
+def test_parquet(feature_stats, tmp_path):
     parquet.write_table(pa.table(SURVEY), path := tmp_path / "survey.parquet")
-    assert load(path).description["fingerprint"] == load(survey).description["fingerprint"]
+    assert load(path).description["fingerprint"] == load(feature_stats).description["fingerprint"]
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UsageError, match="truncated"):
         load(path)
@@ -191,8 +193,8 @@ def test_a_plain_array_keeps_every_column():
             schema.convert(x[:, :2])
 
 
-def test_a_schema_survives_json_and_pickle(survey):
-    for data in (load(survey), load((SIZE.reshape(-1, 1, 1), LABEL))):
+def test_a_schema_survives_json_and_pickle(feature_stats):
+    for data in (load(feature_stats), load((SIZE.reshape(-1, 1, 1), LABEL))):
         (schema,) = data.schemas
         assert schema_from_json(json.loads(json.dumps(schema.to_json()))) == schema
         assert pickle.loads(pickle.dumps(schema)) == schema

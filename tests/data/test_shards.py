@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from sae_jax.data import Source, load_labelled, load_unlabelled, read_inputs, readers, remembered
-from sae_jax.data.lazy import Lazy
+from sae_jax.data.lazy import LazyArray
 from sae_jax.errors import UsageError
 
 X = np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32)
@@ -83,7 +83,7 @@ def test_any_rows_come_back_in_any_order(tmp_path, when, name, dtype, shape):
         WRITERS[name](tmp_path / f"{number}{name}", half.reshape(shape))
     numbers = np.r_[np.random.default_rng(1).integers(60, size=40), 25:35]
     rows = read_inputs(str(tmp_path)).x
-    assert (rows.shape, isinstance(rows, Lazy)) == ((60, 5), when == "later")
+    assert (rows.shape, isinstance(rows, LazyArray)) == ((60, 5), when == "later")
     np.testing.assert_array_equal(np.asarray(rows[numbers], float), x[numbers].astype(float))
 
 

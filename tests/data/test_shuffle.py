@@ -67,7 +67,7 @@ def test_after_a_slow_read_all_blocks_are_read_side_by_side_and_then_in_turn_aga
             everyone.wait()  # Reads in turn would never all arrive.
         return numbers[:, None]
 
-    shards = [lazy.Lazy(read, (size, 1), np.dtype(int)) for size in (1, 70)]
+    shards = [lazy.LazyArray(read, (size, 1), np.dtype(int)) for size in (1, 70)]
     rows = lazy.concatenated(shards, np.dtype(int), "The shards")
     wanted = np.r_[61:0:-10, 0]
     np.testing.assert_array_equal(np.asarray(rows[wanted])[:, 0], (wanted - 1).clip(0))

@@ -2,7 +2,7 @@ import pytest
 
 from sae_jax import UsageError
 from sae_jax.engine import grid
-from sae_jax.engine.cluster import Slice
+from sae_jax.engine.cluster import JobSlice
 from sae_jax.engine.placement import layout_for
 from sae_jax.studies.classify.settings import ClassifySettings
 
@@ -55,7 +55,9 @@ def test_refusals(scans, message):
 
 @pytest.mark.parametrize("count", [1, 3, 12])
 def test_slices_cover_every_trial_once(count):
-    assert [i for index in range(count) for i in Slice(index, count).of(range(10))] == [*range(10)]
+    assert [i for index in range(count) for i in JobSlice(index, count).of(range(10))] == [
+        *range(10)
+    ]
 
 
 def test_chunks_are_even():

@@ -18,8 +18,8 @@ import sae_jax
 from sae_jax.engine import chunks
 from sae_jax.engine.chunks import Chunk
 from sae_jax.engine.progress import Interrupted, Progress
-from sae_jax.engine.scheduler import Options, Scheduler
-from sae_jax.engine.tasks import Cost, Feed, Nothing, device_stage, given, host_stage, kept
+from sae_jax.engine.scheduler import Scheduler, SchedulerOptions
+from sae_jax.engine.tasks import BatchSource, Cost, NoConfig, device_stage, given, host_stage, kept
 from sae_jax.models import linear
 from sae_jax.optimize.process import Process, once
 from sae_jax.settings import Config, traced
@@ -55,14 +55,16 @@ def products(scheduler):
 @pytest.mark.parametrize("chunk", [None, 4])
 def test_a_shared_stage_runs_once(chunk):
     made = []
-    scheduler = Scheduler(plans([1.0, 2.0], [3.0, 5.0, 7.0], made), options=Options(chunk))
+    scheduler = Scheduler(plans([1.0, 2.0], [3.0, 5.0, 7.0], made), options=SchedulerOptions(chunk))
     assert products(scheduler) == [3, 6, 5, 10, 7, 14]
     assert len(made) == 2
 
 
 def test_what_is_held_does_not_grow_with_the_grid():
     made, alive = [], []
-    for _ in Scheduler(plans(np.arange(1.0, 60).tolist(), [2.0, 3.0], made), options=Options(4)):
+    for _ in Scheduler(
+        plans(np.arange(1.0, 60).tolist(), [2.0, 3.0], made), options=SchedulerOptions(4)
+    ):
         alive.append(sum(reference() is not None for reference in made))
     assert len(made) == 59
     assert max(alive) <= 8
@@ -80,7 +82,7 @@ def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting, error):
 
     monkeypatch.setattr(Chunk, "run", limited)
     factors = np.arange(1.0, 9).tolist()
-    scheduler = Scheduler(plans([1.0], factors, []), store=store, options=Options(8))
+    scheduler = Scheduler(plans([1.0], factors, []), store=store, options=SchedulerOptions(8))
     if fitting:
         assert products(scheduler) == factors
         assert [limits.lanes for limits in store.values.values()] == [2]
@@ -102,9 +104,9 @@ def test_a_stop_does_not_wait_for_a_host_stage_that_never_reports():
         stop.set()
         released.wait(30)
 
-    task, started = first(Nothing()), time.monotonic()
+    task, started = first(NoConfig()), time.monotonic()
     with pytest.raises(Interrupted):
-        list(Scheduler([[endless(Nothing(), task)]], store=store, progress=Progress(stop=stop)))
+        list(Scheduler([[endless(NoConfig(), task)]], store=store, progress=Progress(stop=stop)))
     released.set()
     assert time.monotonic() - started < 3
     assert list(store.values) == [task.key]
@@ -163,13 +165,17 @@ def test_a_resumed_run_takes_a_new_chunk_width_and_otherwise_keeps_its_own(monke
     monkeypatch.setattr(Chunk, "run", lambda c, *rest: widths.append(len(c.tasks)) or run(c, *rest))
     for chunk, width in [(4, 4), (None, 4), (1, 1)]:
         widths.clear()
-        list(Scheduler(plans([1.0], [1.0, 2.0, 3.0, 4.0], []), store=store, options=Options(chunk)))
+        list(
+            Scheduler(
+                plans([1.0], [1.0, 2.0, 3.0, 4.0], []), store=store, options=SchedulerOptions(chunk)
+            )
+        )
         assert set(widths) == {width}
 
 
 @host_stage
 def counting(_, __):
-    return Feed(lambda number: np.float32(number))
+    return BatchSource(lambda number: np.float32(number))
 
 
 @device_stage
@@ -207,7 +213,7 @@ def test_the_next_rows_reach_the_device_during_a_round(monkeypatch):
 
     monkeypatch.setattr(Chunk, "_place", noting)
     monkeypatch.setattr(chunks, "program_for", waiting)
-    (done,) = Scheduler([[add_up(Nothing(), counting(Nothing()))]])
+    (done,) = Scheduler([[add_up(NoConfig(), counting(NoConfig()))]])
     assert done.results == [0 + 1 + 2]
 
 
@@ -220,8 +226,8 @@ def test_a_checkpoint_is_never_whole_on_the_host(tmp_path, monkeypatch):
         return array
 
     monkeypatch.setattr(chunks._Fetched, "__array__", watched)
-    plan, store = [add_up(Nothing(), counting(Nothing()))], RunFolder(tmp_path).stages
-    list(Scheduler([plan], store=store, options=Options(checkpoint_seconds=0)))
+    plan, store = [add_up(NoConfig(), counting(NoConfig()))], RunFolder(tmp_path).stages
+    list(Scheduler([plan], store=store, options=SchedulerOptions(checkpoint_seconds=0)))
     assert len(alive) == 2 * 4
     assert max(alive) <= 2
 

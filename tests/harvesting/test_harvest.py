@@ -15,7 +15,7 @@ import sae_jax
 from sae_jax import UsageError
 from sae_jax.data import Source, load_unlabelled
 from sae_jax.harvesting import corpus, shards
-from sae_jax.harvesting.request import Request
+from sae_jax.harvesting.request import HarvestRequest
 
 
 def table_in(folder):
@@ -128,7 +128,7 @@ def test_a_harvest_resumes_and_refuses_another(models, reviews, tmp_path, monkey
 
 def _written(model, texts, folder, **asked):
     """In this process, where it can be watched."""
-    request = Request(
+    request = HarvestRequest(
         str(model), "texts", **dict.fromkeys(("tokens", "context", "pool", "dtype")) | asked
     )
     return shards.write(request, corpus.read(Source(texts), by_line=False), folder)

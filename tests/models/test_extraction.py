@@ -30,12 +30,14 @@ def encode(e, w, patch):
     if e.encoder == "soft_threshold":
         z = white @ w["kernel"] / np.linalg.norm(w["kernel"], axis=0)
         return np.maximum(np.r_[z, -z] - e.threshold, 0)
-    drive = white @ w["kernel"] + w["bias"]
+    preactivation = white @ w["kernel"] + w["bias"]
     if e.learner == "own_cut":
-        return np.maximum(drive - w["cut"], 0)
+        return np.maximum(preactivation - w["cut"], 0)
     if e.learner == "centred":
-        return np.maximum(drive - drive.mean(), 0)
-    return np.abs(drive) * np.abs(white).max() if e.learner == "deep" else expit(drive)
+        return np.maximum(preactivation - preactivation.mean(), 0)
+    return (
+        np.abs(preactivation) * np.abs(white).max() if e.learner == "deep" else expit(preactivation)
+    )
 
 
 def reference(e, w, image, rows, columns):
@@ -56,19 +58,19 @@ def reference(e, w, image, rows, columns):
 
 class OwnCut(sae_jax.Learner):
     @sae_jax.unitwise
-    def activate(self, encoder, drive):
-        return jnp.maximum(drive - encoder["cut"], 0)
+    def activate(self, encoder, preactivation):
+        return jnp.maximum(preactivation - encoder["cut"], 0)
 
 
 class Centred(OwnCut):
-    def activate(self, encoder, drive):
-        return jnp.maximum(drive - drive.mean(axis=1, keepdims=True), 0)
+    def activate(self, encoder, preactivation):
+        return jnp.maximum(preactivation - preactivation.mean(axis=1, keepdims=True), 0)
 
 
 class Deep(OwnCut):
     def encode(self, params, x):
-        drive = x @ params["encoder"]["kernel"] + params["encoder"]["bias"]
-        return jnp.abs(drive) * jnp.abs(x).max(axis=1, keepdims=True)
+        preactivation = x @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+        return jnp.abs(preactivation) * jnp.abs(x).max(axis=1, keepdims=True)
 
 
 WHOLE = [(0, 9)], [(0, 7)]

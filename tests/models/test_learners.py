@@ -11,7 +11,7 @@ from sae_jax.models import ladder, learning, networks
 from sae_jax.models.dictionary import best_units
 from sae_jax.models.learners import LEARNERS, learner_named
 from sae_jax.ops.random import keys
-from sae_jax.settings import Chosen
+from sae_jax.settings import ComponentConfig
 from sae_jax.studies.features.filters import learning_of
 from sae_jax.studies.features.resolve import resolve_learner
 from sae_jax.studies.features.settings import FeaturesSettings
@@ -53,10 +53,10 @@ def test_kmeans_takes_the_steps_of_scikit_learn(patches):
 @pytest.mark.parametrize("score", [jnp.positive, jnp.abs])
 def test_the_best_unit_is_numpys(score, hidden, patches, rng):
     encoder = {"kernel": rng.normal(size=(16, hidden)), "bias": rng.normal(size=hidden) - 9}
-    units, drives = jax.jit(best_units, static_argnums=0)(score, encoder, patches)
+    units, preactivations = jax.jit(best_units, static_argnums=0)(score, encoder, patches)
     expected = patches @ encoder["kernel"] + encoder["bias"]
     np.testing.assert_array_equal(units, np.argmax(score(expected), axis=1))
-    np.testing.assert_allclose(drives, expected[np.arange(600), units], atol=1e-4)
+    np.testing.assert_allclose(preactivations, expected[np.arange(600), units], atol=1e-4)
 
 
 def test_a_dead_unit_is_counted(patches):
@@ -83,10 +83,10 @@ def test_penalties_are_the_gradient_of_their_sums(rng):
 
 
 def _to_targets(learner):
-    descent = learning.Descent(
+    descent = learning.MinibatchConfig(
         batch_size=64, optimizer="adam", learning_rate=0.01, beta1=0.6, beta2=0.9
     )
-    return learning.Learning(learner=learner, seed=0, iterations=400, adam=descent)
+    return learning.LearnerConfig(learner=learner, seed=0, iterations=400, adam=descent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +107,7 @@ def test_a_learner_predicts_targets_that_no_linear_map_gives(kind, rng):
     if isinstance(kind, str):
         learner = learner_named(kind, 24, {"active": 6, "tied": False}, target_width=3)
     else:
-        learner = Chosen(
+        learner = ComponentConfig(
             name="own", code="", kind=kind, fixed=(("hidden", 24), ("target_width", 3)), varied={}
         )
     params = jax.jit(lambda c: learning.learn(c, jnp.array(x), jnp.array(y)).run().params)(

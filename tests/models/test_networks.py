@@ -10,7 +10,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
 from sae_jax.models import inputs, landmarks, networks
-from sae_jax.models.encoders import Weights
+from sae_jax.models.encoders import NetworkWeights
 
 
 def layers_of(rng, widths, *members):
@@ -38,7 +38,7 @@ def test_a_binned_column_is_itself_and_a_ramp_across_each_bin(rng):
 def test_saved_layers_do_to_plain_rows_what_the_trained_ones_do_to_changed_rows(rng, make):
     change = make(x := jnp.float32(rng.normal(3, size=(40, 4))))
     layers = layers_of(rng, [change(x).shape[1], 5, 2])
-    saved = change.absorbed(Weights(layers)).layers
+    saved = change.absorbed(NetworkWeights(layers)).layers
     expected = networks.forward(layers, "relu", change(x))
     np.testing.assert_allclose(networks.forward(saved, "relu", x), expected, atol=1e-4)
 

@@ -23,7 +23,7 @@ def started(name, x, target_width=None, **settings):
     return learner, jax.tree.map(np.array, params)
 
 
-def drive(params, x):
+def preactivation(params, x):
     return x @ params["encoder"]["kernel"] + params["encoder"]["bias"]
 
 
@@ -38,7 +38,7 @@ def step(learner, params, x):
 
 def test_topk_keeps_the_largest_of_each_row(x):
     learner, params = started("topk_ae", x)
-    z = drive(params, x)
+    z = preactivation(params, x)
     codes = z * (z >= np.sort(z)[:, -ACTIVE, None])
     assert step(learner, params, x)[0]["reconstruction"] == error(params, codes, x)
     np.testing.assert_allclose(learner.encode(params, x), codes, atol=1e-5)
@@ -47,7 +47,7 @@ def test_topk_keeps_the_largest_of_each_row(x):
 
 def test_matryoshka_keeps_the_largest_of_the_batch_and_scores_each_prefix(x):
     learner, params = started("matryoshka_ae", x, prefixes=(0.25, 0.5))
-    z = drive(params, x)
+    z = preactivation(params, x)
     codes = z * (z >= np.sort(z, axis=None)[-ACTIVE * ROWS])
     terms, state = step(learner, params, x)
     for name, size in (("reconstruction", HIDDEN), ("first_12", 12), ("first_24", 24)):
@@ -61,17 +61,17 @@ def test_matryoshkas_prefixes_are_the_units_that_fire_most_and_are_saved_first(x
     learner, params = started("matryoshka_ae", x, prefixes=(0.25,))
     state = learner.start(params) | {"firings": np.float32(1e4 * rng.permutation(HIDDEN))}
     terms, state = jax.jit(learner.step)(params, state, KEY, x)
-    z, order = drive(params, x), np.argsort(-state["firings"])
+    z, order = preactivation(params, x), np.argsort(-state["firings"])
     codes = z * (z >= np.sort(z, axis=None)[-ACTIVE * ROWS])
     saved = learner.finish(params, state)
-    np.testing.assert_allclose(drive(saved, x), z[:, order], atol=1e-5)
+    np.testing.assert_allclose(preactivation(saved, x), z[:, order], atol=1e-5)
     assert terms["first_12"] == error(saved, codes[:, order[:12]], x)
 
 
 @pytest.mark.parametrize(("progress", "k"), [(0.0, 18), (0.4, 12), (0.8, 6)])
 def test_k_falls_to_active_while_training(x, progress, k):
     learner, params = started("topk_ae", x, k_anneal=3.0)
-    z, state = drive(params, x), learner.start(params) | {"progress": progress}
+    z, state = preactivation(params, x), learner.start(params) | {"progress": progress}
     terms, _ = jax.jit(learner.step)(params, state, KEY, x)
     assert terms["reconstruction"] == error(params, z.clip(0) * (z >= np.sort(z)[:, -k, None]), x)
 
@@ -94,8 +94,14 @@ def test_a_step_predicts_targets_of_another_width(x, rng, name):
 
 def test_jumprelu_has_the_straight_through_gradient_of_the_paper(x):
     learner, params = started("jumprelu_ae", x)
-    params["encoder"]["threshold"] *= 0.9 * np.quantile(drive(params, x), 1 - ACTIVE / HIDDEN)
-    z, threshold, decoder = drive(params, x), params["encoder"]["threshold"], params["decoder"]
+    params["encoder"]["threshold"] *= 0.9 * np.quantile(
+        preactivation(params, x), 1 - ACTIVE / HIDDEN
+    )
+    z, threshold, decoder = (
+        preactivation(params, x),
+        params["encoder"]["threshold"],
+        params["decoder"],
+    )
     codes, width = z * (z > threshold), 0.4 * threshold.mean()
     excess = np.sum(codes > 0) / ROWS - ACTIVE
     terms, _ = step(learner, params, x)
@@ -114,7 +120,7 @@ def test_an_automatic_l1_rises_while_codes_are_too_dense(x, shift, direction):
     learner, params = started("l1_ae", x, l1=None)
     before = learner.start(params)
     params["encoder"]["bias"] += shift
-    codes = np.maximum(drive(params, x), 0)
+    codes = np.maximum(preactivation(params, x), 0)
     terms, after = jax.jit(learner.step)(params, before, KEY, x)
     assert terms["reconstruction"] == error(params, codes, x)
     assert terms["sparsity"] == pytest.approx(before["l1"] * codes.sum() / ROWS, rel=1e-4)
@@ -134,7 +140,7 @@ def test_revival_moves_the_dead_units_and_no_others(x):
 def test_a_threshold_learner_starts_as_topk(x, name):
     learner, params = started(name, x)
     params["encoder"]["bias"] += 10  # Every row then has enough positive units.
-    z, state = drive(params, x), learner.start(params) | {"progress": 0.5}
+    z, state = preactivation(params, x), learner.start(params) | {"progress": 0.5}
     weakest = np.sort(z)[:, -ACTIVE, None]
     terms, after = jax.jit(learner.step)(params, state, KEY, x)
     assert terms["reconstruction"] == error(params, z * (z >= weakest), x)
@@ -149,4 +155,4 @@ def test_revival_lifts_a_unit_to_the_weakest_code_where_the_residual_is_smaller(
     state = {"silence": np.where(np.arange(HIDDEN) == 0, 1e6, 0).astype(np.float32)}
     usage, weakest = np.arange(HIDDEN), np.full(ROWS, 7.0)
     terms, _ = learner.revive(jax.device_put(params), state, KEY, x, 0 * x, usage, weakest)
-    assert terms["revival"] == pytest.approx(np.mean((drive(params, x)[:, 0] - 7) ** 2) / 2)
+    assert terms["revival"] == pytest.approx(np.mean((preactivation(params, x)[:, 0] - 7) ** 2) / 2)

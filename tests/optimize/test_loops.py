@@ -47,7 +47,7 @@ def test_lbfgs_keeps_the_best_point_and_fails_one_trial_alone():
 @pytest.mark.parametrize(("examples", "batch", "steps"), [(40, 8, 15), (41, 8, 13), (74, 2, 74)])
 def test_rounds_of_any_length_give_plain_sgd(examples, batch, steps, rng):
     x, key = jnp.asarray(rng.normal(size=examples)), keys(0)[1]
-    stream = minibatch.Stream(examples, batch)
+    stream = minibatch.IndexStream(examples, batch)
     expected = 0.0
     for rows in np.asarray(stream.rows(jax.random.split(key)[1], jnp.arange(steps))):
         expected -= 0.1 * 2 * (expected - np.asarray(x)[rows].mean())
@@ -62,7 +62,7 @@ def test_rounds_of_any_length_give_plain_sgd(examples, batch, steps, rng):
 
 
 def climb(rate, **options):
-    schedule = minibatch.Schedule((minibatch.Stream(4, 4),), 10, 1)
+    schedule = minibatch.Schedule((minibatch.IndexStream(4, 4),), 10, 1)
     return minibatch.minimise(
         from_zero(lambda w, *_: {"loss": (w - 10) ** 2}),
         optax.sgd(rate),
@@ -88,8 +88,10 @@ def test_a_state_follows_the_steps_and_each_term_has_a_fine_curve():
     def step(w, count, *_):
         return {"count": count / 100, "square": w**2}, count + 1
 
-    problem = minibatch.Problem(lambda _: (jnp.ones(()), jnp.zeros(())), step, lambda _, n: n)
-    schedule = minibatch.Schedule((minibatch.Stream(90, 1),), 200, 1)
+    problem = minibatch.TrainingProblem(
+        lambda _: (jnp.ones(()), jnp.zeros(())), step, lambda _, n: n
+    )
+    schedule = minibatch.Schedule((minibatch.IndexStream(90, 1),), 200, 1)
     fit = minibatch.minimise(problem, optax.sgd(0.0), schedule, keys(0)).run()
     ends = np.asarray(fit.history["step"])
     assert (fit.params, ends[-1]) == (200, 200)
@@ -101,7 +103,7 @@ def test_a_state_follows_the_steps_and_each_term_has_a_fine_curve():
 
 
 def test_a_padded_stream_draws_every_real_row_equally_and_no_other():
-    rows = minibatch.Stream(50, 7, jnp.int32(21)).rows(keys(0)[1], jnp.arange(12))
+    rows = minibatch.IndexStream(50, 7, jnp.int32(21)).rows(keys(0)[1], jnp.arange(12))
     assert np.bincount(rows.ravel()).tolist() == [4] * 21
 
 

@@ -10,10 +10,10 @@ import pytest
 
 import sae_jax
 from sae_jax.data import Source
-from sae_jax.engine.journal import Journal
 from sae_jax.engine.programs import Layout, arguments, program_for
 from sae_jax.engine.progress import Progress
-from sae_jax.engine.tasks import Feed, walk
+from sae_jax.engine.saved_parts import SavedParts
+from sae_jax.engine.tasks import BatchSource, walk
 from sae_jax.ops import compiler
 from sae_jax.storage.stages import MemoryStore
 from sae_jax.studies import SUMMARIES, jobs, study_named
@@ -142,10 +142,10 @@ def _device_tasks(name, changes):
     def read(task):
         if task.key not in results and task.stage.on_host:
             inputs = map(read, task.inputs)
-            journal = Journal(task, MemoryStore(), progress, 60)
-            report = journal if task.stage.has_journal else journal.report
+            saved_parts = SavedParts(task, MemoryStore(), progress, 60)
+            report = saved_parts if task.stage.has_journal else saved_parts.report
             result = task.stage.function(task.config, report, *inputs)
-            results[task.key] = result.read(0) if isinstance(result, Feed) else result
+            results[task.key] = result.read(0) if isinstance(result, BatchSource) else result
         elif task.key not in results:
             shapes = jax.eval_shape(_whole(task, Layout()), arguments(task, read))
             results[task.key] = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes)

@@ -176,8 +176,8 @@ def test_each_learner_meets_its_l0_and_exports_its_codes(shards, tmp_path, learn
     assert matched_cosine(run.model.dictionary, PLANTED) > 0.85
     run.model.export(tmp_path / "out")
     w = safetensors.numpy.load_file(tmp_path / "out/sae_weights.safetensors")
-    drive = (X[:200] - w["b_dec"]) @ w["W_enc"] + w["b_enc"]
-    codes = drive * (drive > w.get("threshold", 0))
+    preactivation = (X[:200] - w["b_dec"]) @ w["W_enc"] + w["b_enc"]
+    codes = preactivation * (preactivation > w.get("threshold", 0))
     np.testing.assert_allclose(codes, run.model.features(X[:200]), atol=1e-4)
     np.testing.assert_allclose(
         codes @ w["W_dec"] + w["b_dec"], run.model.predict(X[:200]), atol=1e-3
@@ -207,8 +207,8 @@ def test_an_optimiser_is_a_name_a_function_or_a_transformation(tmp_path, monkeyp
 class Louder(TopKAutoencoder):
     defaults = {"tied": False, "optimizer": "adam", "beta1": 0.3}
 
-    def activate(self, encoder, drive):
-        return 2 * super().activate(encoder, drive)
+    def activate(self, encoder, preactivation):
+        return 2 * super().activate(encoder, preactivation)
 
 
 class Declared(Louder):
@@ -267,8 +267,8 @@ def test_a_folder_from_saelens_is_read_by_its_own_settings(tmp_path, rng):
     config = {"architecture": "topk", "k": 2, "apply_b_dec_to_input": False}
     (tmp_path / "cfg.json").write_text(json.dumps(config | {"rescale_acts_by_decoder_norm": True}))
     x, lengths = rng.normal(size=(20, 4)), np.linalg.norm(w["W_dec"], axis=1)
-    drive = (x @ w["W_enc"] + w["b_enc"]) * lengths
-    codes = np.maximum(drive, 0) * (drive >= np.sort(drive)[:, -2, None])
+    preactivation = (x @ w["W_enc"] + w["b_enc"]) * lengths
+    codes = np.maximum(preactivation, 0) * (preactivation >= np.sort(preactivation)[:, -2, None])
     expected = codes / lengths @ w["W_dec"] + w["b_dec"]
     np.testing.assert_allclose(sae_jax.load(tmp_path).predict(x), expected, atol=1e-4)
     for fault in ({"architecture": "temporal"}, {"normalize_activations": "layer_norm"}):

@@ -22,8 +22,8 @@ SMALL = {"hidden": 16, "patches": 2000, "svm_c": 0.1, "folds": 1}
 class Gated(sae_jax.Learner):
     threshold: float = 0.5
 
-    def activate(self, encoder, drive):
-        return jnp.where(drive > self.threshold, drive, 0)
+    def activate(self, encoder, preactivation):
+        return jnp.where(preactivation > self.threshold, preactivation, 0)
 
 
 class Tracking(sae_jax.Learner):
@@ -33,21 +33,21 @@ class Tracking(sae_jax.Learner):
         return {"mean": jnp.zeros(self.hidden)}
 
     def step(self, params, state, key, x):
-        drive = x @ params["encoder"]["kernel"] + params["encoder"]["bias"]
-        error = jnp.mean((self.decode(params, jax.nn.relu(drive)) - x) ** 2)
-        return {"error": error}, {"mean": 0.9 * state["mean"] + 0.1 * drive.mean(axis=0)}
+        preactivation = x @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+        error = jnp.mean((self.decode(params, jax.nn.relu(preactivation)) - x) ** 2)
+        return {"error": error}, {"mean": 0.9 * state["mean"] + 0.1 * preactivation.mean(axis=0)}
 
     def finish(self, params, state):
         return params | {"encoder": params["encoder"] | {"cut": state["mean"]}}
 
     @sae_jax.unitwise
-    def activate(self, encoder, drive):
-        return jax.nn.relu(drive - encoder["cut"])
+    def activate(self, encoder, preactivation):
+        return jax.nn.relu(preactivation - encoder["cut"])
 
 
 class MostlyDead(sae_jax.Learner):
-    def activate(self, encoder, drive):
-        return jax.nn.relu(drive) * (jnp.arange(self.hidden) < 6)
+    def activate(self, encoder, preactivation):
+        return jax.nn.relu(preactivation) * (jnp.arange(self.hidden) < 6)
 
 
 def keep_the_contract(learner, study, execute, digits, tmp_path):

@@ -16,7 +16,7 @@ import sae_jax
 from experiments.learn import crosscoders
 from sae_jax import UsageError
 from sae_jax.data import Source
-from sae_jax.data.lazy import Lazy
+from sae_jax.data.lazy import LazyArray
 from sae_jax.data.readers import parts
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.studies.learn import sharing
@@ -85,7 +85,9 @@ def test_an_npz_and_shards_that_are_read_later_give_the_same_transcoder(
 ):
     monkeypatch.setattr(parts, "MOST_LOADED_VALUES", 1000)
     path = save("pairs", x=X, y=Y)
-    assert all(isinstance(x, Lazy) for x in STUDY.load(Source(path), None).train.views.values())
+    assert all(
+        isinstance(x, LazyArray) for x in STUDY.load(Source(path), None).train.views.values()
+    )
     run = study("learn", path, **SMALL)
     np.testing.assert_array_equal(run.model.predict(X), transcoder.model.predict(X))
     assert execute(f"apply {run.folder} {path} {tmp_path}/out.csv") == 0

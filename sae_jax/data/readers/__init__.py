@@ -10,14 +10,14 @@ import numpy as np
 from sae_jax.buckets.copies import local_input
 from sae_jax.data import framing
 from sae_jax.data.harvested import Harvested
-from sae_jax.data.lazy import Lazy, Scratch
+from sae_jax.data.lazy import LazyArray, Scratch
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import array_files, folders, parts, published
-from sae_jax.data.readers.contents import TRAIN, Contents, Request
+from sae_jax.data.readers.contents import TRAIN, Contents, ReadRequest
 from sae_jax.data.remembered import remembered
 from sae_jax.data.schemas import ImageSchema
 from sae_jax.data.screening import Screen, screen
-from sae_jax.data.source import Picked, name_of
+from sae_jax.data.source import SelectedArray, name_of
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 
@@ -46,9 +46,9 @@ _FOREIGN = {
 }
 
 
-def read(data: object, request: Request) -> Contents:
+def read(data: object, request: ReadRequest) -> Contents:
     """Every example that `data` holds, at the requested image size."""
-    if isinstance(data, Picked):
+    if isinstance(data, SelectedArray):
         return _read_picked(data, request)
     name = name_of(data)
     with reporting_damage(name):
@@ -77,13 +77,13 @@ def read(data: object, request: Request) -> Contents:
         request.source, data="digits", data2=None, views=(), sheet=None, transform=None
     )
     question = flags, request.wanted_columns, contents.table, x.shape, x.dtype, gaps, sizes
-    files = contents.files if isinstance(x, Lazy) else ()
+    files = contents.files if isinstance(x, LazyArray) else ()
     found = remembered(files, question, lambda: screen(x, fault, gaps=gaps, sizes=sizes))
     contents.screen = Screen(*found)
     return contents
 
 
-def _read_picked(data: Picked, request: Request) -> Contents:
+def _read_picked(data: SelectedArray, request: ReadRequest) -> Contents:
     source = dataclasses.replace(request.source, columns=(data.column,))
     contents = read(data.data, request._replace(source=source))
     if getattr(contents.table, "vector", "x") != data.column:
@@ -94,7 +94,7 @@ def _read_picked(data: Picked, request: Request) -> Contents:
     return contents
 
 
-def _read_named(name: str, data: object, request: Request) -> Contents | None:
+def _read_named(name: str, data: object, request: ReadRequest) -> Contents | None:
     if data == "digits":
         from sklearn.datasets import load_digits
 
@@ -124,7 +124,7 @@ def _read_named(name: str, data: object, request: Request) -> Contents | None:
 
 
 def _joined(
-    each: list[parts.Part], path: Path, files: list[Path], request: Request
+    each: list[parts.Part], path: Path, files: list[Path], request: ReadRequest
 ) -> Contents | None:
     if contents := parts.joined(each, str(path), request):
         contents.files = files
@@ -152,7 +152,9 @@ def _refuse_foreign(path: Path) -> None:
             )
 
 
-def open_file(path: Path, request: Request, scratch: Scratch | None = None) -> dict[str, object]:
+def open_file(
+    path: Path, request: ReadRequest, scratch: Scratch | None = None
+) -> dict[str, object]:
     """A file's arrays by name. A table is the one array `x`."""
     _refuse_foreign(path)
     suffix, scratch = suffix_of(path.name), scratch or Scratch()
@@ -165,7 +167,7 @@ def open_file(path: Path, request: Request, scratch: Scratch | None = None) -> d
     return {"x": table_files.read(path, suffix, request, scratch)}
 
 
-def _read_folder(path: Path, request: Request) -> Contents | None:
+def _read_folder(path: Path, request: ReadRequest) -> Contents | None:
     with reporting_damage(path, ValueError, KeyError):
         found = folders.find_files(path)
     images, shards, texts = (
@@ -192,7 +194,7 @@ def _read_folder(path: Path, request: Request) -> Contents | None:
     return _joined(each, path, files, request)
 
 
-def _resize(contents: Contents, x: np.ndarray, name: str, request: Request) -> None:
+def _resize(contents: Contents, x: np.ndarray, name: str, request: ReadRequest) -> None:
     """Image files were resized as they were decoded, and arrays are now."""
     size, schema = request.image_size, request.schema
     if x.ndim != 4:

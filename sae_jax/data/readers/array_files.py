@@ -9,7 +9,7 @@ from typing import IO
 import ml_dtypes
 import numpy as np
 
-from sae_jax.data.lazy import Lazy, Scratch, stored
+from sae_jax.data.lazy import LazyArray, Scratch, stored
 from sae_jax.data.limits import check_size, reporting_damage
 
 _PIECE_BYTES = 2**24
@@ -20,7 +20,7 @@ _SAFETENSORS_KINDS = {"BF16": "bfloat16", "BOOL": "bool"} | {
 }
 
 
-def _npy(path: Path, file: IO[bytes], scratch: Scratch, start: int | None) -> Lazy:
+def _npy(path: Path, file: IO[bytes], scratch: Scratch, start: int | None) -> LazyArray:
     """`start` is where the file's bytes lie in `path`, unless they are compressed."""
     form = np.lib.format
     is_first_version = form.read_magic(file)[0] == 1
@@ -37,7 +37,7 @@ def _npy(path: Path, file: IO[bytes], scratch: Scratch, start: int | None) -> La
     return scratch.keep(path, np.asarray(array.reshape(*shape[::-1])).T)
 
 
-def read_numpy(path: Path, scratch: Scratch, *, streams: bool) -> dict[str, Lazy]:
+def read_numpy(path: Path, scratch: Scratch, *, streams: bool) -> dict[str, LazyArray]:
     with reporting_damage(path, ValueError), path.open("rb") as file:
         if path.suffix.lower() == ".npy":
             return {"x": _npy(path, file, scratch, 0)}
@@ -57,7 +57,7 @@ def read_numpy(path: Path, scratch: Scratch, *, streams: bool) -> dict[str, Lazy
             return arrays
 
 
-def read_safetensors(path: Path) -> dict[str, Lazy]:
+def read_safetensors(path: Path) -> dict[str, LazyArray]:
     import safetensors
 
     # The library checks the header, but does not say where a tensor starts.

@@ -12,7 +12,7 @@ from sae_jax.data.dataset import Classes
 from sae_jax.data.harvested import Harvested
 from sae_jax.data.independence import Groups
 from sae_jax.data.labels import number_classes
-from sae_jax.data.lazy import Array, Lazy
+from sae_jax.data.lazy import Array, LazyArray
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.schemas.adjustment import Sheet
 from sae_jax.data.screening import Screen
@@ -44,7 +44,7 @@ def in_splits(*sizes: int) -> np.ndarray:
     return np.repeat(np.arange(len(sizes), dtype=np.int8), sizes)
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     source: Source
     purpose: Literal["labelled", "unlabelled", "first view", "second view", "inputs"]
     schema: Schema | None = None
@@ -130,7 +130,7 @@ class Contents:
 
     @property
     def row_ids(self) -> Array:
-        numbers = Lazy(lambda rows: rows + 1, (len(self.x),), np.dtype(int))
+        numbers = LazyArray(lambda rows: rows + 1, (len(self.x),), np.dtype(int))
         return numbers if self.ids is None else self.ids
 
     @property

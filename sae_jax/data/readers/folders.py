@@ -12,7 +12,7 @@ from sae_jax.data.readers.contents import (
     TEST,
     TRAIN,
     Contents,
-    Request,
+    ReadRequest,
     split_marked_by,
 )
 from sae_jax.errors import UsageError
@@ -62,7 +62,7 @@ def shard_splits(folder: Path, shards: Sequence[Parts]) -> list[int]:
     return [found.pop() or TRAIN if found else TRAIN for found in marks]
 
 
-def read_images(root: Path, found: list[Parts], request: Request) -> Contents:
+def read_images(root: Path, found: list[Parts], request: ReadRequest) -> Contents:
     from sae_jax.data.readers.pixels import decode_all
 
     places, notes = places_of(found), []

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sae_jax.data.readers.contents import Request
+from sae_jax.data.readers.contents import ReadRequest
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import name_key
 from sae_jax.data.tables.keys import USUAL_LABELS
@@ -26,7 +26,7 @@ def usual(counts: Sequence[int]) -> int:
 
 
 def arrange(
-    cells: Table, widths: tuple[int, ...] | None, separator: str, request: Request
+    cells: Table, widths: tuple[int, ...] | None, separator: str, request: ReadRequest
 ) -> Table:
     """The examples under their header. `widths` are the rows' lengths, if those differ."""
     head = _rows(cells, 0, _SAMPLE_ROWS)
@@ -70,7 +70,7 @@ def _rows(table: Table, start: int, count: int) -> Rows:
     return [[(cell or "").strip() for cell in row] for row in zip(*cells, strict=True)]
 
 
-def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, int]:
+def _find_start(rows: Rows, name: str, request: ReadRequest) -> tuple[int | None, int]:
     """The index of the header, if there is one, and of the first example."""
     is_number = np.array([[bool(marks_of(cell)) for cell in row] for row in rows])
     is_text = np.array([[is_word(cell) for cell in row] for row in rows])
@@ -122,7 +122,7 @@ def _find_start(rows: Rows, name: str, request: Request) -> tuple[int | None, in
     return top, first
 
 
-def _known_names(request: Request) -> set[str]:
+def _known_names(request: ReadRequest) -> set[str]:
     names = [name for _, name in request.source.named_columns if is_word(name)] + ["id"]
     if isinstance(request.schema, TableSchema) and request.schema.named:
         names += [column.name for column in request.schema.columns]

@@ -11,7 +11,14 @@ from sae_jax.data import lazy
 from sae_jax.data.examples import as_examples, example_type, is_reordered, is_tabular
 from sae_jax.data.independence import Groups
 from sae_jax.data.lazy import Array
-from sae_jax.data.readers.contents import SPLIT_NAMES, TRAIN, Contents, Request, Values, in_splits
+from sae_jax.data.readers.contents import (
+    SPLIT_NAMES,
+    TRAIN,
+    Contents,
+    ReadRequest,
+    Values,
+    in_splits,
+)
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
@@ -55,7 +62,7 @@ class Part(NamedTuple):
         return sum(map(len, self.blocks)) if self.table is None else len(self.table)
 
 
-def read(data: object, request: Request) -> Contents | None:
+def read(data: object, request: ReadRequest) -> Contents | None:
     """Data in memory, which is copied and never changed."""
     if isinstance(data, tuple) and len(data) == 2:
         data = {"x": data[0], "y": data[1]}
@@ -74,7 +81,7 @@ def _array(raw: object) -> object:
     return np.array(raw, object) if array.dtype.kind == "U" else array  # None stays missing.
 
 
-def of(arrays: Mapping[str, object], what: str, request: Request) -> list[Part]:
+def of(arrays: Mapping[str, object], what: str, request: ReadRequest) -> list[Part]:
     """One part for each split of arrays that are named as in an .npz file."""
     found: dict[int, dict[str, str]] = {}
     for key in arrays:
@@ -127,7 +134,7 @@ def _length(part: object) -> int:
     return len(part) if isinstance(part, Sized) and getattr(part, "shape", None) != () else 0
 
 
-def _opened(part: Part, x: object, request: Request) -> Part:
+def _opened(part: Part, x: object, request: ReadRequest) -> Part:
     if isinstance(x, Array) and not is_tabular(x):
         is_one_of_several = request.streams and len(request.source.inputs) > 1
         is_column = x.ndim == 1 and (
@@ -153,7 +160,7 @@ def _opened(part: Part, x: object, request: Request) -> Part:
     return part._replace(key=table.names[j], blocks=blocks, lengths=lengths, table=table)
 
 
-def _are_sequences(x: Array, request: Request) -> bool:
+def _are_sequences(x: Array, request: ReadRequest) -> bool:
     """Of an array that could as well be gray images."""
     if x.ndim != 3 or "float" not in x.dtype.name or not request.streams:
         return False
@@ -166,7 +173,7 @@ def _are_sequences(x: Array, request: Request) -> bool:
     return bool(near >= _SMOOTH * far)
 
 
-def joined(parts: list[Part], what: str, request: Request) -> Contents | None:
+def joined(parts: list[Part], what: str, request: ReadRequest) -> Contents | None:
     parts = sorted([p for p in parts if p.records] or parts[:1], key=lambda part: part.split)
     if parts[0].split != TRAIN and request.purpose != "inputs":
         raise UsageError(
@@ -200,7 +207,7 @@ def _as_sequences(part: Part) -> Part:
     return part._replace(blocks=[rows], lengths=np.full(len(x), x.shape[1]))
 
 
-def _examples(parts: list[Part], what: str, request: Request) -> Array:
+def _examples(parts: list[Part], what: str, request: ReadRequest) -> Array:
     blocks, first = [block for part in parts for block in part.blocks], parts[0].blocks[0]
     for name, block in ((part.name, block) for part in parts for block in part.blocks):
         if block.dtype.hasobject:
@@ -222,7 +229,7 @@ def _examples(parts: list[Part], what: str, request: Request) -> Array:
     return lazy.concatenated(blocks, np.dtype(first.dtype.name) if is_narrow else dtype, what)
 
 
-def _add_columns(contents: Contents, parts: list[Part], what: str, request: Request) -> None:
+def _add_columns(contents: Contents, parts: list[Part], what: str, request: ReadRequest) -> None:
     """What the other columns beside vectors, or other arrays of one value a record, say."""
     tables = []
     for part in parts:
@@ -254,7 +261,7 @@ def _add_columns(contents: Contents, parts: list[Part], what: str, request: Requ
             roles.describe_rows(contents, about, request, skipped=parts[0].key)
 
 
-def _add_arrays(contents: Contents, parts: list[Part], what: str, request: Request) -> None:
+def _add_arrays(contents: Contents, parts: list[Part], what: str, request: ReadRequest) -> None:
     kinds = {kind for kind in ("y", "groups", "ids") if all(kind in p.beside for p in parts)}
     is_probed = request.purpose == "unlabelled" and request.source.label == "y"
     if request.purpose == "unlabelled" and "y" in kinds and not is_probed:
@@ -282,7 +289,7 @@ def _add_arrays(contents: Contents, parts: list[Part], what: str, request: Reque
 
 
 def _values(parts: Sequence[object], kind: str, what: str) -> Values:
-    parts = [np.asarray(part) if isinstance(part, lazy.Lazy) else part for part in parts]
+    parts = [np.asarray(part) if isinstance(part, lazy.LazyArray) else part for part in parts]
     if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
         from sae_jax.data.tables.frames import to_table
 

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from sae_jax.data import framing
 from sae_jax.data.limits import MAX_IMAGE_PIXELS, allocate, check_size
-from sae_jax.data.readers.contents import Request
+from sae_jax.data.readers.contents import ReadRequest
 from sae_jax.data.schemas import ImageSchema
 from sae_jax.errors import UsageError
 
@@ -52,7 +52,7 @@ class _SizesDiffer(Exception):
 
 
 def decode_all(
-    images: Callable[[], Iterable[Encoded]], count: int, what: object, request: Request
+    images: Callable[[], Iterable[Encoded]], count: int, what: object, request: ReadRequest
 ) -> tuple[np.ndarray, bool]:
     """(count, height, width, channels) bytes or float32, and whether a working size was chosen.
 

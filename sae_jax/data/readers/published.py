@@ -14,7 +14,7 @@ import numpy as np
 
 from sae_jax.data.examples import as_examples
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
-from sae_jax.data.readers.contents import Contents, Request, in_splits
+from sae_jax.data.readers.contents import Contents, ReadRequest, in_splits
 from sae_jax.errors import UsageError
 
 NAMED_SETS = ("mnist", "fashion_mnist", "cifar10", "cifar100")
@@ -30,7 +30,7 @@ File = Path | bytes
 """A file on disk, or the content of one in an archive, which is never extracted to disk."""
 
 
-def read(path: Path, request: Request) -> Contents | None:
+def read(path: Path, request: ReadRequest) -> Contents | None:
     """The set nearest the root of `path`, or None if no publisher's files are there."""
     found = dict(_find_files(path))
     depth = min((len(name.parts) for name in found), default=0)
@@ -40,7 +40,7 @@ def read(path: Path, request: Request) -> Contents | None:
     return read_files({name.name: found.pop(name) for name in nearest}, str(path), request)
 
 
-def read_files(files: dict[str, File], what: str, request: Request) -> Contents | None:
+def read_files(files: dict[str, File], what: str, request: ReadRequest) -> Contents | None:
     """Takes each file out of `files` as it is read, so that an archive is not held twice."""
     if files.keys() & _TEN:
         return _read_cifar(files, _TEN, "batches.meta.txt", 10, what)
@@ -104,7 +104,7 @@ def _read_cifar(
     return Contents(x, np.array(labels), splits, class_names=names, kept_order="published")
 
 
-def _read_idx(files: dict[str, File], what: str, request: Request) -> Contents | None:
+def _read_idx(files: dict[str, File], what: str, request: ReadRequest) -> Contents | None:
     # An unzipped copy is faster, and comes after its .gz in this order.
     found = [match for name in sorted(files, reverse=True) if (match := re.fullmatch(_IDX, name))]
     if not found:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sae_jax.data.readers.contents import Candidates, Contents, Request
+from sae_jax.data.readers.contents import Candidates, Contents, ReadRequest
 from sae_jax.data.schemas import Column, TableSchema, matching
 from sae_jax.data.source import Source
 from sae_jax.data.spelling import listed, name_key, usual_spellings
@@ -41,7 +41,7 @@ class _Roles(NamedTuple):
     """The columns that a flag makes features, or nothing."""
 
 
-def _find_roles(table: Table, request: Request) -> _Roles:
+def _find_roles(table: Table, request: ReadRequest) -> _Roles:
     """From flags and names. What only values can show is left to `evidence`."""
     source, every = request.source, range(len(table.columns))
     label, group, id_ = map(table.find, (source.label, source.group, source.id))
@@ -114,7 +114,9 @@ def _note_roles(
     contents.notes += table.notes
 
 
-def describe_rows(contents: Contents, table: Table, request: Request, skipped: str = "") -> None:
+def describe_rows(
+    contents: Contents, table: Table, request: ReadRequest, skipped: str = ""
+) -> None:
     """Reads a table that is about the rows of `contents`. None of its columns is a feature."""
     roles, vector = _find_roles(table, request), table.find(skipped)
     if (text := table.find("word" if table.is_literal else "text")) is not None:
@@ -151,7 +153,7 @@ def _matched(table: Table, schema: TableSchema, source: Source) -> Contents:
     return contents
 
 
-def read(table: Table, request: Request) -> Contents:
+def read(table: Table, request: ReadRequest) -> Contents:
     if isinstance(request.schema, TableSchema):
         return _matched(table, request.schema, request.source)
     if not len(table):

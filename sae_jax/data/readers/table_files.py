@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from sae_jax.data import lazy
 from sae_jax.data.limits import check_size, reporting_damage
 from sae_jax.data.readers import layout, text
-from sae_jax.data.readers.contents import Request
+from sae_jax.data.readers.contents import ReadRequest
 from sae_jax.data.tables import frames, vectors
 from sae_jax.data.tables.numerals import is_word
 from sae_jax.data.tables.table import Table
@@ -32,7 +32,7 @@ def _in_batches(
     schema: pa.Schema,
     batches: Batches,
     keep: Callable[[np.ndarray], lazy.Array],
-    request: Request,
+    request: ReadRequest,
 ) -> Table:
     """Lists of numbers are read only if they are wanted, and need not fit in memory."""
     lists = {field.name: field.type for field in schema if vectors.number_type(field.type)}
@@ -63,7 +63,7 @@ def _in_batches(
     return table
 
 
-def _parquet(path: Path, request: Request, scratch: lazy.Scratch) -> Table:
+def _parquet(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table:
     from pyarrow import parquet
 
     def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
@@ -76,7 +76,7 @@ def _parquet(path: Path, request: Request, scratch: lazy.Scratch) -> Table:
     return _in_batches(path, schema, batches, functools.partial(scratch.keep, path), request)
 
 
-def _arrow(path: Path, request: Request, scratch: lazy.Scratch) -> Table:
+def _arrow(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table:
     mapped = range(0)
 
     def opened() -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -102,7 +102,7 @@ def _arrow(path: Path, request: Request, scratch: lazy.Scratch) -> Table:
     return _in_batches(path, opened()[0], batches, keep, request)
 
 
-def _json_lines(path: Path, request: Request, _: lazy.Scratch) -> Table:
+def _json_lines(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
     from pyarrow import json
 
     content = pa.BufferReader(text.in_arrow(text.read_utf8(path, request.source.encoding)))
@@ -114,7 +114,7 @@ def _json_lines(path: Path, request: Request, _: lazy.Scratch) -> Table:
     return frames.to_table([table.flatten()], str(path))
 
 
-def _workbook(path: Path, request: Request, _: lazy.Scratch) -> Table:
+def _workbook(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
     def spelt(cell: object) -> str | None:
@@ -137,7 +137,7 @@ def _workbook(path: Path, request: Request, _: lazy.Scratch) -> Table:
     return layout.arrange(table, None, ",", request)
 
 
-def _anndata(path: Path, request: Request, _: lazy.Scratch) -> Table:
+def _anndata(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
     """`X` is the measurements. `--columns` may name a layer or an entry of `obsm` instead."""
     try:
         import anndata
@@ -169,7 +169,7 @@ def _anndata(path: Path, request: Request, _: lazy.Scratch) -> Table:
     )
 
 
-def _word_vectors(path: Path, request: Request, scratch: lazy.Scratch) -> Table | None:
+def _word_vectors(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table | None:
     """Lines of a word and its numbers, as GloVe, word2vec and fastText write them.
 
     Words are any characters, quotation marks included, so the rules of tables do not apply.
@@ -226,14 +226,14 @@ _READERS = {
 }
 
 
-def read(path: Path, suffix: str, request: Request, scratch: lazy.Scratch) -> Table:
+def read(path: Path, suffix: str, request: ReadRequest, scratch: lazy.Scratch) -> Table:
     with reporting_damage(path, pa.ArrowException):
         return _READERS.get(suffix, _word_vectors)(path, request, scratch) or text.read(
             path, request
         )
 
 
-def turned(table: Table, request: Request) -> Table:
+def turned(table: Table, request: ReadRequest) -> Table:
     """With its samples in rows. The sheet's ids, or a model's columns, show where they are."""
     table.decimal = request.source.decimal or table.decimal
     if (is_turned := request.source.transpose) is None and table.header and len(table):

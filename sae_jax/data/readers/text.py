@@ -13,7 +13,7 @@ from pyarrow import csv
 
 from sae_jax.data import lazy, limits
 from sae_jax.data.readers import layout
-from sae_jax.data.readers.contents import Request
+from sae_jax.data.readers.contents import ReadRequest
 from sae_jax.data.tables.numerals import has_number, is_word, marks_of
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
@@ -24,7 +24,7 @@ type Text = bytes | pa.Buffer
 """A file that needs no mending stays in Arrow's memory: a copy costs a sixth of the parse."""
 
 
-def read(path: Path, request: Request) -> Table:
+def read(path: Path, request: ReadRequest) -> Table:
     text = read_utf8(path, request.source.encoding)
     # Excel's line "sep=;" goes, and so do opening comments but the last, which is NumPy's header.
     if opening := re.match(rb"sep=.\n|(?:#(?: .*)?\n)*# +(?=[^\s,;|])", text):

@@ -24,7 +24,7 @@ from sae_jax.buckets.addresses import Address, locate
 from sae_jax.buckets.copies import local_copy
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
 from sae_jax.data.readers import published
-from sae_jax.data.readers.contents import Contents, Request, in_splits
+from sae_jax.data.readers.contents import Contents, ReadRequest, in_splits
 from sae_jax.data.readers.pixels import Encoded, decode_all
 from sae_jax.errors import UsageError
 
@@ -34,7 +34,7 @@ _PATIENCE_SECONDS = 5
 _Catalogue = Mapping[str, checksums.UrlInfo]
 
 
-def read(name: str, request: Request) -> Contents | None:
+def read(name: str, request: ReadRequest) -> Contents | None:
     """Prefers the publisher's files if they are here, then a prepared copy, then a download."""
     if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d.*]+)?", name):
         raise UsageError(f"{name!r} is not a tfds name. Use tfds:NAME or tfds:NAME/CONFIG.")
@@ -198,7 +198,7 @@ def _image_key(info: DatasetInfo) -> str:
     raise UsageError(f"tfds:{info.name} is not an image set. Save its numbers as a CSV file.")
 
 
-def _read_prepared(builder: DatasetBuilder, request: Request) -> Contents:
+def _read_prepared(builder: DatasetBuilder, request: ReadRequest) -> Contents:
     info, image = builder.info, _image_key(builder.info)
     label_keys = _keys(info, tfds.features.ClassLabel, "label")
     label = request.source.label or next(iter(label_keys), None)

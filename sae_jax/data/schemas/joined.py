@@ -10,7 +10,7 @@ import numpy as np
 from sae_jax.data import lazy
 from sae_jax.data.examples import is_reordered
 from sae_jax.data.schemas.table import TableSchema
-from sae_jax.data.source import Data, Picked, named_paths, split_name
+from sae_jax.data.source import Data, SelectedArray, named_paths, split_name
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
 
@@ -55,10 +55,10 @@ class JoinedSchema(TableSchema):
         return {name: given[name] for name in self.views if name in given}
 
     def places(
-        self, given: Data | Picked | Mapping[str, Data | Picked]
-    ) -> dict[str, Data | Picked]:
+        self, given: Data | SelectedArray | Mapping[str, Data | SelectedArray]
+    ) -> dict[str, Data | SelectedArray]:
         """Where each view is, from what `--views` takes, or from one place that has them all."""
-        found = cast(Mapping[str, Data | Picked], given)
+        found = cast(Mapping[str, Data | SelectedArray], given)
         if isinstance(given, str | os.PathLike):
             text, vectors = os.fspath(given), {view.vector for view in self.views.values()}
             found, is_named = named_paths(text), split_name(text)[0] in self.views

@@ -190,7 +190,7 @@ class Table:
         codes, texts = self.spelt(j)
         return self._as_array(texts, len(codes))[codes]
 
-    def lazy_texts(self, j: int) -> lazy.Lazy:
+    def lazy_texts(self, j: int) -> lazy.LazyArray:
         alone = self.only(j)
         return lazy.names(len(self), lambda rows: alone[rows].texts(0))
 

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Mapping
 
 from sae_jax.models.learner import Learner
-from sae_jax.settings import Chosen, Registry, Spec, Value
+from sae_jax.settings import ComponentConfig, Registry, Spec, Value
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def own_settings(specs: Mapping[str, Spec], settings: Mapping[str, Value]) -> di
 
 def learner_named(
     name: str, hidden: int, settings: Mapping[str, Value], target_width: int | None = None
-) -> Chosen[Learner]:
+) -> ComponentConfig[Learner]:
     own = own_settings(LEARNERS.specs(name), settings)
     sizes = {"hidden": hidden, "target_width": target_width}
     return LEARNERS.choose(name, own, **sizes, **LEARNERS[name].derived(hidden, own))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from sae_jax.models.learner import Export
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.networks import Layer
-from sae_jax.ops.sparse_codes import Sparse, kth_largest, largest
+from sae_jax.ops.sparse_codes import SparseCodes, kth_largest, largest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,12 +19,12 @@ class AbsTopKAutoencoder(TopKAutoencoder):
     sparse autoencoders for bidirectional features" (2025).
     """
 
-    def strongest(self, encoder: Layer, x: jax.Array, k: jax.Array) -> Sparse:
+    def strongest(self, encoder: Layer, x: jax.Array, k: jax.Array) -> SparseCodes:
         return largest(x, encoder["kernel"].T, encoder["bias"], self.room, k, signed=True)
 
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        sizes = jnp.abs(drive)
-        return jnp.where(sizes >= kth_largest(sizes, self.room, self.active), drive, 0)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        sizes = jnp.abs(preactivation)
+        return jnp.where(sizes >= kth_largest(sizes, self.room, self.active), preactivation, 0)
 
     def export(self) -> Export:
         return Export("abstopk", config={"k": self.active})

@@ -10,7 +10,7 @@ from sae_jax.models.learner import PROGRESS, Export, State, unitwise
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.networks import Layer
 from sae_jax.models.sparse_coder import REVIVAL, TIED, USUAL_REVIVAL
-from sae_jax.ops.sparse_codes import Sparse, cut_for
+from sae_jax.ops.sparse_codes import SparseCodes, cut_for
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, setting
 
@@ -45,7 +45,9 @@ class BatchTopKAutoencoder(TopKAutoencoder):
         """From 0, while every row takes as many units as in TopK, to 1."""
         return jnp.clip((state[PROGRESS] - self.as_topk) / _RELEASE, 0, 1)
 
-    def select(self, params: Params, state: State, x: jax.Array) -> tuple[Sparse, Terms, State]:
+    def select(
+        self, params: Params, state: State, x: jax.Array
+    ) -> tuple[SparseCodes, Terms, State]:
         k = self.k(state)
         most = k * jnp.maximum(self.busiest * self.active / k, 1) ** self.freedom(state)
         candidates = self.strongest(params["encoder"], x, jnp.round(most).astype(jnp.int32))
@@ -59,8 +61,8 @@ class BatchTopKAutoencoder(TopKAutoencoder):
         return params | {"encoder": params["encoder"] | {"threshold": threshold}}
 
     @unitwise
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        return jnp.where(drive > encoder["threshold"], jax.nn.relu(drive), 0)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        return jnp.where(preactivation > encoder["threshold"], jax.nn.relu(preactivation), 0)
 
     def export(self) -> Export:
         return Export("jumprelu", arrays=("threshold",))

@@ -27,9 +27,9 @@ class GatedAutoencoder(L1Autoencoder):
         return params | {"encoder": params["encoder"] | {"log_slope": blank, "shift": blank}}
 
     @unitwise
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        sizes = drive * jnp.exp(encoder["log_slope"]) + encoder["shift"]
-        return jnp.where(drive > 0, jax.nn.relu(sizes), 0)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        sizes = preactivation * jnp.exp(encoder["log_slope"]) + encoder["shift"]
+        return jnp.where(preactivation > 0, jax.nn.relu(sizes), 0)
 
     def errors(self, params: Params, codes: jax.Array, rebuilt: jax.Array, y: jax.Array) -> Terms:
         decoder = decoder_of(params)

@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import State
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
-from sae_jax.ops.sparse_codes import Sparse, at_units
+from sae_jax.ops.sparse_codes import SparseCodes, at_units
 from sae_jax.optimize.process import Terms
 
 _BANDWIDTH = 0.4
@@ -53,7 +53,9 @@ class JumpReLUAutoencoder(BatchTopKAutoencoder):
         encoder = params["encoder"]
         return params | {"encoder": encoder | {"threshold": state["cut"] * encoder["threshold"]}}
 
-    def select(self, params: Params, state: State, x: jax.Array) -> tuple[Sparse, Terms, State]:
+    def select(
+        self, params: Params, state: State, x: jax.Array
+    ) -> tuple[SparseCodes, Terms, State]:
         encoder, is_free = self.finish(params, state)["encoder"], self.freedom(state) > 0
         typical, k = stop_gradient(encoder["threshold"].mean()), self.k(state)
         width = _BANDWIDTH * typical

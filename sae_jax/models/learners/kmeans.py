@@ -37,8 +37,8 @@ class KMeans(Learner):
         # Short centroids all compete; full-length ones leave many clusters with a single patch.
         return _from_centroids(0.1 * some_patches(key, x, self.hidden))
 
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        return winner(drive)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        return winner(preactivation)
 
     def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
         sums, counts, cost = assignment_sums(jnp.positive, jnp.ones_like, params, x)

@@ -9,7 +9,7 @@ from sae_jax.models.autoencoder import Params, squared_error
 from sae_jax.models.learner import State
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
 from sae_jax.models.networks import Layer
-from sae_jax.ops.sparse_codes import Sparse, at_units, combine, unit_sums
+from sae_jax.ops.sparse_codes import SparseCodes, at_units, combine, unit_sums
 from sae_jax.ops.sparse_products import reordered
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import setting
@@ -39,13 +39,15 @@ class MatryoshkaAutoencoder(BatchTopKAutoencoder):
     def start(self, params: Params) -> State:
         return super().start(params) | {"firings": jnp.linspace(1e-3, 0, self.hidden)}
 
-    def select(self, params: Params, state: State, x: jax.Array) -> tuple[Sparse, Terms, State]:
+    def select(
+        self, params: Params, state: State, x: jax.Array
+    ) -> tuple[SparseCodes, Terms, State]:
         codes, penalties, state = super().select(params, state, x)
         counts = unit_sums(codes._replace(values=codes.live.astype(x.dtype)), self.hidden)
         firings = _MEMORY * state["firings"] + (1 - _MEMORY) * counts
         return codes, penalties, state | {"firings": firings}
 
-    def errors(self, decoder: Layer, state: State, codes: Sparse, y: jax.Array) -> Terms:
+    def errors(self, decoder: Layer, state: State, codes: SparseCodes, y: jax.Array) -> Terms:
         rates, terms = jnp.sort(state["firings"]), {}
         for size in sorted({max(1, round(share * self.hidden)) for share in self.prefixes}):
             inner = codes.where(at_units(codes, state["firings"]) >= rates[-size])

@@ -34,8 +34,8 @@ class MatchingPursuit(Learner):
             unit_columns(jax.random.normal(key, (x.shape[1], self.hidden), x.dtype))
         )
 
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        return drive * winner(jnp.abs(drive))
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        return preactivation * winner(jnp.abs(preactivation))
 
     def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
         sums, weights, cost = assignment_sums(jnp.abs, jnp.positive, params, x)

@@ -33,8 +33,8 @@ class Untrained(Learner):
         return filters_only(kernel, logit(self.rho))
 
     @unitwise
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        return jax.nn.sigmoid(drive)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(preactivation)
 
 
 LEARNER = Untrained

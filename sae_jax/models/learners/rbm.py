@@ -13,7 +13,7 @@ from sae_jax.models.autoencoder import (
     squared_error,
     squared_weights,
 )
-from sae_jax.models.learner import Learner, drive, unitwise
+from sae_jax.models.learner import Learner, preactivation, unitwise
 from sae_jax.models.networks import Layer
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, setting
@@ -55,8 +55,8 @@ class BoltzmannMachine(Learner):
         return params | {"noise": {"variance": _NOISE_SHARE * jnp.mean(x**2) + 1e-12}}
 
     @unitwise
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        return jax.nn.sigmoid(drive)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(preactivation)
 
     def decode(self, params: Params, codes: jax.Array) -> jax.Array:
         return jax.lax.stop_gradient(params["noise"]["variance"]) * super().decode(params, codes)
@@ -64,21 +64,21 @@ class BoltzmannMachine(Learner):
     def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
         """Its value is the one-step reconstruction error; the divergence has no useful one."""
 
-        def energy(visible: jax.Array, drives: jax.Array) -> jax.Array:
+        def energy(visible: jax.Array, preactivations: jax.Array) -> jax.Array:
             """It has the gradient of F, with no logarithm to take."""
-            hidden = jnp.sum(jax.lax.stop_gradient(jax.nn.sigmoid(drives)) * drives)
+            hidden = jnp.sum(jax.lax.stop_gradient(jax.nn.sigmoid(preactivations)) * preactivations)
             return -hidden / len(x) - visible.mean(axis=0) @ params["decoder"]["bias"]
 
         hidden_key, visible_key = jax.random.split(key)
-        drives = drive(params, x)
-        chances = self.activate(params["encoder"], drives)
+        preactivations = preactivation(params, x)
+        chances = self.activate(params["encoder"], preactivations)
         mean = self.decode(params, jax.random.bernoulli(hidden_key, chances).astype(x.dtype))
         deviation = jnp.sqrt(params["noise"]["variance"])
         noise = deviation * jax.random.normal(visible_key, mean.shape, mean.dtype)
         dream = jax.lax.stop_gradient(mean + noise)
         surrogate = (
-            energy(x, drives)
-            - energy(dream, drive(params, dream))
+            energy(x, preactivations)
+            - energy(dream, preactivation(params, dream))
             + self.beta * sparsity(params, x, chances, self.rho)
             + self.weight_decay * squared_weights({"encoder": params["encoder"]})
         )

@@ -40,8 +40,8 @@ class SparseAutoencoder(Learner):
         return params
 
     @unitwise
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        return jax.nn.sigmoid(drive)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(preactivation)
 
     def decode(self, params: Params, codes: jax.Array) -> jax.Array:
         outputs = super().decode(params, codes)

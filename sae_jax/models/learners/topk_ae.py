@@ -12,7 +12,7 @@ from sae_jax.models.autoencoder import Params, decoder_of, squared_error
 from sae_jax.models.learner import PROGRESS, Export, State
 from sae_jax.models.networks import Layer
 from sae_jax.models.sparse_coder import REVIVAL, TIED, SparseCoder
-from sae_jax.ops.sparse_codes import Sparse, combine, kth_largest, largest, unit_sums
+from sae_jax.ops.sparse_codes import SparseCodes, combine, kth_largest, largest, unit_sums
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting
 
@@ -63,14 +63,16 @@ class TopKAutoencoder(SparseCoder):
         left = jnp.maximum(1 - state.get(PROGRESS, 1) / _ANNEALED, 0)
         return jnp.round(self.active * (1 + (self.k_anneal - 1) * left)).astype(jnp.int32)
 
-    def strongest(self, encoder: Layer, x: jax.Array, k: jax.Array) -> Sparse:
+    def strongest(self, encoder: Layer, x: jax.Array, k: jax.Array) -> SparseCodes:
         return largest(x, encoder["kernel"].T, encoder["bias"], self.room, k)
 
-    def select(self, params: Params, state: State, x: jax.Array) -> tuple[Sparse, Terms, State]:
+    def select(
+        self, params: Params, state: State, x: jax.Array
+    ) -> tuple[SparseCodes, Terms, State]:
         """The codes of a batch, any penalty on them, and the next state."""
         return self.strongest(params["encoder"], x, self.k(state)), {}, state
 
-    def errors(self, decoder: Layer, state: State, codes: Sparse, y: jax.Array) -> Terms:
+    def errors(self, decoder: Layer, state: State, codes: SparseCodes, y: jax.Array) -> Terms:
         """Any terms beside the error of the whole code."""
         return {}
 
@@ -85,9 +87,9 @@ class TopKAutoencoder(SparseCoder):
         others = self.errors(decoder, state, codes, y) | penalties | revival
         return {"reconstruction": squared_error(rebuilt, y)} | others, after
 
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        cut = kth_largest(drive, self.room, self.active)
-        return jnp.where(drive >= cut, jax.nn.relu(drive), 0)
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        cut = kth_largest(preactivation, self.room, self.active)
+        return jnp.where(preactivation >= cut, jax.nn.relu(preactivation), 0)
 
     def export(self) -> Export:
         return Export("topk", config={"k": self.active})

@@ -7,16 +7,16 @@ from sae_jax.data import UNLABELLED, Dataset, JoinedSchema, TableSchema
 from sae_jax.models import canonical, encoders
 from sae_jax.models.discriminant import sparse_maps
 from sae_jax.ops.batches import in_batches
-from sae_jax.reporting import exhibits
-from sae_jax.reporting.exhibits import Exhibit
-from sae_jax.settings import known
+from sae_jax.reporting import panels
+from sae_jax.reporting.panels import Panel
+from sae_jax.settings import not_none
 from sae_jax.studies.classify.plan import Classifier, widths_of
 from sae_jax.studies.holdout import resamples
 
 _ROWS, _SLOPES, _RESAMPLED_ROWS = 128, 2**22, 5000
 
 
-def _jacobians(model: tuple[encoders.Network, encoders.Weights], x: jax.Array) -> jax.Array:
+def _jacobians(model: tuple[encoders.Network, encoders.NetworkWeights], x: jax.Array) -> jax.Array:
     return jax.vmap(jax.jacrev(lambda row: model[0].outputs(model[1], row[None])[0]))(x)
 
 
@@ -27,11 +27,13 @@ def _slopes(model: Classifier, x: np.ndarray, classes: int) -> np.ndarray:
     if model.network is None:
         return line
     rows = x[: int(np.clip(_SLOPES // line.size, 4, _ROWS))]
-    curve = in_batches(_jacobians, (model.network, known(w.network)), rows, size=min(32, len(rows)))
+    curve = in_batches(
+        _jacobians, (model.network, not_none(w.network)), rows, size=min(32, len(rows))
+    )
     return curve + w.linear_share * (line - curve)
 
 
-def table(model: Classifier, data: Dataset, keep: int | None) -> tuple[Exhibit, list[str]]:
+def table(model: Classifier, data: Dataset, keep: int | None) -> tuple[Panel, list[str]]:
     """columns.csv, and findings. Only a sparse model has a `keep`."""
     schema, train = data.schemas[0], data.train[data.train.labels != UNLABELLED][:_RESAMPLED_ROWS]
     assert isinstance(schema, TableSchema)
@@ -54,8 +56,6 @@ def table(model: Classifier, data: Dataset, keep: int | None) -> tuple[Exhibit, 
     for label, own in zip(data.classes, slopes.mean(axis=0), strict=True):
         columns[f"weight_{label}"] = np.float64(own).round(5)
     order = np.argsort(-importance, kind="stable")[: np.count_nonzero(importance) if keep else None]
-    order = order[: exhibits.MOST_ROWS // len(data.classes)]
-    found = exhibits.table(
-        "Columns, most important first", {n: c[order] for n, c in columns.items()}
-    )
+    order = order[: panels.MOST_ROWS // len(data.classes)]
+    found = panels.table("Columns, most important first", {n: c[order] for n, c in columns.items()})
     return found, [f"The model reads {len(order):,} of the {len(names):,} columns."] * bool(keep)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import softmax
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, JoinedSchema, Schema
-from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
+from sae_jax.engine.tasks import ABSENT, Cost, NoConfig, Task, host_stage
 from sae_jax.models import encoders, networks
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.encoders import Network
@@ -20,7 +20,7 @@ from sae_jax.ops.batches import Report, in_batches
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Fit, Status
 from sae_jax.reporting.metrics import Accuracy
-from sae_jax.settings import Config, known
+from sae_jax.settings import Config, not_none
 from sae_jax.studies import pretraining, training
 from sae_jax.studies.classify import stages
 from sae_jax.studies.classify.settings import LINEAR, ClassifySettings
@@ -33,8 +33,8 @@ from sae_jax.studies.classify.stages import (
     Selecting,
 )
 from sae_jax.studies.fallback import rival_of
-from sae_jax.studies.holdout import Part, Rows, View, parts, scale
-from sae_jax.studies.predictor import Encoder, Predictor
+from sae_jax.studies.holdout import PaddedRows, TrainingData, ViewConfig, parts, scale
+from sae_jax.studies.predictor import Predictor, ViewEncoder
 from sae_jax.studies.selection import (
     Fitted,
     Guide,
@@ -43,12 +43,12 @@ from sae_jax.studies.selection import (
     choose_sharpness,
     cross_entropy,
 )
-from sae_jax.studies.training import Dropout, Optimising
+from sae_jax.studies.training import DropoutConfig, OptimizerConfig
 
 
 class Weights(NamedTuple):
     scaling: Scaling
-    network: encoders.Weights | None = None
+    network: encoders.NetworkWeights | None = None
     linear: Affine | None = None
     linear_share: float = 0.0
     sharpness: float = 1.0
@@ -57,7 +57,7 @@ class Weights(NamedTuple):
     """Of a model of several views."""
 
 
-def _last_hidden(model: tuple[Network, encoders.Weights], x: jax.Array) -> jax.Array:
+def _last_hidden(model: tuple[Network, encoders.NetworkWeights], x: jax.Array) -> jax.Array:
     return model[0].last_hidden(model[1], x)
 
 
@@ -76,9 +76,9 @@ class Classifier(Predictor):
     def shares(self) -> dict[str, float]:
         return {"linear_share": self.weights.linear_share}
 
-    def encoder(self, view: int) -> Encoder[tuple[Network, encoders.Weights] | None]:
-        model = (self.network, known(self.weights.network)) if self.network else None
-        return Encoder(self.weights.scaling, _last_hidden if model else None, model)  # type: ignore[arg-type]
+    def encoder(self, view: int) -> ViewEncoder[tuple[Network, encoders.NetworkWeights] | None]:
+        model = (self.network, not_none(self.weights.network)) if self.network else None
+        return ViewEncoder(self.weights.scaling, _last_hidden if model else None, model)  # type: ignore[arg-type]
 
     def completed(self, x: np.ndarray) -> np.ndarray:
         return stages.completed(x, self.weights.factors, self.weights.scaling)
@@ -91,7 +91,7 @@ class Classifier(Predictor):
 
     def head(self, features: np.ndarray) -> np.ndarray:
         if (network := self.weights.network) is None:
-            return known(self.weights.linear)(features)
+            return not_none(self.weights.linear)(features)
         return in_batches(_logits, network.layers[-1], features)
 
     def blended(self, x: np.ndarray) -> dict[str, np.ndarray]:
@@ -120,9 +120,9 @@ class Concluding(Config):
 def conclude(
     c: Concluding,
     _: Report,
-    part: Part,
+    part: TrainingData,
     scaling: Scaling,
-    fit: Fit[encoders.Weights] | None,
+    fit: Fit[encoders.NetworkWeights] | None,
     logistic: Logistic | None,
     factors: Factors | None,
     *stack: Fit[Params],
@@ -169,11 +169,11 @@ def network_of(s: ClassifySettings, shape: tuple[int, ...], classes: int) -> Net
 
 def _network_task(
     s: ClassifySettings,
-    part: Part,
+    part: TrainingData,
     network: Network,
     inputs: tuple[Task[object], ...],
-) -> Task[Fit[encoders.Weights]]:
-    optimising, widths = Optimising.of(s), [math.prod(network.shape), *network.widths]
+) -> Task[Fit[encoders.NetworkWeights]]:
+    optimising, widths = OptimizerConfig.of(s), [math.prod(network.shape), *network.widths]
     if s.method == "stacked" and s.penalise == "autoencoder":
         optimising = optimising.replace(l1=0.0, l2=0.0)
     classifying = Classifying.of(
@@ -187,10 +187,10 @@ def _network_task(
         widths,
         s.labelled or int(np.sum(part.train.y != UNLABELLED)),
         *length,
-        copies=known(s.members),
+        copies=not_none(s.members),
     )
     checks = 2 * min(optimising.epochs, 100) * len(part.validation) * networks.weight_count(widths)
-    config = FineTuning.of(s, classifying=classifying, dropout=Dropout.of(s))
+    config = FineTuning.of(s, classifying=classifying, dropout=DropoutConfig.of(s))
     return stages.fine_tune(config, *inputs, cost=cost._replace(flops=cost.flops + checks))
 
 
@@ -198,18 +198,20 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
     first, together = parts(s, data, limited=s.labelled is not None)
     schema = data.schemas[0]
     width, network = math.prod(schema.shape), network_of(s, schema.shape, len(data.classes))
-    scaling, labels = scale(View(), first.task), FirstLabels.of(s, classes=len(data.classes))
+    scaling, labels = scale(ViewConfig(), first.task), FirstLabels.of(s, classes=len(data.classes))
 
-    def rows_of(part: Part, sparse: Task[object] = ABSENT) -> tuple[Task[Part], Task[object]]:
+    def rows_of(
+        part: TrainingData, sparse: Task[object] = ABSENT
+    ) -> tuple[Task[TrainingData], Task[object]]:
         """With every view in each row, and the factors that fill those in."""
         if not isinstance(schema, JoinedSchema):
             return part.task, ABSENT
-        factors = stages.factors(Nothing(), part.task, scaling, sparse)
-        return stages.complete(Nothing(), part.task, scaling, factors), factors
+        factors = stages.factors(NoConfig(), part.task, scaling, sparse)
+        return stages.complete(NoConfig(), part.task, scaling, factors), factors
 
-    def examples(part: Part) -> Task[Rows]:
+    def examples(part: TrainingData) -> Task[PaddedRows]:
         cost = Cost(400 * part.train.x.size, 2 * part.train.x.nbytes)
-        return stages.examples(Nothing(), rows_of(part)[0], scaling, cost=cost)
+        return stages.examples(NoConfig(), rows_of(part)[0], scaling, cost=cost)
 
     stack = []
     if s.method == "stacked":
@@ -217,7 +219,7 @@ def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
         shape = len(first.train), width
         stack = pretraining.stack_tasks(s, examples(first), shape, bounded, penalised=penalised)
 
-    def fitted(part: Part, guide: Guide) -> Task[Trained]:
+    def fitted(part: TrainingData, guide: Guide) -> Task[Trained]:
         fit: Task[object] = ABSENT
         logistic: Task[object] = ABSENT
         rank = min(count := len(labels.rows(part.train)), width)

@@ -11,30 +11,30 @@ import optax
 from flax.typing import VariableDict
 
 from sae_jax.data import UNLABELLED, Split
-from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
+from sae_jax.engine.tasks import NoConfig, checkpointed, device_stage, host_stage, kept
 from sae_jax.models import canonical, ladder
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.discriminant import discriminant, sparse_maps
-from sae_jax.models.encoders import Network, Weights
+from sae_jax.models.encoders import Network, NetworkWeights
 from sae_jax.models.factors import Factors, fit_factors
 from sae_jax.models.linear import Affine, logistic_path
 from sae_jax.ops.batches import Report
 from sae_jax.ops.blocks import map_blocks
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.scaling import Scaling
-from sae_jax.optimize.minibatch import Budget, Problem, Stream, stateless
+from sae_jax.optimize.minibatch import Budget, IndexStream, TrainingProblem, stateless
 from sae_jax.optimize.process import Fit, Process, Terms
 from sae_jax.settings import Config, Scalar, traced
 from sae_jax.studies import pretraining, training
 from sae_jax.studies.holdout import (
-    Part,
-    Rows,
+    PaddedRows,
+    TrainingData,
     compact_rows,
     held_out_splits,
     validation_rows,
 )
 from sae_jax.studies.selection import choose_penalty, choose_sharpness, cross_entropy
-from sae_jax.studies.training import Dropout, Optimising, floats
+from sae_jax.studies.training import DropoutConfig, OptimizerConfig, floats
 
 _NORMALISING_ROWS = 4096
 _MANY_ROWS = 10_000
@@ -44,10 +44,10 @@ _RIDGES = tuple(np.logspace(1, -6, 15))
 class Labels(NamedTuple):
     """The only labels that reach training: the first `labelled`, and the validation split's."""
 
-    rows: Rows
+    rows: PaddedRows
     y: jax.Array
     validation_x: jax.Array
-    validation_y: Rows
+    validation_y: PaddedRows
     budget: Budget
 
 
@@ -60,13 +60,17 @@ class FirstLabels(Config):
 
 
 @host_stage
-def examples(_: Nothing, __: Report, part: Part, scaling: Scaling) -> Rows:
-    return Rows.padded(compact_rows(part.train.x, scaling), part.room.rows if part.room else None)
+def examples(_: NoConfig, __: Report, part: TrainingData, scaling: Scaling) -> PaddedRows:
+    return PaddedRows.padded(
+        compact_rows(part.train.x, scaling), part.room.rows if part.room else None
+    )
 
 
 @host_stage
-def labels(c: FirstLabels, _: Report, part: Part, scaling: Scaling, budget: Budget) -> Labels:
-    rows = Rows.padded(c.rows(part.train), part.room.labels if part.room else None)
+def labels(
+    c: FirstLabels, _: Report, part: TrainingData, scaling: Scaling, budget: Budget
+) -> Labels:
+    rows = PaddedRows.padded(c.rows(part.train), part.room.labels if part.room else None)
     x, y = (
         validation_rows(part, view) for view in (scaling.rows(part.validation.x), part.validation.y)
     )
@@ -81,7 +85,7 @@ class Logistic(NamedTuple):
 
 @kept
 @host_stage
-def fit_logistic(c: FirstLabels, report: Report, part: Part, scaling: Scaling) -> Logistic:
+def fit_logistic(c: FirstLabels, report: Report, part: TrainingData, scaling: Scaling) -> Logistic:
     """Logistic regression, with the ridge that gives the least held-out cross-entropy."""
 
     def scaled(split: Split, rows: np.ndarray | slice) -> Split:
@@ -129,7 +133,7 @@ def _choose_keep(
 
 @kept
 @host_stage
-def fit_sparse(c: Selecting, report: Report, part: Part, scaling: Scaling) -> Logistic:
+def fit_sparse(c: Selecting, report: Report, part: TrainingData, scaling: Scaling) -> Logistic:
     """A view that a sample lacks counts as its mean, so that no other column stands in for it."""
     train, validation = (
         split.with_views(np.nan_to_num(scaling.rows(split.x)))
@@ -143,7 +147,7 @@ def fit_sparse(c: Selecting, report: Report, part: Part, scaling: Scaling) -> Lo
 
 @host_stage
 def factors(
-    _: Nothing, __: Report, part: Part, scaling: Scaling, sparse: Logistic | None
+    _: NoConfig, __: Report, part: TrainingData, scaling: Scaling, sparse: Logistic | None
 ) -> Factors:
     """A sparse model's are of its own columns alone."""
     return fit_factors(scaling.rows(part.train.x), sparse and sparse.affine.kernel.any(axis=1))  # type: ignore[arg-type]
@@ -157,14 +161,16 @@ def completed(x: np.ndarray, model: Factors | None, scaling: Scaling) -> np.ndar
 
 
 @host_stage
-def complete(_: Nothing, __: Report, part: Part, scaling: Scaling, model: Factors) -> Part:
+def complete(
+    _: NoConfig, __: Report, part: TrainingData, scaling: Scaling, model: Factors
+) -> TrainingData:
     train, validation = (own.with_views(completed(own.x, model, scaling)) for own in part[:2])
     return part._replace(train=train, validation=validation)
 
 
 class Classifying(Config):
     network: Network
-    optimising: Optimising
+    optimising: OptimizerConfig
     loss: str
     smoothing: Scalar = traced()
     by_loss: bool
@@ -179,9 +185,12 @@ class Classifying(Config):
         return optax.softmax_cross_entropy(logits, targets)
 
     def train[P, S](
-        self, problem: Problem[P, S, Weights], streams: list[Stream], known: Labels
-    ) -> Process[Fit[Weights]]:
-        def score(weights: Weights) -> jax.Array:
+        self,
+        problem: TrainingProblem[P, S, NetworkWeights],
+        streams: list[IndexStream],
+        known: Labels,
+    ) -> Process[Fit[NetworkWeights]]:
+        def score(weights: NetworkWeights) -> jax.Array:
             forward, y = functools.partial(self.network.outputs, weights), known.validation_y
             logits = map_blocks(forward, known.validation_x, self.network.block_rows)
             if self.by_loss:
@@ -194,7 +203,7 @@ class Classifying(Config):
 
 class FineTuning(Config):
     classifying: Classifying
-    dropout: Dropout
+    dropout: DropoutConfig
     centre: bool
     bins: int
     members: int
@@ -203,22 +212,25 @@ class FineTuning(Config):
 @checkpointed
 @device_stage
 def fine_tune(
-    c: FineTuning, examples: Rows, known: Labels, *stack: Fit[Params]
-) -> Process[Fit[Weights]]:
+    c: FineTuning, examples: PaddedRows, known: Labels, *stack: Fit[Params]
+) -> Process[Fit[NetworkWeights]]:
     network = c.classifying.network
     inputs = training.inputs_of(examples.values, centre=c.centre, bins=c.bins)
     network = (
         network.replace(shape=(examples.values.shape[1] * (c.bins + 1),)) if c.bins else network
     )
 
-    def init(key: jax.Array) -> tuple[Weights, VariableDict | None]:
+    def init(key: jax.Array) -> tuple[NetworkWeights, VariableDict | None]:
         weights, statistics = network.init(key)
         *hidden, output = weights.layers
         hidden = pretraining.encoders([fit.params for fit in stack]) or hidden
         return weights._replace(layers=[*hidden, jax.tree.map(jnp.zeros_like, output)]), statistics
 
     def step(
-        weights: Weights, statistics: VariableDict | None, key: jax.Array, rows: Sequence[jax.Array]
+        weights: NetworkWeights,
+        statistics: VariableDict | None,
+        key: jax.Array,
+        rows: Sequence[jax.Array],
     ) -> tuple[Terms, VariableDict | None]:
         batch, y = floats(examples.values[known.rows.values[rows[0]]]), known.y[rows[0]]
         noise = c.dropout.noise(key)
@@ -226,7 +238,9 @@ def fine_tune(
         return {"classification": c.classifying.class_losses(logits, y).mean()}, statistics
 
     stream = known.rows.stream(c.classifying.optimising.batch_size)
-    problem = training.ensemble(Problem(init, step, Weights.with_statistics), c.members)
+    problem = training.ensemble(
+        TrainingProblem(init, step, NetworkWeights.with_statistics), c.members
+    )
     problem = problem.then(inputs.absorbed)
     return c.classifying.train(problem, [stream], known)
 
@@ -239,7 +253,7 @@ class Denoising(Config):
 
 @checkpointed
 @device_stage
-def train_ladder(c: Denoising, examples: Rows, known: Labels) -> Process[Fit[Weights]]:
+def train_ladder(c: Denoising, examples: PaddedRows, known: Labels) -> Process[Fit[NetworkWeights]]:
     x, batch = examples.values, c.classifying.optimising.batch_size
     network = ladder.Ladder((x.shape[1], *c.classifying.network.widths))
     streams = [examples.stream(batch)]
@@ -259,8 +273,8 @@ def train_ladder(c: Denoising, examples: Rows, known: Labels) -> Process[Fit[Wei
             "denoising": c.denoising * jnp.mean((denoised - clean) ** 2),
         }
 
-    def export(params: ladder.Params, _: None) -> Weights:
-        return Weights(ladder.to_layers(params, floats(x[:_NORMALISING_ROWS])))
+    def export(params: ladder.Params, _: None) -> NetworkWeights:
+        return NetworkWeights(ladder.to_layers(params, floats(x[:_NORMALISING_ROWS])))
 
     problem = stateless(lambda key: network.init(key, floats(x[:2]), key, 0.0)["params"], loss)
-    return c.classifying.train(Problem(problem.init, problem.step, export), streams, known)
+    return c.classifying.train(TrainingProblem(problem.init, problem.step, export), streams, known)

@@ -12,9 +12,9 @@ from sae_jax.errors import UsageError, flag
 from sae_jax.models.networks import Layer
 from sae_jax.ops.batches import in_batches
 from sae_jax.optimize.process import recorded
-from sae_jax.reporting import exhibits
+from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import Accuracy
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, pretraining, training
 from sae_jax.studies.classification import with_classes
@@ -23,7 +23,7 @@ from sae_jax.studies.classify.plan import Classifier, Details, Trained, Weights
 from sae_jax.studies.classify.settings import LINEAR, PRESETS, ClassifySettings
 from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored
+from sae_jax.studies.study import Evaluation, HeldOutResults, Outcome
 
 _SHOWN_WEIGHTS, _SHOWN_EXAMPLES = 100, 12
 _UNLABELLED_SHARE = 0.75
@@ -44,7 +44,7 @@ def _quick_recipe(s: ClassifySettings, labels: int, schema: Schema) -> ClassifyS
         s = s.fill(layers=(64, 64), members=4)
     s = s.fill(layers=(256, 256), batch_size=256 if is_large else 64, activation="relu")
     has_bins = is_table and schema.shape[0] <= _USUAL_BINNED and s.activation == "relu"
-    epochs = training.epochs_for(labels, known(s.batch_size), 900, least=20 if is_table else 5)
+    epochs = training.epochs_for(labels, not_none(s.batch_size), 900, least=20 if is_table else 5)
     s = s.fill(epochs=epochs, bins=6 * has_bins, centre=not is_table)
     return s.fill(learning_rate=0.01, weight_decay=0.3, smoothing=0.1)
 
@@ -87,7 +87,10 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
         linear=None if is_table else 0.0,
         dropout=0.0,
     )
-    passed, batch = rows if s.method == "ladder" else len(labels[: s.labelled]), known(s.batch_size)
+    passed, batch = (
+        rows if s.method == "ladder" else len(labels[: s.labelled]),
+        not_none(s.batch_size),
+    )
     s = s.fill(epochs=training.epochs_for(passed, batch, steps=2000, least=20))
     s = pretraining.resolve_pretraining(s, rows, used=s.method != "mlp")
     for name in ("members",) * (s.members != 1) + ("bins",) * bool(s.bins):
@@ -106,9 +109,9 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
     return s
 
 
-def _first_layer(title: str, layer: Layer, shape: tuple[int, ...]) -> exhibits.Exhibit:
+def _first_layer(title: str, layer: Layer, shape: tuple[int, ...]) -> panels.Panel:
     tiles = layer["kernel"].T[:_SHOWN_WEIGHTS].reshape(-1, *shape)
-    return exhibits.tiles(title, tiles, signed=True, compare=True)
+    return panels.tiles(title, tiles, signed=True, compare=True)
 
 
 def _rebuilt(s: ClassifySettings, result: Trained, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -148,14 +151,14 @@ class Classify(NetworkStudy[ClassifySettings, Weights, Details]):
         classes = len(own.network.layers[-1]["bias"]) if own.network else 0
         return Classifier(plan.network_of(s, schemas[0].shape, classes), own)
 
-    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
-        return Scored(result.choices.score, predictor.outputs(data.test.x), data.test.y)
+    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Evaluation:
+        return Evaluation(result.choices.score, predictor.outputs(data.test.x), data.test.y)
 
     def describe(
-        self, s: ClassifySettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+        self, s: ClassifySettings, result: Trained, data: Dataset, held_out: HeldOutResults[Trained]
     ) -> Outcome:
         shape, images = data.schemas[0].shape, isinstance(data.schemas[0], ImageSchema)
-        shown, errors = dict[str, exhibits.Exhibit](), []
+        shown, errors = dict[str, panels.Panel](), []
         for _, fold, trained, _ in held_out.parts if result.details.stack else ():
             if trained.details.stack:
                 x, rebuilt = _rebuilt(s, trained, fold)
@@ -164,7 +167,7 @@ class Classify(NetworkStudy[ClassifySettings, Weights, Details]):
             pairs = np.concatenate([x[:_SHOWN_EXAMPLES], rebuilt[:_SHOWN_EXAMPLES]]).reshape(
                 -1, *shape
             )
-            shown["reconstructions"] = exhibits.tiles(
+            shown["reconstructions"] = panels.tiles(
                 "Reconstructions", pairs, rows=("input", "rebuilt")
             )
             shown["weights_before"] = _first_layer(

@@ -18,7 +18,7 @@ from sae_jax.ops.batches import Report
 from sae_jax.ops.correlation import Projection, mean_correlations, project
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Status
-from sae_jax.settings import Config, known, traced
+from sae_jax.settings import Config, not_none, traced
 from sae_jax.studies import predictor, training, views
 from sae_jax.studies.correlate import stages
 from sae_jax.studies.correlate.settings import CLOSED_FORM, CorrelateSettings
@@ -34,9 +34,9 @@ from sae_jax.studies.correlate.stages import (
     Penalised,
 )
 from sae_jax.studies.fallback import rival_of
-from sae_jax.studies.holdout import Part, View, parts, scale
+from sae_jax.studies.holdout import TrainingData, ViewConfig, parts, scale
 from sae_jax.studies.selection import Choices, Fitted, Guide, choose_and_refit
-from sae_jax.studies.training import Dropout, Optimising
+from sae_jax.studies.training import DropoutConfig, OptimizerConfig
 
 
 class Weights(NamedTuple):
@@ -51,10 +51,10 @@ Networks = tuple[Network | None, ...]
 def _variates(model: tuple[Network | None, Encoder], x: jax.Array) -> jax.Array:
     network, encoder = model
     if network is not None:
-        x = network.outputs(known(encoder.network), x)
+        x = network.outputs(not_none(encoder.network), x)
     elif encoder.basis is not None:
         x = kernels.similarities(x, "rbf", encoder.basis)
-    return project(x, known(encoder.cca))
+    return project(x, not_none(encoder.cca))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,16 +62,16 @@ class Correlator(predictor.Predictor):
     networks: Networks
     weights: Weights
 
-    def encoder(self, view: int) -> predictor.Encoder[tuple[Network | None, Encoder]]:
+    def encoder(self, view: int) -> predictor.ViewEncoder[tuple[Network | None, Encoder]]:
         model = self.networks[view], self.weights.views[view]
-        return predictor.Encoder(self.weights.scalings[view], _variates, model)
+        return predictor.ViewEncoder(self.weights.scalings[view], _variates, model)
 
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
         own = self.weights.views[view]
         if self.networks[view] or own.basis:
             return super().features(x, view)
         # One product takes less time than compiling it would.
-        rows, (mean, projection) = self.weights.scalings[view].rows(x), known(own.cca)
+        rows, (mean, projection) = self.weights.scalings[view].rows(x), not_none(own.cca)
         return (rows - np.asarray(mean, rows.dtype)) @ np.asarray(projection, rows.dtype)
 
     def scores(self, split: Split) -> np.ndarray:
@@ -92,11 +92,11 @@ class Concluding(Config):
 
 def _with_cca(c: Concluding, weights: Weights, train: Split) -> list[Encoder]:
     """The networks' encoders, each followed by the linear CCA of their training codes."""
-    width = known(c.networks[0]).widths[-1]
+    width = not_none(c.networks[0]).widths[-1]
     unchanged = Projection(np.zeros(width), np.eye(width))
     bare = weights._replace(views=[view._replace(cca=unchanged) for view in weights.views])
     codes = np.nan_to_num(Correlator(c.networks, bare).scores(train)).swapaxes(0, 1)
-    found = CanonicalPath([*codes], c.linear.components).at(float(known(c.linear.ridge)))
+    found = CanonicalPath([*codes], c.linear.components).at(float(not_none(c.linear.ridge)))
     return [
         view._replace(cca=own.projection) for view, own in zip(weights.views, found, strict=True)
     ]
@@ -104,7 +104,7 @@ def _with_cca(c: Concluding, weights: Weights, train: Split) -> list[Encoder]:
 
 @host_stage
 def conclude(
-    c: Concluding, _: Report, part: Part, codes: Codes | ClosedForm, *scalings: Scaling
+    c: Concluding, _: Report, part: TrainingData, codes: Codes | ClosedForm, *scalings: Scaling
 ) -> Trained:
     fit, penalty = (None, codes.penalty) if isinstance(codes, ClosedForm) else (codes, None)
     encoders = codes.params
@@ -119,7 +119,7 @@ def conclude(
         choices = choices._replace(merit=choices.score, doubt=doubt)
     status = Status(int(fit.status)) if fit else Status.OK
     chosen: dict[str, object] = {"chosen_ridge": None if c.sparse else penalty}
-    chosen |= {"chosen_keep": int(known(penalty))} if c.sparse else {}
+    chosen |= {"chosen_keep": int(not_none(penalty))} if c.sparse else {}
     return Fitted(model.weights, status, choices, chosen, spectrum)
 
 
@@ -127,13 +127,13 @@ def networks_of(s: CorrelateSettings, schemas: Sequence[Schema]) -> Networks:
     if s.method in CLOSED_FORM:
         return (None,) * len(schemas)
     return tuple(
-        training.network_of(s, schema.shape, known(s.outputs), s.layers2 if view else s.layers)
+        training.network_of(s, schema.shape, not_none(s.outputs), s.layers2 if view else s.layers)
         for view, schema in enumerate(schemas)
     )
 
 
 def _codes(
-    s: CorrelateSettings, part: Part, scalings: list[Task[Scaling]], guide: Guide
+    s: CorrelateSettings, part: TrainingData, scalings: list[Task[Scaling]], guide: Guide
 ) -> Task[Codes | ClosedForm]:
     rows, inputs, linear = len(part.train), max(views.widths_of(part.schemas)), Linear.of(s)
     if s.method in CLOSED_FORM:
@@ -142,18 +142,18 @@ def _codes(
         cost = Cost(flops, 4 * count * rank * (rows + inputs + 6 * rank))
         if s.method == "kcca":
             return stages.kernel_cca(Kernel.of(s, linear=linear), part.task, *scalings, cost=cost)
-        penalty = {"cca": s.ridge, "pls": math.inf, "sparse": s.keep}[known(s.method)]
+        penalty = {"cca": s.ridge, "pls": math.inf, "sparse": s.keep}[not_none(s.method)]
         config = Penalised.of(s, sparse=s.method == "sparse", penalty=penalty)
         return stages.linear_cca(config, part.task, *scalings, cost=cost)
     networks, decodes = networks_of(s, part.schemas), s.method == "correlated_ae"
     deep = Deep(
-        networks=tuple(map(known, networks)),
+        networks=tuple(map(not_none, networks)),
         objective=OBJECTIVES.choose(s.objective, s.values, components=s.components, ridge=s.ridge),
         linear=linear,
         leverage=s.leverage if s.solver == "minibatch" else 0.0,
         correlation_weight=s.correlation_weight if decodes else None,
     )
-    length, copies = (known(s.batch_size), known(s.epochs)), len(networks) * (1 + decodes)
+    length, copies = (not_none(s.batch_size), not_none(s.epochs)), len(networks) * (1 + decodes)
     cost = training.cost([inputs, *deep.networks[0].widths], rows, *length, copies=copies)
     is_padded = part.is_refitted and s.solver == "minibatch"
     pairs = views.pairs_task(part, None, scalings, padded=is_padded)
@@ -161,7 +161,7 @@ def _codes(
         return stages.deep_cca_by_lbfgs(FullBatch.of(s, deep=deep), pairs, cost=cost)
     warping = views.warping(s.warp, part.schemas)
     minibatches = Minibatches.of(
-        s, deep=deep, optimising=Optimising.of(s), dropout=Dropout.of(s), warping=warping
+        s, deep=deep, optimising=OptimizerConfig.of(s), dropout=DropoutConfig.of(s), warping=warping
     )
     return stages.deep_cca(minibatches, pairs, guide.budget, cost=cost)
 
@@ -170,8 +170,8 @@ def plan(s: CorrelateSettings, data: Dataset) -> Task[Trained]:
     networks, rival = networks_of(s, data.schemas), rival_of(s)
     config = Concluding(networks=networks, linear=Linear.of(s), sparse=s.method == "sparse")
 
-    def fitted(part: Part, guide: Guide) -> Task[Trained]:
-        scalings = [scale(View(view=view), part.task) for view in range(len(networks))]
+    def fitted(part: TrainingData, guide: Guide) -> Task[Trained]:
+        scalings = [scale(ViewConfig(view=view), part.task) for view in range(len(networks))]
         return conclude(config, part.task, _codes(s, part, scalings, guide), *scalings)
 
     return choose_and_refit(fitted, *parts(s, data), plan(rival, data) if rival else None)

@@ -23,7 +23,7 @@ from sae_jax.resources import blas_threads
 from sae_jax.studies.correlate.plan import Correlator, Trained
 from sae_jax.studies.correlate.settings import LINEAR, CorrelateSettings
 from sae_jax.studies.correlate.stages import scaled_views
-from sae_jax.studies.study import HeldOut
+from sae_jax.studies.study import HeldOutResults
 
 LEVEL = 0.05
 _TESTED_RIDGES, _TESTED_KEEPS = (0.05, 5.0), (10,)
@@ -135,7 +135,7 @@ def _all_rows(model: Correlator, splits: Sequence[Split], *, with_views: bool) -
 
 
 def p_values_of(
-    s: CorrelateSettings, model: Correlator, data: Dataset, held_out: HeldOut[Trained]
+    s: CorrelateSettings, model: Correlator, data: Dataset, held_out: HeldOutResults[Trained]
 ) -> Tests:
     """`s` and `model` are those of all rows, and `held_out` has been aligned with them."""
     sizes, refits = (

@@ -13,7 +13,7 @@ from sae_jax.data import Split
 from sae_jax.engine.tasks import checkpointed, device_stage, host_stage, kept
 from sae_jax.models import landmarks, networks
 from sae_jax.models.canonical import CanonicalPath, filled, keeps_for
-from sae_jax.models.encoders import Network, Weights
+from sae_jax.models.encoders import Network, NetworkWeights
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
@@ -31,14 +31,14 @@ from sae_jax.ops.correlation import (
 from sae_jax.ops.random import keys
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize import lbfgs
-from sae_jax.optimize.minibatch import Budget, Problem, Stream
+from sae_jax.optimize.minibatch import Budget, IndexStream, TrainingProblem
 from sae_jax.optimize.process import Fit, Process, Terms
-from sae_jax.settings import Chosen, Config, Scalar, known, traced
+from sae_jax.settings import ComponentConfig, Config, Scalar, not_none, traced
 from sae_jax.studies import training
-from sae_jax.studies.holdout import Part, held_out_splits
+from sae_jax.studies.holdout import TrainingData, held_out_splits
 from sae_jax.studies.selection import choose_penalty
-from sae_jax.studies.training import Dropout, Optimising
-from sae_jax.studies.views import Pairs, Warping
+from sae_jax.studies.training import DropoutConfig, OptimizerConfig
+from sae_jax.studies.views import Pairs, WarpConfig
 
 _CHECKED_ROWS = 4096
 _RIDGES = (*np.logspace(3, -4, 15), 1e-6, 1e-8, 1e-10, 1e-12)
@@ -49,7 +49,7 @@ class Encoder(NamedTuple):
     """Of one view: a network or a kernel, if any, and then the projection."""
 
     cca: Projection | None = None
-    network: Weights | None = None
+    network: NetworkWeights | None = None
     decoder: list[networks.Layer] | None = None
     basis: kernels.Basis | None = None
     weights: np.ndarray | None = None
@@ -103,11 +103,13 @@ def _choose_penalty(
 
 @kept
 @host_stage
-def linear_cca(c: Penalised, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
+def linear_cca(c: Penalised, report: Report, part: TrainingData, *scalings: Scaling) -> ClosedForm:
     train, validation = (scaled_views(split, scalings) for split in (part.train, part.validation))
     whole = CanonicalPath(train.arrays, c.components, sparse=c.sparse)
     is_open = c.penalty is None
-    penalty = _choose_penalty(c, train, validation, whole, report) if is_open else known(c.penalty)
+    penalty = (
+        _choose_penalty(c, train, validation, whole, report) if is_open else not_none(c.penalty)
+    )
     found = whole.at(float(penalty))
     encoders = [Encoder(own.projection, weights=own.weights if c.sparse else None) for own in found]
     return ClosedForm(encoders, float(penalty))
@@ -121,10 +123,10 @@ class Kernel(Config):
 
 @checkpointed
 @host_stage
-def kernel_cca(c: Kernel, report: Report, part: Part, *scalings: Scaling) -> ClosedForm:
+def kernel_cca(c: Kernel, report: Report, part: TrainingData, *scalings: Scaling) -> ClosedForm:
     views = map(Scaling.rows, scalings, part.train.arrays, strict=True)
     spans = [landmarks.Span(x, float(c.gamma), c.landmarks) for x in views]
-    ccas = landmarks.kernel_cca(spans, c.linear.components, float(known(c.linear.ridge)), report)
+    ccas = landmarks.kernel_cca(spans, c.linear.components, float(not_none(c.linear.ridge)), report)
     return ClosedForm(
         [Encoder(cca, basis=span.basis) for cca, span in zip(ccas, spans, strict=True)]
     )
@@ -134,7 +136,7 @@ class Deep(Config):
     """What both solvers train."""
 
     networks: tuple[Network, ...] = traced()
-    objective: Chosen[Objective]
+    objective: ComponentConfig[Objective]
     linear: Linear
     leverage: Scalar = traced()
     correlation_weight: Scalar | None = traced()
@@ -157,7 +159,7 @@ class Deep(Config):
     def codes(self, encoders: list[Encoder], views: Sequence[jax.Array]) -> list[jax.Array]:
         def encode(network: Network, encoder: Encoder, x: jax.Array) -> jax.Array:
             # Under a gradient, recomputing each block is quicker than holding all of them.
-            forward = jax.checkpoint(functools.partial(network.outputs, known(encoder.network)))
+            forward = jax.checkpoint(functools.partial(network.outputs, not_none(encoder.network)))
             return map_blocks(forward, x, network.block_rows)
 
         return list(map(encode, self.networks, encoders, views, strict=True))
@@ -167,13 +169,13 @@ class Deep(Config):
     ) -> Terms:
         terms = over_pairs(self.objective.build().loss, codes)
         if not is_off(self.leverage):
-            excess = [excess_leverage(code, known(self.linear.ridge)) for code in codes]
+            excess = [excess_leverage(code, not_none(self.linear.ridge)) for code in codes]
             terms = terms | {"leverage": self.leverage * 2 * jnp.stack(excess).mean()}
         if self.correlation_weight is None:
             return terms
         rebuilt = [
             Rebuilt(
-                networks.forward(known(encoder.decoder), self.networks[0].activation, code),
+                networks.forward(not_none(encoder.decoder), self.networks[0].activation, code),
                 x,
                 bounded=False,
             )
@@ -194,9 +196,9 @@ def _masked(views: Sequence[jax.Array], present: jax.Array | None) -> list[jax.A
 
 class Minibatches(Config):
     deep: Deep
-    optimising: Optimising
-    dropout: Dropout
-    warping: Warping | None
+    optimising: OptimizerConfig
+    dropout: DropoutConfig
+    warping: WarpConfig | None
     centre: bool
 
 
@@ -213,7 +215,7 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
         batch = c.warping(warp_key, batch) if c.warping else batch
         passes = [
             network.train(
-                known(encoders[i].network),
+                not_none(encoders[i].network),
                 statistics[i],
                 inputs[i](batch[i]),
                 c.dropout.noise(noise_keys[i]),
@@ -226,7 +228,7 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
 
     def export(encoders: list[Encoder], statistics: Statistics) -> list[Encoder]:
         return [
-            view._replace(network=change.absorbed(known(view.network).with_statistics(own)))
+            view._replace(network=change.absorbed(not_none(view.network).with_statistics(own)))
             for view, own, change in zip(encoders, statistics, inputs, strict=True)
         ]
 
@@ -242,7 +244,7 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
 
         def held_out(a: jax.Array, b: jax.Array) -> jax.Array:
             fitted, codes = zip(*(jnp.split(x, [len(seen[0])]) for x in (a, b)), strict=True)
-            ccas = fit_cca(fitted, c.deep.linear.components, known(c.deep.linear.ridge))
+            ccas = fit_cca(fitted, c.deep.linear.components, not_none(c.deep.linear.ridge))
             return column_correlations(*map(project, codes, ccas, strict=True)).sum()
 
         return over_pairs(held_out, [*map(jnp.vstack, zip(seen, unseen, strict=True))])
@@ -251,8 +253,8 @@ def deep_cca(c: Minibatches, pairs: Pairs, budget: Budget) -> Process[Codes]:
     chooses = len(pairs.validation[0]) > 1 and c.deep.correlation_weight is None
     return training.train(
         c.optimising,
-        Problem(c.deep.init, step, export),
-        [Stream(len(pairs.train[0]), c.optimising.batch_size, pairs.real)],
+        TrainingProblem(c.deep.init, step, export),
+        [IndexStream(len(pairs.train[0]), c.optimising.batch_size, pairs.real)],
         score=score if chooses else None,
         budget=budget,
     )

@@ -14,10 +14,10 @@ from sae_jax.models.encoders import Network
 from sae_jax.ops.batches import in_batches
 from sae_jax.ops.correlation import mean_correlations, pair_correlations
 from sae_jax.optimize.process import recorded
-from sae_jax.reporting import exhibits
+from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import TotalCorrelation
 from sae_jax.reporting.results import Results
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, training, views
 from sae_jax.studies.correlate import plan, significance, tables
@@ -27,7 +27,7 @@ from sae_jax.studies.correlate.significance import LEVEL
 from sae_jax.studies.correlate.stages import Encoder
 from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored, Tested
+from sae_jax.studies.study import EvaluatedFold, Evaluation, HeldOutResults, Outcome
 
 _RIDGE, _FEW_OUTPUTS = 1e-4, 16
 _MATCHED_ROWS = 4096
@@ -35,14 +35,14 @@ _MATCHED_ROWS = 4096
 
 def _quick_recipe(s: CorrelateSettings, rows: int, data: Dataset) -> CorrelateSettings:
     """Deep, narrow layers take large steps, and decay keeps those from overfitting."""
-    outputs = s.outputs or known(s.components)
+    outputs = s.outputs or not_none(s.components)
     batch = max(250, (10 if rows > 5000 else 5) * outputs)
     is_table = isinstance(data.schemas[0], TableSchema)
     if len(data.schemas) > 2 and outputs <= _FEW_OUTPUTS:  # Each view learns from several others.
         epochs = training.epochs_for(rows, s.batch_size or batch, steps=200, least=4)
         s = s.fill(layers=(64,) * 3, epochs=epochs, learning_rate=0.025, weight_decay=0.2)
     s = s.fill(layers=(max(192, 2 * outputs),) * 4, activation="silu", batch_size=batch)
-    epochs = training.epochs_for(rows, known(s.batch_size), steps=400, least=4)
+    epochs = training.epochs_for(rows, not_none(s.batch_size), steps=400, least=4)
     return s.fill(epochs=epochs, learning_rate=0.012, weight_decay=0.1, centre=not is_table)
 
 
@@ -59,7 +59,7 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
         raise UsageError(f"{s.named('method')} takes two views. Use {flag('method')}=dcca.")
     rows, widths = len(holdout.whole_part(s, fold).train), views.widths_of(fold.schemas)
     s = s.fill(components=max(1, min(50, *widths, rows // 20)))
-    if (components := known(s.components)) > min(*widths, rows - 1):
+    if (components := not_none(s.components)) > min(*widths, rows - 1):
         raise UsageError(
             f"{s.named('components')} is more than the data allows: the narrowest view has "
             f"{min(widths)} columns, and there are {rows:,} training pairs."
@@ -78,7 +78,7 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
         s = _quick_recipe(s, rows, data)
     width = training.default_width(max(widths))
     s = s.fill(layers=(width, width), activation="relu", dropout=0.0, outputs=components)
-    outputs, full_batch = known(s.outputs), s.solver == "lbfgs"
+    outputs, full_batch = not_none(s.outputs), s.solver == "lbfgs"
     s = s.fill(
         layers2=s.layers,
         warp=0.45 * views.are_halves(data.schemas),
@@ -91,7 +91,7 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
             f"L-BFGS needs a fixed cost: dropout, warps and encoders need "
             f"{flag('solver')}=minibatch."
         )
-    batch = rows if full_batch else known(s.batch_size)
+    batch = rows if full_batch else not_none(s.batch_size)
     views.check_correlation_batch("batch_size", batch, rows, outputs)
     if full_batch and (s.centre or s.weight_decay):
         raise UsageError(
@@ -104,8 +104,8 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
 
 def _squared_errors(model: tuple[Network, Encoder], x: jax.Array) -> jax.Array:
     network, encoder = model
-    codes = network.outputs(known(encoder.network), x)
-    return ((networks.forward(known(encoder.decoder), network.activation, codes) - x) ** 2).mean(
+    codes = network.outputs(not_none(encoder.network), x)
+    return ((networks.forward(not_none(encoder.decoder), network.activation, codes) - x) ** 2).mean(
         axis=1
     )
 
@@ -114,7 +114,10 @@ def _reconstruction(s: CorrelateSettings, result: Trained, data: Dataset) -> flo
     both, weights = plan.networks_of(s, data.schemas), result.weights
     errors = [
         in_batches(
-            _squared_errors, (known(both[i]), weights.views[i]), x, prepare=weights.scalings[i].rows
+            _squared_errors,
+            (not_none(both[i]), weights.views[i]),
+            x,
+            prepare=weights.scalings[i].rows,
         )
         for i, x in enumerate(data.test.arrays)
     ]
@@ -149,13 +152,13 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
     def restore(self, s: CorrelateSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return Correlator(plan.networks_of(s, schemas), named(Weights, weights))
 
-    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
+    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Evaluation:
         scores = cast(Correlator, predictor).scores(data.test)
-        return Scored(result.choices.score, scores, data.test.present)
+        return Evaluation(result.choices.score, scores, data.test.present)
 
     def aligned(
-        self, final: Predictor, parts: list[Tested[Trained]], data: Dataset
-    ) -> list[Tested[Trained]]:
+        self, final: Predictor, parts: list[EvaluatedFold[Trained]], data: Dataset
+    ) -> list[EvaluatedFold[Trained]]:
         """A fold finds its components in any order, and with any sign."""
         reference = np.zeros((len(data.train.samples.groups), *parts[0].scored.outputs.shape[1:]))
         reference[data.train.numbers], found = cast(Correlator, final).scores(data.train), []
@@ -170,7 +173,11 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
         return found
 
     def describe(
-        self, s: CorrelateSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+        self,
+        s: CorrelateSettings,
+        result: Trained,
+        data: Dataset,
+        held_out: HeldOutResults[Trained],
     ) -> Outcome:
         model = Correlator(plan.networks_of(s, data.schemas), result.weights)
         scores, present, names = held_out.outputs, held_out.truth, tables.view_names(data)
@@ -186,7 +193,7 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
             kept = (part for part in held_out.parts if not part.result.is_fallback)
             errors = [_reconstruction(s, part.result, part.data) for part in kept]
             columns["reconstruction"] = float(np.mean(errors or np.nan))
-        numbers = np.arange(1, known(s.components) + 1)
+        numbers = np.arange(1, not_none(s.components) + 1)
         tests = {"component": numbers, "correlation": spectra["test"], "p_value": p_values}
         if len(names) > 2:
             pairs = zip(
@@ -199,11 +206,11 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
         penalty = cast(float, chosen) if s.method in LINEAR else None
         series = {name: (numbers, values) for name, values in spectra.items()}
         shown = {
-            "components": exhibits.table("Held-out components", tests),
+            "components": panels.table("Held-out components", tests),
             **({"sheet_effects": effects} if effects else {}),
             "loadings": tables.loadings(model, data, penalty),
             "scores": tables.scores_table(data, held_out.ids, scores, present),
-            "spectrum": exhibits.curves("Correlation spectrum", "component", "correlation", series),
+            "spectrum": panels.curves("Correlation spectrum", "component", "correlation", series),
             **dict(tables.sample_plots(data, rows, scores, present, data.label or leading)),
             **training.learning_curves(result.choices.history, "correlation"),
         }
@@ -217,7 +224,7 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
             Outcome(columns, history, features, shown, findings, not drifts), s, held_out, result
         )
 
-    def compare(self, results: Results) -> Mapping[str, exhibits.Exhibit]:
+    def compare(self, results: Results) -> Mapping[str, panels.Panel]:
         traded = [s for s in results.settings if s.mean("reconstruction") is not None]
         if "correlation_weight" not in results.scanned or len(traded) < 2:
             return {}
@@ -227,9 +234,7 @@ class Correlate(NetworkStudy[CorrelateSettings, Weights, np.ndarray]):
         )
         title = "Reconstruction against correlation"
         return {
-            "trade_off": exhibits.curves(
-                title, "test correlation", "squared error", {"test": (x, y)}
-            )
+            "trade_off": panels.curves(title, "test correlation", "squared error", {"test": (x, y)})
         }
 
 

@@ -9,8 +9,8 @@ from sae_jax.data import Dataset, TableSchema
 from sae_jax.data.schemas.adjustment import find, values_of
 from sae_jax.data.spelling import name_key
 from sae_jax.models import canonical
-from sae_jax.reporting import exhibits
-from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.reporting import panels
+from sae_jax.reporting.panels import Panel
 from sae_jax.studies.correlate.plan import Correlator
 from sae_jax.studies.correlate.stages import scaled_views
 from sae_jax.studies.holdout import resamples
@@ -47,7 +47,7 @@ def _stabilities(
     return [total / len(masks) for total in votes] if masks else None
 
 
-def loadings(model: Correlator, data: Dataset, penalty: float | None) -> Exhibit:
+def loadings(model: Correlator, data: Dataset, penalty: float | None) -> Panel:
     """On the training rows. Only a linear method has a `penalty`, and with it weights."""
     train, encoders = data.train[:_LOADING_ROWS], model.weights.views
     views, scores = scaled_views(train, model.weights.scalings).arrays, model.scores(train)
@@ -73,14 +73,12 @@ def loadings(model: Correlator, data: Dataset, penalty: float | None) -> Exhibit
         parts.append(columns)
     joined = {name: np.concatenate([part[name].ravel() for part in parts]) for name in parts[0]}
     order = np.lexsort((-np.abs(joined["loading"]), joined["weight"] == 0, joined["component"]))
-    return exhibits.table("Loadings, strongest first", {n: c[order] for n, c in joined.items()})
+    return panels.table("Loadings, strongest first", {n: c[order] for n, c in joined.items()})
 
 
-def scores_table(
-    data: Dataset, ids: np.ndarray, scores: np.ndarray, present: np.ndarray
-) -> Exhibit:
+def scores_table(data: Dataset, ids: np.ndarray, scores: np.ndarray, present: np.ndarray) -> Panel:
     """As many of the leading components as a table can hold."""
-    scores = scores[..., : max(1, exhibits.MOST_ROWS // present.size)]
+    scores = scores[..., : max(1, panels.MOST_ROWS // present.size)]
     rows, views, components = np.nonzero(np.broadcast_to(present[..., None], scores.shape))
     columns = {
         "id": ids[rows],
@@ -88,7 +86,7 @@ def scores_table(
         "component": components + 1,
         "score": np.float64(scores[rows, views, components]).round(5),
     }
-    return exhibits.table("Held-out scores", columns)
+    return panels.table("Held-out scores", columns)
 
 
 def _explained(values: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -111,7 +109,7 @@ def _explained(values: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.n
 
 def sheet_effects(
     data: Dataset, numbers: np.ndarray, scores: np.ndarray
-) -> tuple[Exhibit | None, list[str], str | None]:
+) -> tuple[Panel | None, list[str], str | None]:
     """How much each column of the sheet explains of the samples' scores (rows, components).
 
     Returns a table, findings, and the category that explains most.
@@ -128,7 +126,7 @@ def sheet_effects(
     columns = {"column": np.array([*found])[names], "component": components + 1}
     columns |= {"explained": shares.ravel().round(4), "p_value": chances.ravel()}
     order = np.argsort(-shares.ravel(), kind="stable")
-    table = exhibits.table("What the sheet explains", {n: c[order] for n, c in columns.items()})
+    table = panels.table("What the sheet explains", {n: c[order] for n, c in columns.items()})
     is_clear = ((shares > _EXPLAINED) & (chances < _UNLIKELY)).ravel()
     said, leading = list[str](), None
     for place in order[is_clear[order]][:_MOST_SAID]:
@@ -146,7 +144,7 @@ def sheet_effects(
 
 def sample_plots(
     data: Dataset, numbers: np.ndarray, scores: np.ndarray, present: np.ndarray, colour: str | None
-) -> Iterator[tuple[str, Exhibit]]:
+) -> Iterator[tuple[str, Panel]]:
     """Held-out scores, coloured by a column if one is named and is a category."""
     shown = np.arange(0, len(numbers), -(-len(numbers) // _SHOWN_POINTS))
     column, kinds = find(data.train.samples.sheet, colour or ""), {"": shown}
@@ -164,13 +162,13 @@ def sample_plots(
     if len(kinds) > 1:
         points = {kind: (scores[rows, 0, 0], scores[rows, 1, 0]) for kind, rows in kinds.items()}
     title = "Held-out pairs" + " of component 1" * (len(kinds) > 1)
-    yield "paired_scores", exhibits.curves(title, names[0], names[1], points, dots=True)
+    yield "paired_scores", panels.curves(title, names[0], names[1], points, dots=True)
     if scores.shape[2] > 1 and isinstance(data.schemas[0], TableSchema):
         for view, name in enumerate(names):
             points = {
                 k: (scores[rows, view, 0], scores[rows, view, 1]) for k, rows in kinds.items()
             }
-            figure = exhibits.curves(
+            figure = panels.curves(
                 f"Samples in {name}", "component 1", "component 2", points, dots=True
             )
             yield f"samples_{view + 1}", figure

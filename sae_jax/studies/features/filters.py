@@ -9,21 +9,21 @@ import numpy as np
 from sae_jax.engine.tasks import Cost, Task, device_stage, kept
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.convolution import Convolution, Shape
+from sae_jax.models.convolution import ConvolutionConfig, Shape
 from sae_jax.models.dictionary import unit_columns
 from sae_jax.models.extraction import Extractor
 from sae_jax.models.learner import Learner
 from sae_jax.models.learners import learner_named
-from sae_jax.models.learning import Learning
+from sae_jax.models.learning import LearnerConfig
 from sae_jax.models.patch_codes import PatchCode
 from sae_jax.ops.patches import positions
 from sae_jax.ops.pooling import Pooling
 from sae_jax.optimize.process import Fit, Process
-from sae_jax.settings import Chosen, known
+from sae_jax.settings import ComponentConfig, not_none
 from sae_jax.studies.features import samples
 from sae_jax.studies.features.samples import Learnt, Sample
 from sae_jax.studies.features.settings import FeaturesSettings, OneLayer
-from sae_jax.studies.holdout import Part, View, scale
+from sae_jax.studies.holdout import TrainingData, ViewConfig, scale
 from sae_jax.studies.learner_settings import learning_with
 
 _SHOWN_UNITS, _CROPS_PER_UNIT = 16, 12
@@ -32,7 +32,7 @@ _DEVIATION_ROWS = 2048
 
 @kept
 @device_stage
-def learn_filters(c: Learning, sample: Sample) -> Process[Learnt]:
+def learn_filters(c: LearnerConfig, sample: Sample) -> Process[Learnt]:
     def describe(fit: Fit[Params]) -> Learnt:
         x, shown, filters = sample.patches, sample.shown, sample.filters(fit.params)
         if sample.channels is not None:
@@ -47,18 +47,18 @@ def learn_filters(c: Learning, sample: Sample) -> Process[Learnt]:
     return learning.learn(c, sample.patches).then(describe)
 
 
-def learner_of(s: FeaturesSettings) -> Chosen[Learner]:
+def learner_of(s: FeaturesSettings) -> ComponentConfig[Learner]:
     """Of one layer's settings, as is `learning_of`."""
     return learner_named(s.learner, s.only.hidden, s.values)
 
 
-def learning_of(s: FeaturesSettings) -> Learning:
+def learning_of(s: FeaturesSettings) -> LearnerConfig:
     return learning_with(s, learner_of(s), seed=s.seed)
 
 
 def first_grid(s: FeaturesSettings, shape: Shape) -> tuple[int, int]:
     """The positions of the first layer's patches."""
-    rows, columns = (positions(n, known(s.patch_size), known(s.stride)) for n in shape[:2])
+    rows, columns = (positions(n, not_none(s.patch_size), not_none(s.stride)) for n in shape[:2])
     return rows, columns
 
 
@@ -72,7 +72,7 @@ def maps_for(s: OneLayer, grid: tuple[int, int]) -> tuple[int, int]:
 def extractor_of(s: FeaturesSettings, shape: Shape) -> Extractor:
     if s.learner == "pixels":
         return Extractor.of(s, layers=(), poolings=())
-    size, stride, layers = known(s.patch_size), known(s.stride), list[Convolution]()
+    size, stride, layers = not_none(s.patch_size), not_none(s.stride), list[ConvolutionConfig]()
     grid = first_grid(s, shape)
     normalise = s.normalise if s.extract_normalise == "same" else s.extract_normalise
     for layer, above in zip(s.layers, [*s.layers[1:], None], strict=True):
@@ -84,7 +84,7 @@ def extractor_of(s: FeaturesSettings, shape: Shape) -> Extractor:
         grid = maps_for(above.only, grid) if above else grid
         own = {"code": code, "on_maps": bool(layers), "maps": grid if above else None}
         layers.append(
-            Convolution.of(layer, patch_size=size, stride=stride, normalise=normalise, **own)
+            ConvolutionConfig.of(layer, patch_size=size, stride=stride, normalise=normalise, **own)
         )
         size, stride, normalise = s.map_patch_size, 1, "none"
     return Extractor.of(s, layers=tuple(layers), poolings=tuple(map(Pooling.of, s.layers)))
@@ -92,7 +92,7 @@ def extractor_of(s: FeaturesSettings, shape: Shape) -> Extractor:
 
 def patch_widths(s: FeaturesSettings, shape: Shape) -> list[int]:
     """How many values each layer's filters have."""
-    first = known(s.patch_size) ** 2 * (1 if s.grayscale else shape[2])
+    first = not_none(s.patch_size) ** 2 * (1 if s.grayscale else shape[2])
     return [first, *(layer.only.map_directions for layer in s.layers[1:])]
 
 
@@ -102,9 +102,13 @@ def extraction_flops(s: FeaturesSettings, extractor: Extractor, shape: Shape) ->
     return sum(count * (2 * width + 50) for count, width in each)
 
 
-def sample_task(s: FeaturesSettings, part: Part, *below: Task[Learnt]) -> Task[Sample]:
+def sample_task(s: FeaturesSettings, part: TrainingData, *below: Task[Learnt]) -> Task[Sample]:
     """The patches for the layer above those that are learnt `below`."""
-    layer, shape, scaling = s.layers[len(below)], part.train.x.shape[1:], scale(View(), part.task)
+    layer, shape, scaling = (
+        s.layers[len(below)],
+        part.train.x.shape[1:],
+        scale(ViewConfig(), part.task),
+    )
     rows, width = layer.only.patches, patch_widths(s, shape)[len(below)]
     if not below:
         epsilon = None if s.whiten == "none" else s.whiten_epsilon
@@ -125,7 +129,7 @@ def sample_task(s: FeaturesSettings, part: Part, *below: Task[Learnt]) -> Task[S
     return samples.sample_maps(config_above, part.task, scaling, *below, cost=cost)
 
 
-def filters_tasks(s: FeaturesSettings, part: Part) -> list[Task[Learnt]]:
+def filters_tasks(s: FeaturesSettings, part: TrainingData) -> list[Task[Learnt]]:
     """One for each layer. A layer's task knows nothing of those above, so trials share it."""
     tasks: list[Task[Learnt]] = []
     if s.learner == "pixels":

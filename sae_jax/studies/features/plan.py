@@ -11,7 +11,7 @@ import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset
 from sae_jax.engine import matrix
-from sae_jax.engine.journal import Journal, resumable_stage
+from sae_jax.engine.saved_parts import SavedParts, resumable_stage
 from sae_jax.engine.tasks import Cost, Task, given, host_stage
 from sae_jax.models.convolution import Filters
 from sae_jax.models.extraction import Extraction, Extractor
@@ -25,7 +25,7 @@ from sae_jax.studies.features import classifier, filters
 from sae_jax.studies.features.classifier import Classifier, Head, Labelled
 from sae_jax.studies.features.samples import Learnt
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.holdout import Part, View, scale, whole_part
+from sae_jax.studies.holdout import TrainingData, ViewConfig, scale, whole_part
 from sae_jax.studies.predictor import Predictor
 
 _SCALING_VALUES, _FEWEST_SCALING_ROWS = 2**25, 1024
@@ -34,12 +34,16 @@ _VALUES_AT_ONCE = 2**26
 
 @resumable_stage
 def extract(
-    extractor: Extractor, journal: Journal, images: np.ndarray, scaling: Scaling, *learnt: Learnt
+    extractor: Extractor,
+    saved_parts: SavedParts,
+    images: np.ndarray,
+    scaling: Scaling,
+    *learnt: Learnt,
 ) -> jax.Array:
     extraction = Extraction(extractor, scaling, [layer.filters for layer in learnt])
     shape = len(images), extractor.width(images.shape[1:])
     return matrix.fill(
-        shape, jnp.result_type(float), lambda n: extraction.blocks(images[n:]), journal
+        shape, jnp.result_type(float), lambda n: extraction.blocks(images[n:]), saved_parts
     )
 
 
@@ -51,8 +55,8 @@ def _packed(columns: Scaling, features: jax.Array | np.ndarray) -> jax.Array:
 @resumable_stage
 def extract_training(
     extractor: Extractor,
-    journal: Journal,
-    part: Part,
+    saved_parts: SavedParts,
+    part: TrainingData,
     first: jax.Array,
     scaling: Scaling,
     *learnt: Learnt,
@@ -73,12 +77,12 @@ def extract_training(
         return (_packed(placed, block) for block in itertools.chain(done, rest))
 
     dtype = jax.eval_shape(pack, first).dtype
-    x = matrix.fill((len(train), first.shape[1]), dtype, blocks_from, journal)
+    x = matrix.fill((len(train), first.shape[1]), dtype, blocks_from, saved_parts)
     return classifier.labelled(x, train.y, train.groups, columns)
 
 
 def training_task(
-    extractor: Extractor, part: Part, flops: float, *inputs: Task[object]
+    extractor: Extractor, part: TrainingData, flops: float, *inputs: Task[object]
 ) -> Task[Labelled]:
     """`inputs` are the pixels' scaling and the layers, and `flops` is for one image."""
     known = np.flatnonzero(part.train.y != UNLABELLED)
@@ -152,7 +156,7 @@ def conclude(
 def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
     part, shape = whole_part(s, data), data.schemas[0].shape
     extractor = filters.extractor_of(s, shape)
-    inputs = scale(View(), part.task), *filters.filters_tasks(s, part)
+    inputs = scale(ViewConfig(), part.task), *filters.filters_tasks(s, part)
     width, rows = extractor.width(shape), int(np.count_nonzero(part.train.y != UNLABELLED))
     matrix.check_room(width * max(2 * rows, 4 * len(data.test)))
     flops = filters.extraction_flops(s, extractor, shape) if extractor.layers else width

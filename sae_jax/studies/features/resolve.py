@@ -10,7 +10,7 @@ from sae_jax.models.learners import LEARNERS
 from sae_jax.models.patch_codes import signs_of
 from sae_jax.ops.compiler import bfloat16_is_faster, in_x64
 from sae_jax.ops.pooling import regions
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.studies import holdout
 from sae_jax.studies.features.filters import first_grid, maps_for
 from sae_jax.studies.features.settings import FeaturesSettings
@@ -66,7 +66,7 @@ def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
             f"{flag('normalise')}=clip {flag('whiten')}=none."
         )
     s = s.fill(whiten_epsilon=0.1 if s.normalise in ("standardise", "keep_mean") else 1e-5)
-    gentle = s.whiten == "none" or known(s.whiten_epsilon) >= _SAFE_EPSILON
+    gentle = s.whiten == "none" or not_none(s.whiten_epsilon) >= _SAFE_EPSILON
     reduced = gentle and bfloat16_is_faster() and not in_x64()
     return _with_layers(s.fill(precision="bfloat16" if reduced else "full"), schema)
 
@@ -84,7 +84,7 @@ def _with_patch_size(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettin
         size = min(side, max(2, side // 2), 6 * zoom, _LARGEST_PATCH)
         s = s.fill(patch_size=size, stride=min(zoom, size))
     s = s.fill(stride=zoom)
-    if known(s.patch_size) > side:
+    if not_none(s.patch_size) > side:
         raise UsageError(
             f"{s.named('patch_size')} is larger than the {height}x{width} images. Lower it."
         )

@@ -10,9 +10,9 @@ import numpy as np
 
 from sae_jax.engine.tasks import host_stage
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.convolution import Convolution, Filters, map_padding
+from sae_jax.models.convolution import ConvolutionConfig, Filters, map_padding
 from sae_jax.models.extraction import Extraction, Extractor, to_pixels
-from sae_jax.models.learning import Measures
+from sae_jax.models.learning import CodeMetrics
 from sae_jax.models.patch_codes import Whitening
 from sae_jax.ops import patches as patch_ops
 from sae_jax.ops.batches import Report, batches
@@ -21,8 +21,8 @@ from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.whitening import principal_axes, whitening_matrix
 from sae_jax.optimize.process import History
-from sae_jax.settings import Config, known
-from sae_jax.studies.holdout import Part
+from sae_jax.settings import Config, not_none
+from sae_jax.studies.holdout import TrainingData
 
 _SHOWN_PATCHES = 100
 _SHOWN_VALUES = 2**23
@@ -77,7 +77,7 @@ class Sample(NamedTuple):
 
 class Learnt(NamedTuple):
     filters: Filters
-    measures: Measures
+    measures: CodeMetrics
     shown: jax.Array
     """Some patches or, for a later layer, the crops that excite each of its first units most."""
     length: jax.Array
@@ -101,7 +101,7 @@ def _prepare(c: Preparing, scaling: Scaling, raw: jax.Array) -> Sample:
 
 
 @host_stage
-def sample_patches(c: Sampling, _: Report, part: Part, scaling: Scaling) -> Sample:
+def sample_patches(c: Sampling, _: Report, part: TrainingData, scaling: Scaling) -> Sample:
     raw = patch_ops.sample_patches(part.train.x[: c.patch_images], c.patch_size, c.patches, c.seed)
     return _prepare(c.preparing, scaling, jnp.asarray(raw))
 
@@ -125,9 +125,9 @@ def _at_length(whitening: Whitening, rows: jax.Array, length: jax.Array) -> tupl
     return gain * white, gain * whitening.matrix
 
 
-def _field(layers: tuple[Convolution, ...], size: int, shape: tuple[int, ...]) -> int:
+def _field(layers: tuple[ConvolutionConfig, ...], size: int, shape: tuple[int, ...]) -> int:
     """The side, in pixels, of what a patch of `size` cells sees of the maps above `layers`."""
-    first, spacings = layers[0], [shape[0] / known(c.maps)[0] for c in layers]
+    first, spacings = layers[0], [shape[0] / not_none(c.maps)[0] for c in layers]
     sizes = [*(c.patch_size for c in layers[1:]), size]
     reach = sum((n - 1) * spacing for n, spacing in zip(sizes, spacings, strict=True))
     return min(*shape[:2], round(first.patch_size + reach + spacings[-1] / 2))
@@ -135,14 +135,14 @@ def _field(layers: tuple[Convolution, ...], size: int, shape: tuple[int, ...]) -
 
 @host_stage
 def sample_maps(
-    c: MapSampling, report: Report, part: Part, scaling: Scaling, *below: Learnt
+    c: MapSampling, report: Report, part: TrainingData, scaling: Scaling, *below: Learnt
 ) -> Sample:
     """Patches of the maps on their principal channels, partly whitened.
 
     Their length follows that of the first layer's, so that a learner's settings suit every layer.
     """
     extraction = Extraction(c.below, scaling, [learnt.filters for learnt in below])
-    grid, side = known(c.below.layers[-1].maps), c.map_patch_size
+    grid, side = not_none(c.below.layers[-1].maps), c.map_patch_size
     images = part.train.x[: c.patch_images][: -(-c.patches // PATCHES_PER_IMAGE)]
     blocks = batches(Extraction.maps, extraction, images, size=_IMAGES_AT_ONCE)
     count = -(-min(c.patches, CHANNEL_PLACES) // (_IMAGES_AT_ONCE * math.prod(grid)))

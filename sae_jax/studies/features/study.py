@@ -12,7 +12,7 @@ from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.random import keys
 from sae_jax.optimize.gradient_check import check_gradient
 from sae_jax.optimize.process import recorded, total
-from sae_jax.reporting import exhibits
+from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import Accuracy
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies.classification import with_classes
@@ -23,7 +23,7 @@ from sae_jax.studies.features.samples import Learnt
 from sae_jax.studies.features.settings import PRESETS, FeaturesSettings
 from sae_jax.studies.holdout import whole_part
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored, Study
+from sae_jax.studies.study import Evaluation, HeldOutResults, Outcome, Study
 
 _SHOWN_FILTERS = 400
 _PHOTO_SIDE, _THINNEST_PHOTO = 48, 16
@@ -49,20 +49,20 @@ def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
 def _layer_outcome(s: FeaturesSettings, number: int, learnt: Learnt) -> Outcome:
     """Names end in the layer's number, from the second layer on."""
     m, history, end = learnt.measures, recorded(learnt.history), f"_{number}" * (number > 1)
-    shown = dict[str, exhibits.Exhibit]()
+    shown = dict[str, panels.Panel]()
     if number == 1:
-        shown["patches"] = exhibits.tiles("Sampled patches", learnt.shown)
+        shown["patches"] = panels.tiles("Sampled patches", learnt.shown)
         images = filters.filter_images(s, learnt, _SHOWN_FILTERS)
-        shown["filters"] = exhibits.tiles("Filters", images, signed=True, compare=True)
+        shown["filters"] = panels.tiles("Filters", images, signed=True, compare=True)
     else:
-        shown[f"units{end}"] = exhibits.tiles(
+        shown[f"units{end}"] = panels.tiles(
             f"What excites the first units of layer {number}",
             learnt.shown.reshape(-1, *learnt.shown.shape[2:]),
             rows=[f"unit {unit}" for unit in range(len(learnt.shown))],
         )
     if history:
         title = "The learner's cost" + f" in layer {number}" * (number > 1)
-        shown[f"cost{end}"] = exhibits.losses(title, history)
+        shown[f"cost{end}"] = panels.losses(title, history)
     finding = f"Layer {number}. " * (len(s.layers) > 1) + (
         f"Mean activation {m.mean_activation:.3g}; {m.active_units:.1f} units active per patch; "
         f"{m.dead_units} dead units of {s.layers[number - 1].hidden}; "
@@ -107,31 +107,29 @@ class Features(Study[FeaturesSettings, Trained]):
         extractor = filters.extractor_of(s, schemas[0].shape)
         return PatchClassifier(extractor, s.classifier, named(Weights, weights))
 
-    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
+    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Evaluation:
         score = float(result.classifier.solution.score)
-        return Scored(score if np.isfinite(score) else None, result.test_scores, data.test.y)
+        return Evaluation(score if np.isfinite(score) else None, result.test_scores, data.test.y)
 
     def describe(
-        self, s: FeaturesSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+        self, s: FeaturesSettings, result: Trained, data: Dataset, held_out: HeldOutResults[Trained]
     ) -> Outcome:
         fit, tried = result.classifier, recorded(result.classifier.solution.tried)
         columns: dict[str, object] = {"cost": None}
         histories: dict[str, object] = {"learner": {}, "svm": tried}
-        shown, findings = dict[str, exhibits.Exhibit](), list[str]()
+        shown, findings = dict[str, panels.Panel](), list[str]()
         for number, learnt in enumerate(result.learnt, start=1):
             layer = _layer_outcome(s, number, learnt)
             columns |= layer.columns
             histories |= layer.history
-            shown |= layer.exhibits
+            shown |= layer.panels
             findings += layer.findings
         columns["chosen_c"] = fit.solution.c
         columns |= {} if fit.gamma is None else {"chosen_gamma": fit.gamma}
         if s.svm_c is None:
             order = np.argsort(tried["c"])
             series = {"accuracy": (tried["c"][order], tried["score"][order])}
-            shown["svm_c"] = exhibits.curves(
-                "Choosing C", "C", "held-out accuracy", series, log="x"
-            )
+            shown["svm_c"] = panels.curves("Choosing C", "C", "held-out accuracy", series, log="x")
         if s.gamma is None and fit.gamma in (GAMMAS[0], GAMMAS[-1]):
             findings.append(f"The best gamma, {fit.gamma}, is at the edge of those tried. Scan it.")
         own = Outcome(columns, histories, {}, shown, findings)

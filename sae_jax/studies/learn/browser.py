@@ -20,7 +20,7 @@ from sae_jax.errors import UsageError, printable
 from sae_jax.ops.batches import Report, in_batches
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.random import host_generator
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.studies.learn.coder import Coder
 
 STRONGEST, WEAKER, BINS, NEAREST, PROMOTED = 12, 8, 32, 8, 8
@@ -149,14 +149,14 @@ def _records(coder: Coder, data: Dataset, rows: np.ndarray, starts: np.ndarray |
     places, inputs = shown[first] // tiling.tiles, source.inputs(records) if source else None
     page: Page = {"records": numbers, "positions": positions}
     if source and not source.origin["of_images"]:
-        is_pooled, whole = source.origin["pool"], known(inputs)[harvested.TEXT]
+        is_pooled, whole = source.origin["pool"], not_none(inputs)[harvested.TEXT]
         texts = (
             _captions(data, places, whole.to_pylist()) if is_pooled else harvested.pieces(inputs)
         )
     else:
         texts = _captions(data, places)
     if source and source.origin["of_images"]:
-        cells = known(inputs)[harvested.PICTURE]
+        cells = not_none(inputs)[harvested.PICTURE]
         images = [Image.open(io.BytesIO(cell.values.to_numpy())) for cell in cells]
         patches = np.diff(source.starts)[records]
         down = np.rint(np.sqrt(patches * [i.height / i.width for i in images])).clip(1, patches)

@@ -15,16 +15,16 @@ from sae_jax.models.networks import Layer
 from sae_jax.ops.batches import batches, in_batches
 from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.scaling import Scaling
-from sae_jax.settings import Chosen, known
+from sae_jax.settings import ComponentConfig, not_none
 from sae_jax.studies.learn.settings import BASELINES, PCA, LearnSettings
 from sae_jax.studies.learn.tiling import Tiling
-from sae_jax.studies.predictor import Encoder, Predictor
+from sae_jax.studies.predictor import Predictor, ViewEncoder
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _CODES_AT_ONCE, _SPARSE_AT_ONCE = 2**25, 2**22
-Coding = tuple[Chosen[Learner], Params, np.ndarray]
+Coding = tuple[ComponentConfig[Learner], Params, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,8 @@ class _PrincipalComponents(Learner):
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         return filters_only(jnp.linalg.eigh(exact_dot(x.T, x))[1][:, ::-1][:, : self.hidden])
 
-    def activate(self, encoder: Layer, drive: jax.Array) -> jax.Array:
-        return drive
+    def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
+        return preactivation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +47,11 @@ class _Ridge(Learner):
     solvers = ()
 
 
-def learner_of(s: LearnSettings, target_width: int | None = None) -> Chosen[Learner]:
+def learner_of(s: LearnSettings, target_width: int | None = None) -> ComponentConfig[Learner]:
     if s.learner not in BASELINES:
-        return learner_named(s.learner, known(s.hidden), s.values, target_width)
+        return learner_named(s.learner, not_none(s.hidden), s.values, target_width)
     kind, fixed = _PrincipalComponents if s.learner == PCA else _Ridge, (("hidden", s.hidden),)
-    return Chosen[Learner](name=s.learner, code="", kind=kind, fixed=fixed, varied={})
+    return ComponentConfig[Learner](name=s.learner, code="", kind=kind, fixed=fixed, varied={})
 
 
 class Sharing(NamedTuple):
@@ -127,7 +127,7 @@ def _rebuild(coding: Coding, rows: jax.Array) -> jax.Array:
 class Coder(Predictor):
     """An image's features are the codes of its tiles, in reading order."""
 
-    learner: Chosen[Learner]
+    learner: ComponentConfig[Learner]
     weights: Weights
     tiling: Tiling
     shape: tuple[int, ...]
@@ -159,8 +159,8 @@ class Coder(Predictor):
         gain = np.reshape(self.weights.gain, (-1, 1))
         return np.asarray(directions * self.weights.outputs.scale / gain, directions.dtype)
 
-    def encoder(self, view: int) -> Encoder[Coding]:
-        return Encoder(self.weights.scaling, _encode, self._coding)
+    def encoder(self, view: int) -> ViewEncoder[Coding]:
+        return ViewEncoder(self.weights.scaling, _encode, self._coding)
 
     def encode(self, x: jax.Array, view: int) -> jax.Array:
         return super().encode(self.tiling.rows(x), view).reshape(len(x), self._width)

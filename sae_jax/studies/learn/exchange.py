@@ -15,7 +15,7 @@ import safetensors.numpy
 from sae_jax.data import Source, TableSchema
 from sae_jax.data.harvested import Origin
 from sae_jax.data.readers import open_file
-from sae_jax.data.readers.contents import Request
+from sae_jax.data.readers.contents import ReadRequest
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.dictionary import with_scaled_codes
@@ -24,7 +24,7 @@ from sae_jax.ops.scaling import Scaling
 from sae_jax.storage import files
 from sae_jax.studies.learn.coder import Coder, Weights, in_units
 from sae_jax.studies.learn.settings import RIDGE, LearnSettings
-from sae_jax.studies.study import Adopted
+from sae_jax.studies.study import ImportedModel
 
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 _VERSIONS = {"sae_lens_version": "6.0.0", "sae_lens_training_version": None}
@@ -222,7 +222,7 @@ _READERS = {
 }
 
 
-def _adopted(stored: _Stored) -> Adopted:
+def _adopted(stored: _Stored) -> ImportedModel:
     architecture, found, centres, k, metadata, has_target = stored
     if architecture not in _LEARNERS:
         raise ValueError(f"its architecture is {architecture!r}, not {', '.join(_LEARNERS)}")
@@ -252,15 +252,15 @@ def _adopted(stored: _Stored) -> Adopted:
     weights = Weights(cast(Params, params), scaling, target=target if has_target else None)
     schemas = [TableSchema.numbered(width) for width in (inputs, outputs)[: 1 + has_target]]
     origin = {name: value for name, value in metadata.items() if name not in _VERSIONS}
-    return Adopted(LearnSettings.of(values), weights, schemas, cast(Origin, origin))
+    return ImportedModel(LearnSettings.of(values), weights, schemas, cast(Origin, origin))
 
 
-def adopt(place: Path) -> Adopted | None:
+def adopt(place: Path) -> ImportedModel | None:
     """The model in such a library's folder, or in its file of weights, if this is one."""
     paths = [place] if place.is_file() else [place / name for name in _READERS]
     if not (path := next((p for p in paths if p.name in _READERS and p.is_file()), None)):
         return None
-    arrays = open_file(path, Request(Source(), "inputs"))
+    arrays = open_file(path, ReadRequest(Source(), "inputs"))
     try:
         found = {name: np.asarray(array).astype("f4") for name, array in arrays.items()}
         return _adopted(_READERS[path.name](path.parent, found))

@@ -9,10 +9,10 @@ import numpy.typing as npt
 from sae_jax.data import Dataset, ImageSchema
 from sae_jax.data.harvested import Harvested, pieces
 from sae_jax.models.autoencoder import decoder_of
-from sae_jax.models.learning import EXAMPLES, Survey
-from sae_jax.reporting import exhibits
-from sae_jax.reporting.exhibits import Exhibit
-from sae_jax.reporting.results import Results, Seeds, Setting
+from sae_jax.models.learning import EXAMPLES, FeatureStats
+from sae_jax.reporting import panels
+from sae_jax.reporting.panels import Panel
+from sae_jax.reporting.results import Results, ScanPoint, SeedGroup
 from sae_jax.settings import show
 from sae_jax.studies.learn.plan import validation_examples
 from sae_jax.studies.learn.scores import agreement
@@ -24,12 +24,12 @@ _LONGEST_EXAMPLE = 80
 _SPARSITY_SETTINGS = ("active", "l1", "rho", "beta")
 
 
-def density_histogram(density: np.ndarray) -> Exhibit:
+def density_histogram(density: np.ndarray) -> Panel:
     logs = np.log10(density[density > 0])
     counts, edges = np.histogram(logs, 30, (min(np.floor(logs.min(initial=0)), -1), 0))
     outline = {"units": (10 ** edges.repeat(2), np.r_[0, counts.repeat(2), 0])}
     title = f"Density of the {len(logs):,} live units, of {len(density):,}"
-    return exhibits.curves(
+    return panels.curves(
         title, "share of validation rows that use a unit", "units", outline, log="x"
     )
 
@@ -57,8 +57,8 @@ def _row_names(data: Dataset, tiling: Tiling, rows: np.ndarray) -> np.ndarray:
 
 
 def units_table(
-    found: Survey, data: Dataset, tiling: Tiling, about: Mapping[str, np.ndarray]
-) -> Exhibit:
+    found: FeatureStats, data: Dataset, tiling: Tiling, about: Mapping[str, np.ndarray]
+) -> Panel:
     """`about` has further columns. The units that belong to one view come first."""
     peaks = np.asarray(found.peaks)
     order = np.lexsort((-peaks[:, -1], about.get("only_in", np.full(len(peaks), "")) == ""))
@@ -66,18 +66,18 @@ def units_table(
     columns = {"unit": order} | {name: cells[order] for name, cells in about.items()}
     columns |= {"density": found.density[order], "peak": peaks[order, 0]}
     columns |= {f"example_{rank + 1}": names[order, rank] for rank in range(EXAMPLES)}
-    return exhibits.table("Units and their strongest validation examples", columns)
+    return panels.table("Units and their strongest validation examples", columns)
 
 
 def pictures(
-    found: Survey, dictionary: np.ndarray, data: Dataset, tiling: Tiling
-) -> Iterator[tuple[str, Exhibit]]:
+    found: FeatureStats, dictionary: np.ndarray, data: Dataset, tiling: Tiling
+) -> Iterator[tuple[str, Panel]]:
     if not isinstance(schema := data.schemas[0], ImageSchema):
         return
     directions = dictionary.reshape(-1, *tiling.tile)
     yield (
         "dictionary",
-        exhibits.tiles("Directions", directions[:_DRAWN_DIRECTIONS], signed=True, compare=True),
+        panels.tiles("Directions", directions[:_DRAWN_DIRECTIONS], signed=True, compare=True),
     )
     units = np.argsort(-np.asarray(found.peaks)[:, -1], kind="stable")[:_DRAWN_UNITS]
     patches = tiling.input_rows(validation_examples(data, tiling))[
@@ -89,12 +89,12 @@ def pictures(
     sheet = np.concatenate([0.5 + heads[None] / 2, patches]).reshape(-1, *tiling.tile)
     captions = [*map(str, units), *[""] * (len(sheet) - len(units))]
     names = ["unit", *(f"example {rank + 1}" for rank in range(EXAMPLES))]
-    yield "examples", exhibits.tiles("Strongest examples", sheet, captions=captions, rows=names)
+    yield "examples", panels.tiles("Strongest examples", sheet, captions=captions, rows=names)
 
 
-def frontier(results: Results, score: str, label: str) -> Exhibit | None:
+def frontier(results: Results, score: str, label: str) -> Panel | None:
     """One line for the trials that differ only in how sparse they are asked to be."""
-    lines: dict[str, list[Seeds]] = {}
+    lines: dict[str, list[SeedGroup]] = {}
     for setting in results.settings:
         others = (n for n in results.scanned if n not in (*_SPARSITY_SETTINGS, "learner"))
         parts = [str(setting.first["settings"]["learner"])]
@@ -108,13 +108,11 @@ def frontier(results: Results, score: str, label: str) -> Exhibit | None:
         if known := sorted((l0, fvu) for l0, fvu in points if l0 is not None and fvu is not None):
             series[name] = [l0 for l0, _ in known], [fvu for _, fvu in known]
     return (
-        exhibits.curves(f"Frontier of the {label}", "L0", label, series, log="xy")
-        if series
-        else None
+        panels.curves(f"Frontier of the {label}", "L0", label, series, log="xy") if series else None
     )
 
 
-def _seed_agreement(results: Results, setting: Setting) -> float:
+def _seed_agreement(results: Results, setting: ScanPoint) -> float:
     def directions(trial: int | str) -> np.ndarray:
         return np.asarray(decoder_of(results.folder.tree(trial, "weights")["params"])["kernel"])
 
@@ -122,11 +120,13 @@ def _seed_agreement(results: Results, setting: Setting) -> float:
     return float(np.mean([agreement(*pair) for pair in itertools.pairwise(each)]))
 
 
-def agreement_table(results: Results) -> Exhibit | None:
-    repeated: Sequence[Setting] = [setting for setting in results.settings if len(setting.good) > 1]
+def agreement_table(results: Results) -> Panel | None:
+    repeated: Sequence[ScanPoint] = [
+        setting for setting in results.settings if len(setting.good) > 1
+    ]
     columns: dict[str, npt.ArrayLike] = {
         "trial": [results.label(setting) for setting in repeated],
         "seeds": [len(setting.good) for setting in repeated],
         "mean_cosine": [_seed_agreement(results, setting) for setting in repeated],
     }
-    return exhibits.table("Agreement between seeds", columns) if repeated else None
+    return panels.table("Agreement between seeds", columns) if repeated else None

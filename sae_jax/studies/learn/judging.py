@@ -10,7 +10,7 @@ from sae_jax.data.screening import are_far
 from sae_jax.errors import UsageError
 from sae_jax.ops.inference import jackknife
 from sae_jax.reporting.metrics import Estimate, Metric, SquaredError
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.studies.learn.coder import Coder
 
 _FEWEST_INPUTS = 16
@@ -23,7 +23,7 @@ _SENTENCES = {
 
 def held_out_records(data: Dataset, tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """Test sequences or images with about so many tokens, and their groups, which are many."""
-    harvested = known(data.harvested)
+    harvested = not_none(data.harvested)
     records, first = np.unique(harvested.records_of(data.test.places), return_index=True)
     groups = data.test.groups[first]
     count = max(_FEWEST_INPUTS, round(tokens / np.diff(harvested.starts)[records].mean()))
@@ -37,7 +37,7 @@ def _changes(
 ) -> dict[str, np.ndarray]:
     from sae_jax.harvesting import process, remote
 
-    harvested, name = known(data.harvested), f"{data.description['fingerprint']} {len(records)}"
+    harvested, name = not_none(data.harvested), f"{data.description['fingerprint']} {len(records)}"
     asked = name, origin, harvested.inputs(records)
     taken = process.call(remote.rows_of, *asked)
     rebuilt = coder.rebuilt(taken[0]).astype(taken[-1].dtype)

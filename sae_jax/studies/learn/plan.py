@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import Dataset, Split
-from sae_jax.data.lazy import Lazy, widened
+from sae_jax.data.lazy import LazyArray, widened
 from sae_jax.data.shuffle import ReadAhead, Shuffle
 from sae_jax.engine.tasks import (
     ABSENT,
+    BatchSource,
     Cost,
-    Feed,
-    Nothing,
+    NoConfig,
     Task,
     device_stage,
     given,
@@ -23,14 +23,14 @@ from sae_jax.engine.tasks import (
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner
-from sae_jax.models.learning import Learning, Survey, survey
+from sae_jax.models.learning import FeatureStats, LearnerConfig, feature_stats
 from sae_jax.models.linear import RidgePath
 from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import in_this_context
 from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
 from sae_jax.optimize.process import Fit, History, Process, Status, Terms, once
-from sae_jax.settings import Chosen, Config, known
+from sae_jax.settings import ComponentConfig, Config, not_none
 from sae_jax.studies.learn import sharing, starting
 from sae_jax.studies.learn.coder import Coder, Weights, learner_of
 from sae_jax.studies.learn.exchange import unit_gains
@@ -90,11 +90,11 @@ class Round(NamedTuple):
 
 
 class Surveying(Config):
-    learner: Chosen[Learner]
+    learner: ComponentConfig[Learner]
 
 
 class Gathering(Config):
-    learner: Chosen[Learner]
+    learner: ComponentConfig[Learner]
     tiling: Tiling
 
 
@@ -102,12 +102,12 @@ class Trained(NamedTuple):
     weights: Weights
     status: Status
     history: History
-    survey: Survey | None
+    feature_stats: FeatureStats | None
     """None where there are no validation rows."""
 
 
 @host_stage
-def training_rows(c: Cutting, _: Report, train: Split) -> Lazy:
+def training_rows(c: Cutting, _: Report, train: Split) -> LazyArray:
     return c.tiling.training_rows(train)
 
 
@@ -121,7 +121,7 @@ def _scaling_of(rows: np.ndarray, c: Sampling) -> Scaling:
 
 
 @host_stage
-def sample_rows(c: Sampling, _: Report, training: Lazy) -> Sample:
+def sample_rows(c: Sampling, _: Report, training: LazyArray) -> Sample:
     chosen = host_generator(0, "sample").choice(len(training), c.rows, replace=False)
     rows, targets = np.split(widened(training[chosen]), [c.tiling.width], axis=1)
     scaling = _scaling_of(rows, c)
@@ -133,7 +133,7 @@ def sample_rows(c: Sampling, _: Report, training: Lazy) -> Sample:
 
 
 @host_stage
-def feed_rows(c: Feeding, _: Report, training: Lazy, sample: Sample) -> Feed:
+def feed_rows(c: Feeding, _: Report, training: LazyArray, sample: Sample) -> BatchSource:
     shuffle = Shuffle(training)
     scaling = Scaling.beside([sample.scaling, sample.target]) if sample.target else sample.scaling
 
@@ -144,27 +144,27 @@ def feed_rows(c: Feeding, _: Report, training: Lazy, sample: Sample) -> Feed:
             return Round(rows, scaling.offset, scaling.scale)
         return Round(scaling.rows(rows), np.array(0.0), np.array(1.0))
 
-    return Feed(ReadAhead(in_this_context(read)))
+    return BatchSource(ReadAhead(in_this_context(read)))
 
 
-def _surveyed(learner: Chosen[Learner], params: Params, held_out: HeldOut) -> Survey:
+def _surveyed(learner: ComponentConfig[Learner], params: Params, held_out: HeldOut) -> FeatureStats:
     rows, scale = jnp.asarray(held_out.rows), jnp.asarray(held_out.scale)
     truth = rows if held_out.targets is None else jnp.asarray(held_out.targets)
     with jax.default_matmul_precision("highest"):
-        return survey(learner.build(), params, rows, truth, scale)
+        return feature_stats(learner.build(), params, rows, truth, scale)
 
 
 @kept
 @device_stage
 def train_on_feed(
-    c: Learning, sample: Sample, fed: Round, watched: HeldOut | None, start: Fit[Params] | None
+    c: LearnerConfig, sample: Sample, fed: Round, watched: HeldOut | None, start: Fit[Params] | None
 ) -> Process[Fit[Params]]:
     def batch(numbers: jax.Array) -> list[jax.Array]:
         both = (jnp.asarray(fed.rows)[numbers].astype(float) - fed.offset) / fed.scale
         return [both] if targets is None else jnp.split(both, [rows.shape[1]], axis=1)
 
     def watch(params: Params) -> Terms:
-        found = _surveyed(c.learner, params, known(watched))
+        found = _surveyed(c.learner, params, not_none(watched))
         dead = jnp.sum(found.density == 0)
         return {"val_fvu": found.fvu, "l0": found.density.sum(), "dead_units": dead}
 
@@ -174,14 +174,14 @@ def train_on_feed(
 
 
 @host_stage
-def start_from(_: Nothing, __: Report, weights: Weights, sample: Sample) -> Fit[Params]:
+def start_from(_: NoConfig, __: Report, weights: Weights, sample: Sample) -> Fit[Params]:
     params = starting.rescaled(weights, sample.scaling, sample.target)
     return Fit(params, jnp.zeros(()), {}, jnp.int32(Status.OK))
 
 
 @kept
 @device_stage
-def train_on_sample(c: Learning, sample: Sample) -> Process[Fit[Params]]:
+def train_on_sample(c: LearnerConfig, sample: Sample) -> Process[Fit[Params]]:
     learner, rows = c.learner.build(), jnp.asarray(sample.rows)
 
     def with_best_gain(fit: Fit[Params]) -> Fit[Params]:
@@ -196,8 +196,8 @@ def train_on_sample(c: Learning, sample: Sample) -> Process[Fit[Params]]:
 
 
 @host_stage
-def fit_ridge(_: Nothing, __: Report, sample: Sample, held_out: HeldOut) -> Fit[Params]:
-    path, truth = RidgePath(sample.rows, known(sample.targets)), known(held_out.targets)
+def fit_ridge(_: NoConfig, __: Report, sample: Sample, held_out: HeldOut) -> Fit[Params]:
+    path, truth = RidgePath(sample.rows, not_none(sample.targets)), not_none(held_out.targets)
     predict = path.predictions(held_out.rows)
     best = min(_RIDGES, key=lambda ridge: np.sum(((predict(ridge) - truth) * held_out.scale) ** 2))
     kernel, bias, basis = path.at(best)
@@ -217,12 +217,12 @@ def scale_held_out(c: Cutting, _: Report, split: Split, sample: Sample) -> HeldO
     if sample.target is None:
         scale = sample.scaling.scale * c.tiling.balance(rows)
         return HeldOut(sample.scaling.rows(rows), None, scale)
-    targets = sample.target.rows(known(c.tiling.target_rows(split))[: c.rows])
+    targets = sample.target.rows(not_none(c.tiling.target_rows(split))[: c.rows])
     return HeldOut(sample.scaling.rows(rows), targets, sample.target.scale)
 
 
 @device_stage
-def survey_units(c: Surveying, fit: Fit[Params], held_out: HeldOut) -> Process[Survey]:
+def survey_units(c: Surveying, fit: Fit[Params], held_out: HeldOut) -> Process[FeatureStats]:
     return once(lambda: _surveyed(c.learner, fit.params, held_out))
 
 
@@ -230,10 +230,10 @@ def survey_units(c: Surveying, fit: Fit[Params], held_out: HeldOut) -> Process[S
 def gather(
     c: Gathering,
     report: Report,
-    training: Lazy,
+    training: LazyArray,
     sample: Sample,
     fit: Fit[Params],
-    surveyed: Survey | None,
+    surveyed: FeatureStats | None,
 ) -> Trained:
     history = {name: curve for name, curve in fit.history.items() if name != "epoch"}
     weights, status = (
@@ -263,7 +263,7 @@ def _held_out(
     return scale_held_out(Cutting(tiling=tiling, rows=most), given(name, examples), sample)
 
 
-def learning_of(s: LearnSettings, target_width: int | None = None) -> Learning:
+def learning_of(s: LearnSettings, target_width: int | None = None) -> LearnerConfig:
     seed = s.seed * (s.learner not in BASELINES)
     return learning_with(s, learner_of(s, target_width), seed=seed)
 
@@ -271,19 +271,19 @@ def learning_of(s: LearnSettings, target_width: int | None = None) -> Learning:
 def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[Fit[Params]]]:
     tiling = Tiling.for_data(data, s.patch_size)
     config = learning_of(s, tiling.target)
-    train, width, hidden = data.train[: s.train_size], tiling.width, known(s.hidden)
+    train, width, hidden = data.train[: s.train_size], tiling.width, not_none(s.hidden)
     examples = given(f"{data.description['fingerprint']}, {s.train_size} examples", train)
     source, steps = training_rows(Cutting(tiling=tiling), examples), config.iterations or 1
     count = max(_STARTING_ROWS, hidden) if config.adam else 2 * most_held(width)
     count, both = min(count, len(train) * tiling.patches), width + (tiling.target or 0)
-    sampling = Sampling(rows=count, scale=known(s.scale), tiling=tiling)
+    sampling = Sampling(rows=count, scale=not_none(s.scale), tiling=tiling)
     sample = sample_rows(sampling, source, cost=Cost(100 * count * both, 12 * count * both))
     if s.learner == RIDGE:
         cost = Cost(4 * count * width * both, 12 * count * both + 32 * min(count, width) * both)
-        return sample, fit_ridge(Nothing(), sample, _held_out(data, tiling, sample), cost=cost)
+        return sample, fit_ridge(NoConfig(), sample, _held_out(data, tiling, sample), cost=cost)
     start: Task[Fit[Params]] | Task[None] = ABSENT
     if s.init:
-        start = start_from(Nothing(), given(s.init, starting.coder_of(s).weights), sample)
+        start = start_from(NoConfig(), given(s.init, starting.coder_of(s).weights), sample)
         if s.iterations == 0:
             return sample, start
     if config.adam is None:
@@ -296,7 +296,7 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
     # Two matrices with their moments, gradients and kept copies; then scores and dense codes.
     codes = 2 + config.learner.build().decodings
-    skip = width * known(tiling.target) if s.skip else 0
+    skip = width * not_none(tiling.target) if s.skip else 0
     weights = hidden * (width + (tiling.target or width)) + skip
     divided = (40 * weights + 8 * codes * batch * hidden) / s.devices
     held = divided + 8 * both * (count + schedule.round_steps * batch)
@@ -308,10 +308,10 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
 def plan(s: LearnSettings, data: Dataset) -> Task[Trained]:
     (sample, fit), tiling = training_tasks(s, data), Tiling.for_data(data, s.patch_size)
     learner = learner_of(s, tiling.target)
-    surveyed: Task[Survey] | Task[None] = ABSENT
+    surveyed: Task[FeatureStats] | Task[None] = ABSENT
     if len(data.validation):
         rows = len(validation_examples(data, tiling)) * tiling.tiles
-        size = tiling.width * known(s.hidden)
+        size = tiling.width * not_none(s.hidden)
         cost = Cost(4 * rows * size, 4 * rows * tiling.width + 16 * size)
         held_out = _held_out(data, tiling, sample)
         surveyed = survey_units(Surveying(learner=learner), fit, held_out, cost=cost)

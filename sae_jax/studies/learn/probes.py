@@ -10,11 +10,11 @@ from scipy import sparse
 
 from sae_jax.data import UNLABELLED, Dataset, Split
 from sae_jax.data.lazy import widened
-from sae_jax.ops.inference import Units, jackknife
+from sae_jax.ops.inference import GroupScores, jackknife
 from sae_jax.ops.random import host_generator
-from sae_jax.reporting import exhibits
-from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import Accuracy, Metric
+from sae_jax.reporting.panels import Panel
 from sae_jax.resources import blas_threads, factoring
 from sae_jax.studies.learn.coder import Coder
 
@@ -97,7 +97,7 @@ def _guesses(xs: Sequence[Matrix], splits: Sequence[_Examples], count: int | str
     return classes[np.argmax(scores, axis=0)]
 
 
-def _accuracies(xs: Sequence[Matrix], splits: Sequence[_Examples]) -> dict[int | str, Units]:
+def _accuracies(xs: Sequence[Matrix], splits: Sequence[_Examples]) -> dict[int | str, GroupScores]:
     test, found = splits[2], {}
     with blas_threads(0):
         for count in COUNTS:
@@ -115,7 +115,7 @@ class _Task:
         self._coder = coder
 
     @functools.cached_property
-    def plain(self) -> dict[str, dict[int | str, Units]]:
+    def plain(self) -> dict[str, dict[int | str, GroupScores]]:
         scale = self._coder.weights.scaling.rows
         raw = [split.means(self._coder, scale).toarray() for split in self.splits]
         raw = [x - raw[0].mean(axis=0) for x in raw]
@@ -128,7 +128,9 @@ class _Task:
 _latest: dict[tuple[object, ...], _Task] = {}
 
 
-def _verdict(own: dict[int | str, Units], plain: dict[str, dict[int | str, Units]]) -> list[str]:
+def _verdict(
+    own: dict[int | str, GroupScores], plain: dict[str, dict[int | str, GroupScores]]
+) -> list[str]:
     show, found = Accuracy().show, []
     for count, units in own.items():
         name = max(plain, key=lambda name: plain[name][count].value)
@@ -143,7 +145,7 @@ def _verdict(own: dict[int | str, Units], plain: dict[str, dict[int | str, Units
     return found
 
 
-def probe(coder: Coder, data: Dataset) -> tuple[dict[str, float], dict[str, Exhibit], list[str]]:
+def probe(coder: Coder, data: Dataset) -> tuple[dict[str, float], dict[str, Panel], list[str]]:
     """Cells of results.csv, tables and findings."""
     if not data.classes:
         return {}, {}, []
@@ -170,16 +172,16 @@ def probe(coder: Coder, data: Dataset) -> tuple[dict[str, float], dict[str, Exhi
         for count, units in own.items()
     ]
     header = ["representation", "k", "test_accuracy", "test_accuracy_low", "test_accuracy_high"]
-    probes = exhibits.Table(kind="table", title="Probes", header=header, rows=[*map(list, rows)])
+    probes = panels.TablePanel(kind="table", title="Probes", header=header, rows=[*map(list, rows)])
     seen, tested = (_contrasts(codes[i], splits[i].labels, len(data.classes)) for i in (0, 2))
     ranked = np.argsort(-np.abs(seen), axis=1, kind="stable")[:, :_RANKED_UNITS].T
     ranks, classes = np.indices(ranked.shape).reshape(2, -1)
     columns = {"class": np.array(data.classes)[classes], "rank": 1 + ranks, "unit": ranked.ravel()}
     columns |= {"correlation": seen[classes, ranked.ravel()]}
     columns |= {"test_correlation": tested[classes, ranked.ravel()]}
-    tables: dict[str, Exhibit] = {
+    tables: dict[str, Panel] = {
         "probes": probes,
-        "label_units": exhibits.table("The units that go most with each class", columns),
+        "label_units": panels.table("The units that go most with each class", columns),
     }
     cells = {f"test_probe_{count}": units.value for count, units in found["units"].items()}
     return cells, tables, _verdict(found["units"], task.plain)

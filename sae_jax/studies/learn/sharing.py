@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sae_jax.data.lazy import Lazy, widened
+from sae_jax.data.lazy import LazyArray, widened
 from sae_jax.ops.batches import Report
 from sae_jax.ops.random import host_generator
-from sae_jax.reporting import exhibits
-from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.reporting import panels
+from sae_jax.reporting.panels import Panel
 from sae_jax.studies.learn.coder import RARE_UNIT, SHARED_UNIT, Coder, Sharing
 
 _FIRINGS, _FEWEST_FIRINGS = 500, 10
@@ -72,7 +72,7 @@ class _Sums:
         return (found / np.where(here > 0, here, np.nan)).T
 
 
-def compare_views(coder: Coder, training: Lazy, report: Report) -> Sharing:
+def compare_views(coder: Coder, training: LazyArray, report: Report) -> Sharing:
     order, sums = host_generator(0, "sharing").permutation(len(training)), _Sums(coder)
     for start in range(0, len(order), _ROWS_AT_ONCE):
         sums.add(widened(training[np.sort(order[start : start + _ROWS_AT_ONCE])]))
@@ -103,13 +103,13 @@ def unit_columns(sharing: Sharing, names: Sequence[str]) -> dict[str, np.ndarray
 
 def described(
     sharing: Sharing, names: Sequence[str]
-) -> tuple[dict[str, int], Mapping[str, Exhibit], list[str]]:
+) -> tuple[dict[str, int], Mapping[str, Panel], list[str]]:
     """Cells of results.csv, figures and findings."""
     kinds = {"shared": SHARED_UNIT} | {f"only in {name}": k for k, name in enumerate(names)}
     members = {kind: sharing.only_in == number for kind, number in kinds.items()}
     counts = {kind: int(own.sum()) for kind, own in members.items()}
     points = {kind: tuple(sharing.ratios[own].clip(-0.5, 1.5).T) for kind, own in members.items()}
-    scaling = exhibits.curves(
+    scaling = panels.curves(
         "Latent scaling",
         "reconstruction ratio",
         "error ratio",

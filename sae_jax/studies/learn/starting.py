@@ -18,7 +18,7 @@ from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import export_of, is_affine
 from sae_jax.models.learners import LEARNERS
 from sae_jax.ops.scaling import Scaling
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.studies.learn.coder import Coder, Weights, in_units, learner_of
 from sae_jax.studies.learn.settings import BASELINES, LearnSettings
 from sae_jax.studies.learn.tiling import Tiling
@@ -50,11 +50,11 @@ def _model(path: str) -> Model:
 
 
 def coder_of(s: LearnSettings) -> Coder:
-    return cast(Coder, _model(_path(known(s.init))).predictor)
+    return cast(Coder, _model(_path(not_none(s.init))).predictor)
 
 
 def origin_of(s: LearnSettings) -> Origin:
-    return _model(_path(known(s.init))).origin
+    return _model(_path(not_none(s.init))).origin
 
 
 def implied(init: object) -> Mapping[str, object]:
@@ -80,7 +80,7 @@ def _rows_of(tiling: Tiling) -> str:
 def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     """Refuses a start that does not fit. `active` is the model's own, or else its L0 here."""
     model, coder, tiling = (
-        _model(_path(known(s.init))),
+        _model(_path(not_none(s.init))),
         coder_of(s),
         Tiling.for_data(data, s.patch_size),
     )

@@ -15,17 +15,17 @@ from sae_jax.errors import UsageError, flag
 from sae_jax.harvesting import process
 from sae_jax.models.learner import is_affine, takes_targets
 from sae_jax.models.learners import LEARNERS
-from sae_jax.models.learning import Survey
+from sae_jax.models.learning import FeatureStats
 from sae_jax.models.sparse_coder import SparseCoder
 from sae_jax.ops.batches import Report
 from sae_jax.ops.compiler import devices
 from sae_jax.ops.random import host_generator
 from sae_jax.optimize import optimizers
 from sae_jax.optimize.process import recorded
-from sae_jax.reporting import exhibits
-from sae_jax.reporting.exhibits import Exhibit
+from sae_jax.reporting import panels
+from sae_jax.reporting.panels import Panel
 from sae_jax.reporting.results import Results
-from sae_jax.settings import Value, known
+from sae_jax.settings import Value, not_none
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies.holdout import check_limit
 from sae_jax.studies.learn import exchange, figures, judging, plan, probes, sharing, starting
@@ -36,7 +36,7 @@ from sae_jax.studies.learn.settings import BASELINES, PCA, PRESETS, RIDGE, SHARE
 from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.learner_settings import reads_active, with_solver
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import Adopted, HeldOut, Outcome, Scored, Study
+from sae_jax.studies.study import Evaluation, HeldOutResults, ImportedModel, Outcome, Study
 
 _WHOLE_IMAGE_PIXELS, _PATCH_SIZE = 256, 8
 _MIXED_UNITS = 10
@@ -84,7 +84,7 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
     usual = max(1, min(32, width // 8))
     if s.learner == PCA:
         s = s.fill(active=usual)
-        return s.replace(hidden=min(known(s.active), width))
+        return s.replace(hidden=min(not_none(s.active), width))
     if s.learner == RIDGE:
         return s.replace(hidden=1)
     asked = s
@@ -92,9 +92,9 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
     s = s.fill(optimizer="adam" if s.tied else None).fill(**LEARNERS[s.learner].defaults)
     roomy = min(_EXPANSION * width, rows // _ROWS_A_UNIT)
     s = s.fill(hidden=max(roomy, 2 * (s.active or usual)))
-    s = s.fill(active=min(usual, known(s.hidden)))
+    s = s.fill(active=min(usual, not_none(s.hidden)))
     if asked.k_anneal is None and s.k_anneal is not None:
-        most = min(width, known(s.hidden)) / (_INPUTS_AN_ACTIVE_UNIT * known(s.active))
+        most = min(width, not_none(s.hidden)) / (_INPUTS_AN_ACTIVE_UNIT * not_none(s.active))
         s = s.replace(k_anneal=round(float(np.clip(most, 1, s.k_anneal)), 2))
     own = LEARNERS.specs(s.learner)
     return s.fill(**{n: own[n].default for n in SHARED if n in own and not own[n].optional})
@@ -102,9 +102,9 @@ def _resolve_dictionary(s: LearnSettings, rows: int, width: int) -> LearnSetting
 
 def _steps(s: LearnSettings, rows: int, width: int, *, are_patches: bool) -> int:
     """What the dictionary needs, short of learning the rows by heart, and at least one pass."""
-    one_pass = rows / known(s.batch_size)
-    firings = max(_FIRINGS, _CROWDED_FIRINGS * known(s.active) / width)
-    needed = firings * known(s.hidden) / (known(s.active) * known(s.batch_size))
+    one_pass = rows / not_none(s.batch_size)
+    firings = max(_FIRINGS, _CROWDED_FIRINGS * not_none(s.active) / width)
+    needed = firings * not_none(s.hidden) / (not_none(s.active) * not_none(s.batch_size))
     needed = np.clip(needed, _FEWEST_STEPS, max(_SMALL_DATA_STEPS, _MOST_PASSES * one_pass))
     steps = max(needed, min(one_pass, _MOST_PATCH_STEPS) if are_patches else one_pass)
     return 100 * math.ceil(steps / 100)  # A round number divides into rounds of equal length.
@@ -127,8 +127,8 @@ def _resolve_preconditioning(s: LearnSettings, width: int) -> LearnSettings:
 
 
 def _resolve_optimizer(s: LearnSettings, rate: float) -> LearnSettings:
-    optimizers.check(known(s.optimizer))
-    read = optimizers.settings_read_by(known(s.optimizer))
+    optimizers.check(not_none(s.optimizer))
+    read = optimizers.settings_read_by(not_none(s.optimizer))
     for name in ("learning_rate", *_SHORT_MEMORY):
         if name not in read and getattr(s, name) is not None:
             raise UsageError(f"{s.named('optimizer')} takes no {flag(name)}. Omit it.")
@@ -174,7 +174,7 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     if s.solver != "adam" or "adam" not in kind.solvers:
         return s
     s = s.fill(batch_size=int(np.clip(rows // 8, 16, 1024)))
-    s = s.replace(batch_size=max(2, min(known(s.batch_size), rows)))
+    s = s.replace(batch_size=max(2, min(not_none(s.batch_size), rows)))
     s = s.fill(iterations=_steps(s, rows, tiling.width, are_patches=tiling.tiles > 1))
     s = _resolve_preconditioning(s, tiling.width)
     return _resolve_optimizer(s.fill(optimizer="adam"), kind.rate)
@@ -200,7 +200,7 @@ def _baseline(s: LearnSettings, learner: str, components: int | None) -> dict[st
 
 
 def _about_units(
-    found: Survey, data: Dataset, tiling: Tiling
+    found: FeatureStats, data: Dataset, tiling: Tiling
 ) -> tuple[dict[str, object], list[str]]:
     """Cells of results.csv, and findings."""
     density = np.asarray(found.density, np.float64)
@@ -285,21 +285,21 @@ class Learn(Study[LearnSettings, Trained]):
     def restore(self, s: LearnSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return _coder(s, named(Weights, weights), schemas)
 
-    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
+    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Evaluation:
         coder = cast(Coder, predictor)
-        tiling, fvu = coder.tiling, float(known(result.survey).fvu)
+        tiling, fvu = coder.tiling, float(not_none(result.feature_stats).fvu)
         rows, targets = tiling.input_rows(data.test), tiling.target_rows(data.test)
         both = coder.rebuilt(rows), rows if targets is None else targets
         if tiling.views:  # Pooled, the FVU is then the mean of the views' own.
             balance = tiling.balance(rows).astype(rows.dtype)
             both = both[0] * balance, rows * balance
         outputs, truth = (part.reshape(len(data.test), tiling.tiles, -1) for part in both)
-        return Scored(fvu if np.isfinite(fvu) else None, outputs, truth)
+        return Evaluation(fvu if np.isfinite(fvu) else None, outputs, truth)
 
     def describe(
-        self, s: LearnSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+        self, s: LearnSettings, result: Trained, data: Dataset, held_out: HeldOutResults[Trained]
     ) -> Outcome:
-        found, coder = known(result.survey), _coder(s, result.weights, data.schemas)
+        found, coder = not_none(result.feature_stats), _coder(s, result.weights, data.schemas)
         tiling, names = coder.tiling, [*data.train.views]
         columns, findings = _about_units(found, data, tiling)
         predictions = {"squared_error": held_out.tallies[:, 0]}
@@ -327,10 +327,10 @@ class Learn(Study[LearnSettings, Trained]):
             **dict(figures.pictures(found, coder.dictionary, data, tiling)),
         }
         if history := recorded(result.history):
-            shown["cost"] = exhibits.losses("The learner's cost", history)
+            shown["cost"] = panels.losses("The learner's cost", history)
         return Outcome(columns, {"learner": history}, predictions, shown, findings)
 
-    def compare(self, results: Results) -> Mapping[str, Exhibit]:
+    def compare(self, results: Results) -> Mapping[str, Panel]:
         made = {
             "frontier": figures.frontier(results, "fvu", "test FVU"),
             "frontier_kl": figures.frontier(results, "kl", "KL in the model"),
@@ -338,7 +338,7 @@ class Learn(Study[LearnSettings, Trained]):
             "frontier_output": figures.frontier(results, "output_fvu", "FVU of the last layer"),
             "agreement": figures.agreement_table(results),
         }
-        return {name: exhibit for name, exhibit in made.items() if exhibit}
+        return {name: panel for name, panel in made.items() if panel}
 
     def pages(
         self, predictor: Predictor, data: Dataset, title: str, report: Report
@@ -355,7 +355,7 @@ class Learn(Study[LearnSettings, Trained]):
             raise UsageError(f"{flag('to')}={library} is not possible: give {names}.")
         return exchange.EXPORTS[library](s, cast(Coder, predictor), origin)
 
-    def adopt(self, place: Path) -> Adopted | None:
+    def adopt(self, place: Path) -> ImportedModel | None:
         return exchange.adopt(place)
 
 

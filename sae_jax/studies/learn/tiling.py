@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema, Split, lazy
-from sae_jax.data.lazy import Lazy
+from sae_jax.data.lazy import LazyArray
 
 
 class Tiling(NamedTuple):
@@ -95,7 +95,7 @@ class Tiling(NamedTuple):
         """How many rows an example gives training, which takes a patch at every position."""
         return math.prod(n - side + 1 for n, side in zip(self.example, self.tile, strict=True))
 
-    def training_rows(self, split: Split) -> Lazy:
+    def training_rows(self, split: Split) -> LazyArray:
         """With any targets beside them. The order is quick to read, and the same whether rows are
         read now or later."""
         x = lazy.beside([*split.views.values()])
@@ -103,7 +103,7 @@ class Tiling(NamedTuple):
             places = np.full(split.numbers.max() + 1, -1)  # Quicker than sorting them.
             places[split.numbers] = np.arange(len(x))
             order = places[places >= 0]
-            return Lazy(lambda numbers: np.asarray(x[order[numbers]]), x.shape, x.dtype)
+            return LazyArray(lambda numbers: np.asarray(x[order[numbers]]), x.shape, x.dtype)
         windows = np.lib.stride_tricks.sliding_window_view(split.x, (1, *self.tile))[:, :, :, 0, 0]
 
         def read(numbers: np.ndarray) -> np.ndarray:
@@ -111,4 +111,4 @@ class Tiling(NamedTuple):
             places = np.unravel_index(numbers, windows.shape[:3], order="F")
             return windows[places].reshape(len(numbers), -1)
 
-        return Lazy(read, (len(x) * self.patches, self.width), x.dtype)
+        return LazyArray(read, (len(x) * self.patches, self.width), x.dtype)

@@ -15,13 +15,13 @@ from sae_jax.ops import kernels
 from sae_jax.ops.batches import in_batches
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Config
-from sae_jax.studies.predictor import Encoder, Predictor
+from sae_jax.studies.predictor import Predictor, ViewEncoder
 
 
 class Mapping(NamedTuple):
     """Layers, on the rows themselves or on their similarities to a kernel's landmarks."""
 
-    network: encoders.Weights
+    network: encoders.NetworkWeights
     basis: kernels.Basis | None = None
 
 
@@ -103,10 +103,10 @@ class Mapper(Predictor):
     def shares(self) -> dict[str, float]:
         return {"linear_share": self.weights.linear_share, "blend": self.weights.blend}
 
-    def encoder(self, view: int) -> Encoder[tuple[Form, Mapping]]:
+    def encoder(self, view: int) -> ViewEncoder[tuple[Form, Mapping]]:
         mapping = self.weights.mapping
         is_linear = self.form.network is None and mapping.basis is None
-        return Encoder(
+        return ViewEncoder(
             self.weights.scalings[0], None if is_linear else _features, (self.form, mapping)
         )
 

@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 
 from sae_jax.data import Dataset, ImageSchema, Schema
-from sae_jax.engine.tasks import ABSENT, Cost, Nothing, Task, host_stage
+from sae_jax.engine.tasks import ABSENT, Cost, NoConfig, Task, host_stage
 from sae_jax.models import encoders
 from sae_jax.models.objectives import OBJECTIVES
 from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Fit, Status
 from sae_jax.reporting.metrics import SquaredError
-from sae_jax.settings import Config, known
+from sae_jax.settings import Config, not_none
 from sae_jax.studies import pretraining, training, views
 from sae_jax.studies.fallback import rival_of
-from sae_jax.studies.holdout import Part, View, parts, scale
+from sae_jax.studies.holdout import TrainingData, ViewConfig, parts, scale
 from sae_jax.studies.map import regression, stages
 from sae_jax.studies.map.mapping import Form, Mapper, Mapping, Weights, error_unit, truth_of
 from sae_jax.studies.map.regression import Kernel, KernelFit, LinearFit, Ridge
 from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, MapSettings
 from sae_jax.studies.map.stages import Aligning, Decoding, Depth, Regressing, Stacks
 from sae_jax.studies.selection import Fitted, Guide, choose_and_refit, choose_blend
-from sae_jax.studies.training import Dropout, Optimising
+from sae_jax.studies.training import DropoutConfig, OptimizerConfig
 from sae_jax.studies.views import Pairs
 
 DROPOUTS = (0.0, 0.3)
@@ -40,7 +40,7 @@ class Concluding(Config):
 def conclude(
     c: Concluding,
     _: Report,
-    part: Part,
+    part: TrainingData,
     fit: Fit[Mapping] | None,
     kernel: KernelFit | None,
     ridge: LinearFit | None,
@@ -54,14 +54,14 @@ def conclude(
     elif kernel is not None:
         weights = Weights([*scalings], kernel.mapping)
     else:
-        linear = known(ridge).linear
+        linear = not_none(ridge).linear
         layer = {name: part for name, part in linear.affine._asdict().items() if part is not None}
         # A line holds beyond the training range, unless its columns had to be compressed.
         straight = [
             own if own.bends or isinstance(schema, ImageSchema) else own.unbounded()
             for own, schema in zip(linear.scalings, part.schemas, strict=True)
         ]
-        weights = Weights(straight, Mapping(encoders.Weights([layer])))
+        weights = Weights(straight, Mapping(encoders.NetworkWeights([layer])))
     metric, truth = SquaredError(), truth_of(part.validation.y)
     choices = choose_blend(
         Mapper(c.form, weights, part.schemas[1]),
@@ -82,7 +82,7 @@ def conclude(
 
 
 @host_stage
-def chosen_kernel(_: Nothing, __: Report, earlier: Trained | None) -> list[object] | None:
+def chosen_kernel(_: NoConfig, __: Report, earlier: Trained | None) -> list[object] | None:
     return earlier and [earlier.columns["chosen_gamma"], earlier.columns["chosen_ridge"]]
 
 
@@ -93,19 +93,19 @@ def form_of(s: MapSettings, schemas: Sequence[Schema]) -> Form:
 
 
 def _kernel_task(
-    s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]], earlier: Task[object]
+    s: MapSettings, part: TrainingData, scalings: Sequence[Task[Scaling]], earlier: Task[object]
 ) -> Task[KernelFit]:
     rows, (inputs, outputs) = s.labelled or len(part.train), views.widths_of(part.schemas)
     width, gammas = min(s.landmarks, rows), 1 if s.gamma else 5
     flops = gammas * width * (2 * rows * (width + inputs + 2 * outputs) + 20 * width**2)
     memory = 4 * rows * (inputs + outputs) + 8 * width * (2 * min(rows, 8192) + 6 * width)
-    guide = chosen_kernel(Nothing(), earlier)
+    guide = chosen_kernel(NoConfig(), earlier)
     return regression.fit_kernel_ridge(
         Kernel.of(s), part.task, guide, *scalings, cost=Cost(flops, memory)
     )
 
 
-def _ridge_task(s: MapSettings, part: Part) -> Task[LinearFit]:
+def _ridge_task(s: MapSettings, part: TrainingData) -> Task[LinearFit]:
     (inputs, outputs), rows = views.widths_of(part.schemas), s.labelled or len(part.train)
     rank = min(rows, inputs)
     flops = (8 * rows * inputs + 60 * min(rows, 5000) * outputs + 60 * rank**2) * rank
@@ -114,14 +114,16 @@ def _ridge_task(s: MapSettings, part: Part) -> Task[LinearFit]:
     return regression.fit_ridge(config, part.task, cost=cost)
 
 
-def _pretrained(s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]]) -> Task[Fit[Stacks]]:
+def _pretrained(
+    s: MapSettings, part: TrainingData, scalings: Sequence[Task[Scaling]]
+) -> Task[Fit[Stacks]]:
     """Both views' autoencoders, with their codes aligned if the method does that."""
-    rows, widths, hidden = len(part.train), views.widths_of(part.schemas), known(s.layers)
+    rows, widths, hidden = len(part.train), views.widths_of(part.schemas), not_none(s.layers)
     bounded = tuple(isinstance(schema, ImageSchema) for schema in part.schemas)
     unpaired, layers = [], []
     for view, width in enumerate(widths):
         cost = Cost(400 * rows * width, 8 * rows * width)
-        unpaired.append(views.unpaired(View(view=view), part.task, scalings[view], cost=cost))
+        unpaired.append(views.unpaired(ViewConfig(view=view), part.task, scalings[view], cost=cost))
         layers += pretraining.stack_tasks(
             s, unpaired[view], (rows, width), bounded[view], view=view, penalised=False
         )
@@ -140,22 +142,26 @@ def _pretrained(s: MapSettings, part: Part, scalings: Sequence[Task[Scaling]]) -
 
 
 def _network_task(
-    s: MapSettings, part: Part, pairs: Task[Pairs], budget: Task[object], stacks: Task[object]
+    s: MapSettings,
+    part: TrainingData,
+    pairs: Task[Pairs],
+    budget: Task[object],
+    stacks: Task[object],
 ) -> Task[Fit[Mapping]]:
     if s.dropout is None:
         rivals = (
             _network_task(s.replace(dropout=d), part, pairs, budget, stacks) for d in DROPOUTS
         )
-        return stages.choose_network(Nothing(), *rivals)
-    (inputs, outputs), optimising = views.widths_of(part.schemas), Optimising.of(s)
+        return stages.choose_network(NoConfig(), *rivals)
+    (inputs, outputs), optimising = views.widths_of(part.schemas), OptimizerConfig.of(s)
     config = Regressing.of(
         s,
         form=form_of(s, part.schemas),
         optimising=optimising,
-        dropout=Dropout.of(s),
+        dropout=DropoutConfig.of(s),
         warping=views.warping(s.warp, part.schemas),
     )
-    rows, widths = s.labelled or len(part.train), [inputs, *known(s.layers), outputs]
+    rows, widths = s.labelled or len(part.train), [inputs, *not_none(s.layers), outputs]
     cost = training.cost(widths, rows, optimising.batch_size, optimising.epochs)
     return stages.fit_network(config, pairs, budget, stacks, cost=cost)
 
@@ -163,15 +169,15 @@ def _network_task(
 def plan(s: MapSettings, data: Dataset) -> Task[Trained]:
     first, together = parts(s, data, limited=s.labelled is not None)
     # Squared error is in the target's own units, so its scale must stay straight.
-    scalings = [scale(View(view=view, bend=not view), first.task) for view in (0, 1)]
+    scalings = [scale(ViewConfig(view=view, bend=not view), first.task) for view in (0, 1)]
     is_network = s.method not in CLOSED_FORM
     stacks = _pretrained(s, first, scalings) if is_network and s.method != "mlp" else ABSENT
     shares = {} if is_network else {"linear": 0.0, "blend": 0.0}
     config = Concluding.of(s, form=form_of(s, data.schemas), **shares)
 
-    def fitted(part: Part, guide: Guide) -> Task[Trained]:
+    def fitted(part: TrainingData, guide: Guide) -> Task[Trained]:
         pairs = views.pairs_task(part, s.labelled, scalings)
-        fit: Task[object] = regression.fit_mean(Nothing(), pairs) if s.method == "mean" else ABSENT
+        fit: Task[object] = regression.fit_mean(NoConfig(), pairs) if s.method == "mean" else ABSENT
         if is_network:
             padded = views.pairs_task(part, s.labelled, scalings, padded=part.is_refitted)
             fit = _network_task(s, part, padded, guide.budget, stacks)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
+from sae_jax.engine.tasks import NoConfig, checkpointed, device_stage, host_stage, kept
 from sae_jax.models import encoders, landmarks
 from sae_jax.models.linear import Affine, RidgePath
 from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Fit, Process, once
 from sae_jax.settings import Config, Scalar, traced
-from sae_jax.studies.holdout import Part, held_out_splits, scaling_of
+from sae_jax.studies.holdout import TrainingData, held_out_splits, scaling_of
 from sae_jax.studies.map.mapping import Linear, Mapping, in_units, truth_of
 from sae_jax.studies.selection import choose_penalty
 from sae_jax.studies.views import Pairs
@@ -26,10 +26,12 @@ _SCORED_ROWS = 4096
 
 
 @device_stage
-def fit_mean(_: Nothing, pairs: Pairs) -> Process[Fit[Mapping]]:
+def fit_mean(_: NoConfig, pairs: Pairs) -> Process[Fit[Mapping]]:
     x, y = pairs.train
     layer = {"kernel": jnp.zeros((x.shape[1], y.shape[1])), "bias": y.mean(axis=0)}
-    return once(lambda: Fit(Mapping(encoders.Weights([layer])), jnp.zeros(()), {}, jnp.int32(0)))
+    return once(
+        lambda: Fit(Mapping(encoders.NetworkWeights([layer])), jnp.zeros(()), {}, jnp.int32(0))
+    )
 
 
 class Ridge(Config):
@@ -44,7 +46,7 @@ class LinearFit(NamedTuple):
 
 @kept
 @host_stage
-def fit_ridge(c: Ridge, report: Report, part: Part) -> LinearFit:
+def fit_ridge(c: Ridge, report: Report, part: TrainingData) -> LinearFit:
     """Where a view has strays or heavy tails, held-out rows say whether to compress them."""
     options = []
     for x, schema in zip(part.train.arrays, part.schemas, strict=True):
@@ -106,7 +108,7 @@ class KernelFit(NamedTuple):
 @checkpointed
 @host_stage
 def fit_kernel_ridge(
-    c: Kernel, report: Report, part: Part, guide: list[float] | None, *scalings: Scaling
+    c: Kernel, report: Report, part: TrainingData, guide: list[float] | None, *scalings: Scaling
 ) -> KernelFit:
     """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
     x, y = map(Scaling.rows, scalings, part.train[: c.labelled].arrays, strict=True)
@@ -134,7 +136,7 @@ def fit_kernel_ridge(
                 [*ridges], [path], error, lambda _: progress(1), patience=4
             )
         kernel, bias, _ = path(ridge)
-        mapping = Mapping(encoders.Weights([{"kernel": kernel, "bias": bias}]), span.basis)  # type: ignore[dict-item]
+        mapping = Mapping(encoders.NetworkWeights([{"kernel": kernel, "bias": bias}]), span.basis)  # type: ignore[dict-item]
         return loss, KernelFit(mapping, gamma, float(ridge))
 
     return min(itertools.starmap(tuned, enumerate(gammas)), key=lambda found: found[0])[1]

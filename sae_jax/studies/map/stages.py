@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from flax.typing import VariableDict
 
-from sae_jax.engine.tasks import Nothing, checkpointed, device_stage, host_stage, kept
+from sae_jax.engine.tasks import NoConfig, checkpointed, device_stage, host_stage, kept
 from sae_jax.models import networks
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.encoders import Weights
+from sae_jax.models.encoders import NetworkWeights
 from sae_jax.models.linear import ridge_solver
 from sae_jax.models.objectives import Objective, Rebuilt, correlated_autoencoder_loss
 from sae_jax.ops.batches import Report
@@ -19,14 +19,14 @@ from sae_jax.ops.blocks import map_blocks
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.optimize import minibatch
-from sae_jax.optimize.minibatch import Budget, Problem, Stream
+from sae_jax.optimize.minibatch import Budget, IndexStream, TrainingProblem
 from sae_jax.optimize.process import Fit, Process, Terms, once
-from sae_jax.settings import Chosen, Config, Scalar, known, traced
+from sae_jax.settings import ComponentConfig, Config, Scalar, not_none, traced
 from sae_jax.studies import pretraining, training
-from sae_jax.studies.holdout import Rows
+from sae_jax.studies.holdout import PaddedRows
 from sae_jax.studies.map.mapping import Form, Mapping
-from sae_jax.studies.training import Dropout, Optimising, floats
-from sae_jax.studies.views import Pairs, Warping
+from sae_jax.studies.training import DropoutConfig, OptimizerConfig, floats
+from sae_jax.studies.views import Pairs, WarpConfig
 
 _BRIDGE_PAIRS = 10_000
 _ALIGNING = 1000
@@ -56,7 +56,7 @@ class Decoding(Config):
 
 class Aligning(Config):
     activation: str
-    objective: Chosen[Objective]
+    objective: ComponentConfig[Objective]
     decoding: Decoding | None
     correlation_batch: int
     correlation_steps: int
@@ -67,7 +67,7 @@ class Aligning(Config):
 @kept
 @device_stage
 def align_codes(
-    c: Aligning, stacks: Fit[Stacks], pairs: Pairs, *unpaired: Rows
+    c: Aligning, stacks: Fit[Stacks], pairs: Pairs, *unpaired: PaddedRows
 ) -> Process[Fit[Stacks]]:
     """Raise the correlation of the autoencoders' codes."""
 
@@ -93,7 +93,7 @@ def align_codes(
         params = fit.params if c.decoding else [fit.params[0], stacks.params[1]]
         return fit._replace(params=params, status=jnp.maximum(fit.status, stacks.status))
 
-    streams = tuple(x.stream(c.correlation_batch) for x in (Rows(pairs.train[0]), *unpaired))
+    streams = tuple(x.stream(c.correlation_batch) for x in (PaddedRows(pairs.train[0]), *unpaired))
     weights = sum(leaf.size for leaf in jax.tree.leaves(stacks.params))
     flops = training.step_flops(weights, sum(stream.batch for stream in streams))
     return minibatch.minimise(
@@ -113,15 +113,15 @@ def _bridged(activation: str, stacks: Stacks, x: jax.Array, y: jax.Array) -> lis
 
 
 @host_stage
-def choose_network(_: Nothing, __: Report, *fits: Fit[Mapping]) -> Fit[Mapping]:
-    return max(fits, key=lambda fit: (not fit.status, float(known(fit.score))))
+def choose_network(_: NoConfig, __: Report, *fits: Fit[Mapping]) -> Fit[Mapping]:
+    return max(fits, key=lambda fit: (not fit.status, float(not_none(fit.score))))
 
 
 class Regressing(Config):
     form: Form
-    optimising: Optimising
-    dropout: Dropout
-    warping: Warping | None
+    optimising: OptimizerConfig
+    dropout: DropoutConfig
+    warping: WarpConfig | None
     loss: str
     centre: bool
     mixup: Scalar = traced()
@@ -133,15 +133,18 @@ def fit_network(
     c: Regressing, pairs: Pairs, budget: Budget, stacks: Fit[Stacks] | None
 ) -> Process[Fit[Mapping]]:
     """A plain network or, from `stacks`, one view's encoder, a bridge and the other's decoder."""
-    network, inputs = known(c.form.network), training.inputs_of(pairs.train[0], centre=c.centre)
+    network, inputs = not_none(c.form.network), training.inputs_of(pairs.train[0], centre=c.centre)
 
-    def init(key: jax.Array) -> tuple[Weights, VariableDict | None]:
+    def init(key: jax.Array) -> tuple[NetworkWeights, VariableDict | None]:
         if stacks is None:
             return network.init(key)
-        return Weights(_bridged(network.activation, stacks.params, *pairs.train)), None
+        return NetworkWeights(_bridged(network.activation, stacks.params, *pairs.train)), None
 
     def step(
-        weights: Weights, statistics: VariableDict | None, key: jax.Array, rows: Sequence[jax.Array]
+        weights: NetworkWeights,
+        statistics: VariableDict | None,
+        key: jax.Array,
+        rows: Sequence[jax.Array],
     ) -> tuple[Terms, VariableDict | None]:
         warp_key, mix_key, noise_key = jax.random.split(key, 3)
         batch = [view[rows[0]] for view in pairs.train]
@@ -159,12 +162,14 @@ def fit_network(
         """Minus the squared error, in the target's own units up to one factor."""
         forward, (x, y) = functools.partial(c.form.outputs, mapping), pairs.validation
         errors = ((map_blocks(forward, x, network.block_rows) - y) * pairs.units) ** 2
-        return -Rows(errors, pairs.real_validation).mean(errors.mean(axis=1))
+        return -PaddedRows(errors, pairs.real_validation).mean(errors.mean(axis=1))
 
     return training.train(
         c.optimising,
-        Problem(init, step, Weights.with_statistics).then(inputs.absorbed).then(Mapping),
-        [Stream(len(pairs.train[0]), c.optimising.batch_size, pairs.real)],
+        TrainingProblem(init, step, NetworkWeights.with_statistics)
+        .then(inputs.absorbed)
+        .then(Mapping),
+        [IndexStream(len(pairs.train[0]), c.optimising.batch_size, pairs.real)],
         score=score if len(pairs.validation[0]) else None,
         budget=budget,
     )

@@ -7,9 +7,9 @@ import numpy as np
 from sae_jax.data import Dataset, ImageSchema, Schema, Source, TableSchema, load_paired
 from sae_jax.errors import UsageError, flag
 from sae_jax.optimize.process import recorded
-from sae_jax.reporting import exhibits
+from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import SquaredError
-from sae_jax.settings import known
+from sae_jax.settings import not_none
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies import holdout, pretraining, training, views
 from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
@@ -18,7 +18,7 @@ from sae_jax.studies.map.mapping import Mapper, Weights, error_unit, truth_of
 from sae_jax.studies.map.plan import Trained
 from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, PRESETS, MapSettings
 from sae_jax.studies.predictor import Predictor
-from sae_jax.studies.study import HeldOut, Outcome, Scored
+from sae_jax.studies.study import Evaluation, HeldOutResults, Outcome
 
 _SHOWN_EXAMPLES, _SHOWN_COLUMNS, _SHOWN_POINTS = 16, 4, 400
 _MANY_PAIRS = 20_000
@@ -36,7 +36,7 @@ def _is_ink(data: Dataset) -> bool:
 def _quick_recipe(s: MapSettings, pairs: int) -> MapSettings:
     """Deep, narrow layers take large steps. They lose on few pairs, and on photographs."""
     s = s.fill(layers=(192,) * 3, activation="silu", batch_size=256)
-    epochs = training.epochs_for(pairs, known(s.batch_size), steps=1100, least=6)
+    epochs = training.epochs_for(pairs, not_none(s.batch_size), steps=1100, least=6)
     return s.fill(epochs=epochs, learning_rate=0.013, weight_decay=0.12, centre=True)
 
 
@@ -74,14 +74,14 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
     )
     # A table's targets are noisy, and a long run would still be at its full rate when it overfits.
     steps, least = (3000, 40) if any(images) else (2000, 12)
-    s = s.fill(epochs=training.epochs_for(pairs, known(s.batch_size), steps, least))
+    s = s.fill(epochs=training.epochs_for(pairs, not_none(s.batch_size), steps, least))
     # Few pairs want strong warps, and many want faint ones. They blur a photograph's fine detail.
     strength = (1.2 if is_ink else 0.6) * (1000 / max(pairs, 1000)) ** 0.3
     s = s.fill(warp=round(strength, 2) * views.are_halves(data.schemas))
     if s.method in CORRELATED:
         seen = rows if s.correlate_all_pairs else pairs
         views.check_correlation_batch(
-            "correlation_batch", s.correlation_batch, seen, known(s.layers)[-1]
+            "correlation_batch", s.correlation_batch, seen, not_none(s.layers)[-1]
         )
     return pretraining.resolve_pretraining(s, rows, used=s.method != "mlp")
 
@@ -96,7 +96,7 @@ def _in_columns(values: np.ndarray, own: Schema, wanted: Schema) -> np.ndarray:
 
 def _scatter(
     schema: TableSchema, weights: Weights, truth: np.ndarray, guess: np.ndarray
-) -> exhibits.Exhibit:
+) -> panels.Panel:
     step, one = -(-len(truth) // _SHOWN_POINTS), len(schema.names) == 1
     truth, guess = (
         y[::step] if one else weights.scalings[1].rows(y[::step]) for y in (truth, guess)
@@ -105,7 +105,7 @@ def _scatter(
         name: (truth[:, c], guess[:, c]) for c, name in enumerate(schema.names[:_SHOWN_COLUMNS])
     }
     title = "Predictions" if one else "Predictions, standardised"
-    return exhibits.curves(title, "truth", "prediction", series, dots=True)
+    return panels.curves(title, "truth", "prediction", series, dots=True)
 
 
 def explained(truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
@@ -126,7 +126,7 @@ def _by_target(names: list[str], truth: np.ndarray, guess: np.ndarray) -> Outcom
     shares, mean = errors / (errors.sum() or 1), mean_explained(r2)
     order = np.argsort(-shares, kind="stable")
     columns = {"target": np.array(names), "r2": r2, "mse": errors, "share_of_mse": shares}
-    table = exhibits.table("Targets", {name: cells[order] for name, cells in columns.items()})
+    table = panels.table("Targets", {name: cells[order] for name, cells in columns.items()})
     finding = f"The {'mean ' * (len(names) > 1)}R squared is {mean:.3f}."
     if len(names) > 3 and (share := shares[order[:2]].sum()) > _MOST_OF_THE_ERROR:
         first, second = (names[j] for j in order[:2])
@@ -134,7 +134,7 @@ def _by_target(names: list[str], truth: np.ndarray, guess: np.ndarray) -> Outcom
     return Outcome({"test_r2": mean}, {}, {}, {"targets": table}, [finding])
 
 
-def _pictures(weights: Weights, scored: Scored, data: Dataset) -> exhibits.Exhibit:
+def _pictures(weights: Weights, scored: Evaluation, data: Dataset) -> panels.Panel:
     (x, y), (first, second) = (
         (view[:_SHOWN_EXAMPLES] for view in data.test.arrays),
         weights.scalings,
@@ -148,9 +148,7 @@ def _pictures(weights: Weights, scored: Scored, data: Dataset) -> exhibits.Exhib
         given = first.rows(x).reshape(x.shape)
         rows = {"input": np.full_like(rows["truth"], 0.5)} | rows
         rows = {name: np.concatenate([given, row], axis=2) for name, row in rows.items()}
-    return exhibits.tiles(
-        "Predictions", np.concatenate([*rows.values()]), rows=[*rows], compare=True
-    )
+    return panels.tiles("Predictions", np.concatenate([*rows.values()]), rows=[*rows], compare=True)
 
 
 class Map(NetworkStudy[MapSettings, Weights, None]):
@@ -170,11 +168,13 @@ class Map(NetworkStudy[MapSettings, Weights, None]):
     def restore(self, s: MapSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         return Mapper(plan.form_of(s, schemas), named(Weights, weights), schemas[1])
 
-    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Scored:
-        return Scored(result.choices.score, predictor.outputs(data.test.x), truth_of(data.test.y))
+    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Evaluation:
+        return Evaluation(
+            result.choices.score, predictor.outputs(data.test.x), truth_of(data.test.y)
+        )
 
     def describe(
-        self, s: MapSettings, result: Trained, data: Dataset, held_out: HeldOut[Trained]
+        self, s: MapSettings, result: Trained, data: Dataset, held_out: HeldOutResults[Trained]
     ) -> Outcome:
         target, weights = data.schemas[1], result.weights
         guess = held_out.joined(
@@ -191,7 +191,7 @@ class Map(NetworkStudy[MapSettings, Weights, None]):
             comparison = _pictures(weights, *held_out.parts[0][:2])
         units = error_unit(weights.scalings[1], target)
         shown = {
-            **each.exhibits,
+            **each.panels,
             "predictions": comparison,
             **training.learning_curves(result.choices.history, "MSE", -units),
         }

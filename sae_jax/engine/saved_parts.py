@@ -16,7 +16,7 @@ _BRIEF_SECONDS = 10
 """A stage that is over by then is not worth the writing."""
 
 
-class Journal:
+class SavedParts:
     def __init__(
         self, task: Task[object], store: Store, progress: Progress, seconds: float
     ) -> None:
@@ -58,7 +58,7 @@ class Journal:
 
 
 def resumable_stage[C: Config, R](
-    function: Callable[Concatenate[C, Journal, ...], R],
+    function: Callable[Concatenate[C, SavedParts, ...], R],
 ) -> Stage[C, R]:
-    """Mark a host stage that takes a `Journal` in place of the report, and heeds it often."""
+    """Mark a host stage that takes a `SavedParts` in place of the report, and heeds it often."""
     return Stage(function, on_host=True, keep=False, has_journal=True)

@@ -57,7 +57,7 @@ class Confusion(TypedDict):
     classes: list[str]
 
 
-class Table(TypedDict):
+class TablePanel(TypedDict):
     """The selected trial's becomes a CSV file of the run, and the page shows its first rows."""
 
     kind: Literal["table"]
@@ -67,7 +67,7 @@ class Table(TypedDict):
 
 
 Figure = Tiles | Curves | Matrix | Confusion
-Exhibit = Figure | Table
+Panel = Figure | TablePanel
 
 
 def tiles(
@@ -146,6 +146,8 @@ def _cells(values: np.ndarray) -> list[str | float]:
     return (np.where(np.isnan(values), "", values.astype(object)) if has_gaps else values).tolist()
 
 
-def table(title: str, columns: Mapping[str, npt.ArrayLike]) -> Table:
+def table(title: str, columns: Mapping[str, npt.ArrayLike]) -> TablePanel:
     rows = zip(*(_cells(np.asarray(cells)) for cells in columns.values()), strict=True)
-    return Table(kind="table", title=title, header=list(columns), rows=[list(row) for row in rows])
+    return TablePanel(
+        kind="table", title=title, header=list(columns), rows=[list(row) for row in rows]
+    )

@@ -16,7 +16,7 @@ _FOLDER = "tensorboard"
 _PUBLISH_SECONDS = 30
 
 
-class Board:
+class TensorBoardLog:
     """One folder of events for each trial. A stage that trials share appears in each of them."""
 
     def __init__(self, folder: RunFolder, plans: Mapping[str, Plan[object]]) -> None:
