@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 # Workers and child processes share compiled programs, and leave the user's own cache alone.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", tempfile.mkdtemp(prefix="sae-jax-tests-"))
-os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="sae-jax-tests-")
+_CACHES = tempfile.TemporaryDirectory(prefix="sae-jax-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHES.name}/jax")
+os.environ["XDG_CACHE_HOME"] = _CACHES.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # Tiny programs take far longer to compile than to run. `.ci/run` also uses the wheel without this.
 os.environ.setdefault(
