@@ -3,14 +3,16 @@
 import contextlib
 import contextvars
 import re
-from collections.abc import Iterator
 
 _PREFIX = contextvars.ContextVar("prefix", default="")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UsageError(ValueError):
-    """Bad settings or data. The message names the cause and the fix."""
+    """The settings, the data or the output folder cannot be used as they are.
+
+    The message names the cause and the fix. The command line prints it and exits with status 2.
+    """
 
 
 def flag(name: str) -> str:
@@ -19,14 +21,10 @@ def flag(name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A user's text with its control codes spelt out, so that no terminal obeys them."""
+    """Escape the control codes in a user's text, so that no terminal obeys them."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-@contextlib.contextmanager
-def naming_flags() -> Iterator[None]:
-    token = _PREFIX.set("--")
-    try:
-        yield
-    finally:
-        _PREFIX.reset(token)
+def naming_flags() -> contextlib.AbstractContextManager[object]:
+    """For a `with` block in which messages show settings as command-line flags."""
+    return _PREFIX.set("--")

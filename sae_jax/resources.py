@@ -17,14 +17,14 @@ _PROCESS = Path("/proc/self")
 _THREADED_FLOPS, _THREADED_SIDE = 5e10, 3000
 
 
-class MemoryLimit(NamedTuple):
+class _MemoryLimit(NamedTuple):
     most: int
     used: int
-    """By the group's processes, without the page cache, which the kernel gives back."""
+    """Without the page cache, which the kernel gives back when memory is needed."""
 
 
 def _lines(path: Path) -> list[str]:
-    """None for a missing file, which is how a system says that it has no such limit."""
+    """A missing file has no lines. That is how a system says that it has no such limit."""
     try:
         return path.read_text().splitlines()
     except OSError:
@@ -32,13 +32,13 @@ def _lines(path: Path) -> list[str]:
 
 
 def _numbers(*paths: Path) -> list[int]:
-    """An unlimited amount reads `max` or -1, and is left out."""
+    """The limits in these files. An unlimited amount reads `max` or -1, and is left out."""
     words = " ".join(line for path in paths for line in _lines(path)).split()
     return [int(word) for word in words if word.isdecimal()]
 
 
-def _folders(controller: str) -> Iterator[Path]:
-    """This process's group and each one above it, since all their limits bind."""
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and its ancestors, whose limits all apply."""
     memberships = (line.split(":", 2) for line in _lines(_PROCESS / "cgroup"))
     groups = {name: group for _, names, group in memberships for name in names.split(",")}
     for line in _lines(_PROCESS / "mountinfo"):
@@ -51,61 +51,64 @@ def _folders(controller: str) -> Iterator[Path]:
             yield from (Path(mount, level) for level in (group, *group.parents))
 
 
-def _cgroup_memory_limits() -> Iterator[MemoryLimit]:
-    for folder in _folders("memory"):
+def _cgroup_memory_limits() -> Iterator[_MemoryLimit]:
+    for folder in _cgroup_folders("memory"):
         names = ("memory.max", "memory.high", "memory.limit_in_bytes")
         if limits := _numbers(*(folder / name for name in names)):
             counts = dict(map(str.split, _lines(folder / "memory.stat")))
-            yield MemoryLimit(min(limits), int(counts.get("anon") or counts.get("total_rss") or 0))
+            yield _MemoryLimit(min(limits), int(counts.get("anon") or counts.get("total_rss") or 0))
 
 
 @functools.cache
 def _core_quotas() -> tuple[int, ...]:
     """Each group's share of time, as a number of cores, rounded up."""
     names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    found = (_numbers(*(folder / name for name in names)) for folder in _folders("cpu"))
+    found = (_numbers(*(folder / name for name in names)) for folder in _cgroup_folders("cpu"))
     return tuple(math.ceil(pair[0] / pair[1]) for pair in found if len(pair) == 2)
 
 
 def cores() -> int:
     """The cores that this process may keep busy."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *_core_quotas()])
+    return min([os.process_cpu_count() or 1, *_core_quotas()])
 
 
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 def _limit_blas(most: int) -> AbstractContextManager[object]:
-    """BLAS never gets more threads than it chose or was told."""
+    """Lower BLAS's number of threads to `most`. The number is never raised."""
     pools = _thread_pools().select(user_api="blas")
     return pools.limit(limits=min([most, *(pool["num_threads"] for pool in pools.info())]))
 
 
 def blas_threads(flops: float) -> AbstractContextManager[object]:
-    """On a busy machine, small NumPy products wait far longer for threads than they compute.
+    """Limit BLAS to one thread for little work, and otherwise to the job's cores.
 
-    BLAS does not see a CPU quota.
+    On a busy machine, small products wait for threads far longer than they compute. BLAS does not
+    see a CPU quota by itself.
     """
     return _limit_blas(1 if flops < _THREADED_FLOPS else cores())
 
 
 def factoring(side: int) -> AbstractContextManager[object]:
-    """For a decomposition, whose threads meet at every column. If another job has one of their
-    cores, they spin at each meeting, and take five times as long as one thread would."""
+    """Limit BLAS's threads for the factorisation of a matrix that is `side` wide.
+
+    Its threads synchronise at every column. If another job holds one of their cores, they spin
+    there, and take five times as long as one thread would.
+    """
     return _limit_blas(1 if side < _THREADED_SIDE else cores())
 
 
-def _memory_limits() -> list[MemoryLimit]:
+def _memory_limits() -> list[_MemoryLimit]:
     machine = psutil.virtual_memory()
-    limits = [MemoryLimit(machine.total, machine.total - machine.available)]
+    limits = [_MemoryLimit(machine.total, machine.total - machine.available)]
     per_node, per_cpu, cpus = (
         int(os.environ.get(f"SLURM_{name}", 0))
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )
     # Slurm may enforce its limit with no cgroup. It counts in MiB, and 0 means the whole node.
     if granted := 2**20 * (per_node or per_cpu * cpus):
-        limits.append(MemoryLimit(granted, psutil.Process().memory_info().rss))
+        limits.append(_MemoryLimit(granted, psutil.Process().memory_info().rss))
     return [*limits, *_cgroup_memory_limits()]
 
 
@@ -123,11 +126,9 @@ def cache_folder() -> Path:
 
 def trim(entries: Iterable[Path], most_bytes: int) -> None:
     """Delete the files of a cache that have gone unused for longest, until the rest fit."""
-    found = sorted(
-        (max((about := path.stat()).st_atime, about.st_mtime), about.st_size, path)
-        for path in entries
-    )
-    for _, size, path in reversed(found):
+    stats = ((path, path.stat()) for path in entries)
+    found = [(max(stat.st_atime, stat.st_mtime), stat.st_size, path) for path, stat in stats]
+    for _, size, path in sorted(found, reverse=True):
         if (most_bytes := most_bytes - size) < 0:
             path.unlink(missing_ok=True)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sae_jax.errors import UsageError
 
-# A `Path` folds the two slashes into one.
+# One slash is enough, since a `Path` folds the two into one.
 _ANY_ADDRESS = re.compile(r"([a-zA-Z][\w+.-]+):/+(.*)", re.S)
 _BUCKET_AND_KEY = re.compile(r"([\w.-]+)(/[^?]*)?")
 
@@ -32,7 +32,7 @@ class Address:
 
 
 def locate(place: str | os.PathLike[str]) -> Path | Address:
-    """A refusal does not repeat the address, which may hold a secret."""
+    """Parse a local path or a bucket's address. Errors omit the text, which may hold a secret."""
     if not (found := _ANY_ADDRESS.fullmatch(os.fspath(place))):
         return Path(place).expanduser()
     if (scheme := found[1].lower()) not in ("gs", "s3"):

@@ -1,4 +1,4 @@
-"""Local copies of a bucket's files, fetched and sent one by one. Inputs stay for the next job."""
+"""Local copies of a bucket's files. Copies of inputs stay in the cache for the next job."""
 
 import contextlib
 import hashlib
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from obstore import PutMode, UpdateVersion
     from obstore.store import ClientConfig, GCSCredentialProvider, RetryConfig
 
-TRANSFERS = 16
+_TRANSFERS = 16
 _PIECE_BYTES = 2**24
 _MOST_PARTS = 10_000
-"""Of one upload, in S3 and in GCS."""
+"""S3 and GCS allow one upload this many parts."""
 # The default limit of 30 seconds covers a whole download, however large. Plain HTTP comes into use
 # only if the user names such an endpoint.
 _CLIENT: ClientConfig = {"timeout": "1d", "read_timeout": "60s", "allow_http": True}
@@ -33,22 +33,22 @@ _PATIENCE: RetryConfig = {"max_retries": 1000, "retry_timeout": timedelta(minute
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _REASON = re.compile(r"<Message>(.*?)</Message>", re.S)
 _LOGIN = re.compile(r"//\S*@")
-_RECORDS = 20
-"""How often a download notes its progress, which is where a stopped job takes it up."""
+_RESUME_POINTS = 20
+"""How often a download records its progress, so that a stopped job can go on from there."""
 
 
-class Conflict(OSError):
+class WriteConflict(OSError):
     """Another job changed a file after this one read it."""
 
 
-class Listed(NamedTuple):
+class _RemoteFile(NamedTuple):
     tag: str | None
     """Changes whenever the content does."""
     size: int
 
 
 def _workload_identity() -> GCSCredentialProvider | None:
-    """obstore reads a service account's key, but not a file that federates another identity."""
+    """Credentials from a file of a federated identity, which obstore cannot read by itself."""
     if not (path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")):
         return None
     if not re.search(rb'"type":\s*"(external|impersonated)_', Path(path).read_bytes()):
@@ -65,23 +65,26 @@ def _workload_identity() -> GCSCredentialProvider | None:
     return GoogleCredentialProvider(credentials)
 
 
-class Copy:
-    """Names are relative to `address`, and the empty name is the address itself."""
+class BucketCopy:
+    """The files below `address`, copied to and from the folder `root` one by one.
+
+    Names are relative to the address, and the empty name is the address itself.
+    """
 
     def __init__(self, address: Address, root: Path) -> None:
         self.address, self.root = address, root
-        self.listed: dict[str, Listed] = {}
-        """What the bucket held when last asked, with this copy's own changes."""
-        self.held: dict[str, UpdateVersion] = {}
-        """The version of each file that is here."""
+        self.remote: dict[str, _RemoteFile] = {}
+        """The files in the bucket when it was last listed, with this copy's own changes."""
+        self.local: dict[str, UpdateVersion] = {}
+        """The version of each file under `root`."""
         self.connect(patient=False)
 
     def connect(self, *, patient: bool) -> None:
-        """A wrong address should fail in seconds, but a job under way should outlast an outage."""
+        """A wrong address should fail in seconds. A `patient` client retries through an outage."""
         from obstore import store  # Only a job that names a bucket needs the library.
 
         identity = _workload_identity() if self.address.scheme == "gs" else None
-        with self._explaining():
+        with self._plain_errors():
             self._store = store.from_url(
                 f"{self.address.scheme}://{self.address.bucket}",
                 client_options=_CLIENT,
@@ -90,14 +93,14 @@ class Copy:
             )
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """The library's errors run to pages, and a server's may quote a request's credentials."""
+    def _plain_errors(self) -> Iterator[None]:
+        """Shorten obstore's errors, which run to pages and may quote a request's credentials."""
         from obstore import exceptions
 
         try:
             yield
         except exceptions.AlreadyExistsError, exceptions.PreconditionError:
-            raise Conflict(f"Another job has just changed {self.address}") from None
+            raise WriteConflict(f"Another job has just changed {self.address}") from None
         except exceptions.BaseError as error:
             told = _REASON.search(str(error))
             reason = told[1] if told else str(error).partition("\n")[0].partition("<?xml")[0]
@@ -107,106 +110,97 @@ class Copy:
     def _key(self, name: str) -> str:
         return (self.address / name).key
 
-    def _name(self, key: str) -> str:
-        return key.removeprefix(self.address.key).lstrip("/")
-
-    def look_at(self, name: str) -> dict[str, Listed]:
+    def list_path(self, name: str) -> dict[str, _RemoteFile]:
         """The file `name`, or else every file in the folder of that name."""
-        with self._explaining(), contextlib.suppress(FileNotFoundError):
+        with self._plain_errors(), contextlib.suppress(FileNotFoundError):
             if key := self._key(name):
                 found = self._store.head(key)
-                return {name: Listed(found["e_tag"], found["size"])}
-        return self.files_in(name)
+                return {name: _RemoteFile(found["e_tag"], found["size"])}
+        return self.list_folder(name)
 
-    def files_in(self, folder: str, *, deep: bool = True) -> dict[str, Listed]:
-        """Consoles make empty objects to stand for folders, and those are left out."""
-        with self._explaining():
+    def list_folder(self, folder: str, *, deep: bool = True) -> dict[str, _RemoteFile]:
+        """The files in a folder, without the empty objects by which consoles mark folders."""
+        with self._plain_errors():
             key = self._key(folder)
             if deep:
                 found = self._store.list(key).collect()
             else:
                 found = self._store.list_with_delimiter(key)["objects"]
         parents = {parent for file in found for parent in PurePosixPath(file["path"]).parents}
-        return {
-            self._name(file["path"]): Listed(file["e_tag"], file["size"])
-            for file in found
-            for path in [PurePosixPath(file["path"])]
-            if file["size"] or (path.suffix and path not in parents and file["path"] != key)
-        }
+        listing = {}
+        for file in found:
+            path = PurePosixPath(file["path"])
+            if file["size"] or (path.suffix and path not in parents and file["path"] != key):
+                name = file["path"].removeprefix(self.address.key).lstrip("/")
+                listing[name] = _RemoteFile(file["e_tag"], file["size"])
+        return listing
 
     def outdated(self, names: Iterable[str]) -> list[str]:
-        return [
-            name
-            for name in names
-            if name in self.listed
-            and not (
-                name in self.held
-                and self.held[name]["e_tag"] == self.listed[name].tag
-                and (self.root / name).is_file()
-            )
-        ]
+        return [name for name in names if name in self.remote and not self._is_current(name)]
+
+    def _is_current(self, name: str) -> bool:
+        is_same = name in self.local and self.local[name]["e_tag"] == self.remote[name].tag
+        return is_same and (self.root / name).is_file()
 
     def fetch(self, names: Iterable[str]) -> None:
-        """Make these files here what `listed` says, which for some is absent."""
+        """Bring these local files into line with `remote`, by downloading or evicting them."""
         names = list(names)
-        _side_by_side(self._download, self.outdated(names))
+        _in_parallel(self._download, self.outdated(names))
         for name in names:
-            if name not in self.listed:
-                self.forget(name)
+            if name not in self.remote:
+                self.evict(name)
 
     def _download(self, name: str) -> None:
         (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
         scratch = path.with_name(f".{path.name}.partial")
         try:
-            with self._explaining(), scratch.open("wb") as file:
+            with self._plain_errors(), scratch.open("wb") as file:
                 found = self._store.get(self._key(name))
                 about = found.meta
                 file.writelines(found.stream(_PIECE_BYTES))
             scratch.replace(path)
-            self._note(name, about["e_tag"], about["version"])
+            self._record_version(name, about["e_tag"], about["version"])
         except FileNotFoundError:
-            self.listed.pop(name, None)
+            self.remote.pop(name, None)
         finally:
             scratch.unlink(missing_ok=True)
 
-    def _note(self, name: str, tag: str | None, version: str | None) -> None:
-        self.held[name] = {"e_tag": tag, "version": version} if version else {"e_tag": tag}
-        self.listed[name] = Listed(tag, (self.root / name).stat().st_size)
+    def _record_version(self, name: str, tag: str | None, version: str | None) -> None:
+        self.local[name] = {"e_tag": tag, "version": version} if version else {"e_tag": tag}
+        self.remote[name] = _RemoteFile(tag, (self.root / name).stat().st_size)
 
-    def send(self, names: Iterable[str], *, if_unchanged: bool = False) -> None:
-        """Each appears whole. With `if_unchanged`, a file that another job wrote is a conflict."""
+    def upload(self, names: Iterable[str], *, if_unchanged: bool = False) -> None:
+        """With `if_unchanged`, raise `WriteConflict` if another job has written the file since."""
 
-        def upload(name: str) -> None:
-            before = self.held.pop(name, None)
+        def put(name: str) -> None:
+            before = self.local.pop(name, None)
             mode: PutMode = (before or "create") if if_unchanged else "overwrite"
-            with self._explaining():
-                piece = max(_PIECE_BYTES, (self.root / name).stat().st_size // _MOST_PARTS + 1)
-                sent = self._store.put(
-                    self._key(name), self.root / name, mode=mode, chunk_size=piece
-                )
-            self._note(name, sent["e_tag"], sent["version"])
+            piece = max(_PIECE_BYTES, (path := self.root / name).stat().st_size // _MOST_PARTS + 1)
+            with self._plain_errors():
+                sent = self._store.put(self._key(name), path, mode=mode, chunk_size=piece)
+            self._record_version(name, sent["e_tag"], sent["version"])
 
-        _side_by_side(upload, list(names))
+        _in_parallel(put, list(names))
 
-    def forget(self, name: str) -> None:
-        """Give up the local file alone."""
-        if self.held.pop(name, None):
+    def evict(self, name: str) -> None:
+        """Delete the local file, and leave the one in the bucket."""
+        if self.local.pop(name, None):
             (self.root / name).unlink(missing_ok=True)
 
     def delete(self, name: str) -> None:
-        self.forget(name)
-        if self.listed.pop(name, None):
-            with self._explaining(), contextlib.suppress(FileNotFoundError):
+        self.evict(name)
+        if self.remote.pop(name, None):
+            with self._plain_errors(), contextlib.suppress(FileNotFoundError):
                 self._store.delete(self._key(name))
 
 
-def _side_by_side(transfer: Callable[[str], None], names: list[str]) -> None:
-    with ThreadPoolExecutor(TRANSFERS) as threads:
+def _in_parallel(transfer: Callable[[str], None], names: list[str]) -> None:
+    with ThreadPoolExecutor(_TRANSFERS) as threads:
         list(threads.map(transfer, names))
 
 
 def local_input(place: str | os.PathLike[str]) -> Path:
-    """A local path as it is, and for an address a current copy."""
+    """Return a local path as it is, and for a bucket's address a current copy."""
     if isinstance(found := locate(place), Path):
         return found
     path = local_copy(found, [""])
@@ -225,10 +219,10 @@ def local_copy(address: Address, parts: Sequence[str], *, top_files: bool = Fals
         return any(map(Path(name).is_relative_to, parts)) or (top_files and "/" not in name)
 
     try:
-        copy = Copy(address, root)
-        copy.listed = copy.files_in("", deep=False) if top_files else {}
+        copy = BucketCopy(address, root)
+        copy.remote = copy.list_folder("", deep=False) if top_files else {}
         for part in parts:
-            copy.listed |= copy.look_at(part)
+            copy.remote |= copy.list_path(part)
         with filelock.FileLock(home / "lock"):
             _update(copy, home, is_asked)
     except OSError as error:
@@ -236,26 +230,23 @@ def local_copy(address: Address, parts: Sequence[str], *, top_files: bool = Fals
     return root
 
 
-def _update(copy: Copy, home: Path, is_asked: Callable[[str], bool]) -> None:
+def _update(copy: BucketCopy, home: Path, is_asked: Callable[[str], bool]) -> None:
     record, scratch = home / "versions.json", home / "versions.partial"
-    copy.held = json.loads(record.read_bytes()) if record.exists() else {}
-    for name in [name for name in copy.held if name not in copy.listed and is_asked(name)]:
-        copy.forget(name)
-        with contextlib.suppress(OSError):  # An emptied folder could pass for a class.
+    copy.local = json.loads(record.read_bytes()) if record.exists() else {}
+    for name in [name for name in copy.local if name not in copy.remote and is_asked(name)]:
+        copy.evict(name)
+        with contextlib.suppress(OSError):  # An empty folder would read as a class of images.
             os.removedirs((copy.root / name).parent)
-    names = copy.outdated(copy.listed)
-    _check_room(copy.address, sum(copy.listed[name].size for name in names), home)
-    step = max(TRANSFERS, len(names) // _RECORDS)
-    for start in range(0, len(names), step):
-        copy.fetch(names[start : start + step])
-        scratch.write_text(json.dumps(copy.held))
-        scratch.replace(record)
-
-
-def _check_room(address: Address, needed: int, home: Path) -> None:
-    if needed > (free := shutil.disk_usage(home).free):
+    names = copy.outdated(copy.remote)
+    needed, free = sum(copy.remote[name].size for name in names), shutil.disk_usage(home).free
+    if needed > free:
         raise UsageError(
-            f"A copy of {address} needs {needed / 1e9:,.1f} GB, and {cache_folder()} has "
+            f"A copy of {copy.address} needs {needed / 1e9:,.1f} GB, and {cache_folder()} has "
             f"{free / 1e9:,.1f} GB free. Set XDG_CACHE_HOME to a larger disk, or mount the bucket "
             "and give that path."
         )
+    step = max(_TRANSFERS, len(names) // _RESUME_POINTS)
+    for start in range(0, len(names), step):
+        copy.fetch(names[start : start + step])
+        scratch.write_text(json.dumps(copy.local))
+        scratch.replace(record)

@@ -16,11 +16,10 @@ from sae_jax.storage import files
 from sae_jax.studies import outside
 from sae_jax.studies.model import Model
 
-_CSV_CELLS = 2**18
-"""Written at once."""
+_CELLS_AT_ONCE = 2**18
 
 
-def _arrays(model: Model, inputs: NewExamples, view: int) -> Iterator[dict[str, np.ndarray]]:
+def _output_blocks(model: Model, inputs: NewExamples, view: int) -> Iterator[dict[str, np.ndarray]]:
     for x, ids, sheet in inputs.blocks(model.predictor.examples_at_once):
         arrays = {"features": model.predictor.features(x, view)}
         if model.predicts:
@@ -31,16 +30,16 @@ def _arrays(model: Model, inputs: NewExamples, view: int) -> Iterator[dict[str, 
         yield arrays | {"ids": ids} | ({} if inputs.files is None else {"files": ids})
 
 
-def _write_arrays(model: Model, inputs: NewExamples, view: int, path: Path) -> list[str]:
-    """An archive takes one array after another, so their blocks wait in nameless files."""
+def _write_npz(model: Model, inputs: NewExamples, view: int, path: Path) -> list[str]:
+    """An .npz holds one array after another, so the blocks of each wait in a temporary file."""
     with contextlib.ExitStack() as stack, zipfile.ZipFile(path, "w") as archive:
         waiting, empty = {}, dict[str, np.ndarray]()
-        for arrays in _arrays(model, inputs, view):
+        for arrays in _output_blocks(model, inputs, view):
             for name, block in arrays.items():
                 if name not in waiting:
                     waiting[name] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
                 np.save(waiting[name], block, allow_pickle=False)
-                # Joining finds a type that holds the longest text of any block.
+                # Joining empty blocks finds a dtype that holds the longest text of any block.
                 empty[name] = np.concatenate([empty.get(name, block[:0]), block[:0]])
         for name, file in waiting.items():
             header = np.lib.format.header_data_from_array_1_0(empty[name])
@@ -53,7 +52,7 @@ def _write_arrays(model: Model, inputs: NewExamples, view: int, path: Path) -> l
     return [*waiting]
 
 
-def _write_table(model: Model, inputs: NewExamples, view: int, path: Path) -> list[str]:
+def _write_csv(model: Model, inputs: NewExamples, view: int, path: Path) -> list[str]:
     has_target = bool(model.target or (model.predicts and model.classes))
     with path.open("w", encoding="utf-8", newline="") as file:
         for x, ids, sheet in inputs.blocks(model.predictor.examples_at_once):
@@ -68,17 +67,16 @@ def _write_table(model: Model, inputs: NewExamples, view: int, path: Path) -> li
             else:
                 kind = "pixel" if has_target else "feature"
                 names = [f"{kind}_{n + 1}" for n in range(values.shape[1])]
-            file.write("" if file.tell() else files.csv_lines([[*leading, *names]]))
-            for start in range(0, len(x), step := max(1, _CSV_CELLS // len(names))):
-                columns = [
-                    column[start : start + step] for column in (*leading.values(), *values.T)
-                ]
+            if not file.tell():
+                file.write(files.csv_lines([[*leading, *names]]))
+            for start in range(0, len(x), step := max(1, _CELLS_AT_ONCE // len(names))):
+                columns = [cells[start : start + step] for cells in (*leading.values(), *values.T)]
                 file.write(files.csv_lines(zip(*columns, strict=True)))
     return [*leading, *names[:3], *["..."] * (len(names) > 3)]
 
 
-def _write_sparse(model: Model, inputs: NewExamples, _: int, path: Path) -> list[str]:
-    """A row for each example, with the units that fire. An image's are numbered as its features."""
+def _write_parquet(model: Model, inputs: NewExamples, _: int, path: Path) -> list[str]:
+    """Write each example's active units and their values. Units are numbered as the features."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -96,17 +94,18 @@ def _write_sparse(model: Model, inputs: NewExamples, _: int, path: Path) -> list
             table = pa.table(
                 {"id": ids} | {n: pa.ListArray.from_arrays(starts, v) for n, v in lists.items()}
             )
-            # Floats rarely repeat, so a dictionary of them would only add to their size.
+            # Floats rarely repeat, so Parquet's dictionary encoding would only make them larger.
             options = {"compression": "zstd", "use_dictionary": ["units.list.element"]}
             file = file or stack.enter_context(parquet.ParquetWriter(path, table.schema, **options))
             file.write_table(table)
     return table.column_names
 
 
-_WRITERS = {".npz": _write_arrays, ".csv": _write_table, ".parquet": _write_sparse}
+_WRITERS = {".npz": _write_npz, ".csv": _write_csv, ".parquet": _write_parquet}
+"""Each returns the names of the arrays or columns that it wrote."""
 
 
-def apply(model: Model, source: Source, output: str, view: int) -> int:
+def apply(model: Model, source: Source, output: str, view: int) -> None:
     target = files.local_path(output)
     write = _WRITERS.get(target.suffix.lower())
     if write is None or target.is_dir():
@@ -123,5 +122,5 @@ def apply(model: Model, source: Source, output: str, view: int) -> int:
         findings = outside.score(model, source, inputs) if is_tested else []
         written = printable(", ".join(write(model, inputs, view, scratch)))
     print(f"Wrote {written} for {len(inputs.x):,} examples to {output}")
-    print(*map(printable, findings), sep="\n", end="\n" * bool(findings))
-    return 0
+    for finding in findings:
+        print(printable(finding))

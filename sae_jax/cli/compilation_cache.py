@@ -1,4 +1,4 @@
-"""Keep compiled programs between commands, in a folder of bounded size that mends itself."""
+"""Keep compiled programs between commands, in a folder of bounded size."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from sae_jax.cli import process
+from sae_jax import cli
 from sae_jax.ops.executables import Executable
 from sae_jax.resources import cache_folder, cores, trim
 from sae_jax.settings import Registry
@@ -18,29 +18,29 @@ from sae_jax.settings.provenance import package_code
 from sae_jax.studies.runner import versions
 
 _MOST_BYTES = 2**30
-_ANY_FAULT = "Error (reading|writing) persistent compilation cache"
+_CACHE_ERROR = "Error (reading|writing) persistent compilation cache"
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
 
 
 def enable() -> None:
-    """A folder named in `JAX_COMPILATION_CACHE_DIR` is the user's, and so is its size."""
+    """Turn JAX's cache on. A folder named in `JAX_COMPILATION_CACHE_DIR` is never trimmed."""
     if not (folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")):
         jax.config.update("jax_compilation_cache_dir", folder := str(cache_folder()))
         # JAX's own limit takes a lock for each read, and fails on entries written without it.
         with contextlib.suppress(OSError):
             trim(Path(folder).glob("*-cache"), _MOST_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    _mend_on_warning(Path(folder))
-    if process.is_ours:
+    _delete_unreadable_entries(Path(folder))
+    if cli.owns_process:
         _keep_executables()
 
 
 def _keep_executables() -> None:
-    """Keep whole executables too, where only this package's code is in them."""
-    is_plain = jax.config.values["jax_enable_compilation_cache"] and not any(
+    """Also cache whole executables, which spares tracing. Their key cannot cover a plug-in."""
+    is_ordinary = jax.config.values["jax_enable_compilation_cache"] and not any(
         jax.config.values[name] for name in ("jax_debug_nans", "jax_disable_jit")
     )
-    if not is_plain or any(registry.plugged for registry in Registry.every):
+    if not is_ordinary or any(registry.plugged for registry in Registry.every):
         return
     facts = (
         package_code(),
@@ -54,10 +54,10 @@ def _keep_executables() -> None:
         Executable.cache = folder, repr(facts)
 
 
-def _mend_on_warning(folder: Path) -> None:
-    """JAX never rewrites an entry, even one that a kill cut short, but it warns before compiling.
+def _delete_unreadable_entries(folder: Path) -> None:
+    """Delete an entry when JAX warns that it cannot read it, since JAX never overwrites one.
 
-    The warning names only the function, so all of that function's programs go.
+    The warning names only the function, so all of that function's entries are deleted.
     """
     show_others = warnings.showwarning
 
@@ -67,8 +67,8 @@ def _mend_on_warning(folder: Path) -> None:
                 for path in folder.glob(f"{unreadable[1]}-*-cache"):
                     path.unlink(missing_ok=True)
         # A cache that is read-only or full only means compiling again.
-        elif not re.match(_ANY_FAULT, str(message)):
+        elif not re.match(_CACHE_ERROR, str(message)):
             show_others(message, *details)  # type: ignore[arg-type]
 
-    warnings.filterwarnings("always", _ANY_FAULT)
+    warnings.filterwarnings("always", _CACHE_ERROR)
     warnings.showwarning = show  # type: ignore[assignment]

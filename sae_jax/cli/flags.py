@@ -6,7 +6,7 @@ from absl import flags
 
 from sae_jax.cli.help import Flag, Groups
 from sae_jax.errors import UsageError
-from sae_jax.settings import Value, show
+from sae_jax.settings import Spec, Value, show
 from sae_jax.studies.study import AnyStudy
 
 PLUGIN = Flag("plugin", "A Python file with your own learners, objectives or encoders.", tuple)
@@ -26,13 +26,18 @@ HARVESTING = (
     Flag("pool", "One row for each text or image: the mean of its tokens, or the first."),
     Flag("dtype", "float16 or float32; by default float16, but float32 for pooled rows."),
 )
-_LEARNING = (
+_LEARN_ONLY = (
     Flag("target", "The module whose output a transcoder predicts; by default, from its input."),
     Flag("shards", "Where the activations are kept; by default, beside the run's folder."),
 )
 _VIEWS = (
     Flag("data2", "File with the second view."),
     Flag("views", "Every view, as PATH or NAME=PATH, in place of data and data2.", list),
+)
+_SOURCE = Flag(
+    "data",
+    "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, a path, gs://... or s3://...",
+    default="digits",
 )
 _DATA = (
     Flag("sheet", "A table about the samples, joined by id, with their labels or groups."),
@@ -74,33 +79,25 @@ _JOBS = (
 
 def run_groups(study: AnyStudy) -> Groups:
     """The flags that are not settings."""
-    data = Flag(
-        "data",
-        "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, a path, gs://... or s3://...",
-        str,
-        "digits",
-    )
     checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
     return {
-        "Data": [data, *_VIEWS * study.paired, *_DATA, *_ADJUSTING * study.adjusts],
-        **({"Activations": [*HARVESTING, *_LEARNING]} if study.takes_models else {}),
+        "Data": [_SOURCE, *_VIEWS * study.paired, *_DATA, *_ADJUSTING * study.adjusts],
+        **({"Activations": [*HARVESTING, *_LEARN_ONLY]} if study.takes_models else {}),
         "Trials": [Flag("preset", f"One of {', '.join(study.presets)}."), *_TRIALS, *checks],
         "Output": _OUTPUT,
         "Devices and jobs": _JOBS,
     }
 
 
+def _setting_flag(spec: Spec) -> Flag:
+    about = spec.help + (f" One of {', '.join(spec.choices)}." if spec.choices else "")
+    if spec.kind is bool:
+        return Flag(spec.name, about, bool, None if spec.default is None else bool(spec.default))
+    return Flag(spec.name, about, str, show(spec.default))
+
+
 def setting_groups(study: AnyStudy) -> Groups:
-    return {
-        step: [
-            Flag(s.name, about, bool, None if s.default is None else bool(s.default))
-            if s.kind is bool
-            else Flag(s.name, about, str, show(s.default))
-            for s in specs
-            for about in [s.help + (f" One of {', '.join(s.choices)}." if s.choices else "")]
-        ]
-        for step, specs in study.settings.by_step().items()
-    }
+    return {step: [*map(_setting_flag, specs)] for step, specs in study.settings.by_step().items()}
 
 
 def define(groups: Groups) -> flags.FlagValues:
@@ -115,9 +112,8 @@ def define(groups: Groups) -> flags.FlagValues:
         elif kind is tuple:
             flags.DEFINE_multi_string(name, [], about, values)
         elif kind is int:
-            flags.DEFINE_integer(
-                name, None, about, int(name not in ("task_index", "trial")), None, values
-            )
+            least = 0 if name in ("task_index", "trial") else 1
+            flags.DEFINE_integer(name, None, about, least, None, values)
         elif kind is float:
             flags.DEFINE_float(name, str(default), about, 0, None, values)
         else:

@@ -19,16 +19,16 @@ class Flag(NamedTuple):
 
     @property
     def described(self) -> tuple[str, str]:
+        """The flag as it is written, and its help."""
         default = str(self.default).lower() if self.kind is bool else self.default
-        more = (
-            " Repeatable." if self.kind is tuple else f" [{default}]" * (self.default is not None)
-        )
-        return f"--[no]{self.name}" if self.kind is bool else f"--{self.name}", self.help + more
+        about = self.help if self.default is None else f"{self.help} [{default}]"
+        about += " Repeatable." if self.kind is tuple else ""
+        return f"--[no]{self.name}" if self.kind is bool else f"--{self.name}", about
 
 
 Groups = Mapping[str, Sequence[Flag]]
 Descriptions = Mapping[str, Mapping[str, str]]
-"""By group, and then by flag."""
+"""The help of each flag, by the title of its group and then by its name."""
 
 
 def described(groups: Groups) -> Descriptions:
@@ -37,16 +37,13 @@ def described(groups: Groups) -> Descriptions:
 
 def help_text(command: str, operands: str, summary: str, groups: Descriptions | None = None) -> str:
     groups = groups or json.loads(LISTING.read_text(encoding="utf-8"))[command]
-    lines = [
-        f"usage: sae-jax {command} {operands}".strip(),
-        "",
-        f"{summary[0].upper()}{summary[1:]}.",
-    ]
+    usage = f"usage: sae-jax {command} {operands}".strip()
+    lines = [usage, "", f"{summary[0].upper()}{summary[1:]}."]
     width = max(60, min(100, shutil.get_terminal_size().columns))
     for title, group in groups.items():
         lines += ["", f"{title}:"]
         for name, about in group.items():
             lines.append(textwrap.fill(f"  {name:<25} {about}", width, subsequent_indent=" " * 28))
-    return "\n".join(
-        lines + ["", "--flagfile=FILE reads flags from a file, one a line."] * bool(groups)
-    )
+    if groups:
+        lines += ["", "--flagfile=FILE reads flags from a file, one a line."]
+    return "\n".join(lines)

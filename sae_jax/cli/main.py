@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 import sae_jax
-from sae_jax.cli import process
+from sae_jax import cli
 from sae_jax.cli.help import help_text
 from sae_jax.errors import UsageError, naming_flags
 from sae_jax.reporting import painter
@@ -33,12 +33,10 @@ _HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
 
 def _usage() -> str:
-    lines = [
-        f"  sae-jax {f'{name} {rest}':<25} {summary}" for name, (rest, summary) in _COMMANDS.items()
-    ]
-    return "\n".join(
-        [str(sae_jax.__doc__), "", *lines, "", "sae-jax COMMAND --help lists its flags."]
+    lines = "".join(
+        f"  sae-jax {f'{name} {rest}':<25} {about}\n" for name, (rest, about) in _COMMANDS.items()
     )
+    return f"{sae_jax.__doc__}\n\n{lines}\nsae-jax COMMAND --help lists its flags."
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -57,17 +55,21 @@ def _dispatch(command: str, arguments: Sequence[str]) -> int:
     if wants_help and not (may_plug_in and command in SUMMARIES):
         print(help_text(command, *_COMMANDS[command]))
         return 0
-    if process.is_ours and command in (*SUMMARIES, "report") and "--noreport" not in arguments:
+    if cli.owns_process and command in (*SUMMARIES, "report") and "--noreport" not in arguments:
         painter.start()
     if command in ("harvest", "units") or any(a.startswith("--model") for a in arguments):
-        from sae_jax.harvesting import process as model_process
+        from sae_jax.harvesting import process
 
-        model_process.start()  # It imports PyTorch while this process imports JAX.
-    with process.importing():
-        from sae_jax.cli import run, tools
+        process.start()  # It imports PyTorch while this process imports JAX.
+    if cli.owns_process:
+        gc.disable()  # Imports make many objects and no garbage, so collecting only wastes time.
+    from sae_jax.cli import run, tools
 
-        if command in SUMMARIES:
-            study_named(command)
+    if command in SUMMARIES:
+        study_named(command)
+    if cli.owns_process:
+        gc.freeze()
+        gc.enable()
     if command in SUMMARIES:
         return run.run_study(command, arguments, wants_help=wants_help)
     return tools.run_tool(command, TOOLS[command][0], arguments)
@@ -92,12 +94,12 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    process.is_ours = True
+    cli.owns_process = True
     status = execute(sys.argv[1:])
     if status > 128:
         # A stop may leave threads at work, for which Python, BLAS and XLA would all wait.
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(status)
-    gc.freeze()  # Or Python would search all that is left for garbage, several times.
+    gc.freeze()  # Otherwise Python searches all objects for garbage several times as it exits.
     sys.exit(status)

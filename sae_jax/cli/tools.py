@@ -11,9 +11,9 @@ from absl.flags import FlagValues
 from sae_jax.cli import compilation_cache, flags
 from sae_jax.cli.apply import apply
 from sae_jax.cli.help import Flag, Groups
-from sae_jax.cli.run import close, stop_on_signal
+from sae_jax.cli.run import print_results, run_until_signal
 from sae_jax.data import Data, ImageSchema, JoinedSchema, Schema, SelectedArray, Source, TableSchema
-from sae_jax.engine.progress import Interrupted, Progress
+from sae_jax.engine.progress import Progress
 from sae_jax.errors import UsageError, printable
 from sae_jax.reporting.results import Results
 from sae_jax.storage import files
@@ -24,7 +24,7 @@ from sae_jax.studies.runs import conclude, open_run, which_trial
 
 _VIEW = Flag("view", "The view that a correlate model encodes, by name or from 0.", str, "0")
 _TRIAL = Flag("trial", "The trial of a run to take, in place of the selected one.", int)
-_ABOUT = (
+_SCORING = (
     Flag("sheet", "A table about the samples, joined by id, with their labels or confounds."),
     Flag("label", "The column with the true labels, against which the model is then scored."),
     Flag("data2", "The true second view, against which a mapping is then scored."),
@@ -38,7 +38,7 @@ _FLAGS = {
         *_TEXT_FLAGS,
         Flag("out", "The folder for the shards; the same command resumes it."),
     ],
-    "apply": [_TRIAL, _VIEW, *_ABOUT, flags.PLUGIN, *flags.READING],
+    "apply": [_TRIAL, _VIEW, *_SCORING, flags.PLUGIN, *flags.READING],
     "browse": [
         _TRIAL,
         Flag("data", "The rows to show; by default, those of the run."),
@@ -57,37 +57,30 @@ _FLAGS = {
 }
 
 
-def _list_presets() -> int:
+def _list_presets() -> None:
     for study in map(study_named, SUMMARIES):
         for name, preset in study.presets.items():
             print(f"{study.name:<10}{name:<20}{preset.about}: {preset.score}; {preset.time}")
-    return 0
 
 
 def groups_of(name: str) -> Groups:
     return {"Flags": _FLAGS[name]} if name in _FLAGS else {}
 
 
-def _harvest(values: FlagValues) -> int:
+def _harvest(values: FlagValues, stop: threading.Event) -> int:
     from sae_jax.harvesting.harvest import harvest
 
     if not values.data:
         raise UsageError("Give --data: the texts or images for the model to read.")
-    stop, given = Progress(stop=threading.Event()), values.flag_values_dict()
-    with stop_on_signal(stop.stop) as signals:
-        try:
-            folder = harvest(**given, heed=stop.raise_if_stopped)
-        except Interrupted:
-            print("Stopped. The same command continues the harvest.", file=sys.stderr)
-            return 128 + signals[0]
+    folder = harvest(**values.flag_values_dict(), heed=Progress(stop=stop).raise_if_stopped)
     print(f"The shards are in {printable(str(folder))}. Give that folder to learn, as --data.")
     return 0
 
 
-def _taken(path: str, values: FlagValues) -> tuple[Model, Results | None, str]:
-    """The model, its run if `path` is one, and which trial of that it is."""
+def _open_model(path: str, values: FlagValues) -> tuple[Model, Results | None, str]:
+    """The model, the run's results if `path` is a run, and a sentence that says which trial."""
     model = load(path, values.plugin, trial=values.trial)
-    compilation_cache.enable()  # It has to know of the plug-ins, which `load` brings.
+    compilation_cache.enable()  # It must come after `load`, which registers any plug-ins.
     if not RunFolder(path).started:
         return model, None, f"The dictionary in {path}."
     results = open_run(path).stored
@@ -96,36 +89,41 @@ def _taken(path: str, values: FlagValues) -> tuple[Model, Results | None, str]:
     return model, results, title
 
 
-def _picked(place: Data | SelectedArray, schema: Schema) -> Data | SelectedArray:
-    vector = getattr(schema, "vector", None)
-    return (
-        SelectedArray(place, vector) if vector and not isinstance(place, SelectedArray) else place
-    )
+def _select_array(place: Data | SelectedArray, schema: Schema) -> Data | SelectedArray:
+    """Choose the array or column of vectors that the model was trained on, if there was one."""
+    if isinstance(place, SelectedArray) or not (vector := getattr(schema, "vector", None)):
+        return place
+    return SelectedArray(place, vector)
 
 
-def _differ(ours: Schema, theirs: Schema) -> bool:
+def _columns_differ(ours: Schema, theirs: Schema) -> bool:
     is_named = isinstance(ours, TableSchema) and ours.named
     return ours.shape != theirs.shape or (is_named and ours.names != theirs.names)  # type: ignore[union-attr]
 
 
-def _browse(path: str, values: FlagValues, reading: dict[str, object]) -> int:
-    model, run, title = _taken(path, values)
+def _source(data: Data, values: FlagValues, given: Sequence[Flag]) -> Source:
+    return Source(data, **{flag.name: getattr(values, flag.name) for flag in given})
+
+
+def _browse(path: str, values: FlagValues) -> None:
+    model, run, title = _open_model(path, values)
     if not (study := study_named(model.study)).takes_models:
         raise UsageError(f"A {model.study} model has no units to browse.")
     if not (place := values.data or (run and run.config["data"]["source"])) or place == "the data":
         raise UsageError("Give --data: the rows to show the units on.")
     schema = model.schema()
     size = schema.shape[:2] if getattr(schema, "resized", False) else None
-    source = Source(place, label=values.label, image_size=size, **reading)  # type: ignore[arg-type]
+    source = _source(place, values, flags.READING)
+    source = dataclasses.replace(source, label=values.label, image_size=size)
     if isinstance(schema, JoinedSchema):
         places = schema.places(place).items()
-        views = {name: _picked(own, schema.views[name]) for name, own in places}
+        views = {name: _select_array(own, schema.views[name]) for name, own in places}
         source = dataclasses.replace(source, data="digits", views=views)
     elif not source.columns:
-        source = dataclasses.replace(source, data=_picked(place, schema))
+        source = dataclasses.replace(source, data=_select_array(place, schema))
     data = study.load(source, None, ["patch_size"] * isinstance(schema, ImageSchema))
     read = len(model.schemas) if model.predictor.joins_views else 1
-    if any(map(_differ, model.schemas[:read], data.schemas, strict=False)):
+    if any(map(_columns_differ, model.schemas[:read], data.schemas, strict=False)):
         raise UsageError(f"{place} has other columns than the model's. Choose them with --columns.")
     if values.out or not run:
         files.refuse_foreign(target := files.local_path(values.out or "units.html"))
@@ -138,36 +136,37 @@ def _browse(path: str, values: FlagValues, reading: dict[str, object]) -> int:
         with files.output_file(target) as scratch:
             scratch.write_bytes(page)
     print(f"Units: {values.out or (run.folder.path / name if run else name)}")
-    return 0
 
 
-def _list_units(model: Model, text: str, most: int) -> int:
+def _list_units(model: Model, text: str, most: int) -> None:
     found = [(repr(token), codes) for token, codes in model.units(text)]
     width = min(24, max(len(token) for token, _ in found))
     for token, codes in found:
         cells = (f"{unit:>6}: {value:<7.3g}" for unit, value in [*codes.items()][:most])
         print(token.ljust(width), *cells)
-    return 0
 
 
 def run_tool(name: str, operands: str, arguments: Sequence[str]) -> int:
     words = flags.parse(values := flags.define(groups_of(name)), arguments)
     if len(words) != len(operands.split()):
         raise UsageError(f"usage: sae-jax {name} {operands}".strip())
-    if name == "presets":
-        return _list_presets()
-    if name == "harvest":
-        return _harvest(values)
-    if name == "report":
-        return close(conclude(RunFolder(words[0]), report=True), drawn=True)
-    if name == "export":
-        print("Wrote", *_taken(words[0], values)[0].export(words[1], values.to), sep="\n  ")
-        return 0
-    if name == "units":
-        return _list_units(_taken(words[0], values)[0], words[1], values.top or 5)
-    reading = {flag.name: getattr(values, flag.name) for flag in flags.READING}
-    if name == "browse":
-        return _browse(words[0], values, reading)
-    model = _taken(words[0], values)[0]
-    reading |= {flag.name: getattr(values, flag.name) for flag in _ABOUT}
-    return apply(model, Source(words[1], **reading), words[2], model.view_number(values.view))
+    match name:
+        case "harvest":
+            stopped = "Stopped. The same command continues the harvest."
+            return run_until_signal(lambda stop: _harvest(values, stop), stopped)
+        case "report":
+            return print_results(conclude(RunFolder(words[0]), report=True), has_report=True)
+        case "presets":
+            _list_presets()
+        case "browse":
+            _browse(words[0], values)
+        case "export":
+            model, *_ = _open_model(words[0], values)
+            print("Wrote", *model.export(words[1], values.to), sep="\n  ")
+        case "units":
+            _list_units(_open_model(words[0], values)[0], words[1], values.top or 5)
+        case "apply":
+            model, *_ = _open_model(words[0], values)
+            source = _source(words[1], values, [*flags.READING, *_SCORING])
+            apply(model, source, words[2], model.view_number(values.view))
+    return 0

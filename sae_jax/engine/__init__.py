@@ -1,1 +1,1 @@
-"""Runs any stage over many trials. It knows no particular model."""
+"""Runs the tasks of many trials on the available devices. It knows no particular model."""

@@ -10,11 +10,11 @@ from sae_jax.errors import UsageError, flag
 from sae_jax.ops.random import host_generator
 from sae_jax.settings import Settings, Spec, Value
 
-MOST_TRIALS = 100_000
+_MOST_TRIALS = 100_000
 _RANGE = re.compile(r"(lin|log|range)\((.*)\)")
 
 
-class Interval(NamedTuple):
+class ScanInterval(NamedTuple):
     """Numbers from `low` to `high`, evenly spread on a linear or a logarithmic scale."""
 
     spec: Spec
@@ -27,17 +27,17 @@ class Interval(NamedTuple):
             value = self.low * (self.high / self.low) ** fraction
         else:
             value = self.low + (self.high - self.low) * fraction
-        # Six digits, so that 0.01 from a range and 0.01 from a list are the same trial.
+        # Rounded to six digits, so that 0.01 from a range and 0.01 from a list are the same trial.
         return self.spec.check(round(value) if self.spec.kind is int else float(f"{value:.6g}"))
 
 
-Axis = list[Value] | Interval
+Axis = list[Value] | ScanInterval
 
 
-def _refuse_size(trials: int) -> None:
-    if trials > MOST_TRIALS:
+def _check_size(trials: int) -> None:
+    if trials > _MOST_TRIALS:
         raise UsageError(
-            f"This scan has {trials:,} trials, and the limit is {MOST_TRIALS:,}. Scan fewer "
+            f"This scan has {trials:,} trials, and the limit is {_MOST_TRIALS:,}. Scan fewer "
             f"values, or draw a sample of them with {flag('random')}=N."
         )
 
@@ -58,15 +58,15 @@ def _parse_range(spec: Spec, kind: str, arguments: str) -> Axis:
         if len(numbers) > 2 or not all(number.is_integer() for number in numbers):
             raise usage
         start, stop = map(int, [0, *numbers][-2:])
-        _refuse_size(stop - start)
+        _check_size(stop - start)
         return [spec.check(value) for value in range(start, stop)]
     if len(numbers) not in (2, 3) or (kind == "log" and min(numbers) <= 0):
         raise usage
-    interval = Interval(spec, numbers[0], numbers[1], kind == "log")
+    interval = ScanInterval(spec, numbers[0], numbers[1], kind == "log")
     if len(numbers) == 2:
         return interval
     count = int(numbers[2])
-    _refuse_size(count)
+    _check_size(count)
     return [interval.at(index / max(count - 1, 1)) for index in range(count)]
 
 
@@ -80,7 +80,7 @@ def _axis(spec: Spec, values: str | Iterable[object]) -> Axis:
         axis = [spec.parse(value) for value in values.split(",") if value.strip()]
     if not axis:
         raise UsageError(f"The scan of {spec.name} has no values. Write {spec.name}=V1,V2.")
-    return axis if isinstance(axis, Interval) else list(dict.fromkeys(axis))
+    return list(dict.fromkeys(axis)) if isinstance(axis, list) else axis
 
 
 def axes_of(
@@ -91,7 +91,7 @@ def axes_of(
 
 
 def split_scans(scans: Sequence[str]) -> dict[str, str]:
-    """Flags such as `rho=0.01,0.05` by name."""
+    """Split each text such as `rho=0.01,0.05` into the name and the text of its values."""
     found: dict[str, str] = {}
     for scan in scans:
         name, _, text = (part.strip() for part in scan.partition("="))
@@ -104,33 +104,31 @@ def split_scans(scans: Sequence[str]) -> dict[str, str]:
 def points(
     axes: dict[str, Axis], draws: int | None = None, times: int = 1, seed: int = 0
 ) -> list[dict[str, Value]]:
-    """The full grid, or `draws` random points of it, to be run `times` over.
+    """The full grid, or `draws` random points of it. Each point will be run `times` times.
 
-    Seeds are never drawn: each point runs with all of them. More draws extend fewer.
+    Seeds are never drawn: each point runs with all of them. A larger number of draws begins with
+    the points of a smaller one, so a search can be extended.
     """
     drawn = {name: axis for name, axis in axes.items() if draws and name != "seed"}
-    crossed = {name: axis for name, axis in axes.items() if name not in drawn}
     if draws and not drawn:
         raise UsageError(
             f"{flag('random')} needs a scan of something other than seed to draw from."
         )
-    for name, axis in crossed.items():
-        if isinstance(axis, Interval):
-            raise UsageError(
-                f"The range for {name} needs a count, as in log(1,100,5), or {flag('random')}."
-            )
-    _refuse_size(times * (draws or 1) * math.prod(map(len, crossed.values())))
-    sources = {name: host_generator(seed, name) for name in drawn}
+    crossed = {n: axis for n, axis in axes.items() if n not in drawn and isinstance(axis, list)}
+    if endless := [name for name in axes if name not in drawn | crossed]:
+        raise UsageError(
+            f"The range for {endless[0]} needs a count, as in log(1,100,5), or {flag('random')}."
+        )
+    _check_size(times * (draws or 1) * math.prod(map(len, crossed.values())))
+    generators = {name: host_generator(seed, name) for name in drawn}
 
     def draw(name: str, axis: Axis) -> Value:
-        fraction = sources[name].random()
-        return axis.at(fraction) if isinstance(axis, Interval) else axis[int(fraction * len(axis))]
+        fraction = generators[name].random()
+        return axis[int(fraction * len(axis))] if isinstance(axis, list) else axis.at(fraction)
 
     samples = dict.fromkeys(tuple(draw(*item) for item in drawn.items()) for _ in range(draws or 1))
     return [
         dict(zip([*drawn, *crossed], sample + values, strict=True))
         for sample in samples
-        for values in itertools.product(
-            *(axis for axis in crossed.values() if isinstance(axis, list))
-        )
+        for values in itertools.product(*crossed.values())
     ]

@@ -4,7 +4,6 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +17,7 @@ from sae_jax.errors import UsageError, flag
 from sae_jax.ops.compiler import Device, compile_program, devices, on_cpu
 
 _SHARE = 0.65
-"""Of the free memory. The rest is for the work on the matrix."""
-
-# JAX starts only the backends in `JAX_PLATFORMS`. The first stays the default.
-if (_platforms := jax.config.values["jax_platforms"]) and "cpu" not in _platforms.split(","):
-    jax.config.update("jax_platforms", f"{_platforms},cpu")
-
-
-class Part(NamedTuple):
-    rows: np.ndarray
+"""A matrix may take this share of the free memory. The rest is for the work on it."""
 
 
 def resident(size: float) -> float:
@@ -35,7 +26,7 @@ def resident(size: float) -> float:
 
 
 def check_room(size: float) -> None:
-    """The disk is asked only about a matrix that memory cannot hold."""
+    """Refuse a matrix of `size` bytes that fits neither in memory nor in a temporary file."""
     if size <= _SHARE * resources.total_memory():
         return
     if size > (free := shutil.disk_usage(folder := tempfile.gettempdir()).free):
@@ -46,7 +37,7 @@ def check_room(size: float) -> None:
         )
 
 
-def _host() -> Device:
+def _cpu_device() -> Device:
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
@@ -62,7 +53,7 @@ def _empty(shape: tuple[int, int], dtype: npt.DTypeLike) -> jax.Array | np.ndarr
         return jnp.zeros(shape, np.dtype(dtype))
     if size <= _SHARE * resources.free_memory():
         return resources.aligned_empty(shape, dtype)
-    # The file has no name, so it goes with the process, however that ends.
+    # The file has no name, so it disappears with the process, however that ends.
     with tempfile.TemporaryFile() as file:
         if shutil.disk_usage(tempfile.gettempdir()).free < size:
             raise MemoryError
@@ -73,7 +64,7 @@ def _with_rows(matrix: jax.Array, rows: jax.Array, start: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(matrix, rows, start, 0)
 
 
-_in_place = compile_program(_with_rows, donated=(0,))
+_write_rows_in_place = compile_program(_with_rows, donated=(0,))
 
 
 def fill(
@@ -82,30 +73,30 @@ def fill(
     blocks_from: Callable[[int], Iterable[jax.Array | np.ndarray]],
     saved_parts: SavedParts,
 ) -> jax.Array:
-    """The rows that the journal has, and then those of `blocks_from(the next row)`.
+    """Fill a matrix with the rows in `saved_parts`, and then with `blocks_from(next row)`.
 
-    A matrix that stayed off the accelerator belongs to the CPU, so programs that read it run there.
+    One that does not fit on the accelerator is put on the CPU, and its readers then run there.
     """
     matrix, filled = _empty(shape, dtype), 0
-    device = None if on_cpu() or isinstance(matrix, jax.Array) else _host()
+    device = None if on_cpu() or isinstance(matrix, jax.Array) else _cpu_device()
 
     def append(rows: jax.Array | np.ndarray) -> None:
         nonlocal matrix, filled
         if isinstance(matrix, np.ndarray):
             matrix[filled : filled + len(rows)] = rows
         else:
-            matrix = _in_place(matrix, jax.device_put(rows, devices()[0]), filled)
+            matrix = _write_rows_in_place(matrix, jax.device_put(rows, devices()[0]), filled)
         filled += len(rows)
 
-    for part in saved_parts.parts(Part):
-        append(part.rows)
+    for rows in saved_parts.parts(np.ndarray):
+        append(rows)
         saved_parts.report(filled / shape[0])
     saved, row_bytes = filled, shape[1] * np.dtype(dtype).itemsize
     for block in blocks_from(filled):
         append(block)
         if saved_parts.is_due((filled - saved) * row_bytes, last=filled == shape[0]):
-            for start in range(saved, filled, step := -(-2 * PART_BYTES // row_bytes)):
-                saved_parts.add(Part(np.asarray(matrix[start : min(start + step, filled)])))
+            for start in range(saved, filled, step := math.ceil(2 * PART_BYTES / row_bytes)):
+                saved_parts.add(np.asarray(matrix[start : min(start + step, filled)]))
             saved = filled
         saved_parts.report(filled / shape[0])
     return matrix if isinstance(matrix, jax.Array) else jax.device_put(matrix, device)

@@ -1,86 +1,56 @@
-"""Compile a stage for one trial, for a vmapped chunk, or for a chunk sharded over devices."""
+"""Compile a device stage for one trial, for vmapped trials, or for trials on several devices."""
 
 import functools
-import itertools
+import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
+from sae_jax.engine.placement import TRIALS, Layout
 from sae_jax.engine.tasks import Cost, Stage, Task
-from sae_jax.ops.compiler import OptimizationLevel, compile_program, devices, on_cpu
+from sae_jax.ops.compiler import OptimizationLevel, compile_program, on_cpu
 from sae_jax.ops.executables import Executable
 from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
 
-TRIALS, SHARES = "trials", "shares"
-_BUILDING = threading.Lock()
-"""Or two threads could each miss the cache, and each trace a program of its own."""
-_LONG_FLOPS = 3e11
-"""A longer task that `gathers` gains more from fully optimised kernels than they cost."""
-_SMALL_MEMORY = 3e8
-"""Outside its rounds, a smaller task takes longer to compile kernels than to run the slowest."""
 Arguments = dict[int, object]
 """The leaves of a task's config and then its inputs, by position."""
 
-
-class Layout(NamedTuple):
-    """How a chunk is spread: `lanes` trials on each of `devices` devices, or else one trial
-    in `shares` parts, with a device for each."""
-
-    lanes: int = 1
-    devices: int = 1
-    shares: int = 1
-
-    @property
-    def width(self) -> int:
-        return self.lanes * self.devices
-
-    @property
-    def is_spread(self) -> bool:
-        return self.devices * self.shares > 1
-
-    def mesh(self) -> Mesh:
-        axis = SHARES if self.shares > 1 else TRIALS
-        return Mesh(np.array(devices()[: self.devices * self.shares]), (axis,))
-
-    def divided[R](self, state: R) -> R:
-        """Each matrix of one trial's state, split along the longest axis that divides evenly."""
-
-        def divide(leaf: jax.Array) -> jax.Array:
-            even = [size * (size % self.shares == 0) for size in leaf.shape]
-            axes = [None] * int(np.argmax(even)) + [SHARES] if len(even) > 1 and any(even) else []
-            sharding = NamedSharding(self.mesh(), PartitionSpec(*axes))
-            return jax.lax.with_sharding_constraint(leaf, sharding)
-
-        return jax.tree.map(divide, state) if self.shares > 1 else state
+_TRIAL_AXES = (0, None, 0, None)
+"""For the arguments (own, shared, state, round number), the axis that runs over trials."""
+_TRACING = threading.Lock()
+"""Without it, two threads could both miss the cache and trace the same program."""
+_LONG_FLOPS = 3e11
+"""Above this, a task with sparse products gains more from full optimisation than that costs."""
+_SMALL_MEMORY = 3e8
+"""Below this, `init` and `finish` take longer to optimise than to run unoptimised."""
 
 
 class Program(NamedTuple):
-    """A `Process`, compiled. Each part takes (own, shared, ...) arguments.
+    """The functions of a `Process`, compiled. Each takes the arguments (own, shared, ...).
 
-    `own` has a leading axis of trials where the width is above 1. `shared` is the same for the
-    whole group and stays unbatched, so that trials share whatever follows from it alone.
+    `own` holds what differs between trials, with a leading axis of trials if there are several.
+    `shared` stays unbatched, so whatever follows from it alone is computed once for all trials.
     """
 
     init: Executable[tuple[object, jax.Array]]
+    """Returns the state and the progress, as `advance` does."""
     advance: Executable[tuple[object, jax.Array]]
-    """It also takes the state and the round's number. Both return the state and the progress."""
     finish: Executable[object]
     history: Executable[History]
-    preparing: AbstractContextManager[object]
-    """A lock, so that a second thread finds the parts compiled."""
+    lock: threading.Lock
 
-    def compile_together(self, own: Arguments, shared: Arguments) -> None:
-        """Compile each part while the next is traced. A failure shows when that part is called."""
-        with self.preparing, ThreadPoolExecutor() as pool, _BUILDING:
+    def compile_ahead(self, own: Arguments, shared: Arguments) -> None:
+        """Compile each function while the next is traced. Errors are raised when it is called."""
+        # A second thread waits for the lock, and then finds everything compiled.
+        with self.lock, ThreadPoolExecutor() as pool, _TRACING:
             state, _ = self.init.prepare(pool, own, shared)
-            if jax.tree.leaves(state):  # Without one, it has no rounds.
+            if jax.tree.leaves(state):  # A process with no state has no rounds.
                 self.advance.prepare(pool, own, shared, state, np.int32(0))
                 self.finish.prepare(pool, own, shared, state)
 
@@ -91,46 +61,30 @@ def arguments(task: Task[object], read: Callable[[Task[object]], object]) -> Arg
     return dict(enumerate([*scalars, *map(read, task.inputs)]))
 
 
-def _in_turn[R](
-    function: Callable[..., R], batched: tuple[bool, ...], lanes: int
-) -> Callable[..., R]:
-    """As `vmap`, but a loop."""
+def _over_trials[R](function: Callable[..., R], layout: Layout, loop: bool) -> Callable[..., R]:
+    """Turn a function of one trial into one of a chunk: by `vmap`, or else by a `loop`."""
 
-    def looped(*arguments: object) -> R:
-        def lane(_: None, own: dict[int, object]) -> tuple[None, R]:
-            return None, function(*(own.get(place, value) for place, value in enumerate(arguments)))
+    def sharded(*arguments: object) -> R:
+        with jax.sharding.use_abstract_mesh(layout.mesh().abstract_mesh):
+            return function(*arguments)
 
-        stacked = dict(itertools.compress(enumerate(arguments), batched))
-        return jax.lax.scan(lane, None, stacked, length=lanes)[1]
+    def looped(own: Arguments, shared: Arguments, state: object) -> R:
+        def lane(_: None, one: tuple[Arguments, object]) -> tuple[None, R]:
+            return None, function(one[0], shared, one[1])
 
-    return looped
+        return jax.lax.scan(lane, None, (own, state), length=layout.lanes)[1]
 
-
-def _spread[R](
-    function: Callable[..., R], layout: Layout, batched: tuple[bool, ...], in_turn: bool = False
-) -> Callable[..., R]:
-    if layout.shares > 1:
-
-        def divided(*arguments: object) -> R:
-            with jax.sharding.use_abstract_mesh(layout.mesh().abstract_mesh):
-                return function(*arguments)
-
-        return divided
     if layout.width == 1:
-        return function
-    axes = tuple(0 if flag else None for flag in batched)
-    mapped = (
-        _in_turn(function, batched, layout.lanes)
-        if in_turn
-        else jax.vmap(function, axes, axis_size=layout.lanes)
-    )
+        return sharded if layout.shares > 1 else function
+    axes = _TRIAL_AXES[: len(inspect.signature(function).parameters)]
+    mapped: Callable[..., R] = looped if loop else jax.vmap(function, axes, axis_size=layout.lanes)
     if layout.devices == 1:
         return mapped
     # Under shard_map each device runs its own loops, and none waits for another's line search.
     return jax.shard_map(
         mapped,
         mesh=layout.mesh(),
-        in_specs=tuple(PartitionSpec(TRIALS) if flag else PartitionSpec() for flag in batched),
+        in_specs=tuple(PartitionSpec(TRIALS) if axis == 0 else PartitionSpec() for axis in axes),
         out_specs=PartitionSpec(TRIALS),
         check_vma=False,
     )
@@ -139,52 +93,54 @@ def _spread[R](
 def program_for(
     task: Task[object], layout: Layout, varying: frozenset[int] = frozenset()
 ) -> Program:
-    """A traced amount that is 0 throughout the group becomes a constant, so its work can go."""
+    """The program of a task's group, in which the arguments at the positions `varying` differ."""
     leaves, structure = jax.tree.flatten(task.config)
-    off = {i for i, leaf in enumerate(leaves) if type(leaf) is float and leaf == 0} - varying
-    # To find a NaN, JAX runs a program again, and that needs the state that it was given.
+    # A setting that is 0 throughout the group becomes a constant, so its work can be left out.
+    zeros = {i for i, leaf in enumerate(leaves) if type(leaf) is float and leaf == 0} - varying
+    # To find a NaN, JAX runs a program again, which it cannot do if the state was donated.
     donated = () if jax.debug_nans.value else (2,)
-    with _BUILDING:
-        return _program(task.stage, structure, frozenset(off), layout, donated, _efforts(task.cost))
+    levels = _optimization_levels(task.cost)
+    with _TRACING:
+        return _program(task.stage, structure, frozenset(zeros), layout, donated, *levels)
 
 
-def _efforts(cost: Cost) -> tuple[OptimizationLevel, OptimizationLevel]:
-    """For the rounds, and for the other parts. They follow from one trial, as rounding may."""
+def _optimization_levels(cost: Cost) -> tuple[OptimizationLevel, OptimizationLevel]:
+    """For `advance`, and for the rest. They affect rounding, so a scan's size has no say."""
     if not on_cpu() or (cost.gathers and cost.flops > _LONG_FLOPS):
         return OptimizationLevel.FULL, OptimizationLevel.FULL
-    return (
-        OptimizationLevel.TRAINING,
-        OptimizationLevel.LEAST if 0 < cost.memory < _SMALL_MEMORY else OptimizationLevel.TRAINING,
-    )
+    if 0 < cost.memory < _SMALL_MEMORY:
+        return OptimizationLevel.TRAINING, OptimizationLevel.LEAST
+    return OptimizationLevel.TRAINING, OptimizationLevel.TRAINING
 
 
 @functools.lru_cache(maxsize=64)
 def _program(
     stage: Stage[Config, object],
     structure: jax.tree_util.PyTreeDef,  # type: ignore[valid-type]
-    off: frozenset[int],
+    zeros: frozenset[int],
     layout: Layout,
     donated: tuple[int, ...],
-    efforts: tuple[OptimizationLevel, OptimizationLevel],
+    round_level: OptimizationLevel,
+    other_level: OptimizationLevel,
 ) -> Program:
     def build(own: Arguments, shared: Arguments) -> Process[object]:
-        values = [value for _, value in sorted((own | shared | dict.fromkeys(off, 0.0)).items())]
+        values = [value for _, value in sorted((own | shared | dict.fromkeys(zeros, 0.0)).items())]
         count = structure.num_leaves  # type: ignore[attr-defined]
         return stage.function(jax.tree.unflatten(structure, values[:count]), *values[count:])
 
     def init(own: Arguments, shared: Arguments) -> tuple[object, jax.Array]:
         process = build(own, shared)
         state = process.init()
-        # A weakly typed leaf would come back firm from `advance`, and compile it a second time.
+        # `advance` returns no weak types, so one left here would make it compile twice.
         state = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)
-        return layout.divided(state), process.progress(state)
+        return layout.shard(state), process.progress(state)
 
     def advance(
         own: Arguments, shared: Arguments, state: object, number: jax.Array
     ) -> tuple[object, jax.Array]:
         process = build(own, shared)
         state = process.advance(state, number)
-        return layout.divided(state), process.progress(state)
+        return layout.shard(state), process.progress(state)
 
     def finish(own: Arguments, shared: Arguments, state: object) -> object:
         return build(own, shared).finish(state)
@@ -193,24 +149,22 @@ def _program(
         return build(own, shared).history(state)
 
     def compiled[R](
-        part: Callable[..., R],
-        batched: tuple[bool, ...],
-        effort: OptimizationLevel,
+        function: Callable[..., R],
+        level: OptimizationLevel,
         donated: tuple[int, ...] = (),
-        in_turn: bool = False,
+        loop: bool = False,
     ) -> Executable[R]:
-        part.__name__ = f"{stage.name}_{part.__name__}"
+        function.__name__ = f"{stage.name}_{function.__name__}"
         home = stage.function.__module__, stage.function.__qualname__
-        identity = home, part.__name__, structure, sorted(off), layout
-        return compile_program(_spread(part, layout, batched, in_turn), donated, effort, identity)
+        identity = home, function.__name__, structure, sorted(zeros), layout
+        return compile_program(_over_trials(function, layout, loop), donated, level, identity)
 
-    rounds, others = efforts
-    # A result is often measured on all rows, and one trial's temporaries fill a CPU's cache.
-    in_turn = on_cpu() and layout.width > 1
+    # `finish` often measures all rows, and even one trial's temporaries fill a CPU's cache.
+    loop = on_cpu() and layout.width > 1
     return Program(
-        compiled(init, (True, False), others),
-        compiled(advance, (True, False, True, False), rounds, donated),
-        compiled(finish, (True, False, True), rounds if in_turn else others, in_turn=in_turn),
-        compiled(history, (True, False, True), others),
+        compiled(init, other_level),
+        compiled(advance, round_level, donated),
+        compiled(finish, round_level if loop else other_level, loop=loop),
+        compiled(history, other_level),
         threading.Lock(),
     )

@@ -16,6 +16,7 @@ from sae_jax.optimize.process import History
 
 _LOG_SECONDS = 30
 _GRACE_SECONDS, _POLL_SECONDS = 0.5, 0.1
+_BAR = "{desc:<18} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left"
 
 
 class Interrupted(Exception):
@@ -26,26 +27,20 @@ class Progress:
     """Counts finished work in estimated operations. Threads may share it."""
 
     def __init__(self, visible: bool = False, stop: threading.Event | None = None) -> None:
+        self.is_visible, self._can_stop = visible, stop is not None
         self.stop = stop or threading.Event()
-        self._can_stop = stop is not None
         self.watch: Callable[[Task[object], History], None] | None = None
-        """Gets each task's curves every few seconds, and at its end."""
-        self.is_visible = visible
+        """Is given each task's curves every few seconds, and when the task ends."""
         self._lock = threading.Lock()
-        self._fractions: dict[str, float] = {}
         self._bar: tqdm.tqdm[NoReturn] | None = None
-        self._total = self._done = 0.0
-        self._started = self._logged = time.monotonic()
+        self.begin([])
 
     def begin(self, tasks: Sequence[Task[object]]) -> None:
         self._total = sum(task.cost.flops for task in tasks) or 1.0
-        self._done, self._fractions = 0.0, {}
+        self._done, self._fractions = 0.0, dict[str, float]()
         self._started = self._logged = time.monotonic()
         if self.is_visible and tasks and sys.stderr.isatty():
-            layout = "{desc:<18} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left"
-            self._bar = tqdm.tqdm(
-                total=1.0, bar_format=layout, smoothing=0, miniters=0, leave=False
-            )
+            self._bar = tqdm.tqdm(total=1.0, bar_format=_BAR, smoothing=0, miniters=0, leave=False)
 
     def update(self, task: Task[object], fraction: float) -> None:
         with self._lock:
@@ -66,9 +61,10 @@ class Progress:
             raise Interrupted
 
     def unless_stopped[R](self, work: Callable[[], R], grace: float = _GRACE_SECONDS) -> R:
-        """The result of `work`, which has nothing to save and may be deep in one library call.
+        """Return `work()`, or raise `Interrupted` if it outlasts a stop by `grace` seconds.
 
-        Nothing can interrupt such a call, so it runs in a thread that a stop leaves behind.
+        A long library call cannot be interrupted, so the work runs in a thread that a stop
+        abandons. It must have nothing to save.
         """
         if not self._can_stop:
             return work()
@@ -81,7 +77,7 @@ class Progress:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=contextvars.copy_context().run, args=[attempt], daemon=True).start()
+        threading.Thread(target=attempt, daemon=True, context=contextvars.copy_context()).start()
         while not (outcome.done() or self.stop.is_set()):
             futures.wait([outcome], _POLL_SECONDS)
         if not futures.wait([outcome], grace).done:

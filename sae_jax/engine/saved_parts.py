@@ -1,4 +1,4 @@
-"""The finished parts of a long host stage, so that it can go on where it was stopped."""
+"""Long host stages that save their finished parts, and go on from them after a stop."""
 
 import itertools
 import time
@@ -8,21 +8,23 @@ from typing import Concatenate
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Stage, Task
 from sae_jax.settings import Config
-from sae_jax.storage.stages import MemoryStore, Store
+from sae_jax.storage.stages import FolderStore, Store
 
 PART_BYTES = 2**28
-"""About what can be written in the time that a stop may take."""
+"""About as much as can be written in the time that a stop may take."""
 _BRIEF_SECONDS = 10
-"""A stage that is over by then is not worth the writing."""
+"""A stage that ends this soon is cheaper to repeat than to save."""
 
 
 class SavedParts:
+    """The numbered parts of one task's result. A new one is due at least every `seconds`."""
+
     def __init__(
         self, task: Task[object], store: Store, progress: Progress, seconds: float
     ) -> None:
         self._task, self._store, self._progress, self._seconds = task, store, progress, seconds
-        self._count, self._started = 0, time.monotonic()
-        self._saved = self._started
+        self._count = 0
+        self._started = self._saved = time.monotonic()
 
     def _name(self, index: int) -> str:
         return f"part-{self._task.key}-{index}"
@@ -31,7 +33,7 @@ class SavedParts:
         return itertools.takewhile(self._store.__contains__, map(self._name, itertools.count()))
 
     def parts[T](self, kind: type[T]) -> Iterator[T]:
-        """What earlier attempts saved, in order. The next `add` follows the last part taken."""
+        """Yield what earlier attempts saved, in order. `add` continues after the last one read."""
         for name in self._names():
             yield self._store.read(name, kind)
             self._count += 1
@@ -40,7 +42,7 @@ class SavedParts:
         now = time.monotonic()
         is_large = unsaved_bytes >= PART_BYTES and now - self._started >= _BRIEF_SECONDS
         is_late = now - self._saved >= self._seconds or self._progress.stop.is_set()
-        is_durable = not isinstance(self._store, MemoryStore)
+        is_durable = isinstance(self._store, FolderStore)
         return is_durable and (is_large or is_late or (last and self._count > 0))
 
     def add(self, part: object) -> None:
@@ -48,7 +50,7 @@ class SavedParts:
         self._count, self._saved = self._count + 1, time.monotonic()
 
     def report(self, fraction: float) -> None:
-        """Raises when the job must stop, so save what is due first."""
+        """Show progress. This raises `Interrupted` on a stop, so save what is due first."""
         self._progress.update(self._task, fraction)
         self._progress.raise_if_stopped()
 
@@ -60,5 +62,5 @@ class SavedParts:
 def resumable_stage[C: Config, R](
     function: Callable[Concatenate[C, SavedParts, ...], R],
 ) -> Stage[C, R]:
-    """Mark a host stage that takes a `SavedParts` in place of the report, and heeds it often."""
-    return Stage(function, on_host=True, keep=False, has_journal=True)
+    """Mark a host stage that takes `SavedParts` in place of `report`. It must report often."""
+    return Stage(function, on_host=True, has_journal=True)

@@ -1,4 +1,4 @@
-"""Work as a graph: a task is a stage, its config, and the tasks that it builds on."""
+"""Work as a graph. A task is a stage (a function), its config, and the tasks that it reads."""
 
 import dataclasses
 import functools
@@ -16,25 +16,27 @@ from sae_jax.settings import Config
 
 
 class Cost(NamedTuple):
+    """Rough estimates of what one task needs."""
+
     flops: float = 0
-    """A rough count, for the time left."""
+    """Operations in all, from which the time left is estimated."""
     memory: float = 0
-    """A rough peak in bytes, inputs included, for the chunk width and for refusals."""
+    """Peak bytes on each device, inputs included. It decides how many tasks run at once."""
     devices: int = 1
-    """How many devices divide its arrays among them. `memory` is what each one holds."""
+    """How many devices the task's arrays are sharded over."""
     step_flops: float = np.inf
-    """Of one step, where many trials of a small size run faster vmapped even on a CPU."""
+    """Operations in one step. Trials with tiny steps run faster vmapped, even on a CPU."""
     gathers: bool = False
-    """Whether its time goes to sparse products, which are its own kernels and not a library's."""
+    """Whether its time goes to sparse products, which gain from full compiler optimisation."""
     is_network: bool = False
-    """A step's factorisations are small, and BLAS's idle threads would spin on XLA's cores."""
+    """Whether it trains a network. BLAS then gets one thread, or idle ones spin on XLA's cores."""
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchSource:
-    """A host stage's result that a device stage sees as arrays: other ones in each round.
+    """A host stage's result that gives a device stage new arrays in each round.
 
-    All trials of a chunk get the same. They must follow from the round's number alone.
+    `read` must depend on the round's number alone. All trials of a chunk get the same arrays.
     """
 
     read: Callable[[int], object]
@@ -46,11 +48,14 @@ class NoConfig(Config):
 
 @dataclasses.dataclass(frozen=True)
 class Stage[C: Config, R]:
-    """One kind of work. It sees only its config and its inputs, so sharing its result is safe."""
+    """A function of a config and of other tasks' results. Calling a stage makes a task.
+
+    The function sees nothing else, so trials can safely share its result.
+    """
 
     function: Callable[..., Any]
     on_host: bool
-    keep: bool
+    keep: bool = False
     has_journal: bool = False
     is_provisional: bool = False
 
@@ -60,7 +65,7 @@ class Stage[C: Config, R]:
 
     @property
     def result_type(self) -> object:
-        """From its annotation, by which a stored result gets its names back."""
+        """The annotated type of its result, into which a stored result is read back."""
         returned = typing.get_type_hints(self.function)["return"]
         return returned if self.on_host else typing.get_args(returned)[0]
 
@@ -70,12 +75,12 @@ class Stage[C: Config, R]:
 
 def device_stage[C: Config, R](function: Callable[Concatenate[C, ...], Process[R]]) -> Stage[C, R]:
     """Mark `function(config, *inputs) -> Process`, written for one trial, to be compiled."""
-    return Stage(function, on_host=False, keep=False)
+    return Stage(function, on_host=False)
 
 
 def host_stage[C: Config, R](function: Callable[Concatenate[C, Report, ...], R]) -> Stage[C, R]:
     """Mark `function(config, report, *inputs) -> result`, which runs as plain Python."""
-    return Stage(function, on_host=True, keep=False)
+    return Stage(function, on_host=True)
 
 
 def kept[C: Config, R](stage: Stage[C, R]) -> Stage[C, R]:
@@ -84,7 +89,7 @@ def kept[C: Config, R](stage: Stage[C, R]) -> Stage[C, R]:
 
 
 def checkpointed[C: Config, R](stage: Stage[C, R]) -> Stage[C, R]:
-    """Store its results only until their trials are stored, so that a stop loses no fold."""
+    """Store a stage's results only until their trials are stored, so that a stop loses no fold."""
     return dataclasses.replace(stage, keep=True, is_provisional=True)
 
 
@@ -114,7 +119,7 @@ class Task[R]:
 
     @functools.cached_property
     def group(self) -> str:
-        """Equal for tasks that one compiled program serves."""
+        """Equal for tasks that differ only in traced settings, and so share a compiled program."""
         return f"{self.stage.name}-{digest(self._static, [task.group for task in self.inputs])}"
 
     @functools.cached_property
@@ -135,27 +140,26 @@ def _given(config: _Given, _: Report) -> object:
 
 
 def given[R](name: str, value: R) -> Task[R]:
-    """Data for other tasks to read. Within one run, equal names must mean equal values."""
+    """A task whose result is `value`. Within one run, equal names must mean equal values."""
     return typing.cast(Task[R], _given(_Given(name=name, value=value)))
 
 
 ABSENT = given("nothing", None)
-"""Stands in for an input that a stage can do without."""
+"""Stands in for an optional input."""
 
 
 def walk(
     tasks: Iterable[Task[object]], skip: Callable[[Task[object]], bool] = lambda _: False
 ) -> Iterator[Task[object]]:
-    """Each distinct task under `tasks`, inputs first, leaving out whatever only `skip` needs."""
+    """Yield `tasks` and all that they read, each once and inputs first. `skip` prunes the graph."""
     seen: set[str] = set()
 
-    def visit(task: Task[object]) -> Iterator[Task[object]]:
-        if task.key not in seen:
-            seen.add(task.key)
-            if not skip(task):
-                for parent in task.inputs:
-                    yield from visit(parent)
-                yield task
+    def visit(tasks: Iterable[Task[object]]) -> Iterator[Task[object]]:
+        for task in tasks:
+            if task.key not in seen:
+                seen.add(task.key)
+                if not skip(task):
+                    yield from visit(task.inputs)
+                    yield task
 
-    for task in tasks:
-        yield from visit(task)
+    return visit(tasks)

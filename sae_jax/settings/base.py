@@ -17,14 +17,14 @@ _Static = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 
 def not_none[T](value: T | None) -> T:
-    """A setting whose `auto` has been filled in."""
+    """Narrow the type of a setting whose `auto` has already been filled in."""
     assert value is not None, "the settings are not resolved"
     return value
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """An instance always holds allowed values."""
+    """A study's settings. Their values are checked whenever an instance is made."""
 
     steps: ClassVar[Mapping[str, str]] = {}
     """The names of each step's settings, for `--help` and the reference."""
@@ -50,21 +50,19 @@ class Settings:
         """The study's own settings, and then those of every component that it can use."""
         found = dict(declared(cls))
         for chooser in declared(cls).values():
-            for name in chooser.among.names if chooser.among else ():
-                for key, spec in not_none(chooser.among).specs(name).items():
-                    found.setdefault(key, spec)
+            for specs in chooser.component_specs.values():
+                found |= {name: spec for name, spec in specs.items() if name not in found}
         return found
 
     @classmethod
     def by_step(cls) -> dict[str, list[Spec]]:
-        """Each setting once. Those that components declare come last, with who reads them."""
+        """The settings by step. Those of components come last, and name the ones that use them."""
         own = declared(cls)
         steps = {step: [own[name] for name in names.split()] for step, names in cls.steps.items()}
         for chooser in own.values():
-            catalogue = chooser.among
-            readers = {name: catalogue.specs(name) for name in catalogue.names} if catalogue else {}
+            components = chooser.component_specs
             for name, spec in cls.specs().items():
-                users = [user for user, specs in readers.items() if name in specs]
+                users = [user for user, specs in components.items() if name in specs]
                 if users and all(name != other.name for step in steps.values() for other in step):
                     about = f"{spec.help} For {', '.join(users)}.".strip()
                     theirs = steps.setdefault(f"Of one {chooser.name} or another", [])
@@ -82,7 +80,7 @@ class Settings:
 
     @classmethod
     def of(cls, values: Mapping[str, object]) -> Self:
-        """From values by name. A component that declares one of the study's names shares it."""
+        """Make settings from values by name. A component shares a name that the study also has."""
         own, theirs = declared(cls), dict[str, Spec]()
         for name, chooser in own.items():
             if chooser.among:
@@ -113,16 +111,16 @@ class Settings:
         return f"{flag(name)}={show(getattr(self, name))}"
 
 
-def traced(*, init: bool = True) -> Any:
-    """A field of a `Config` that trials may differ in and still share a compilation."""
-    return dataclasses.field(init=init, metadata={"traced": True})
+def traced() -> Any:
+    """Declare a field of a `Config` in which trials may differ and still share a compilation."""
+    return dataclasses.field(metadata={"traced": True})
 
 
 @dataclass_transform(
     frozen_default=True, kw_only_default=True, field_specifiers=(traced, dataclasses.field)
 )
 class Config:
-    """Each subclass is a frozen dataclass and a pytree.
+    """The settings that one stage reads. Each subclass is a frozen dataclass and a pytree.
 
     Its leaves are its `traced` fields, and those of the configs inside it. All else is static.
     """
@@ -134,7 +132,7 @@ class Config:
 
     @classmethod
     def of(cls, settings: object, **own: object) -> Self:
-        """Fields take the setting of the same name, unless `own` gives them."""
+        """Fill each field from the setting of the same name, unless `own` gives it."""
         names = [field.name for field in _fields(cls) if field.name not in own]
         return cls(**{name: getattr(settings, name) for name in names}, **own)
 

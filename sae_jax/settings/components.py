@@ -23,7 +23,7 @@ class ComponentConfig[T](Config):
 
     name: str
     code: str
-    """Of a plug-in, so that an edit gives new tasks and new programs."""
+    """The digest of a plug-in's code, so that an edit gives new tasks and new programs."""
     kind: type[T] = dataclasses.field(repr=False)
     fixed: tuple[tuple[str, Value], ...]
     varied: dict[str, Value] = traced()
@@ -56,7 +56,7 @@ class Registry[T]:
         return self.plugged[name][1] if name in self.plugged else ""
 
     def add(self, kind: type) -> str:
-        """Offer a class under its name in snake case, which is returned."""
+        """Register a class under its name in snake case, and return that name."""
         if known := [name for name, other in self._built_in().items() if other is kind]:
             return known[0]
         if self.base not in kind.__mro__:
@@ -87,21 +87,16 @@ class Registry[T]:
         specs = self.specs(name)
         own = {key: spec.check(values.get(key, spec.default)) for key, spec in specs.items()}
         names = [key for key, spec in declared(self[name]).items() if spec.traced]
-        fixed = own | supplied
-        varied = {key: fixed.pop(key) for key in names if key in fixed}
-        return ComponentConfig(
-            name=name,
-            code=self.code(name),
-            kind=self[name],
-            fixed=tuple(fixed.items()),
-            varied=varied,
-        )
+        static = own | supplied
+        varied = {key: static.pop(key) for key in names if key in static}
+        code, fixed = self.code(name), tuple(static.items())
+        return ComponentConfig(name=name, code=code, kind=self[name], fixed=fixed, varied=varied)
 
 
 def plug_in(plugins: Plugin | Iterable[Plugin]) -> None:
-    """Offer these classes, and the public ones that these files define."""
+    """Register these classes, and the public ones that these files define."""
     for registry in Registry.every:
-        # A notebook may have redefined a function that an earlier plug-in calls.
+        # Digests are renewed, since a notebook may have redefined a function that a plug-in calls.
         for kind, _ in list(registry.plugged.values()):
             registry.add(kind)
     for plugin in [plugins] if isinstance(plugins, str | os.PathLike | type) else plugins:
@@ -120,7 +115,7 @@ def _classes_in(path: Path) -> list[type]:
     if spec is None or not path.is_file():
         raise UsageError(f"The plug-in {path} is not a Python file.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # As for a script: its neighbours can be imported, and cached bytecode cannot hide an edit.
+    # It runs as a script does: it can import its neighbours, and no cached bytecode hides an edit.
     sys.path.insert(0, folder := str(path.parent.resolve()))
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))

@@ -1,5 +1,6 @@
 """Digests of code, so that results from different code are never taken for the same."""
 
+import contextlib
 import dataclasses
 import dis
 import enum
@@ -18,15 +19,15 @@ import jax
 import numpy as np
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_PRESENTATION = ("cli", "estimators")
-"""Parts that no stored array depends on."""
+_FRONT_ENDS = ("cli", "estimators")
+"""They are left out of the digest, since no stored result depends on them."""
 _LIBRARIES = (_PACKAGE, *(Path(sysconfig.get_path(n)).resolve() for n in ("stdlib", "purelib")))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype)
-_SPELT = (range, slice, enum.Enum, PurePath, numbers.Number)
-"""Values of libraries that only their text shows."""
+_KNOWN_BY_REPR = (range, slice, enum.Enum, PurePath, numbers.Number)
+"""Library types whose value shows only in their `repr`."""
 
 
-def _short(parts: Iterator[bytes]) -> str:
+def _digest(parts: Iterator[bytes]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(hashlib.sha256(part).digest())
@@ -37,8 +38,8 @@ def _short(parts: Iterator[bytes]) -> str:
 def package_code() -> str:
     """A digest of this package's source."""
     files = sorted(_PACKAGE.rglob("*.py"))
-    kept = (file for file in files if file.relative_to(_PACKAGE).parts[0] not in _PRESENTATION)
-    return _short(file.read_text(encoding="utf-8").encode() for file in kept)
+    kept = (file for file in files if file.relative_to(_PACKAGE).parts[0] not in _FRONT_ENDS)
+    return _digest(file.read_text(encoding="utf-8").encode() for file in kept)
 
 
 def code_of(*things: object) -> str:
@@ -48,17 +49,18 @@ def code_of(*things: object) -> str:
     the same script changes nothing.
     """
     homes = {getattr(thing, "__module__", None) for thing in things}
-    # The values come before their arrangement, so a stored digest of values alone is a prefix.
-    values = _short(_parts(things, walk := _Walk({}, homes, [])))
-    return values + _short(iter([repr(walk.shapes).encode()]))[:6]
+    # Older models store the digest of the values alone, so it has to stay a prefix.
+    values = _digest(_values_in(things, state := _WalkState({}, homes, [])))
+    return values + _digest(iter([repr(state.shapes).encode()]))[:6]
 
 
-class _Walk(NamedTuple):
+class _WalkState(NamedTuple):
     seen: dict[int, tuple[int, object]]
+    """By id: each object's number, and the object, so that its id is not reused."""
     homes: set[str | None]
     """Modules that count as the user's, wherever they are installed."""
     shapes: list[object]
-    """What tells apart things with the same values, such as ((1, 2), (3,)) and ((1,), (2, 3))."""
+    """The nesting, which tells ((1, 2), (3,)) from ((1,), (2, 3))."""
 
     def is_own(self, module: str | None) -> bool:
         return module in self.homes or not _is_library(module)
@@ -81,21 +83,17 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
 
 
 def _enclosed(function: types.FunctionType) -> list[object]:
-    return [cell.cell_contents for cell in function.__closure__ or () if not _is_empty(cell)]
-
-
-def _is_empty(cell: types.CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return True
-    return False
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable may not be assigned yet.
+            values.append(cell.cell_contents)
+    return values
 
 
 def _used_by(function: types.FunctionType) -> list[object]:
     steps = _instructions(function.__code__)
     names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    attributes = [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    attributes = [step.argval for step in steps if step.opname == "LOAD_ATTR"]
     values = [*map(function.__globals__.get, names), *_enclosed(function)]
     modules = [v for v in values if isinstance(v, types.ModuleType) and not _is_library(v.__name__)]
     values += [vars(module).get(name) for module in modules for name in attributes]
@@ -103,19 +101,17 @@ def _used_by(function: types.FunctionType) -> list[object]:
 
 
 def _members(kind: type) -> list[object]:
-    defaults = [
-        (field.name, field.default)
-        for field in (dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ())
-    ]
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     own = {
         name: value
         for name, value in vars(kind).items()
         if name in ("__call__", "__post_init__") or not name.startswith(("__", "_abc", "_is_"))
     }
-    return [kind.__bases__, defaults, own]
+    return [kind.__bases__, [(field.name, field.default) for field in fields], own]
 
 
-def _parts(thing: object, walk: _Walk) -> Iterator[bytes]:
+def _values_in(thing: object, state: _WalkState) -> Iterator[bytes]:
+    """Yield the plain values and arrays that `thing` is made of or refers to."""
     inner: list[object] = []
     if isinstance(thing, _PLAIN):
         yield repr(thing).encode()
@@ -124,10 +120,10 @@ def _parts(thing: object, walk: _Walk) -> Iterator[bytes]:
         array = np.asarray(jax.random.key_data(thing) if is_key else thing)  # type: ignore[arg-type]
         yield repr((array.shape, array.dtype)).encode()
         yield repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    elif id(thing) in walk.seen:
-        walk.shapes.append(("again", walk.seen[id(thing)][0]))
+    elif id(thing) in state.seen:
+        state.shapes.append(("again", state.seen[id(thing)][0]))
     else:
-        walk.seen[id(thing)] = len(walk.seen), thing
+        state.seen[id(thing)] = len(state.seen), thing
         if isinstance(thing, list | tuple):
             inner = list(thing)
         elif isinstance(thing, set | frozenset):
@@ -145,17 +141,17 @@ def _parts(thing: object, walk: _Walk) -> Iterator[bytes]:
         elif isinstance(thing, types.ModuleType):
             inner = [thing.__name__]
         elif isinstance(thing, type):
-            inner = _members(thing) if walk.is_own(thing.__module__) else [thing.__qualname__]
+            inner = _members(thing) if state.is_own(thing.__module__) else [thing.__qualname__]
         elif callable(thing) and inspect.unwrap(thing) is not thing:
             inner = [inspect.unwrap(thing)]
         elif isinstance(thing, types.FunctionType):
             # A library's closure, such as an optax schedule, holds the user's numbers.
-            is_own = walk.is_own(thing.__module__)
+            is_own = state.is_own(thing.__module__)
             inner = _used_by(thing) if is_own else [thing.__qualname__, _enclosed(thing)]
         else:
-            is_own = walk.is_own(type(thing).__module__) or dataclasses.is_dataclass(thing)
+            is_own = state.is_own(type(thing).__module__) or dataclasses.is_dataclass(thing)
             inner = [type(thing), getattr(thing, "__dict__", None) if is_own else None]
-            walk.shapes.append(repr(thing) if isinstance(thing, _SPELT) else None)
-    walk.shapes.append(len(inner))
+            state.shapes.append(repr(thing) if isinstance(thing, _KNOWN_BY_REPR) else None)
+    state.shapes.append(len(inner))
     for item in inner:
-        yield from _parts(item, walk)
+        yield from _values_in(item, state)

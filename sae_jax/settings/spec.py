@@ -29,7 +29,7 @@ _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 _ACCEPTED: dict[type, type] = {int: numbers.Integral, float: numbers.Real, bool: bool, str: str}
 
 
-class Catalogue(Protocol):
+class ComponentChoices(Protocol):
     """The components that a setting chooses among."""
 
     @property
@@ -44,41 +44,59 @@ def setting(
     *,
     traced: bool = False,
     choices: tuple[str, ...] = (),
-    among: Catalogue | None = None,
+    among: ComponentChoices | None = None,
     naming: Callable[[object], object] | None = None,
     **bounds: float,
 ) -> Any:
-    """A dataclass field with its help, bounds (`at_least`, `above`, `at_most`, `below`) or choices.
+    """Declare a field of a learner, an objective or an encoder as a setting.
 
-    Trials that differ only in traced settings share one compilation, so a traced value reaches
-    the mathematics as a JAX scalar and cannot set a shape or choose a branch.
+    The setting becomes a flag and a keyword of `run`, can be scanned, and is saved with the model.
+    The field's annotation gives its type: `bool`, `int`, `float`, `str`, or a tuple of one of them.
+
+    Args:
+        default: The value that is used when none is given.
+        help: The sentence that `--help` shows.
+        traced: Whether trials that differ only in this setting share one compilation. The value
+            then arrives as a JAX scalar, so it cannot set a shape or choose a Python branch.
+        choices: The only values that a `str` setting may take.
+        among: The registry of learners, objectives or encoders whose names it takes.
+        naming: A function that turns a Python object, such as a path, into the setting's value.
+        **bounds: Limits on a number: `at_least`, `above`, `at_most` or `below`.
+
+    Returns:
+        A dataclass field, to assign in the body of the class.
     """
-    metadata = {"help": help, "traced": traced, "words": choices, "among": among, "bounds": bounds}
-    return dataclasses.field(default=default, metadata={"setting": metadata | {"naming": naming}})
+    declaration = {"help": help, "traced": traced, "own_choices": choices, "among": among}
+    declaration |= {"naming": naming, "bounds": bounds}
+    return dataclasses.field(default=default, metadata={"setting": declaration})
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """All that is known of one setting."""
+    """One setting's name, type and declaration. It parses and checks the setting's values."""
 
     name: str
     default: Value
     kind: type
     per_layer: bool = False
     optional: bool = False
-    bare: bool = False
+    allows_single: bool = False
     """Whether a per-layer setting holds a single value as it is, and not in a tuple."""
     help: str = ""
     traced: bool = False
-    words: tuple[str, ...] = ()
-    among: Catalogue | None = None
+    own_choices: tuple[str, ...] = ()
+    among: ComponentChoices | None = None
     naming: Callable[[object], object] | None = None
-    """Turns a Python object that stands for a value into that value."""
     bounds: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def choices(self) -> tuple[str, ...]:
-        return (*(self.among.names if self.among else ()), *self.words)
+        return (*(self.among.names if self.among else ()), *self.own_choices)
+
+    @property
+    def component_specs(self) -> dict[str, Mapping[str, Spec]]:
+        """The settings of each component that this setting can name."""
+        return {name: self.among.specs(name) for name in self.among.names} if self.among else {}
 
     @property
     def allowed(self) -> str:
@@ -108,9 +126,10 @@ class Spec:
         value = self.naming(value) if self.naming else value
         items = list(value) if isinstance(value, list | tuple) else [value]
         items = [np.asarray(i).item() if getattr(i, "shape", None) == () else i for i in items]
-        if not items or (len(items) > 1 and not self.per_layer) or not all(map(self._fits, items)):
+        is_right_length = len(items) == 1 or (len(items) > 1 and self.per_layer)
+        if not (is_right_length and all(map(self._allows, items))):
             raise self._refusal(show(value))
-        is_tuple = self.per_layer and (len(items) > 1 or not self.bare)
+        is_tuple = self.per_layer and (len(items) > 1 or not self.allows_single)
         return tuple(map(self.kind, items)) if is_tuple else self.kind(items[0])
 
     def _parse_one(self, text: str) -> Value:
@@ -122,7 +141,7 @@ class Spec:
             return int(float(text))
         return self.kind(text)
 
-    def _fits(self, item: object) -> bool:
+    def _allows(self, item: object) -> bool:
         if not isinstance(item, _ACCEPTED[self.kind]):
             return False
         if isinstance(item, str):
@@ -137,22 +156,22 @@ class Spec:
 
 
 def _spec_of(field: dataclasses.Field[Value]) -> Spec | None:
-    default = None if field.default is dataclasses.MISSING else field.default
+    if (default := field.default) is dataclasses.MISSING:
+        return None
     kind: object = field.type
-    if isinstance(kind, str):  # Postponed annotations are text, so the default tells the kind.
-        kind = (
-            types.GenericAlias(tuple, type(default[0])) if type(default) is tuple else type(default)
-        )
+    if isinstance(kind, str):  # The annotation is only text, so the default has to tell the type.
+        kind = type(default)
+        if type(default) is tuple:
+            kind = types.GenericAlias(tuple, type(default[0]))
     optional = type(None) in typing.get_args(kind)
-    is_union = typing.get_origin(kind) in (types.UnionType, typing.Union)
-    kind, *others = typing.get_args(kind) if is_union else [kind]
-    bare = any(typing.get_origin(other) is tuple for other in others)
-    per_layer = bare or typing.get_origin(kind) is tuple
-    kind = typing.get_args(kind)[0] if per_layer and not bare else kind
-    if field.default is dataclasses.MISSING or not isinstance(kind, type) or kind not in _ACCEPTED:
+    kind, *others = typing.get_args(kind) if isinstance(kind, types.UnionType) else [kind]
+    allows_single = any(typing.get_origin(other) is tuple for other in others)
+    per_layer = allows_single or typing.get_origin(kind) is tuple
+    kind = typing.get_args(kind)[0] if per_layer and not allows_single else kind
+    if not isinstance(kind, type) or kind not in _ACCEPTED:
         return None
     declaration = field.metadata.get("setting", {})
-    return Spec(field.name, default, kind, per_layer, optional, bare, **declaration)
+    return Spec(field.name, default, kind, per_layer, optional, allows_single, **declaration)
 
 
 def _declared(kind: type) -> dict[str, Spec]:

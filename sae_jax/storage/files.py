@@ -43,9 +43,9 @@ def _remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
-    """A path beside `path`, which is gone after the block."""
+    """Yield a new path beside `path`, and remove whatever is there after the block."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{_host_mark()}{_PARTIAL}")
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{_host_id()}{_PARTIAL}")
     try:
         yield scratch
     finally:
@@ -54,7 +54,7 @@ def scratch_for(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A scratch path for a file or a folder, which becomes `path` if the block succeeds."""
+    """Yield a scratch path for a file or a folder, which becomes `path` if the block succeeds."""
     with scratch_for(path) as scratch:
         yield scratch
         # A machine that loses power may otherwise keep the new name without the new bytes.
@@ -64,23 +64,23 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
 
 
-def _host_mark() -> str:
+def _host_id() -> str:
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The scratch files of killed jobs, given that no other job is at work on this machine.
+    """Remove the scratch files of killed jobs. No other job on this machine may be using `folder`.
 
-    Locks may not reach other machines, so what those left must be too old to be in use.
+    Locks may not reach other machines, so their files are removed only once they are a day old.
     """
     for leftover in list(folder.rglob(f".*{_PARTIAL}")):
         with contextlib.suppress(FileNotFoundError):
             age = time.time() - leftover.stat().st_mtime
-            if leftover.name.endswith(_host_mark() + _PARTIAL) or age > _ABANDONED_SECONDS:
+            if leftover.name.endswith(_host_id() + _PARTIAL) or age > _ABANDONED_SECONDS:
                 _remove(leftover)
 
 
-def is_whole(path: Path, *, thorough: bool = False) -> bool:
+def is_intact(path: Path, *, thorough: bool = False) -> bool:
     """Whether a file is there and not cut short; `thorough` also verifies an .npz's checksums."""
     try:
         if path.suffix != ".npz":
@@ -108,7 +108,7 @@ def read_json(path: Path) -> Tree:
         raise UsageError(f"{path} is damaged: {error}.") from None
 
 
-def _cell(value: object) -> object:
+def _escape_cell(value: object) -> object:
     if isinstance(value, str):
         is_formula = value.startswith(_FORMULA_STARTS) and not _PLAIN_NUMBER.fullmatch(value)
         return "'" * is_formula + printable(value)
@@ -116,9 +116,9 @@ def _cell(value: object) -> object:
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> str:
-    """What a spreadsheet would run as a formula gets an apostrophe; control codes are spelt."""
+    """Rows as CSV text, with control codes escaped and an apostrophe before any formula."""
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    csv.writer(text).writerows(map(_escape_cell, row) for row in rows)
     return text.getvalue()
 
 
@@ -127,8 +127,8 @@ def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
     return csv_lines([header, *([row.get(column) for column in header] for row in rows)])
 
 
-def _receipt(path: Path) -> Path:
-    """Where the digest of what was last written to `path` is kept. A CSV has no room for a mark."""
+def _receipt_path(path: Path) -> Path:
+    """The file in the cache that holds the digest of what this package last wrote to `path`."""
     return cache_folder() / "written" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
 
 
@@ -138,19 +138,20 @@ def _digest(path: Path) -> str:
 
 
 def refuse_foreign(path: Path) -> None:
+    """Raise unless `path` is missing, empty, or still as `output_file` left it."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
-    receipt = _receipt(path)
+    receipt = _receipt_path(path)
     if not (path.is_file() and receipt.is_file() and receipt.read_text() == _digest(path)):
         raise UsageError(f"{path} exists and holds other data. Name another file, or delete it.")
 
 
 @contextlib.contextmanager
 def output_file(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path`, which a later command may then replace."""
+    """Like `atomic`, but it replaces only a file that an earlier call wrote."""
     with atomic(path) as scratch:
         yield scratch
         refuse_foreign(path)
-    # With no writable cache, the file merely counts as the user's.
+    # If the receipt cannot be written, later commands only treat the file as the user's own.
     with contextlib.suppress(OSError):
-        write_text(_receipt(path), _digest(path))
+        write_text(_receipt_path(path), _digest(path))

@@ -1,20 +1,20 @@
-"""Files of earlier formats, as this release would have written them. Nothing on disk changes."""
+"""Read files of earlier formats as if they had the current one. Nothing on disk changes."""
 
 from pathlib import Path
-from typing import Any
 
 from sae_jax.errors import UsageError
 from sae_jax.storage import files
-from sae_jax.storage.records import FORMAT_VERSION, ModelRecord, ResultRecord, RunConfig
+from sae_jax.storage.records import FORMAT_VERSION, ModelRecord, RunConfig
 from sae_jax.storage.trees import Tree
 
 _FORMAT_1_CODE = {"sae-jax": "0.1.0"}
 _FORMAT_1_TASK = ("train_size", "labelled", "components")
-Json = dict[str, Any]
+RESULT_DEFAULTS = {"fold_scores": [], "code": _FORMAT_1_CODE}
+"""The keys of result.json that format 1 lacks."""
 
 
 def read_versioned(path: Path) -> tuple[int, Tree]:
-    """The format and content of a JSON file of this package, unless a later release wrote it."""
+    """The format version and the content of a JSON file. A later format is refused."""
     content = files.read_json(path)
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         raise UsageError(f"{path} was not written by sae-jax. Name another folder.")
@@ -27,7 +27,7 @@ def read_versioned(path: Path) -> tuple[int, Tree]:
 
 
 def config_of_format_1(config: Tree) -> RunConfig:
-    """Its one baseline solved the first trial's task, and all its trials competed."""
+    """Format 1 had one baseline, for the first trial's task, and ranked all trials together."""
     first = config["trials"][0]["settings"]
     for trial in config["trials"]:
         is_alike = all(trial["settings"].get(name) == first.get(name) for name in _FORMAT_1_TASK)
@@ -36,13 +36,9 @@ def config_of_format_1(config: Tree) -> RunConfig:
     return config | {"task": [], "test_folds": 1, "code": _FORMAT_1_CODE}
 
 
-def result_of_any_format(result: Tree) -> ResultRecord:
-    return {"fold_scores": [], "code": _FORMAT_1_CODE} | result
-
-
-def model_of_format_1(card: Tree, weights: Tree) -> tuple[ModelRecord, Tree]:
-    settings = card["settings"]
-    if card["study"] == "features":
+def model_of_format_1(record: Tree, weights: Tree) -> tuple[ModelRecord, Tree]:
+    settings = record["settings"]
+    if record["study"] == "features":
         front, head = weights["filters"], weights["svm"]
         head["scaling"] = {"offset": head.pop("mean"), "scale": head.pop("scale")}
         weights = {"scaling": {"offset": front["offset"], "scale": front["scale"]}, "svm": head}
@@ -52,9 +48,9 @@ def model_of_format_1(card: Tree, weights: Tree) -> tuple[ModelRecord, Tree]:
                 "whitening": {"mean": front["mean"], "matrix": front["whitening"]},
                 "params": {"encoder": {"kernel": front["kernel"], "bias": front["bias"]}},
             }
-    elif card["study"] == "classify":
+    elif record["study"] == "classify":
         weights["network"] = {"layers": weights.pop("layers")}
-    elif card["study"] == "correlate":
+    elif record["study"] == "correlate":
         for view in weights["views"]:
             view["cca"] = {"mean": view.pop("mean"), "projection": view.pop("projection")}
             if "layers" in view:
@@ -64,25 +60,25 @@ def model_of_format_1(card: Tree, weights: Tree) -> tuple[ModelRecord, Tree]:
             part["network"] = {"layers": part.pop("layers")}
         weights["blend"] = settings["blend"] if "blended" in weights else 0.0
     upgraded = ModelRecord(
-        study=card["study"],
+        study=record["study"],
         settings=settings,
-        classes=card["classes"],
-        schemas=schemas_of(card),
+        classes=record["classes"],
+        schemas=schemas_of(record),
         plugins={},
-        x64=card["x64"],
+        x64=record["x64"],
     )
     return upgraded, weights
 
 
-def schemas_of(card: Json) -> list[Json]:
-    """A schema for each view, as JSON, that gives the model the numbers it always got."""
+def schemas_of(record: Tree) -> list[Tree]:
+    """The schema of each view of a format 1 model, as JSON. It reads inputs as format 1 did."""
     return [
-        (_image if len(view["shape"]) == 3 else _table)(view, card["reading"], index)
-        for index, view in enumerate(card["views"])
+        (_image_schema if len(view["shape"]) == 3 else _table_schema)(view, record["reading"], i)
+        for i, view in enumerate(record["views"])
     ]
 
 
-def _image(view: Json, reading: Json, index: int) -> Json:
+def _image_schema(view: Tree, reading: Tree, index: int) -> Tree:
     is_half = bool(reading.get("halves"))
     return {
         "kind": "image",
@@ -96,7 +92,7 @@ def _image(view: Json, reading: Json, index: int) -> Json:
     }
 
 
-def _table(view: Json, reading: Json, index: int) -> Json:
+def _table_schema(view: Tree, reading: Tree, index: int) -> Tree:
     (width,) = view["shape"]
     names = reading.get("target_columns" if index else "columns")
     # A file without names could have one column more than the model takes: the label.

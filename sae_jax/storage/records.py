@@ -1,6 +1,6 @@
 """The JSON files of a run, as this release writes them."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from sae_jax.data import Description
 from sae_jax.data.harvested import Origin
@@ -21,14 +21,16 @@ class TrialRecord(TypedDict):
 
     name: str
     settings: Values
-    """As they were asked for."""
+    """As the command gave them, with None for `auto`."""
     resolved: Values
     """With `auto` filled in. These and the name are the trial's identity."""
     baselines: dict[str, str]
-    """Where each plain method on this trial's task is stored."""
+    """By name, the folder below `models/` of each of its baselines."""
 
 
 class Command(TypedDict):
+    """What the user asked for."""
+
     preset: str | None
     flags: Values
     scanned: list[str]
@@ -57,7 +59,8 @@ class ResultRecord(TypedDict):
 
     trial: TrialId
     name: str
-    status: Literal["ok", "diverged", "unconverged"] | str
+    status: str
+    """`ok`, `diverged` or `unconverged`."""
     columns: dict[str, Cell]
     fold_scores: list[float | None]
     """The validation score inside each test fold."""

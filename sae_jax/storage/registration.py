@@ -1,83 +1,79 @@
-"""Add a command's trials to a run, unless they do not belong with those that it holds."""
+"""Add a command's trials to a run, unless they do not belong with the trials that it holds."""
 
 import contextlib
 import json
 from collections.abc import Callable, Iterator
 
-from sae_jax.buckets.copies import Conflict
+from sae_jax.buckets.copies import WriteConflict
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings import show
 from sae_jax.storage.records import RunConfig, TrialRecord, Values
 from sae_jax.storage.runs import RunFolder
 
-Resolve = Callable[[Values], Values]
-
 
 def register(
-    folder: RunFolder, config: RunConfig, *, mix_code: bool, resolve: Resolve | None = None
+    folder: RunFolder,
+    config: RunConfig,
+    *,
+    mix_code: bool,
+    resolve: Callable[[Values], Values] = lambda _: {},
 ) -> list[int]:
-    """Record the command, and give each of its trials its number in the run."""
+    """Merge a command's `config` into the run's, and return the numbers of its trials there.
+
+    `resolve` fills in `auto` as this machine would, to compare with what the run chose before.
+    """
     while True:
-        with contextlib.suppress(Conflict), folder.volume.exclusive():
-            return _merge(folder, config, mix_code, resolve)
+        with contextlib.suppress(WriteConflict), folder.volume.exclusive():
+            merged: RunConfig = {**config, "trials": []}
+            if folder.started:
+                merged = folder.config()
+                merged["scanned"] = list(dict.fromkeys(merged["scanned"] + config["scanned"]))
+                for found, remedy in _conflicts(merged, config, mix_code, resolve):
+                    raise UsageError(
+                        f"{folder.path} holds a run {found}. Give a new {flag('out')}{remedy}."
+                    )
+                merged["code"] |= config["code"]
+            numbers = _add_trials(merged["trials"], config["trials"])
+            folder.write_config(merged)
+            return numbers
         folder.volume.refresh()
-
-
-def _merge(
-    folder: RunFolder, config: RunConfig, mix_code: bool, resolve: Resolve | None
-) -> list[int]:
-    merged = config.copy()
-    merged["trials"] = []
-    if folder.started:
-        merged = folder.config()
-        merged["scanned"] = list(dict.fromkeys(merged["scanned"] + config["scanned"]))
-        _refuse_changes(folder, merged, config, mix_code, resolve)
-        merged["code"] |= config["code"]
-    known = merged["trials"]
-    numbers = {_identity(trial): number for number, trial in enumerate(known)}
-    for trial in config["trials"]:
-        if (number := numbers.setdefault(_identity(trial), len(known))) == len(known):
-            known.append(trial)
-        known[number]["baselines"] = trial["baselines"] or known[number]["baselines"]
-    folder.write_config(merged)
-    return [numbers[_identity(trial)] for trial in config["trials"]]
 
 
 def _identity(trial: TrialRecord) -> str:
     return json.dumps([trial["name"], trial["resolved"]], sort_keys=True)
 
 
-def _refuse_changes(
-    folder: RunFolder, old: RunConfig, new: RunConfig, mix_code: bool, resolve: Resolve | None
-) -> None:
-    def refusal(found: str, other_way: str = "") -> UsageError:
-        return UsageError(
-            f"{folder.path} holds a run {found}. Give a new {flag('out')}{other_way}."
-        )
+def _add_trials(known: list[TrialRecord], trials: list[TrialRecord]) -> list[int]:
+    numbers = {_identity(trial): number for number, trial in enumerate(known)}
+    for trial in trials:
+        if (number := numbers.setdefault(_identity(trial), len(known))) == len(known):
+            known.append(trial)
+        known[number]["baselines"] = trial["baselines"] or known[number]["baselines"]
+    return [numbers[_identity(trial)] for trial in trials]
 
+
+def _conflicts(
+    old: RunConfig, new: RunConfig, mix_code: bool, resolve: Callable[[Values], Values]
+) -> Iterator[tuple[str, str]]:
+    """Each reason that `new` cannot extend `old`, with any remedy other than a new folder."""
     edited = [name for name, code in new["code"].items() if old["code"].get(name, code) != code]
-    if edited and "." in old["code"]["sae-jax"]:
-        raise refusal(f"of release {old['code']['sae-jax']}, which can be read but not extended")
-    if changes := list(_other_run(old, new)) or list(dict.fromkeys(_other_settings(old, new))):
-        raise refusal("with " + "; ".join(changes[:3]))
+    if edited and "." in old["code"]["sae-jax"]:  # Format 1 has a version in place of a digest.
+        yield f"of release {old['code']['sae-jax']}, which can be read but not extended", ""
+    if changes := [*_changes_of_run(old, new)] or [*dict.fromkeys(_changes_of_settings(old, new))]:
+        yield "with " + "; ".join(changes[:3]), ""
     if edited and not mix_code:
-        raise refusal(
-            f"made by other code: {' and '.join(edited)} changed since",
-            f", or pass {flag('mix_code')} to keep its trials and add to them",
-        )
-    for before, now in _pairs(old, new) if resolve else ():
-        here = resolve(before["settings"]) if resolve else {}
-        for name, chosen in before["resolved"].items():
-            is_auto = now["settings"].get(name, 0) is None
-            if is_auto and show(here.get(name, chosen)) != show(chosen):
-                raise refusal(
-                    f"in which auto chose {flag(name)}={show(chosen)}, but here it chooses "
-                    f"{show(here[name])}",
-                    ", or give that value",
-                )
+        remedy = f", or pass {flag('mix_code')} to keep its trials and add to them"
+        yield f"made by other code: {' and '.join(edited)} changed since", remedy
+    for before, now in _namesakes(old, new):
+        here = resolve(before["settings"])
+        for name, value in before["resolved"].items():
+            chosen, choice = show(value), show(here.get(name, value))
+            if now["settings"].get(name, 0) is None and chosen != choice:
+                found = f"in which auto chose {flag(name)}={chosen}, but here it chooses {choice}"
+                yield found, ", or give that value"
 
 
-def _other_run(old: RunConfig, new: RunConfig) -> Iterator[str]:
+def _changes_of_run(old: RunConfig, new: RunConfig) -> Iterator[str]:
     for name in ("study", "preset", "x64", "test_folds"):
         if old.get(name) != new.get(name):
             yield f"{name} {old.get(name) or 'unset'}, not {new.get(name) or 'unset'}"
@@ -85,26 +81,26 @@ def _other_run(old: RunConfig, new: RunConfig) -> Iterator[str]:
         yield f"other data ({old['data']['source']})"
 
 
-def _pairs(old: RunConfig, new: RunConfig) -> list[tuple[TrialRecord, TrialRecord]]:
+def _namesakes(old: RunConfig, new: RunConfig) -> list[tuple[TrialRecord, TrialRecord]]:
+    """For each name that both have, the first trial of that name in each."""
     before, now = ({t["name"]: t for t in reversed(config["trials"])} for config in (old, new))
     return [(before[name], now[name]) for name in now if name in before]
 
 
-def _other_settings(old: RunConfig, new: RunConfig) -> Iterator[str]:
-    def differ(name: str, a: Values, b: Values) -> bool:
+def _changes_of_settings(old: RunConfig, new: RunConfig) -> Iterator[str]:
+    def differs(name: str, a: Values, b: Values) -> bool:
         return name not in old["scanned"] and show(a.get(name)) != show(b.get(name))
 
-    def change(name: str, a: Values, b: Values) -> str:
+    def describe(name: str, a: Values, b: Values) -> str:
         return f"{flag(name)}={show(a.get(name))}, not {show(b.get(name))}"
 
-    pairs = _pairs(old, new)
-    for a, b in pairs:
-        for name in (name for name in a["settings"] if name in b["settings"]):
-            if differ(name, a["settings"], b["settings"]) and differ(
-                name, a["resolved"], b["resolved"]
-            ):
-                yield change(name, a["settings"], b["settings"])
-    # A trial that `only` adds has no earlier self, so the flags themselves must agree.
+    for before, now in (pairs := _namesakes(old, new)):
+        given = before["settings"], now["settings"]
+        resolved = before["resolved"], now["resolved"]
+        for name in before["settings"]:
+            if name in now["settings"] and differs(name, *given) and differs(name, *resolved):
+                yield describe(name, *given)
+    # A trial that `only` adds has no namesake in the run, so the flags themselves must agree.
     for name in () if pairs else old["flags"] | new["flags"]:
-        if differ(name, old["flags"], new["flags"]):
-            yield change(name, old["flags"], new["flags"])
+        if differs(name, old["flags"], new["flags"]):
+            yield describe(name, old["flags"], new["flags"])

@@ -1,34 +1,43 @@
-"""A run's folder: its configuration, its trials, and who may write to it."""
+"""A run's folder: its configuration, its trials, and the files that are derived from them."""
 
 import contextlib
+import filecmp
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from sae_jax.buckets.addresses import Address
+from sae_jax.buckets.addresses import Address, locate
 from sae_jax.errors import UsageError, flag
 from sae_jax.settings.provenance import package_code
-from sae_jax.storage import files, migrations, models, trees
+from sae_jax.storage import files, migrations, trees
+from sae_jax.storage.models import MODEL, WEIGHTS
 from sae_jax.storage.records import FORMAT_VERSION, ModelRecord, ResultRecord, RunConfig, TrialId
 from sae_jax.storage.stages import FolderStore
-from sae_jax.storage.volumes import LOCKS, local_file, volume_at, writing
+from sae_jax.storage.volumes import BucketVolume, Volume
 
-_CONFIG = "config.json"
+_CONFIG, _RESULT = "config.json", "result.json"
+_REQUIRED = (MODEL, WEIGHTS, _RESULT)
+_OPTIONAL = ("history.npz", "predictions.npz", "exhibits.npz", "units.npz")
+
+
+def _trial_files(folder: Path) -> list[str]:
+    return [*_REQUIRED, *(name for name in _OPTIONAL if (folder / name).exists())]
 
 
 class RunFolder:
     """Reads and writes one run. Every write is atomic, so a killed job leaves nothing half done."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.volume = volume_at(path)
-        self.path = self.volume.location
+        self.path = locate(path)
+        self.volume = Volume(self.path) if isinstance(self.path, Path) else BucketVolume(self.path)
         self.stages = FolderStore(self.volume, package_code())
-        self._unwritten: dict[str, OSError] = {}
+        self._deferred: dict[str, OSError] = {}
 
     @property
     def started(self) -> bool:
-        return local_file(self.volume, _CONFIG).is_file()
+        return self.volume.local_file(_CONFIG).is_file()
 
     def config(self) -> RunConfig:
         if not self.started:
@@ -37,22 +46,23 @@ class RunFolder:
         return migrations.config_of_format_1(config) if version == 1 else config
 
     def write_config(self, config: RunConfig) -> None:
-        """In a bucket, it raises `Conflict` if another job has written since this one read."""
+        """In a bucket, this raises `WriteConflict` if another job wrote since this one read."""
         content = files.to_json({"format_version": FORMAT_VERSION, **config}).encode()
         if not (self.started and (self.volume.root / _CONFIG).read_bytes() == content):
-            with writing(self.volume, _CONFIG, if_unchanged=True) as scratch:
+            with self.volume.writing(_CONFIG, if_unchanged=True) as scratch:
                 scratch.write_bytes(content)
 
     @contextlib.contextmanager
     def claim(self, task_index: int, task_count: int) -> Iterator[None]:
-        """Work on one slice of the run."""
+        """Reserve one slice of the run for this job."""
         self.volume.refresh()
-        self._refuse_foreign_folder()
+        self.refuse_foreign_folder()
         with self.volume.claim(task_index, task_count):
             self.stages = FolderStore(self.volume, package_code(), task_index, task_count)
             yield
 
-    def _refuse_foreign_folder(self) -> None:
+    def refuse_foreign_folder(self) -> None:
+        """Raise unless the folder is new, empty, or a run that this release can read."""
         if self.volume.is_file():
             raise UsageError(f"{flag('out')}={self.path} is a file. Name a folder.")
         names = [name for name in self.volume.names() if not name.startswith(".")]
@@ -61,80 +71,88 @@ class RunFolder:
         elif names:
             raise UsageError(f"{self.path} holds other files and no run. Give a new {flag('out')}.")
 
-    @contextlib.contextmanager
-    def marked(self, mark: str) -> Iterator[None]:
-        """Leave a mark for a while, by which other hosts can tell that they see this folder."""
-        self._refuse_foreign_folder()
-        with writing(self.volume, f"{LOCKS}/{mark}") as scratch:
-            scratch.write_text(mark)
-        try:
-            yield
-        finally:
-            self.volume.remove(f"{LOCKS}/{mark}")
-
-    def missing_marks(self, marks: Iterable[str]) -> list[str]:
-        self.volume.refresh()
-        # By name, since NFS may list a folder from memory but has to ask about a new name.
-        return [mark for mark in marks if not self.volume.is_whole(f"{LOCKS}/{mark}")]
-
     def trial_path(self, trial: TrialId) -> Path | Address:
-        return self.path / _place(trial)
+        return self.path / f"models/{trial}"
 
     def finished(self, trials: Iterable[TrialId]) -> list[TrialId]:
         """Those of `trials` whose results are stored."""
-        names = {trial: f"{_place(trial)}/{models.RESULT}" for trial in trials}
+        names = {trial: f"models/{trial}/{_RESULT}" for trial in trials}
         self.volume.fetch(*names.values())
-        return [trial for trial, name in names.items() if files.is_whole(self.volume.root / name)]
+        return [trial for trial, name in names.items() if files.is_intact(self.volume.root / name)]
 
     def has_trial(self, trial: TrialId) -> bool:
         """Whether all its files are there and undamaged, so that it need not be trained again."""
-        return models.is_whole(self.volume, _place(trial))
-
-    def save_trial(
-        self, card: ModelRecord, weights: object, result: ResultRecord, rest: Mapping[str, object]
-    ) -> None:
-        with models.saving(self.volume, _place(result["trial"])) as scratch:
-            models.write_model(scratch, card, weights)
-            (scratch / models.RESULT).write_text(files.to_json(result))
-            for name, tree in rest.items():
-                trees.write_tree(scratch / f"{name}.npz", tree)
+        names = _trial_files(self.volume.root / f"models/{trial}")
+        return all(self.volume.is_intact(f"models/{trial}/{name}", thorough=True) for name in names)
 
     def result(self, trial: TrialId) -> ResultRecord:
-        stored = files.read_json(local_file(self.volume, f"{_place(trial)}/{models.RESULT}"))
-        return migrations.result_of_any_format(stored)
+        stored = files.read_json(self.volume.local_file(f"models/{trial}/{_RESULT}"))
+        return migrations.RESULT_DEFAULTS | stored
 
     def tree(self, trial: TrialId, name: str) -> trees.Tree:
-        """One of a trial's .npz files; empty if it has none of that name."""
-        path = local_file(self.volume, f"{_place(trial)}/{name}.npz")
+        """The content of a trial's NAME.npz, or an empty dict if it has none."""
+        path = self.volume.local_file(f"models/{trial}/{name}.npz")
         return trees.read_tree(path) if path.exists() else {}
 
+    def save_trial(
+        self, model: ModelRecord, weights: object, result: ResultRecord, rest: Mapping[str, object]
+    ) -> None:
+        """Store a trial, with each tree of `rest` as NAME.npz. A damaged trial is repaired."""
+        place = f"models/{result['trial']}"
+        exists = (path := self.volume.root / place).exists()
+        with files.scratch_for(path) if exists else files.atomic(path) as scratch:
+            scratch.mkdir()
+            (scratch / MODEL).write_text(files.to_json({"format_version": FORMAT_VERSION, **model}))
+            (scratch / _RESULT).write_text(files.to_json(result))
+            for name, tree in {"weights": weights, **rest}.items():
+                trees.write_tree(scratch / f"{name}.npz", tree)
+            if exists:
+                self._replace_files(scratch, place, _trial_files(scratch))
+                return
+        # A bucket shows files one by one, so the result, which marks the trial finished, is last.
+        self.volume.publish(f"{place}/{name}" for name in _trial_files(path) if name != _RESULT)
+        self.volume.publish([f"{place}/{_RESULT}"])
+
     def copy_trial(self, trial: TrialId, name: str) -> None:
-        """Copy a trial to `models/NAME`, so that the folder can be shipped on its own."""
-        with self.deferring(_place(name)):
-            models.mirror(self.volume, _place(trial), _place(name))
+        """Copy a trial's files to `models/NAME`, and leave whatever else the user keeps there."""
+        places = f"models/{trial}", f"models/{name}"
+        source, target = (self.volume.root / place for place in places)
+        with self.deferring_errors(places[1]):
+            self.volume.fetch(*(f"{at}/{file}" for at in places for file in _REQUIRED + _OPTIONAL))
+            same, _, _ = filecmp.cmpfiles(source, target, _trial_files(source), shallow=False)
+            filecmp.clear_cache()
+            changed = [file for file in _trial_files(source) if file not in same]
+            if changed and self.has_trial(trial):
+                self._replace_files(source, places[1], changed)
+
+    def _replace_files(self, source: Path, place: str, names: list[str]) -> None:
+        # model.json is removed first and written last, so two models are never read as one.
+        self.volume.remove(f"{place}/{MODEL}")
+        for name in [*(name for name in names if name != MODEL), MODEL]:
+            with self.volume.writing(f"{place}/{name}") as scratch:
+                shutil.copyfile(source / name, scratch)
 
     def write_derived(self, name: str, content: bytes) -> None:
         """Write a table, a figure or a page: a file that can be made again from the trials."""
-        with self.deferring(name), writing(self.volume, name) as scratch:
+        with self.deferring_errors(name), self.volume.writing(name) as scratch:
             scratch.write_bytes(content)
 
     @contextlib.contextmanager
-    def deferring(self, name: str) -> Iterator[None]:
-        """A derived file that cannot be written, as when a spreadsheet holds it, stops no work."""
+    def deferring_errors(self, name: str) -> Iterator[None]:
+        """Keep a failure to write a derived file for `raise_deferred`, so that training goes on.
+
+        This happens when a spreadsheet holds the file open, for example.
+        """
         try:
             yield
         except OSError as error:
             failure = OSError(f"Cannot write {self.path / name}: {error.strerror or error}")
-            if name not in self._unwritten:
+            if name not in self._deferred:
                 print(f"{failure}. The job goes on without it.", file=sys.stderr)
-            self._unwritten[name] = failure
+            self._deferred[name] = failure
         else:
-            self._unwritten.pop(name, None)
+            self._deferred.pop(name, None)
 
     def raise_deferred(self) -> None:
-        for failure in self._unwritten.values():
+        for failure in self._deferred.values():
             raise failure
-
-
-def _place(trial: TrialId) -> str:
-    return f"models/{trial}"

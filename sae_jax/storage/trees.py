@@ -1,7 +1,6 @@
 """Trees of arrays in .npz files, and back into named results, with no pickle."""
 
 import json
-import types
 import typing
 import zipfile
 from collections.abc import Callable
@@ -18,7 +17,7 @@ _TREE, _ARRAY = "__tree__", "__array__"
 
 
 def plain(tree: object, array: Callable[[Tree], object] = np.asarray) -> Tree:
-    """The same with dicts for named tuples, lists for other tuples, and NumPy's arrays."""
+    """Turn named tuples into dicts, other tuples into lists, and arrays into NumPy's."""
     if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
         tree = {name: value for name, value in tree._asdict().items() if value is not None}
     if isinstance(tree, typing.Mapping):
@@ -29,16 +28,17 @@ def plain(tree: object, array: Callable[[Tree], object] = np.asarray) -> Tree:
 
 
 def named[T](kind: type[T], tree: Tree) -> T:
-    """Undo `plain`, by the annotations of `kind`."""
+    """Undo `plain`: rebuild the named tuples that the annotations of `kind` describe."""
     return _named(kind, tree, {})
 
 
 def _named(kind: object, tree: Tree, variables: dict[object, object]) -> Tree:
+    """`variables` gives the type arguments of the generic named tuple that holds this value."""
     kind = variables.get(kind, kind) if isinstance(kind, TypeVar) else kind
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if tree is None:
         return None
-    if origin in (types.UnionType, typing.Union):
+    if origin is typing.Union:
         return _named(arguments[0], tree, variables)
     if origin is list:
         return [_named(arguments[0], item, variables) for item in tree]
@@ -52,21 +52,22 @@ def _named(kind: object, tree: Tree, variables: dict[object, object]) -> Tree:
 
 
 def write_tree(path: Path, tree: object) -> None:
-    """Each array goes under its path in the tree, and the tree's shape under `__tree__`."""
+    """Store each array under its path in the tree, and the rest as JSON under `__tree__`."""
     arrays: dict[str, Tree] = {}
 
-    def skeleton(node: object, name: str) -> object:
+    def without_arrays(node: object, name: str) -> object:
         if isinstance(node, dict):
-            return {key: skeleton(value, f"{name}/{key}") for key, value in node.items()}
+            return {key: without_arrays(value, f"{name}/{key}") for key, value in node.items()}
         if isinstance(node, list):
-            return [skeleton(value, f"{name}/{index}") for index, value in enumerate(node)]
+            return [without_arrays(value, f"{name}/{index}") for index, value in enumerate(node)]
         if hasattr(node, "shape"):
             arrays[name[1:]] = node
             return {_ARRAY: name[1:]}
         return node
 
-    # NumPy converts the arrays one at a time, so a device's are never all on the host.
-    arrays[_TREE] = np.array(json.dumps(skeleton(plain(tree, lambda array: array), "")).encode())
+    # `savez` converts arrays one at a time, so those on a device are never all on the host.
+    structure = without_arrays(plain(tree, lambda array: array), "")
+    arrays[_TREE] = np.array(json.dumps(structure).encode())
     with path.open("wb") as handle:
         np.savez(handle, **arrays)
 

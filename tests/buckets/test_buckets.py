@@ -15,7 +15,7 @@ from werkzeug.serving import make_server
 
 import sae_jax
 from sae_jax.buckets import copies
-from sae_jax.buckets.copies import Copy, local_input
+from sae_jax.buckets.copies import BucketCopy, local_input
 from sae_jax.cli import main
 from sae_jax.data import Source, load_labelled
 from sae_jax.engine.progress import Interrupted
@@ -56,15 +56,15 @@ def test_a_run_in_a_bucket_is_extended_opened_and_applied(bucket, tmp_path, digi
 
 def test_a_stopped_run_goes_on_from_its_checkpoint_in_the_bucket(bucket, tmp_path, monkeypatch):
     settings = {"method": "mlp", "layers": (16,), "epochs": 3, "checkpoint_seconds": 0, **QUIET}
-    out, stop, send = f"{bucket.address}/run", threading.Event(), Copy.send
+    out, stop, upload = f"{bucket.address}/run", threading.Event(), BucketCopy.upload
 
     def stop_once_saved(copy, names, **options):
-        send(copy, names := list(names), **options)
+        upload(copy, names := list(names), **options)
         if "checkpoint" in names[0]:
             stop.set()
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Copy, "send", stop_once_saved)
+        patch.setattr(BucketCopy, "upload", stop_once_saved)
         sae_jax.run("classify", out=out, stop=stop, **settings)
     resumed = sae_jax.run("classify", out=out, tensorboard=True, **settings).model
     assert any("checkpoint" in name for name in bucket.downloads)
@@ -75,15 +75,15 @@ def test_a_stopped_run_goes_on_from_its_checkpoint_in_the_bucket(bucket, tmp_pat
 
 
 def test_a_trial_whose_upload_broke_off_is_trained_again(bucket, monkeypatch):
-    out, send = f"{bucket.address}/run", Copy.send
+    out, upload = f"{bucket.address}/run", BucketCopy.upload
 
     def break_off(copy, names, **options):
-        send(copy, (names := list(names))[:2], **options)
+        upload(copy, (names := list(names))[:2], **options)
         if names[2:]:
             raise OSError("connection reset")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="reset"):
-        patch.setattr(Copy, "send", break_off)
+        patch.setattr(BucketCopy, "upload", break_off)
         ridge(out, [1])
     assert sae_jax.open_run(out).results == []
     assert ridge(out, [1]).model.settings.ridge == 1
@@ -226,6 +226,6 @@ def test_a_workload_identity_is_exchanged_for_the_token_of_each_request(
     monkeypatch.delenv("GOOGLE_SERVICE_ACCOUNT_KEY")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "identity.json"))
     monkeypatch.setenv("GOOGLE_BASE_URL", f"http://127.0.0.1:{server.port}")
-    assert Copy(copies.locate("gs://bucket/data"), tmp_path).files_in("", deep=False) == {}
+    assert BucketCopy(copies.locate("gs://bucket/data"), tmp_path).list_folder("", deep=False) == {}
     server.shutdown()
     assert shown == ["Bearer for-this-job"]

@@ -49,10 +49,10 @@ def test_hosts_start_stop_and_leave_together(bucket, tmp_path, save, rng):
     assert len(sae_jax.open_run(tmp_path / "stopped").results) <= 2
 
 
-@pytest.mark.parametrize(("visible", "cards"), [("3", [0]), ("0,1", None), ("", None)])
-def test_a_task_with_one_card_asks_for_its_first(monkeypatch, visible, cards):
+@pytest.mark.parametrize(("visible", "gpus"), [("3", [0]), ("0,1", None), ("", None)])
+def test_a_task_with_one_gpu_asks_for_its_first(monkeypatch, visible, gpus):
     calls = []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr("jax.distributed.initialize", lambda *given: calls.append(given))
     cluster._connect("host:1", 1, 2)
-    assert calls == [("host:1", 2, 1, cards)]
+    assert calls == [("host:1", 2, 1, gpus)]

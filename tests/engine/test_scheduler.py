@@ -17,6 +17,8 @@ import scipy.linalg
 import sae_jax
 from sae_jax.engine import chunks
 from sae_jax.engine.chunks import Chunk
+from sae_jax.engine.cluster import joined
+from sae_jax.engine.placement import Layout
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import Scheduler, SchedulerOptions
 from sae_jax.engine.tasks import BatchSource, Cost, NoConfig, device_stage, given, host_stage, kept
@@ -85,7 +87,7 @@ def test_running_out_of_memory_narrows_the_chunk(monkeypatch, fitting, error):
     scheduler = Scheduler(plans([1.0], factors, []), store=store, options=SchedulerOptions(8))
     if fitting:
         assert products(scheduler) == factors
-        assert [limits.lanes for limits in store.values.values()] == [2]
+        assert [limits.lanes for limits in store.values()] == [2]
     else:
         with pytest.raises(sae_jax.UsageError, match="One trial alone ran out of memory"):
             products(scheduler)
@@ -109,7 +111,7 @@ def test_a_stop_does_not_wait_for_a_host_stage_that_never_reports():
         list(Scheduler([[endless(NoConfig(), task)]], store=store, progress=Progress(stop=stop)))
     released.set()
     assert time.monotonic() - started < 3
-    assert list(store.values) == [task.key]
+    assert list(store) == [task.key]
 
 
 def test_a_linen_module_of_ones_own_is_scanned(rng, compilations):
@@ -190,16 +192,13 @@ def add_up(_, fed):
 
 
 def test_the_next_rows_reach_the_device_during_a_round(monkeypatch):
-    placed, place, program_for = (
-        [threading.Event() for _ in range(5)],
-        Chunk._place,
-        chunks.program_for,
-    )
+    placed = [threading.Event() for _ in range(5)]
+    place, program_for = Layout.place, chunks.program_for
 
-    def noting(chunk, tree, *axes):
+    def noting(layout, tree, *axes):
         for leaf in jax.tree.leaves(tree):
             placed[int(leaf)].set()
-        return place(chunk, tree, *axes)
+        return place(layout, tree, *axes)
 
     def waiting(*given):
         program = program_for(*given)
@@ -211,21 +210,21 @@ def test_the_next_rows_reach_the_device_during_a_round(monkeypatch):
         advance.prepare = program.advance.prepare
         return program._replace(advance=advance)
 
-    monkeypatch.setattr(Chunk, "_place", noting)
+    monkeypatch.setattr(Layout, "place", noting)
     monkeypatch.setattr(chunks, "program_for", waiting)
     (done,) = Scheduler([[add_up(NoConfig(), counting(NoConfig()))]])
     assert done.results == [0 + 1 + 2]
 
 
 def test_a_checkpoint_is_never_whole_on_the_host(tmp_path, monkeypatch):
-    fetch, fetched, alive = chunks._Fetched.__array__, [], []
+    fetch, fetched, alive = chunks._DeviceLeaf.__array__, [], []
 
     def watched(self, *_, **__):
         fetched.append(weakref.ref(array := fetch(self)))
         alive.append(sum(reference() is not None for reference in fetched))
         return array
 
-    monkeypatch.setattr(chunks._Fetched, "__array__", watched)
+    monkeypatch.setattr(chunks._DeviceLeaf, "__array__", watched)
     plan, store = [add_up(NoConfig(), counting(NoConfig()))], RunFolder(tmp_path).stages
     list(Scheduler([plan], store=store, options=SchedulerOptions(checkpoint_seconds=0)))
     assert len(alive) == 2 * 4
@@ -235,12 +234,12 @@ def test_a_checkpoint_is_never_whole_on_the_host(tmp_path, monkeypatch):
 _SPILLED = """
 import jax, numpy as np
 from sae_jax.engine import scheduler
-from sae_jax.engine.tasks import Nothing, device_stage, host_stage
+from sae_jax.engine.tasks import NoConfig, device_stage, host_stage
 from sae_jax.optimize.process import once
 from sae_jax.settings import Config, traced
 
-host, *cards = jax.devices()
-jax.local_devices = lambda **_: cards
+host, *gpus = jax.devices()
+jax.local_devices = lambda **_: gpus
 put, seen = jax.device_put, set()
 
 def device_put(tree, *place):
@@ -260,18 +259,25 @@ def times(number, matrix):
     return once(lambda: number.value * matrix.sum())
 
 jax.device_put = device_put
-plans = [[times(Number(value=v), spilled(Nothing()))] for v in (1.0, 2.0, 3.0)]
+plans = [[times(Number(value=v), spilled(NoConfig()))] for v in (1.0, 2.0, 3.0)]
 assert [done.results[0] for done in scheduler.Scheduler(plans)] == [99, 198, 297]
 assert seen == {host}, seen
 """
 
 
-def test_a_matrix_too_large_for_a_card_is_copied_to_none():
+def test_a_matrix_too_large_for_a_gpu_is_copied_to_none():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", _SPILLED], env=environment, check=True)
 
 
-def test_the_cpu_is_started_beside_the_platforms_that_were_named():
-    script = "import jax, sae_jax.engine.matrix; print(jax.config.jax_platforms)"
-    environment = os.environ | {"JAX_PLATFORMS": "cuda"}
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"cuda,cpu\n"
+@pytest.mark.parametrize(
+    ("named", "started"), [("cuda", "cuda,cpu"), ("cpu,cuda", "cpu,cuda"), (None, None)]
+)
+def test_a_job_starts_the_cpu_beside_the_platforms_that_were_named(named, started):
+    before = jax.config.jax_platforms
+    jax.config.update("jax_platforms", named)
+    try:
+        with joined(None, None, False, None, threading.Event()):
+            assert jax.config.jax_platforms == started
+    finally:
+        jax.config.update("jax_platforms", before)
