@@ -1,6 +1,5 @@
 import json
-import subprocess
-import sys
+import re
 
 import pytest
 
@@ -57,10 +56,13 @@ def test_misused_commands(execute, command):
     assert execute(command) == 2
 
 
-def test_the_list_of_commands_needs_no_jax():
-    code = "import sys; from sae_jax.cli.main import execute; execute(['--help'])"
-    code += "; assert not {'jax', 'numpy'} & set(sys.modules)"
-    assert "correlate" in subprocess.check_output([sys.executable, "-c", code], text=True)
+@pytest.mark.parametrize(
+    ("command", "listed"), [("", "correlate"), ("map", "--ridge"), ("apply", "--view")]
+)
+def test_help_imports_no_array_library(spawn, command, listed):
+    shown = spawn(f"{command} --help", PYTHONPROFILEIMPORTTIME="1").communicate()[0]
+    assert f" {listed} " in shown
+    assert not re.search(r"\| +(jax|numpy)$", shown, re.M)
 
 
 def test_help_lists_one_study_by_step(execute, capsys):

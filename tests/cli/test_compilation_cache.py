@@ -81,10 +81,3 @@ def test_no_executable_is_kept_of_a_command_with_a_plug_in(traced_by, tmp_path):
     plugin = Path(__file__).parents[2] / "experiments/plugins/convolutional.py"
     traced_by(f"classify --plugin={plugin} --method=mlp --layers=4 --epochs=1", "run")
     assert not (tmp_path / "sae-jax/programs").exists()
-
-
-@pytest.mark.parametrize("command", ["--help", "map --help", "apply --help"])
-def test_help_imports_no_array_library(spawn, command):
-    shown = spawn(command, PYTHONPROFILEIMPORTTIME="1").communicate()[0]
-    assert "sae-jax " in shown
-    assert not re.search(r"\| +(jax|numpy)$", shown, re.M)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import time
 import numpy as np
 import pytest
 
+from sae_jax.cli.main import execute
 from sae_jax.storage.runs import RunFolder
 from sae_jax.storage.stages import FolderStore
 
@@ -28,12 +30,21 @@ def beside_the_data(tmp_path_factory, digits):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, open_run):
-    from sae_jax.cli.main import execute
+def reference(tmp_path_factory, open_run):
+    """Runs each command once, undisturbed, for all tests that compare with it."""
 
-    out = tmp_path_factory.mktemp("undisturbed")
-    assert execute([*SCAN.split(), f"--out={out}"]) == 0
-    return open_run(out)
+    @functools.cache
+    def reference(command):
+        out = tmp_path_factory.mktemp("undisturbed")
+        assert execute([*command.split(), f"--out={out}"]) == 0
+        return open_run(out)
+
+    return reference
+
+
+@pytest.fixture
+def undisturbed(reference):
+    return reference(SCAN)
 
 
 def assert_same_run(found, expected, **tolerance):
@@ -75,7 +86,7 @@ def test_kills_change_nothing(spawn, run, undisturbed, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_exits(run, tmp_path, monkeypatch, capsys, number):
+def test_a_signal_saves_and_exits(run, reference, tmp_path, monkeypatch, capsys, number):
     command, signals = f"{SCAN} --method=mlp --chunk=5", [number]
 
     def write_and_signal(store, name, value, write=FolderStore.write):
@@ -88,7 +99,7 @@ def test_a_signal_saves_and_exits(run, tmp_path, monkeypatch, capsys, number):
     assert "same command continues" in capsys.readouterr().err
     assert any((tmp_path / "run").glob("stages/checkpoint-*"))
     # The width is stored, so the resumed job keeps it without being told.
-    assert_same_run(run(command.replace("--chunk=5", "")), run(command, "whole"))
+    assert_same_run(run(command.replace("--chunk=5", "")), reference(command))
     assert not any((tmp_path / "run").glob("stages/checkpoint-*"))
 
 

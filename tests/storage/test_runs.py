@@ -20,22 +20,36 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.fixture(scope="module")
+def finished_ridge(tmp_path_factory):
+    out = tmp_path_factory.mktemp("ridge")
+    sae_jax.run("map", method="ridge", out=out, baseline=False, report=False)
+    return out
+
+
+@pytest.fixture
+def ridge_folder(finished_ridge, tmp_path):
+    """A copy of one finished run, where `run` writes."""
+    return shutil.copytree(finished_ridge, tmp_path / "run")
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ("map --method=ridge", "--method=mean, not ridge"),
-        ("map --method=mean --x64", "x64"),
+        ("map --method=mean", "--method=ridge, not mean"),
+        ("map --method=ridge --x64", "x64"),
         ("correlate --method=cca", "study map, not correlate"),
-        ("map --method=mean --data=DATA", "other data"),
+        ("map --method=ridge --data=DATA", "other data"),
     ],
 )
-def test_other_settings_are_refused_and_nothing_changes(run, capsys, save, rng, other, message):
-    folder = run("map --method=mean").path
-    before = snapshot(folder)
+def test_other_settings_are_refused_and_nothing_changes(
+    run, ridge_folder, capsys, save, rng, other, message
+):
+    before = snapshot(ridge_folder)
     data = save("data", x=rng.random((50, 2)), y=rng.random((50, 2)))
     run(other.replace("DATA", str(data)), status=2)
     assert message in capsys.readouterr().err
-    assert snapshot(folder) == before
+    assert snapshot(ridge_folder) == before
 
 
 def test_only_may_add_trials_under_the_same_flags(run):
@@ -111,9 +125,9 @@ def test_the_users_files_in_a_run_are_kept(run, tmp_path):
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:99] + bytes(99) + data[198:]]
 )
-def test_a_damaged_model_is_mended(run, digits, trial, name, damage):
-    folder, x = run("map --method=ridge").path, digits[0][:3]
-    expected, path = sae_jax.load(folder).predict(x), folder / "models" / trial / name
+def test_a_damaged_model_is_mended(run, ridge_folder, digits, trial, name, damage):
+    x, path = digits[0][:3], ridge_folder / "models" / trial / name
+    expected = sae_jax.load(ridge_folder).predict(x)
     path.write_bytes(damage(path.read_bytes()))
     run("map --method=ridge")
     np.testing.assert_array_equal(sae_jax.load(path.parent).predict(x), expected)
