@@ -1,4 +1,4 @@
-"""One-layer autoencoders and the KL-sparse cost."""
+"""One-layer autoencoders, and the sparse autoencoder's cost with its KL penalty."""
 
 import functools
 import math
@@ -19,56 +19,8 @@ Params = dict[str, Layer]
 """`encoder` and `decoder`, each a `Layer`; a tied decoder has no kernel of its own."""
 
 
-def _margins(mean: jax.Array) -> tuple[float, float]:
-    """How near to 0, and to 1, a mean activation is still held well enough for a logarithm."""
-    return 1e-12, max(1e-12, 8 * float(jnp.finfo(mean.dtype).eps))
-
-
-def _log_with_slope(x: jax.Array, margin: float) -> jax.Array:
-    """log(x), continued along its tangent near zero, where clipping would erase the gradient."""
-    small = x < margin
-    return jnp.log(jnp.where(small, margin, x)) + jnp.where(small, x / margin - 1, 0)
-
-
-def _nearness(x: jax.Array, margin: float) -> jax.Array:
-    """From 0 at the margin to 1 at half of it. The gradient of `clip` takes four more kernels."""
-    return jnp.where(x < margin / 2, 1, jnp.where(x < margin, 2 - 2 / margin * x, 0))
-
-
-@jax.jit
-def kl_sparsity(activations: jax.Array, rho: ArrayLike) -> jax.Array:
-    """The sum over units of KL(rho || mean activation), for activations of shape (n, units).
-
-    The value and the gradient stay finite for dead and saturated units.
-
-    >>> round(float(kl_sparsity(jnp.full((4, 2), 0.5), 0.1)), 4)
-    0.7361
-    """
-    chex.assert_rank(activations, 2)
-    mean = activations.mean(axis=0)
-    low, high = _margins(mean)
-    on = xlogy(rho, rho) - rho * _log_with_slope(mean, low)
-    off = xlogy(1 - rho, 1 - rho) - (1 - rho) * _log_with_slope(1 - mean, high)
-    return jnp.sum(on + off)
-
-
-def sigmoid_kl_sparsity(
-    activations: jax.Array, preactivation: jax.Array, rho: ArrayLike
-) -> jax.Array:
-    """`kl_sparsity` of sigmoid units whose mean pre-activation is `preactivation`.
-
-    Far enough out, a sigmoid's own slope rounds to zero and hides the penalty's gradient. The
-    exact penalty is linear in the pre-activation there, so `preactivation` carries it on.
-    """
-    mean = activations.mean(axis=0)
-    low, high = _margins(mean)
-    dead = _nearness(mean, low) * jax.nn.relu(math.log(low) - preactivation)
-    saturated = _nearness(1 - mean, high) * jax.nn.relu(math.log(high) + preactivation)
-    return kl_sparsity(activations, rho) + jnp.sum(rho * dead + (1 - rho) * saturated)
-
-
 class Autoencoder(nn.Module):
-    """Gives the codes, and the decoder's output before any activation."""
+    """Returns the codes, and the decoder's output before any activation."""
 
     hidden: int
     activation: str = "sigmoid"
@@ -89,7 +41,20 @@ class Autoencoder(nn.Module):
 def init_autoencoder(
     key: jax.Array, inputs: int, hidden: int, *, tied: bool = False, start_for: str = "linear"
 ) -> Params:
-    """Fresh parameters: Glorot uniform kernels and zero biases."""
+    """Draw the parameters of a one-layer autoencoder: Glorot uniform kernels and zero biases.
+
+    Args:
+        key: A JAX random key.
+        inputs: The number of input columns.
+        hidden: The number of hidden units.
+        tied: Whether the decoder uses the encoder's transposed kernel, and has none of its own.
+        start_for: The activation that the kernels should suit. `sigmoid` makes them four times as
+            large.
+
+    Returns:
+        A dict with the layers `encoder` and `decoder`, each a dict with a `kernel` and a `bias`.
+        The encoder's kernel is (inputs, hidden), and the decoder's is (hidden, inputs).
+    """
     module = Autoencoder(hidden, tied=tied, start_for=start_for)
     return dict(module.init(key, jnp.zeros((1, inputs)))["params"])
 
@@ -104,13 +69,8 @@ def autoencode(
 
 
 def decoder_of(params: Params) -> Layer:
+    """Return the decoder. A tied one gets the encoder's transposed kernel."""
     return {"kernel": params["encoder"]["kernel"].T} | params.get("decoder", {})
-
-
-def sparsity(params: Params, x: jax.Array, codes: jax.Array, rho: ArrayLike) -> jax.Array:
-    """The KL penalty on the sigmoid `codes` of `x`."""
-    preactivation = x.mean(axis=0) @ params["encoder"]["kernel"] + params["encoder"]["bias"]
-    return sigmoid_kl_sparsity(codes, preactivation, rho)
 
 
 def squared_error(reconstruction: jax.Array, x: jax.Array) -> jax.Array:
@@ -118,7 +78,7 @@ def squared_error(reconstruction: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def reconstruction_loss(outputs: jax.Array, x: jax.Array, bounded: bool) -> jax.Array:
-    """Summed over an example: cross-entropy for values in [0, 1], else squared error."""
+    """Sum over each example, by cross-entropy if it is `bounded` to [0, 1], else by squares."""
     return output_loss("cross_entropy" if bounded else "squared", outputs, x).sum() / len(x)
 
 
@@ -155,19 +115,97 @@ def sparse_cost(
     weight_decay: ArrayLike,
     decoder: str = "linear",
 ) -> jax.Array:
-    """The sparse autoencoder's cost on the rows of `x`:
+    """Compute the cost of a sparse autoencoder with sigmoid hidden units.
 
         mean(|x_hat - x|^2) / 2 + weight_decay (|W1|^2 + |W2|^2) / 2 + beta sum KL(rho || rho_hat)
 
-    `rho_hat` is each sigmoid unit's mean activation over all of `x`, and the `decoder` is `linear`
-    or `sigmoid`. See Ng, "Sparse autoencoder", CS294A lecture notes (2011).
+    `x_hat` is the reconstruction, and `rho_hat` is each unit's mean activation over all of `x`.
+    `rho`, `beta` and `weight_decay` may be traced.
 
-    >>> params = jax.tree.map(jnp.zeros_like, init_autoencoder(jax.random.key(0), 4, 3))
-    >>> float(sparse_cost(params, jnp.ones((5, 4)), rho=0.5, beta=3.0, weight_decay=1e-4))
-    2.0
+    Args:
+        params: The parameters, as `init_autoencoder` returns them.
+        x: The examples, of shape (n, inputs).
+        rho: The target mean activation.
+        beta: The weight of the KL penalty.
+        weight_decay: The weight of the squared kernels, W1 and W2.
+        decoder: The decoder's activation, `linear` or `sigmoid`.
+
+    Returns:
+        The cost, a scalar.
+
+    References:
+        Ng, "Sparse autoencoder", CS294A lecture notes (2011).
+
+    Examples:
+        >>> params = jax.tree.map(jnp.zeros_like, init_autoencoder(jax.random.key(0), 4, 3))
+        >>> float(sparse_cost(params, jnp.ones((5, 4)), rho=0.5, beta=3.0, weight_decay=0.1))
+        2.0
     """
     return total(sparse_terms(params, x, rho, beta, weight_decay, decoder))
 
 
 sparse_cost_and_grad = jax.jit(jax.value_and_grad(sparse_cost), static_argnames="decoder")
-"""`sparse_cost` and its gradient with respect to `params`."""
+"""Compute `sparse_cost` and its gradient. It takes the same arguments.
+
+Returns:
+    The cost, and its gradient with respect to `params`, which has their structure.
+"""
+
+
+def sparsity(params: Params, x: jax.Array, codes: jax.Array, rho: ArrayLike) -> jax.Array:
+    """Return `kl_sparsity` of the sigmoid `codes` of `x`, with a gradient that never vanishes.
+
+    Far from zero, a sigmoid's slope rounds to 0 and hides the penalty's gradient. The exact
+    penalty is linear in the pre-activation there, so it is continued along that line.
+    """
+    preactivation = x.mean(axis=0) @ params["encoder"]["kernel"] + params["encoder"]["bias"]
+    low, high = _margins(mean := codes.mean(axis=0))
+    dead = _ramp_near_zero(mean, low) * jax.nn.relu(math.log(low) - preactivation)
+    saturated = _ramp_near_zero(1 - mean, high) * jax.nn.relu(math.log(high) + preactivation)
+    return kl_sparsity(codes, rho) + jnp.sum(rho * dead + (1 - rho) * saturated)
+
+
+@jax.jit
+def kl_sparsity(activations: jax.Array, rho: ArrayLike) -> jax.Array:
+    """Penalise units whose mean activation differs from a target.
+
+    The penalty is the sum over units of `KL(rho || rho_hat)`, the divergence between two Bernoulli
+    distributions, where `rho_hat` is the unit's mean over the rows. Its value and gradient stay
+    finite for units that are always 0 or always 1.
+
+    Args:
+        activations: Values from 0 to 1, of shape (n, units).
+        rho: The target mean activation. It may be traced.
+
+    Returns:
+        The penalty, a scalar that is 0 when every unit meets the target.
+
+    References:
+        Ng, "Sparse autoencoder", CS294A lecture notes (2011).
+
+    Examples:
+        >>> round(float(kl_sparsity(jnp.full((4, 2), 0.5), 0.1)), 4)
+        0.7361
+    """
+    chex.assert_rank(activations, 2)
+    mean = activations.mean(axis=0)
+    low, high = _margins(mean)
+    on = xlogy(rho, rho) - rho * _log_with_linear_tail(mean, low)
+    off = xlogy(1 - rho, 1 - rho) - (1 - rho) * _log_with_linear_tail(1 - mean, high)
+    return jnp.sum(on + off)
+
+
+def _margins(mean: jax.Array) -> tuple[float, float]:
+    """Return how close to 0, and to 1, a mean activation can be before rounding spoils its log."""
+    return 1e-12, max(1e-12, 8 * float(jnp.finfo(mean.dtype).eps))
+
+
+def _log_with_linear_tail(x: jax.Array, margin: float) -> jax.Array:
+    """log(x), continued along its tangent near zero, where clipping would erase the gradient."""
+    small = x < margin
+    return jnp.log(jnp.where(small, margin, x)) + jnp.where(small, x / margin - 1, 0)
+
+
+def _ramp_near_zero(x: jax.Array, margin: float) -> jax.Array:
+    """Rise from 0 at the margin to 1 at half of it. `clip` would compile more kernels."""
+    return jnp.where(x < margin / 2, 1, jnp.where(x < margin, 2 - 2 / margin * x, 0))

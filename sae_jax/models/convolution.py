@@ -11,7 +11,7 @@ from sae_jax.models.networks import Layer
 from sae_jax.models.patch_codes import PatchCode, Whitening, signs_of
 from sae_jax.ops import patches as patch_ops
 from sae_jax.ops.compiler import on_cpu
-from sae_jax.ops.pooling import Pooling, signed_power, smooth_onto
+from sae_jax.ops.pooling import Pooling, gaussian_downsample, signed_power
 from sae_jax.settings import Config
 
 _CPU_TILE_VALUES = 2**18
@@ -27,11 +27,11 @@ class Filters(NamedTuple):
     """What was learnt from one layer's patches."""
 
     deviation: jax.Array
-    """In the first layer, of the patches. In a later one, of the responses of unit filters."""
+    """The deviation of the patches or, after the first layer, of unit-length filters' responses."""
     whitening: Whitening
     params: Params
     channels: Whitening | None = None
-    """In a later layer: from the maps of the layer before to their principal channels."""
+    """After the first layer, the PCA that reduces the channels of the incoming maps."""
 
 
 class ConvolutionConfig(Config):
@@ -42,7 +42,7 @@ class ConvolutionConfig(Config):
     code: PatchCode
     precision: str
     on_maps: bool
-    """Whether it reads the layer before. Maps are padded with zeros, so they keep their size."""
+    """Whether its input is another layer's maps. Those are padded so that they keep their size."""
     maps: tuple[int, int] | None
     """The rows and columns of the maps that it gives the next layer."""
 
@@ -67,11 +67,11 @@ class ConvolutionConfig(Config):
 
 
 def map_padding(patch_size: int) -> list[tuple[int, int]]:
-    """The zeros around a batch of maps that give one patch for each of their cells."""
+    """Return the padding with which a batch of maps has one patch for each position."""
     return [(0, 0), *[((patch_size - 1) // 2, patch_size // 2)] * 2, (0, 0)]
 
 
-class Responses(NamedTuple):
+class LayerOutput(NamedTuple):
     features: jax.Array | None
     """(n, regions * signs * filters)"""
     maps: jax.Array | None
@@ -79,7 +79,7 @@ class Responses(NamedTuple):
 
 
 def _in_groups(layer: Layer, width: int) -> Layer:
-    """Each array with a leading axis of groups of `width` units; a shared value is repeated."""
+    """Split the units into groups of `width`, on a new first axis. Shared values are repeated."""
     hidden = len(layer["bias"])
     count = -(-hidden // width)
 
@@ -98,11 +98,12 @@ def respond(
     inputs: jax.Array,
     pooling: Pooling | None,
     channels: Whitening | None = None,
-) -> Responses:
-    """A layer's features, if it has `pooling`, and its maps, if another layer follows.
+) -> LayerOutput:
+    """Compute a layer's features, if it has `pooling`, and its maps, if another layer follows.
 
-    Maps are the square roots of local Gaussian means of the activations, on the principal
-    `channels` if those are known yet. Such a layer pools these means, which are far fewer.
+    The maps are square roots of local Gaussian means of the activations, projected on the next
+    layer's `channels` once those are known. A layer with maps pools these means, which are far
+    fewer than its activations.
     """
     tile, width = c.tiling(inputs.shape[1:])
     tile, reduced = max(1, min(tile, len(inputs))), c.precision == "bfloat16"
@@ -112,9 +113,10 @@ def respond(
         a, b = a.astype(dtype), b.astype(dtype)
         return jnp.dot(a, b, precision=precision, preferred_element_type=inputs.dtype)
 
-    # A later layer's whitening drops directions, so it is cheaper before the filters than in them.
+    # The first layer folds its whitening into the filters. A later layer's whitening also reduces
+    # the dimension, so there it is cheaper to apply it first.
     layer = c.code.layer(filters.params, filters.deviation if c.on_maps else 1.0)
-    layer = layer if c.on_maps else filters.whitening.before(layer)
+    layer = layer if c.on_maps else filters.whitening.folded_into(layer)
     folded, units = _in_groups(layer, width), _in_groups(filters.params["encoder"], width)
     groups = folded["kernel"].astype(dtype), folded["bias"], units
 
@@ -124,7 +126,7 @@ def respond(
         whole = whole.reshape(*whole.shape[:-2], -1)[..., : c.hidden]
         return whole.reshape(*whole.shape[:-2], c.channels)
 
-    def respond_to_tile(inputs: jax.Array) -> Responses:
+    def respond_to_tile(inputs: jax.Array) -> LayerOutput:
         inputs = jnp.pad(inputs, map_padding(c.patch_size)) if c.on_maps else inputs
         patches = patch_ops.all_patches(inputs, c.patch_size, c.stride)
         patches = patch_ops.normalise(patches, c.normalise, filters.deviation)
@@ -136,7 +138,7 @@ def respond(
             white = rows if c.on_maps else filters.whitening(patches)
             signs = c.code.maps(filters.params, white, units, product(rounded, kernel) + bias)
             if c.maps is not None:
-                return jnp.stack([smooth_onto(sign, *c.maps) for sign in signs], axis=-2)
+                return jnp.stack([gaussian_downsample(sign, *c.maps) for sign in signs], axis=-2)
             assert pooling is not None, "the last layer must be pooled"
             return jnp.stack([pooling.regions(sign) for sign in signs], axis=-2)
 
@@ -145,10 +147,10 @@ def respond(
             maps = signed_power(pooled, 0.5)
             maps = maps if channels is None else channels(maps, product)
             if pooling is None:
-                return Responses(None, maps)
+                return LayerOutput(None, maps)
             pooled = pooling.regions(pooled)
         assert pooling is not None
-        return Responses(signed_power(pooled, pooling.pool_power).reshape(tile, -1), maps)
+        return LayerOutput(signed_power(pooled, pooling.pool_power).reshape(tile, -1), maps)
 
     padded = jnp.pad(inputs, [(0, -len(inputs) % tile)] + [(0, 0)] * 3)
     tiles = jax.lax.map(respond_to_tile, padded.reshape(-1, tile, *inputs.shape[1:]))

@@ -15,18 +15,18 @@ from sae_jax.resources import blas_threads
 _LINK = 0.1
 _MOST_COMPONENTS = 10
 _SHRINKAGE = 0.1
-"""Of the scores' covariance within classes, towards its diagonal."""
+"""How far the scores' within-class covariance is shrunk towards its diagonal."""
 
 
 def sparse_maps(
     x: np.ndarray, labels: np.ndarray, widths: Sequence[int], keeps: Sequence[int], rounds: int
 ) -> np.ndarray:
-    """(keeps, columns, scores): for each of `keeps`, the map to every view's components."""
+    """Return the maps from `x` to every view's components, as (keeps, columns, scores)."""
     from scipy.linalg import block_diag
 
-    members = np.float64(labels[:, None] == np.unique(labels))
+    one_hot = np.float64(labels[:, None] == np.unique(labels))
     views = np.split(x - x.mean(axis=0, dtype=float), np.cumsum(widths[:-1]), axis=1)
-    views.append((members - members.mean(axis=0)) / (members.std(axis=0) + 1e-30))
+    views.append((one_hot - one_hot.mean(axis=0)) / (one_hot.std(axis=0) + 1e-30))
     links = _LINK * (1 - np.eye(len(views)))
     links[-1, :-1] = links[:-1, -1] = 1
     variants = canonical.Variants(
@@ -34,14 +34,14 @@ def sparse_maps(
         [*[np.array(keeps)] * len(widths), None],
         [None] * len(views),
     )
-    components = int(np.clip(members.shape[1] - 1, 1, _MOST_COMPONENTS))
+    components = int(np.clip(one_hot.shape[1] - 1, 1, _MOST_COMPONENTS))
     with blas_threads(0):
         found, _ = canonical.alternate(views, variants, components, rounds, links)
     return np.array([block_diag(*(own.maps[n].T for own in found[:-1])) for n in range(len(keeps))])
 
 
 def discriminant(x: np.ndarray, maps: np.ndarray, labels: np.ndarray, classes: int) -> Affine:
-    """From `x` to logits, if its scores are normal about each class's mean, with one covariance."""
+    """Fit linear discriminant analysis on `x @ maps`, and return its map from `x` to logits."""
     scores, counts = (x - (mean := x.mean(axis=0))) @ maps, np.bincount(labels, minlength=classes)
     centres = (labels == np.arange(classes)[:, None]) @ scores / np.maximum(counts, 1)[:, None]
     within = np.atleast_2d(np.cov((scores - centres[labels]).T))

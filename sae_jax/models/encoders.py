@@ -30,12 +30,15 @@ class NetworkWeights(NamedTuple):
 
 
 class Network(Config):
-    """The encoder gets examples in their own `shape`, and `training` if it takes that argument."""
+    """A network's architecture: an optional encoder, and then dense layers.
+
+    The encoder is given examples in their own `shape`, and `training` if it takes that argument.
+    """
 
     encoder: ComponentConfig[nn.Module] | None
     shape: tuple[int, ...]
     widths: tuple[int, ...]
-    """Of the hidden layers and then the output."""
+    """The widths of the hidden layers and then of the output."""
     activation: str
 
     @property
@@ -44,7 +47,7 @@ class Network(Config):
         return block_rows(max(*self.widths, 16 * math.prod(self.shape) if self.encoder else 0))
 
     def _module(self, training: bool) -> tuple[nn.Module, Callable[..., jax.Array]]:
-        """The encoder, and a method of it from flat rows to flat rows."""
+        """Return the encoder, and a method for it that takes and returns flat rows."""
 
         def call(module: nn.Module, x: jax.Array) -> jax.Array:
             takes_mode = "training" in inspect.signature(module.__call__).parameters
@@ -97,5 +100,5 @@ class Network(Config):
         return networks.encode(hidden, self.activation, x) if hidden else x
 
     def outputs(self, weights: NetworkWeights, x: jax.Array) -> jax.Array:
-        """The last layer's, before any activation."""
+        """Return the last layer's output, before any activation."""
         return networks.forward(weights.layers, self.activation, self.encoded(weights, x))

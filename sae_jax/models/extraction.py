@@ -41,13 +41,13 @@ class Extractor(Config):
             shape = layer.maps or ()
 
     def activations(self, shape: Shape) -> list[int]:
-        """How many each layer computes for one image."""
+        """Return how many activations each layer computes for one image."""
         grids = zip(self.layers, self.grids(shape), strict=True)
         return [(1 + self.flip) * c.hidden * math.prod(grid) for c, grid in grids]
 
 
 class Extraction(NamedTuple):
-    """All that takes images to features."""
+    """A trained feature extractor: its layout, the scaling of pixels and each layer's filters."""
 
     extractor: Extractor
     scaling: Scaling
@@ -57,22 +57,23 @@ class Extraction(NamedTuple):
         """The features; with `flip`, the mean of an image's and its mirror image's."""
         e, count = self.extractor, len(images)
         images = jnp.concatenate([images, images[:, :, ::-1]]) if e.flip else images
-        features, last = self._through(images)
+        features, last = self._run_layers(images)
         joined = jnp.concatenate(features, axis=1) if features else last
         return joined.reshape(1 + e.flip, count, e.width(images.shape[1:])).mean(axis=0)
 
     def maps(self, images: jax.Array) -> jax.Array:
-        """What the last layer gives to one more, with all its channels."""
-        return self._through(images)[1]
+        """Return the last layer's maps with all their channels, for training a further layer."""
+        return self._run_layers(images)[1]
 
-    def _through(self, images: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    def _run_layers(self, images: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         e, features = self.extractor, []
-        # Outside the loops, or XLA would convert each pixel again for every patch that holds it.
+        # Inside the loops over tiles, XLA would convert a pixel again for each patch that holds it.
         inputs = to_pixels(images, self.scaling, e.grayscale)
-        onward = [*(filters.channels for filters in self.filters[1:]), None]
+        next_channels = [*(filters.channels for filters in self.filters[1:]), None]
         poolings = itertools.chain(e.poolings, itertools.repeat(None))
-        for layer in zip(e.layers, self.filters, poolings, onward, strict=False):
-            pooled, maps = respond(*layer[:2], inputs, *layer[2:])
+        layers = zip(e.layers, self.filters, poolings, next_channels, strict=False)
+        for layer, filters, pooling, channels in layers:
+            pooled, maps = respond(layer, filters, inputs, pooling, channels)
             features += [] if pooled is None else [pooled]
             inputs = inputs if maps is None else maps
         return features, inputs
@@ -84,7 +85,7 @@ class Extraction(NamedTuple):
         size = max(1, min(size, 1024, activations // (sum(e.activations(shape)) or 1)))
         if len(e.layers) < 2:
             return size
-        # Whole tiles for the last layer, where a part of one costs as much as all of it.
+        # Round to whole tiles of the last layer, since part of a tile costs as much as a whole one.
         maps = *not_none(e.layers[-2].maps), not_none(self.filters[-1].channels).width
         tile = e.layers[-1].tiling(maps)[0]
         return tile * max(4 if on_cpu() else 1, size // tile)

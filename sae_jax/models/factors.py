@@ -6,7 +6,7 @@ import numpy as np
 
 from sae_jax.models.linear import spectrum
 
-_MOST_FACTORS, _ROWS_A_FACTOR, _MOST_ROWS = 32, 4, 2000
+_MOST_FACTORS, _ROWS_PER_FACTOR, _MOST_ROWS = 32, 4, 2000
 _ROUNDS, _LEAST_NOISE = 4, 0.05
 
 
@@ -17,10 +17,10 @@ class Factors(NamedTuple):
     loadings: np.ndarray
     """W, as (factors, columns)."""
     precisions: np.ndarray
-    """T, of each column's noise. It is 0 for a column that the model does not read."""
+    """T, one over each column's noise variance. It is 0 for a column that is not used."""
 
     def completed(self, x: np.ndarray) -> np.ndarray:
-        """Each NaN becomes its expected value, by z = (I + W T W')^-1 W T x of the rest."""
+        """Replace each NaN by its expected value, with z = (I + W T W')^-1 W T x on the rest."""
         gaps, x = np.isnan(x), x.copy()
         patterns, which = np.unique(np.packbits(gaps, axis=1), axis=0, return_inverse=True)
         for rows in (np.flatnonzero(which.ravel() == n) for n in range(len(patterns))):
@@ -33,20 +33,23 @@ class Factors(NamedTuple):
 
 
 def fit_factors(x: np.ndarray, used: np.ndarray | None = None) -> Factors:
-    """From scaled rows with NaN for what they lack. It reads and fills only the `used` columns."""
+    """Fit by PCA and imputation in turn. `x` is scaled, with NaN where a value is missing.
+
+    The model reads and fills only the `used` columns.
+    """
     used = np.ones(x.shape[1], bool) if used is None else used
     mean, x = np.nanmean(x, axis=0, dtype=float), x[:_MOST_ROWS]
-    gaps, count = np.isnan(x), min(_MOST_FACTORS, len(x) // _ROWS_A_FACTOR, used.sum() - 1)
+    gaps, count = np.isnan(x), min(_MOST_FACTORS, len(x) // _ROWS_PER_FACTOR, used.sum() - 1)
     rows = np.where(gaps, mean, x)
     for _ in range(_ROUNDS if gaps.any() else 1):
-        own = spectrum(rows[:, used])
-        kept = np.arange(len(own.variances))[::-1][:count]
-        axes = own.to_columns(np.eye(len(own.variances))[:, kept])
-        noise = (own.variances.sum() - own.variances[kept].sum()) / max(used.sum() - len(kept), 1)
+        pca = spectrum(rows[:, used])
+        kept = np.arange(len(pca.variances))[::-1][:count]
+        axes = pca.to_columns(np.eye(len(pca.variances))[:, kept])
+        noise = (pca.variances.sum() - pca.variances[kept].sum()) / max(used.sum() - len(kept), 1)
         loadings = np.zeros((len(kept), x.shape[1]))
-        loadings[:, used] = (axes * np.sqrt(np.maximum(own.variances[kept] - noise, 0))).T
+        loadings[:, used] = (axes * np.sqrt(np.maximum(pca.variances[kept] - noise, 0))).T
         variances = rows.var(axis=0)
-        rest = np.maximum(variances - np.sum(loadings**2, axis=0), _LEAST_NOISE * variances)
-        found = Factors(mean, loadings, used / np.where(rest > 0, rest, np.inf))
+        unexplained = np.maximum(variances - np.sum(loadings**2, axis=0), _LEAST_NOISE * variances)
+        found = Factors(mean, loadings, used / np.where(unexplained > 0, unexplained, np.inf))
         rows = found.completed(x)
     return found

@@ -1,4 +1,4 @@
-"""A fixed change of a network's inputs, which helps it train and ends up in its saved layers."""
+"""Fixed transforms of a network's inputs. They help it train, and then fold into its layers."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from sae_jax.ops.compiler import exact_dot
 
 
 class Inputs(NamedTuple):
-    """`relu(hinges(x)) @ mixing - centre`, less any part that is None."""
+    """Computes `relu(hinges(x)) @ mixing - centre`, skipping any part that is None."""
 
     centre: jax.Array | None = None
     hinges: Layer | None = None
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
         return x if self.centre is None else x - self.centre
 
     def absorbed(self, weights: NetworkWeights) -> NetworkWeights:
-        """For plain rows, of weights that were trained on changed ones. Hinges need ReLU units."""
+        """Fold this transform into weights that were trained on it. Hinges need a ReLU network."""
         first, *others = weights.layers
         if self.centre is not None:
             first = first | {"bias": first["bias"] - exact_dot(self.centre, first["kernel"])}
@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
 
 
 def centred(x: jax.Array) -> Inputs:
-    """Inputs that share a large mean would let Adam take only small steps."""
+    """Subtract the mean. With a large shared mean, Adam could take only small steps."""
     return Inputs(x.mean(axis=0))
 
 

@@ -6,17 +6,17 @@ and it saves the clean pass, a third of the work.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.typing import Collection
 from jax.typing import ArrayLike
 
 from sae_jax.models import networks
 from sae_jax.models.networks import Layer
 
-Params = dict[str, Any]
+Params = Collection
 """Linen's tree: a layer under some names, and an array under others."""
 _EPSILON = 1e-5
 
@@ -59,7 +59,7 @@ class Ladder(nn.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """The logits of a noisy pass, and the denoised input."""
 
-        def disturb(value: jax.Array, level: int) -> jax.Array:
+        def add_noise(value: jax.Array, level: int) -> jax.Array:
             # The sum of two uniforms is near enough to Gaussian, at a fraction of the cost.
             bits = jax.random.bits(jax.random.fold_in(key, level), value.shape, jnp.uint32)
             both = ((bits >> 16) + (bits & 0xFFFF)).astype(jnp.int32).astype(value.dtype)
@@ -68,10 +68,10 @@ class Ladder(nn.Module):
         def dense(value: jax.Array, width: int, name: str) -> jax.Array:
             return _normalise(networks.dense(width, name, use_bias=False)(value))
 
-        laterals = [disturb(x, 0)]
+        laterals = [add_noise(x, 0)]
         signal = laterals[0]
         for level, width in enumerate(self.widths[1:], start=1):
-            laterals.append(disturb(dense(signal, width, f"up{level}"), level))
+            laterals.append(add_noise(dense(signal, width, f"up{level}"), level))
             shifted = laterals[-1] + self.param(f"shift{level}", nn.initializers.zeros, (width,))
             signal = jax.nn.relu(shifted)
         logits = shifted * self.param("gain", nn.initializers.ones, (self.widths[-1],))

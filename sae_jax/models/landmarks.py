@@ -33,6 +33,7 @@ class Span:
         self.gram[np.diag_indices_from(self.gram)] += kernels.jitter(self.gram, np.float32)
 
     def values(self, x: np.ndarray) -> np.ndarray:
+        """Return the kernel between these rows and the landmarks."""
         return in_batches(_rbf, self.basis, x)
 
     def block(self, rows: slice) -> np.ndarray:
@@ -66,7 +67,7 @@ def _moments(
 
 
 def ridge_path(span: Span, y: np.ndarray, report: Report) -> Callable[[float], Affine]:
-    """The map from the kernel's values that minimises mean |f(x) - y|^2 + ridge |f|^2."""
+    """Return a solver that, given a ridge, minimises mean |f(x) - y|^2 + ridge |f|^2."""
     from scipy.linalg import cho_solve
 
     views = [span.block, lambda rows: y[rows].astype(float)]

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from sae_jax.errors import UsageError
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import PROGRESS, Learner, Solver, State, skip_path, takes_targets
-from sae_jax.ops.blocks import block_rows, sum_blocks
+from sae_jax.models.learner import PROGRESS, Learner, LearnerState, Solver, skip_path, takes_targets
+from sae_jax.ops.blocks import block_rows
 from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.ops.random import keys
 from sae_jax.ops.sparse_products import take
@@ -32,13 +33,14 @@ from sae_jax.settings import ComponentConfig, Config, Scalar, not_none, traced
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
 EXAMPLES = 6
-_SKIP_PACE = 3.0
-"""The skip path is its parameters times this over the root of the inputs, so that one learning rate
-suits it at any width. It starts at zero: a start at the ridge solution trains no faster."""
+"""How many of its strongest rows are kept for each unit."""
+_SKIP_SCALE = 3.0
+"""The skip term is multiplied by this over the square root of the inputs, so that one learning rate
+suits it at any width. It starts at zero, since starting at the ridge solution is no faster."""
 
 
 class MinibatchConfig(Config):
-    """Training on minibatches. What the optimiser lacks, or chooses itself, is None."""
+    """Training on minibatches. A setting is None if the optimiser lacks it or keeps its default."""
 
     batch_size: int
     optimizer: str
@@ -46,7 +48,8 @@ class MinibatchConfig(Config):
     beta1: Scalar | None = traced()
     beta2: Scalar | None = traced()
     precondition: bool = False
-    """Whether the encoder learns on partly whitened rows. The whitening ends up in its kernel."""
+    """Whether the encoder trains on partly whitened rows. The whitening is folded into its kernel.
+    """
     skip: bool = False
     """Whether a linear map of the rows, trained with the code, predicts a part of the targets."""
 
@@ -57,53 +60,46 @@ class LearnerConfig(Config):
     iterations: int | None
     """None for a learner that keeps its initial parameters."""
     adam: MinibatchConfig | None
-    """Without it, the learner's full-batch solver."""
+    """How to train on minibatches, by any optimiser. None selects the full-batch solver."""
 
 
-class CodeMetrics(NamedTuple):
-    cost: jax.Array
-    mean_activation: jax.Array
-    active_units: jax.Array
-    dead_units: jax.Array
-    explained_variance: jax.Array
+class TrainingState(NamedTuple):
+    """The learner's own state, and the matrix that preconditions its inputs."""
 
-
-class Tracked(NamedTuple):
-    """What training carries beside the parameters."""
-
-    state: State
+    state: LearnerState
     whitening: jax.Array | None
 
 
+class _LloydState(NamedTuple):
+    params: Params
+    losses: jax.Array
+    passes: jax.Array
+
+
 def _lloyd(learner: Learner, key: jax.Array, x: jax.Array, passes: int) -> Process[Fit[Params]]:
-    Carry = tuple[Params, jax.Array, jax.Array]
+    def start() -> _LloydState:
+        return _LloydState(learner.init(key, x), jnp.full(passes, UNRECORDED, float), jnp.int32(0))
 
-    def advance(state: Carry, number: jax.Array) -> Carry:
-        params, terms = learner.refit(state[0], x)
-        return params, state[1].at[number].set(total(terms)), number + 1
+    def advance(state: _LloydState, number: jax.Array) -> _LloydState:
+        params, terms = learner.refit(state.params, x)
+        return _LloydState(params, state.losses.at[number].set(total(terms)), number + 1)
 
-    def history(state: Carry) -> History:
-        return {"step": jnp.arange(passes), "loss": state[1]}
+    def history(state: _LloydState) -> History:
+        return {"step": jnp.arange(passes), "loss": state.losses}
 
     return Process(
-        lambda: (learner.init(key, x), jnp.full(passes, UNRECORDED, float), jnp.int32(0)),
+        start,
         advance,
-        lambda state: jnp.where(state[2] < passes, state[2] / passes, 1),
-        lambda state: Fit(state[0], state[1][-1], history(state), status_if(all_finite(state))),
+        lambda state: jnp.where(state.passes < passes, state.passes / passes, 1),
+        lambda s: Fit(s.params, s.losses[-1], history(s), status_if(all_finite(s))),
         history,
     )
 
 
-def _skip_of(params: Params) -> Params:
-    return {name: layer for name, layer in params.items() if name == "skip"}
-
-
-def _without_skip(params: Params) -> Params:
-    return {name: layer for name, layer in params.items() if name != "skip"}
-
-
-def _paced(skip: Params, factor: float) -> Params:
-    return jax.tree.map(lambda kernel: factor * kernel, skip)
+def _split_skip(params: Params, scale: float = 1.0) -> tuple[Params, Params]:
+    """Separate the learner's own layers from the skip layer, which is multiplied by `scale`."""
+    own = {name: layer for name, layer in params.items() if name != "skip"}
+    return own, {"skip": {"kernel": scale * params["skip"]["kernel"]}} if "skip" in params else {}
 
 
 def solvers_of(kind: type[Learner]) -> list[Solver]:
@@ -113,11 +109,11 @@ def solvers_of(kind: type[Learner]) -> list[Solver]:
 
 
 def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minibatch.Schedule:
-    """Rounds short enough to stop promptly, and to hold their rows."""
+    """Plan rounds of streamed rows that are short enough to fit in memory and to stop promptly."""
     flops = 4 * batch_size * inputs * hidden * on_cpu()
     # An accelerator waits for the host between rounds, so its own are longer.
     share = batch_size * inputs / (_ROUND_VALUES * (1 if on_cpu() else 4))
-    stream = minibatch.Fed(steps * batch_size, batch_size)
+    stream = minibatch.OnePassStream(steps * batch_size, batch_size)
     return minibatch.Schedule((stream,), steps, max(flops, share * ROUND_FLOPS))
 
 
@@ -130,54 +126,56 @@ def learn(
     watch: Callable[[Params], Terms] | None = None,
     saved: Params | None = None,
 ) -> Process[Fit[Params]]:
-    """Rebuild the rows `x` by any solver, or by minibatches predict the targets `y` from them.
+    """Train a learner to reconstruct the rows `x` or, on minibatches, to predict the targets `y`.
 
-    `fed` gives the rows, and any targets, of a round of `fed_schedule` by number. `x` then only
-    starts training. `watch` measures the parameters whenever the curves are shown. `saved` are
-    the parameters of an earlier model to go on from.
+    For streamed data, `fed` maps row numbers within a round of `fed_schedule` to those rows and any
+    targets. `x` and `y` are then only a sample to initialise from. `watch` computes metrics
+    whenever the curves are drawn. `saved` holds an earlier model's parameters to continue from.
     """
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
-    views, pace = (x,) if y is None else (x, y), _SKIP_PACE / x.shape[1] ** 0.5
+    views, skip_scale = (x,) if y is None else (x, y), _SKIP_SCALE / x.shape[1] ** 0.5
     if y is not None and not (config.adam and takes_targets(learner)):
         raise UsageError(
             f"{config.learner.name} cannot predict targets. That needs an untied learner, trained "
             "by minibatches, whose `step` or `loss` takes `y`."
         )
 
-    def init(key: jax.Array) -> tuple[Params, Tracked]:
+    def init(key: jax.Array) -> tuple[Params, TrainingState]:
         whitening = half_whitening(x) if config.adam and config.adam.precondition else None
         if saved is not None:
-            params, skip = learner.unconstrain(_without_skip(saved)), _skip_of(saved)
+            params, skip = _split_skip(saved, 1 / skip_scale)
+            params = learner.unconstrain(params)
         else:
             params, skip = learner.init(key, x if whitening is None else x @ whitening), Params()
             if y is not None and not_none(config.adam).skip:
                 skip["skip"] = {"kernel": jnp.zeros((x.shape[1], y.shape[1]))}
         state = learner.start(params)
-        # A saved model is past the very first step, in which a threshold is first set.
-        begun = jnp.full((), 0.0 if saved is None else 1e-9)
-        state = state | {PROGRESS: begun} if PROGRESS in state else state
-        return params | _paced(skip, 1 / pace), Tracked(state, whitening)
+        # At progress 0 JumpReLU sets the scale of its thresholds, which a saved model has already.
+        progress = jnp.full((), 0.0 if saved is None else 1e-9)
+        state = state | {PROGRESS: progress} if PROGRESS in state else state
+        return params | skip, TrainingState(state, whitening)
 
     def step(
-        params: Params, tracked: Tracked, key: jax.Array, rows: Sequence[jax.Array]
-    ) -> tuple[Terms, Tracked]:
-        (state, whitening), (numbers,) = tracked, rows
+        params: Params, training: TrainingState, key: jax.Array, rows: Sequence[jax.Array]
+    ) -> tuple[Terms, TrainingState]:
+        (state, whitening), (numbers,) = training, rows
         batch = fed(numbers) if fed else [take(view, numbers) for view in views]
-        batch = batch if whitening is None else [batch[0] @ whitening, batch[-1]]
+        if whitening is not None:  # Only the input is whitened, so it needs a separate target.
+            batch = [batch[0] @ whitening, batch[-1]]
         if "skip" in params:
-            batch = [batch[0], batch[1] - pace * skip_path(params, batch[0])]
-        terms, after = learner.step(learner.constrain(_without_skip(params)), state, key, *batch)
+            batch = [batch[0], batch[1] - skip_scale * skip_path(params, batch[0])]
+        terms, after = learner.step(learner.constrain(_split_skip(params)[0]), state, key, *batch)
         if PROGRESS in state:
             after = after | {PROGRESS: state[PROGRESS] + 1 / steps}
-        return terms, Tracked(after, whitening)
+        return terms, TrainingState(after, whitening)
 
-    def export(params: Params, tracked: Tracked) -> Params:
-        own = learner.finish(learner.constrain(_without_skip(params)), tracked.state)
-        params = own | _paced(_skip_of(params), pace)
-        if tracked.whitening is None:
+    def export(params: Params, training: TrainingState) -> Params:
+        params, skip = _split_skip(params, skip_scale)
+        params = learner.finish(learner.constrain(params), training.state) | skip
+        if training.whitening is None:
             return params
         return params | {
-            name: params[name] | {"kernel": exact_dot(tracked.whitening, params[name]["kernel"])}
+            name: params[name] | {"kernel": exact_dot(training.whitening, params[name]["kernel"])}
             for name in params.keys() & {"encoder", "skip"}
         }
 
@@ -202,79 +200,110 @@ def learn(
         lambda: learner.init(init_key, x),
         steps,
         flops * len(x),
-    ).then(lambda fit: fit._replace(params=export(fit.params, Tracked({}, None))))
+    ).then(lambda fit: fit._replace(params=export(fit.params, TrainingState({}, None))))
+
+
+class _CodeSums(NamedTuple):
+    """Sums over rows, of the codes h and of the predictions p of the targets y."""
+
+    error: jax.Array  # (p - y)^2
+    overlap: jax.Array  # p y
+    power: jax.Array  # p^2
+    size: jax.Array  # |h|
+    active: jax.Array  # |h| > active_above
+    firings: jax.Array  # |h| > firing_above, for each unit
+
+
+type _Scanned = tuple[_CodeSums, jax.Array, jax.Array]
+
+
+def _scan_codes(
+    learner: Learner,
+    params: Params,
+    x: jax.Array,
+    y: jax.Array,
+    weight: ArrayLike = 1.0,
+    active_above: ArrayLike = 0.0,
+    firing_above: ArrayLike = 0.0,
+) -> _Scanned:
+    """Encode and decode `x` in blocks. Return the sums, and each unit's peaks and their rows.
+
+    `weight` multiplies each column's error. Under `jit`, unused results are never computed.
+    """
+    size = min(len(x), max(256, block_rows(learner.hidden)))
+
+    def add(carry: _Scanned, start: jax.Array) -> tuple[_Scanned, None]:
+        sums, peaks, peak_rows = carry
+        numbers = start + jnp.arange(size, dtype=jnp.int32)
+        rows, truth = (view[numbers.clip(max=len(x) - 1)] for view in (x, y))
+        codes, is_real = learner.encode(params, rows), (numbers < len(x))[:, None]
+        predicted = learner.decode(params, codes) + skip_path(params, rows)
+        sizes = jnp.abs(jnp.where(is_real, codes, 0))
+        block = _CodeSums(
+            error=jnp.sum(is_real * weight * (predicted - truth) ** 2),
+            overlap=jnp.sum(is_real * predicted * truth),
+            power=jnp.sum(is_real * predicted**2),
+            size=sizes.sum(),
+            active=jnp.sum(sizes > active_above, dtype=float),
+            firings=jnp.sum(sizes > firing_above, axis=0),
+        )
+        peaks, places = jax.lax.top_k(jnp.hstack([peaks, sizes.T]), EXAMPLES)
+        earlier = jnp.take_along_axis(peak_rows, places.clip(max=EXAMPLES - 1), axis=1)
+        peak_rows = jnp.where(places < EXAMPLES, earlier, start + places - EXAMPLES)
+        return (jax.tree.map(jnp.add, sums, block), peaks, peak_rows), None
+
+    zero, peaks = jnp.zeros(()), jnp.zeros((learner.hidden, EXAMPLES))
+    first = _CodeSums(zero, zero, zero, zero, zero, peaks[:, 0]), peaks, peaks.astype(jnp.int32)
+    return jax.lax.scan(add, first, jnp.arange(0, len(x), size, dtype=jnp.int32))[0]
+
+
+class CodeMetrics(NamedTuple):
+    cost: jax.Array
+    mean_activation: jax.Array
+    active_units: jax.Array
+    dead_units: jax.Array
+    explained_variance: jax.Array
 
 
 def measure(config: LearnerConfig, params: Params, x: jax.Array) -> CodeMetrics:
-    """The final cost, and how the learner's own code behaves on the first rows.
+    """Return the final cost and a summary of the whole code, on the first rows of `x`.
 
-    A unit is active on a row above a tenth of the code's typical peak, and dead if its largest
-    value stays under a hundredth of that peak.
+    A dense code has no exact zeros, so sizes are compared with a row's typical largest code. A
+    unit is active on a row above a tenth of that, and dead if it never exceeds a hundredth.
     """
-    learner, x = config.learner.build(), x[:MEASURED_ROWS]
+    learner, x = config.learner.build(), jnp.asarray(x[:MEASURED_ROWS])
     peak = jnp.abs(learner.encode(params, x[:1000])).max(axis=1).mean()
-
-    def part(block: jax.Array, fresh: jax.Array) -> dict[str, jax.Array]:
-        codes = learner.encode(params, block)
-        rebuilt = learner.decode(params, codes) * fresh[:, None]
-        size = jnp.abs(codes) * fresh[:, None]
-        return {
-            "activation": size.sum(),
-            "active": jnp.sum(size > peak / 10, dtype=float),
-            "alive": jnp.sum(size > peak / 100, axis=0, dtype=float),
-            "error": jnp.sum((rebuilt - block * fresh[:, None]) ** 2),
-            "overlap": jnp.sum(rebuilt * block),
-            "power": jnp.sum(rebuilt**2),
-        }
-
-    sums, count = sum_blocks(part, x, block_rows(learner.hidden)), len(x)
-    error = sums["error"]
-    if not learner.decodes:
-        error = jnp.sum(x**2) - sums["overlap"] ** 2 / (sums["power"] + 1e-30)
-    cost = 0.5 * error / count
+    sums, *_ = _scan_codes(learner, params, x, x, active_above=peak / 10, firing_above=peak / 100)
+    error = sums.error
+    if not learner.decodes:  # Use the error at the best gain of the reconstruction.
+        error = jnp.sum(x**2) - sums.overlap**2 / (sums.power + 1e-30)
+    cost = 0.5 * error / len(x)
     if {"adam", "lbfgs"}.intersection(learner.solvers):
         cost = total(learner.step(params, learner.start(params), keys(config.seed)[1], x)[0])
     return CodeMetrics(
         cost,
-        mean_activation=sums["activation"] / (count * learner.hidden),
-        active_units=sums["active"] / count,
-        dead_units=jnp.sum(sums["alive"] == 0),
-        explained_variance=1 - error / (count * x.var(axis=0).sum() + 1e-30),
+        mean_activation=sums.size / (len(x) * learner.hidden),
+        active_units=sums.active / len(x),
+        dead_units=jnp.sum(sums.firings == 0),
+        explained_variance=1 - error / (len(x) * x.var(axis=0).sum() + 1e-30),
     )
 
 
 class FeatureStats(NamedTuple):
     fvu: jax.Array
-    """The squared error over the variance about each column's mean, both pooled over all rows."""
+    """The fraction of variance unexplained, pooled over all rows and columns."""
     density: jax.Array
     """For each unit, the share of rows whose code is not zero."""
     peaks: jax.Array
-    """(hidden, EXAMPLES): the sizes of each unit's largest codes, in falling order."""
+    """The sizes of each unit's largest codes, in descending order: (hidden, EXAMPLES)."""
     peak_rows: jax.Array
 
 
 def feature_stats(
     learner: Learner, params: Params, x: jax.Array, y: jax.Array, scale: jax.Array
 ) -> FeatureStats:
-    """`y` is what `x` should predict, and `scale` gives its columns their weights."""
-    size = min(len(x), max(256, block_rows(learner.hidden)))
+    """Measure each unit, and how well `x` predicts `y` once its columns are times `scale`."""
     weight = (scale / scale.max()) ** 2
-
-    def add(found: FeatureStats, start: jax.Array) -> tuple[FeatureStats, None]:
-        numbers = start + jnp.arange(size, dtype=jnp.int32)
-        rows, truth = (view[numbers.clip(max=len(x) - 1)] for view in (x, y))
-        codes, real = learner.encode(params, rows), (numbers < len(x))[:, None]
-        predicted = learner.decode(params, codes) + skip_path(params, rows)
-        error = jnp.sum(real * weight * (predicted - truth) ** 2)
-        codes = jnp.where(real, codes, 0)
-        peaks, places = jax.lax.top_k(jnp.hstack([found.peaks, jnp.abs(codes).T]), EXAMPLES)
-        earlier = jnp.take_along_axis(found.peak_rows, places.clip(max=EXAMPLES - 1), axis=1)
-        peak_rows = jnp.where(places < EXAMPLES, earlier, start + places - EXAMPLES)
-        counts = found.density + jnp.sum(codes != 0, axis=0)
-        return FeatureStats(found.fvu + error, counts, peaks, peak_rows), None
-
-    blank = jnp.zeros((learner.hidden, EXAMPLES))
-    nothing = FeatureStats(jnp.zeros(()), blank[:, 0], blank, blank.astype(jnp.int32))
-    sums, _ = jax.lax.scan(add, nothing, jnp.arange(0, len(x), size, dtype=jnp.int32))
+    sums, peaks, peak_rows = _scan_codes(learner, params, x, y, weight)
     variance = len(x) * jnp.sum(weight * y.var(axis=0))
-    return sums._replace(fvu=sums.fvu / variance, density=sums.density / len(x))
+    return FeatureStats(sums.error / variance, sums.firings / len(x), peaks, peak_rows)

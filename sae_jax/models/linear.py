@@ -22,11 +22,11 @@ from sae_jax.resources import blas_threads, cores, factoring
 
 _BLOCK_ROWS = 4096
 _NEGLIGIBLE = 1e-14
-"""Of the largest variance: below it lies the rounding of float32 inputs."""
+"""A variance below this share of the largest is only the rounding of float32 inputs."""
 _MOST_FOR_SCIPY = 2500
 """SciPy's `eigh` holds Python's lock, so a larger one would keep a job from hearing SIGTERM."""
 _SAFE_SQUARE = 1e-8
-"""Of the largest: a smaller squared singular value has too few digits left for its vectors."""
+"""Below this share of the largest, a squared singular value has too few digits for its vectors."""
 _FACTORED_RATIO = 2
 _LOGISTIC_ITERATIONS = 100
 
@@ -35,7 +35,7 @@ class Affine(NamedTuple):
     kernel: np.ndarray
     bias: np.ndarray
     basis: np.ndarray | None = None
-    """What `x` is multiplied by first, where the two factors are far smaller than their product."""
+    """An optional first factor, used where two factors are far smaller than their product."""
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         x = x if self.basis is None else x @ self.basis.astype(x.dtype)
@@ -48,12 +48,13 @@ class PrincipalAxes(NamedTuple):
     mean: np.ndarray
     variances: np.ndarray
     vectors: np.ndarray
-    """The axes (columns, rank) or, on a wide table, each as a mix of `centred` (rows, rank)."""
+    """The axes (columns, rank). If there are more columns than rows, each axis is instead given as
+    a combination of the `centred` rows, (rows, rank)."""
     centred: np.ndarray | None = None
     """A wide table's rows. Forming its axes from them would cost twice as much as the rest."""
 
     def along(self, x: np.ndarray) -> np.ndarray:
-        """The principal components of any rows."""
+        """Project any rows onto the axes."""
         x = x - self.mean
         return (x if self.centred is None else x @ self.centred.T) @ self.vectors
 
@@ -63,11 +64,11 @@ class PrincipalAxes(NamedTuple):
 
     @property
     def components(self) -> np.ndarray:
-        """`along` of a wide table's own rows."""
+        """The projections of a wide table's own rows."""
         return self.vectors * (self.variances * (len(self.vectors) - 1))
 
     def to_columns(self, weights: np.ndarray) -> np.ndarray:
-        """The kernel that does to centred rows what `weights` does to their components."""
+        """Turn weights on the principal components into weights on the centred columns."""
         mixed = self.vectors @ weights
         return mixed if self.centred is None else self.centred.T @ mixed
 
@@ -82,6 +83,7 @@ def _covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def spectrum(x: np.ndarray) -> PrincipalAxes:
+    """Run PCA, on the covariance or on the Gram matrix, whichever is smaller."""
     mean, degrees = x.mean(axis=0, dtype=float), max(len(x) - 1, 1)
     centred = x - mean if x.shape[1] > len(x) else None
     matrix = _covariance(x, x) if centred is None else centred @ centred.T / degrees
@@ -94,44 +96,47 @@ def spectrum(x: np.ndarray) -> PrincipalAxes:
 
 
 def narrowed(x: np.ndarray) -> np.ndarray:
-    """The rows in no more columns than there are rows. No penalised fit can tell the difference."""
+    """Rotate a wide table into at most as many columns as rows. A ridge fit is unchanged."""
     return spectrum(x).components.astype(x.dtype) if x.shape[1] > len(x) else x
 
 
-def cross_covariance(x: np.ndarray, own: PrincipalAxes, y: np.ndarray) -> np.ndarray:
+def cross_covariance(x: np.ndarray, axes: PrincipalAxes, y: np.ndarray) -> np.ndarray:
     """The covariance of the principal components of `x` with `y`."""
-    if own.centred is not None:
-        return _covariance(own.components, y)
-    return own.vectors.T @ _covariance(x, y)
+    if axes.centred is not None:
+        return _covariance(axes.components, y)
+    return axes.vectors.T @ _covariance(x, y)
 
 
 class RidgePath:
     """The map that minimises mean |x W + b - y|^2 + ridge |W|^2, at any ridge."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
-        self._own = spectrum(x)
-        self._cross, self._y_mean = cross_covariance(x, self._own, y), y.mean(axis=0, dtype=float)
+        self._axes = spectrum(x)
+        self._cross, self._y_mean = cross_covariance(x, self._axes, y), y.mean(axis=0, dtype=float)
 
     def at(self, ridge: float) -> Affine:
-        own, (rank, outputs) = self._own, self._cross.shape
-        weights = self._cross / (own.variances + ridge)[:, None]
-        if _FACTORED_RATIO * rank * (len(own.mean) + outputs) < len(own.mean) * outputs:
-            axes = own.to_columns(np.eye(rank))
-            return Affine(weights, self._y_mean - own.mean @ axes @ weights, axes)
-        kernel = own.to_columns(weights)
-        return Affine(kernel, self._y_mean - own.mean @ kernel)
+        axes, (rank, outputs) = self._axes, self._cross.shape
+        weights = self._cross / (axes.variances + ridge)[:, None]
+        if _FACTORED_RATIO * rank * (len(axes.mean) + outputs) < len(axes.mean) * outputs:
+            basis = axes.to_columns(np.eye(rank))
+            return Affine(weights, self._y_mean - axes.mean @ basis @ weights, basis)
+        kernel = axes.to_columns(weights)
+        return Affine(kernel, self._y_mean - axes.mean @ kernel)
 
     def predictions(self, x: np.ndarray) -> Callable[[float], np.ndarray]:
-        """For these rows, as a function of the ridge. It never forms a map."""
+        """Return these rows' predictions as a function of the ridge, without forming the map."""
         components, cross, y_mean, variances = (
             part.astype(x.dtype)
-            for part in (self._own.along(x), self._cross, self._y_mean, self._own.variances)
+            for part in (self._axes.along(x), self._cross, self._y_mean, self._axes.variances)
         )
         return lambda ridge: components / (variances + float(ridge)) @ cross + y_mean
 
 
 def leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first left and right singular vectors. A few of many come sooner from the square."""
+    """Return the first `count` left and right singular vectors.
+
+    When only a few are wanted, the eigenvectors of `matrix @ matrix.T` are faster than an SVD.
+    """
     if len(matrix) > matrix.shape[1]:
         return leading_pairs(matrix.T, count)[::-1]
     if 4 * count < len(matrix):
@@ -149,44 +154,43 @@ def leading_pairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarra
 
 
 def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[..., Affine]:
-    """The map to logits that minimises mean cross-entropy + ridge |W|^2 / 2, by the ridge.
+    """Return a solver that, given a ridge, minimises mean cross-entropy + ridge |W|^2 / 2.
 
-    Each solve starts from the one before, so ask for the strongest ridge first. It ends once a
-    step gains less than `tolerance`.
+    Each solve starts from the one before, so ask for the strongest ridge first. It ends once a step
+    gains less than `tolerance`.
     """
     from scipy.optimize import minimize
 
-    own = spectrum(x)
-    z = np.ones((len(x), len(own.variances) + 1), np.float32)
-    if own.centred is None:
-        z[:, :-1] = (x - own.mean.astype(x.dtype)) @ own.vectors.astype(x.dtype)
+    axes = spectrum(x)
+    z = np.ones((len(x), len(axes.variances) + 1), np.float32)
+    if axes.centred is None:
+        z[:, :-1] = (x - axes.mean.astype(x.dtype)) @ axes.vectors.astype(x.dtype)
     else:
-        z[:, :-1] = own.components
+        z[:, :-1] = axes.components
     weights = np.zeros((z.shape[1], classes))
 
-    def sums_from(now: np.ndarray, start: int) -> tuple[float, np.ndarray]:
+    def block_loss(current: np.ndarray, start: int) -> tuple[float, np.ndarray]:
         """The cross-entropy of a block of rows, and its gradient."""
-        block, own_labels = z[start : start + _BLOCK_ROWS], labels[start : start + _BLOCK_ROWS]
-        logs, truth = special.log_softmax(block @ now, axis=1), (np.arange(len(block)), own_labels)
+        block, block_labels = z[start : start + _BLOCK_ROWS], labels[start : start + _BLOCK_ROWS]
+        logs = special.log_softmax(block @ current, axis=1)
+        truth = np.arange(len(block)), block_labels
         errors = np.exp(logs)
         errors[truth] -= 1
         return -logs[truth].sum(dtype=float), (errors.T @ block).T
 
     def solve(ridge: float, tolerance: float = 1e-6) -> Affine:
-        penalties = np.append(np.full(len(own.variances), ridge), 1e-6)[:, None]
-        # L-BFGS works where a typical Hessian is the identity.
-        gains = (0.1 * np.append(own.variances, 1)[:, None] + penalties) ** -0.5
+        penalties = np.append(np.full(len(axes.variances), ridge), 1e-6)[:, None]
+        # The variables are scaled so that a typical Hessian is the identity.
+        gains = (0.1 * np.append(axes.variances, 1)[:, None] + penalties) ** -0.5
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-            now = gains * point.reshape(weights.shape)
+            current = gains * point.reshape(weights.shape)
             spread = threads.map if len(x) > _BLOCK_ROWS else map
-            parts = spread(
-                functools.partial(sums_from, now.astype(z.dtype)), range(0, len(x), _BLOCK_ROWS)
-            )
+            at_current = functools.partial(block_loss, current.astype(z.dtype))
+            parts = spread(at_current, range(0, len(x), _BLOCK_ROWS))
             value, slopes = (sum(each) / len(x) for each in zip(*parts, strict=True))
-            return value + 0.5 * np.sum(penalties * now**2), (
-                gains * (slopes + penalties * now)
-            ).ravel()
+            gradient = gains * (slopes + penalties * current)
+            return value + 0.5 * np.sum(penalties * current**2), gradient.ravel()
 
         options = {"maxiter": _LOGISTIC_ITERATIONS, "ftol": tolerance}
         # NumPy's and SciPy's BLAS are two libraries, whose idle threads would spin on each other.
@@ -195,8 +199,8 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[.
                 objective, (weights / gains).ravel(), jac=True, method="L-BFGS-B", options=options
             )
         weights[:] = gains * found.x.reshape(weights.shape)
-        kernel = own.to_columns(weights[:-1])
-        return Affine(kernel, weights[-1] - own.mean @ kernel)
+        kernel = axes.to_columns(weights[:-1])
+        return Affine(kernel, weights[-1] - axes.mean @ kernel)
 
     return solve
 

@@ -49,7 +49,7 @@ def dense(
 
 
 class Noise(NamedTuple):
-    """What disturbs a network while it trains. Every amount may be traced."""
+    """The dropout of a training pass. The rates may be traced."""
 
     key: jax.Array
     dropout: ArrayLike = 0.0
@@ -108,7 +108,7 @@ def weight_count(widths: Sequence[int]) -> int:
 def _on_kernels(
     change: Callable[[jax.Array, jax.Array], jax.Array], updates: optax.Updates, params: object
 ) -> optax.Updates:
-    """`change(update, weight)` of every matrix. The biases of an ensemble's members are none."""
+    """Apply `change(update, weight)` to every matrix but an ensemble's stacked biases."""
 
     def visit(path: jax.tree_util.KeyPath, update: jax.Array, weight: jax.Array) -> jax.Array:  # type: ignore[type-arg]
         is_bias = weight.ndim < 2 or getattr(path[-1], "key", None) == "bias"
@@ -144,7 +144,7 @@ def decay(strength: ArrayLike, rates: optax.Schedule) -> optax.GradientTransform
 
 
 def merged(layers: Sequence[Layer]) -> list[Layer]:
-    """One wide network that gives the mean output of several, which a first axis runs over."""
+    """Join an ensemble, stacked on a first axis, into one wide network that gives its mean."""
     first, *inner, last = layers
     kernels = [jnp.hstack([*first["kernel"]]), *(block_diag(*layer["kernel"]) for layer in inner)]
     hidden = zip(kernels, layers, strict=False)

@@ -1,4 +1,4 @@
-"""What two views' codes are trained on."""
+"""The losses of deep CCA, which train the codes of paired views to correlate."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,21 +14,32 @@ from sae_jax.settings import Registry, Scalar, setting
 
 @dataclasses.dataclass(frozen=True)
 class Objective(Protocol):
-    """Subclass this, declare settings as fields, and write `loss`. The study fills in these two."""
+    """A loss on the codes that two networks give to two views of the same rows.
+
+    Subclass it, declare settings as fields, and write `loss`. Training encodes a batch of each
+    view, calls `loss`, and passes its gradient back through the networks. With more than two views
+    it is called for each pair, and each term is averaged. The study sets `components` and `ridge`.
+    """
 
     components: int = setting(1)
     """How many correlated directions are wanted; the codes may be wider."""
     ridge: Scalar = setting(0.0, traced=True)
+    """What to add to the diagonal of each code's covariance. It is traced."""
 
     def loss(self, a: jax.Array, b: jax.Array) -> Terms:
-        """Named terms, whose sum is minimised, for a batch of paired codes (n, width).
+        """Compute the loss on a batch. It must be a pure function that JAX can differentiate.
 
-        With more than two views, each term is averaged over their pairs.
+        Args:
+            a: One view's codes, of shape (n, width).
+            b: The other view's codes for the same rows, of the same shape.
+
+        Returns:
+            Scalar terms by name. Their sum is minimised, and each gets a curve.
         """
 
 
-def _shortfall(objective: Objective, a: jax.Array, b: jax.Array, *, squared: bool) -> Terms:
-    # From perfect correlation: the same gradient, and a curve that suits a log scale.
+def _dcca_loss(objective: Objective, a: jax.Array, b: jax.Array, *, squared: bool) -> Terms:
+    """Return the distance from perfect correlation, whose curve suits a log scale."""
     top = objective.components if objective.components < a.shape[1] else None
     found = total_correlation(a, b, ridge=objective.ridge, squared=squared, top=top)
     return {"correlation": objective.components - found}
@@ -42,7 +53,7 @@ class CorrelationSum(Objective):
     """
 
     def loss(self, a: jax.Array, b: jax.Array) -> Terms:
-        return _shortfall(self, a, b, squared=False)
+        return _dcca_loss(self, a, b, squared=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +64,7 @@ class CorrelationSquares(Objective):
     """
 
     def loss(self, a: jax.Array, b: jax.Array) -> Terms:
-        return _shortfall(self, a, b, squared=True)
+        return _dcca_loss(self, a, b, squared=True)
 
 
 OBJECTIVES = Registry[Objective](
@@ -62,7 +73,7 @@ OBJECTIVES = Registry[Objective](
 
 
 class Rebuilt(NamedTuple):
-    """A view, and its decoder's output before any activation."""
+    """A view `x`, and its decoder's `outputs` before any activation."""
 
     outputs: jax.Array
     x: jax.Array

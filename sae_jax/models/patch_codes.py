@@ -50,14 +50,14 @@ class Whitening(NamedTuple):
     ) -> jax.Array:
         return product(patches - self.mean, self.matrix)
 
-    def before(self, layer: Layer) -> Layer:
-        """One layer that does this and then `layer`."""
+    def folded_into(self, layer: Layer) -> Layer:
+        """Return one layer that whitens and then applies `layer`."""
         kernel = exact_dot(self.matrix, layer["kernel"])
         return {"kernel": kernel, "bias": layer["bias"] - exact_dot(self.mean, kernel)}
 
 
 class PatchCode(Config):
-    """The learner's `own` code, a `soft_threshold` or the `triangle`."""
+    """How a patch is encoded: by the learner's `own` code, `soft_threshold` or `triangle`."""
 
     encoder: str
     learner: ComponentConfig[Learner] | None
@@ -67,11 +67,11 @@ class PatchCode(Config):
     def unitwise(self) -> bool:
         return is_unitwise(self.learner.build()) if self.learner else self.encoder != "triangle"
 
-    def layer(self, params: Params, unit: Scalar) -> Layer:
-        """From whitened patches to the drive of `maps`. A soft threshold counts in `unit`s."""
+    def layer(self, params: Params, scale: Scalar) -> Layer:
+        """Return the layer whose output `maps` needs. A soft threshold is in units of `scale`."""
         kernel, bias = params["encoder"]["kernel"], params["encoder"]["bias"]
         if self.encoder == "soft_threshold":
-            kernel, bias = unit_columns(kernel) / unit, jnp.zeros_like(bias)
+            kernel, bias = unit_columns(kernel) / scale, jnp.zeros_like(bias)
         elif self.encoder == "triangle":
             kernel, bias = -2 * kernel, jnp.sum(kernel**2, axis=0)
         return {"kernel": kernel, "bias": bias}
@@ -79,7 +79,7 @@ class PatchCode(Config):
     def maps(
         self, params: Params, whitened: jax.Array, units: Layer, preactivation: jax.Array
     ) -> list[jax.Array]:
-        """The activations, one array for each sign. `units` is the `encoder` of those driven."""
+        """Return the activations, one array for each sign. `units` is these filters' `encoder`."""
         if self.threshold is not None:
             return soft_threshold(preactivation, self.threshold)
         if self.learner is None:

@@ -1,4 +1,4 @@
-"""What the learners whose codes have exact zeros share: their weights, and revival."""
+"""The base of the learners whose codes have exact zeros: their weights, and reviving dead units."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params, decoder_of
-from sae_jax.models.dictionary import tied_unit_init, with_scaled_codes, with_unit_filters
-from sae_jax.models.learner import Learner, State
+from sae_jax.models.dictionary import filters_only, noisy_rows, unit_columns, with_scaled_codes
+from sae_jax.models.learner import Learner, LearnerState
 from sae_jax.ops.compiler import is_off
 from sae_jax.ops.dense import amplified, unit_rows
-from sae_jax.ops.sparse_codes import cut_for
+from sae_jax.ops.sparse_codes import threshold_for
 from sae_jax.ops.sparse_products import top_k
 from sae_jax.ops.whitening import whitening_matrix
 from sae_jax.optimize.process import Terms
@@ -24,12 +24,12 @@ REVIVAL = "Weight of the loss in which dead units fit the residual."
 USUAL_REVIVAL = 0.05
 
 _DIRECTION_SIZE = 0.033
-"""Of an entry of a direction before it is scaled to unit length. Adam's steps have one size, so
+"""The size of a direction's entries before it is normalised. Adam's steps have a fixed size, so
 this sets how fast directions turn, whatever the number of inputs."""
-_CORRECTION_PACE = 0.2
-"""How fast a filter leaves its direction, compared with how fast that turns."""
-_FILTER_PACE = 0.5
-"""The same for a transcoder's filters, which follow no direction."""
+_CORRECTION_RATE = 0.2
+"""How fast a filter moves away from its direction, relative to how fast that direction turns."""
+_FILTER_RATE = 0.5
+"""The same for a transcoder's filters, which are independent of its directions."""
 _FIRST_ROWS = 256
 _WHITENING_FLOOR = 0.01
 _REVIVED_UNITS, _REVIVING_ROWS = 64, 256
@@ -38,10 +38,11 @@ _PATIENCE = 40
 
 
 def _first_directions(key: jax.Array, x: jax.Array, hidden: int) -> jax.Array:
-    """Noise plus a whitened row each, with entries of size 1.
+    """Draw each direction as noise plus a whitened row, with entries of size 1.
 
-    Whitening leaves what is rare in a row, such as its token, and the noise parts equal rows. Its
-    cost grows with the cube of the inputs, which only a wider dictionary makes up for.
+    Whitening brings out what is rare in a row, such as its token, and the noise separates equal
+    rows. It costs the cube of the inputs, so it is used only for a dictionary at least twice as
+    wide.
     """
     noise = jax.random.normal(key, (hidden, width := x.shape[1]), x.dtype)
     if hidden < 2 * width:
@@ -53,16 +54,16 @@ def _first_directions(key: jax.Array, x: jax.Array, hidden: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class SparseCoder(Learner):
-    """Rebuilds x, or predicts y, as h D + c, where the rows of D have unit length and h is sparse.
+    """Reconstructs x, or predicts y, as h D + c. The code h is sparse, and D has unit rows.
 
-    Untied, the filters are g (D + E), with E starting at zero and one learnt gain g. A filter thus
-    follows its direction as that turns, and only has to learn how the two should differ. With
-    targets, the filters are g E.
+    Tied, the filters are the directions D. Untied, they are g (D + E), with one learnt gain g and a
+    correction E that starts at zero. A filter thus turns with its direction, and has to learn only
+    how the two should differ. With targets, the filters are g E.
 
     Dead units learn from the detached residual r, as in Gao et al., "Scaling and evaluating sparse
-    autoencoders" (2024). Here each row goes to the dead unit j with the largest z = x W + b, at a
-    cost of revival * ((z_j - a)^2 + ||r| D_j - r|^2) / 2. The aim a is |r|, or the row's weakest
-    code if that is larger, so the unit is lifted until it competes.
+    autoencoders" (2024). Each row goes to the dead unit j with the largest z = x W + b, at a cost
+    of revival * ((z_j - a)^2 + ||r| D_j - r|^2) / 2. The target a is |r|, or the row's smallest
+    code if that is larger, so that the unit rises until it can compete.
     """
 
     active: int = setting(5, "Units to use for each row.", traced=True, at_least=1)
@@ -74,26 +75,34 @@ class SparseCoder(Learner):
         "revival": USUAL_REVIVAL,
         "optimizer": "row_adam",
     }
-    shrinks: ClassVar[bool] = False
-    """Whether the bias alone keeps units silent."""
+    sparse_by_bias: ClassVar[bool] = False
+    """Whether only a negative bias keeps units at zero, as there is no selection or threshold."""
 
     @property
-    def _pace(self) -> float:
-        return _FILTER_PACE if self.target_width else _CORRECTION_PACE
+    def _relative_rate(self) -> float:
+        return _FILTER_RATE if self.target_width else _CORRECTION_RATE
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         if self.tied:
-            return tied_unit_init(key, x, self.hidden)
+            # With this bias few units are active, so that the reconstruction does not overshoot.
+            kernel = unit_columns(noisy_rows(key, x, self.hidden))
+            params = filters_only(kernel, -2 * jnp.std(x[:1000] @ kernel))
+            return params | {"decoder": {"bias": jnp.zeros_like(x[0])}}
         raw = _DIRECTION_SIZE * _first_directions(key, x, self.hidden)
         x, outputs = x[:_FIRST_ROWS], self.target_width or x.shape[1]
-        # The gain starts where these filters, as directions, rebuild x best.
+        # The gain starts at the value with which these directions reconstruct x best.
         scores = x @ (filters := unit_rows(raw)).T
-        cut = cut_for(scores, self.active * len(x))
-        rebuilt = jnp.where(scores > cut, scores - self.shrinks * cut, 0) @ filters
+        threshold = threshold_for(scores, self.active * len(x))
+        rebuilt = (
+            jnp.where(scores > threshold, scores - self.sparse_by_bias * threshold, 0) @ filters
+        )
         gain = (jnp.sum(rebuilt * x) + 1e-12) / (jnp.sum(rebuilt**2) + 1e-12)
-        bias, correction = jnp.full(self.hidden, -gain * cut * self.shrinks), jnp.zeros_like(raw)
+        bias, correction = (
+            jnp.full(self.hidden, -gain * threshold * self.sparse_by_bias),
+            jnp.zeros_like(raw),
+        )
         if self.target_width:
-            correction, key = raw / _FILTER_PACE, jax.random.fold_in(key, 1)
+            correction, key = raw / _FILTER_RATE, jax.random.fold_in(key, 1)
             raw = _DIRECTION_SIZE * jax.random.normal(key, (self.hidden, outputs), x.dtype)
         return {
             "encoder": {"correction": correction, "log_gain": jnp.log(gain), "bias": bias},
@@ -102,10 +111,13 @@ class SparseCoder(Learner):
 
     def constrain(self, params: Params) -> Params:
         if self.tied:
-            return with_unit_filters(params)
+            kernel = unit_columns(params["encoder"]["kernel"])
+            return params | {"encoder": params["encoder"] | {"kernel": kernel}}
         encoder, directions = dict(params["encoder"]), unit_rows(params["decoder"]["kernel"])
         correction, log_gain = encoder.pop("correction"), encoder.pop("log_gain")
-        filters = correction * (self._pace / (_DIRECTION_SIZE * correction.shape[1] ** 0.5))
+        filters = correction * (
+            self._relative_rate / (_DIRECTION_SIZE * correction.shape[1] ** 0.5)
+        )
         filters = filters if self.target_width else filters + directions
         return {
             "encoder": encoder | {"kernel": amplified(filters, log_gain).T},
@@ -119,14 +131,14 @@ class SparseCoder(Learner):
         filters = encoder.pop("kernel").T
         gain = jnp.linalg.norm(filters, axis=1).mean()
         correction = filters / gain - (0 if self.target_width else directions)
-        correction *= _DIRECTION_SIZE * filters.shape[1] ** 0.5 / self._pace
+        correction *= _DIRECTION_SIZE * filters.shape[1] ** 0.5 / self._relative_rate
         size = _DIRECTION_SIZE * directions.shape[1] ** 0.5
         return {
             "encoder": encoder | {"correction": correction, "log_gain": jnp.log(gain)},
             "decoder": params["decoder"] | {"kernel": size * directions},
         }
 
-    def start(self, params: Params) -> State:
+    def start(self, params: Params) -> LearnerState:
         return {"silence": jnp.zeros_like(params["encoder"]["bias"])}
 
     def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
@@ -135,24 +147,26 @@ class SparseCoder(Learner):
     def revive(
         self,
         params: Params,
-        state: State,
+        state: LearnerState,
         key: jax.Array,
         x: jax.Array,
         residual: jax.Array,
         usage: jax.Array,
-        weakest: jax.Array | None = None,
-    ) -> tuple[Terms, State]:
-        """The revival term, and the state with how many rows each unit has been silent for.
+        smallest: jax.Array | None = None,
+    ) -> tuple[Terms, LearnerState]:
+        """Return the revival term, and the state with each unit's count of rows since it last
+        fired.
 
-        `weakest` is the code that a unit must exceed to be chosen in each row, if units compete.
+        `usage` is positive for the units that fired in this batch. If units compete, `smallest` is
+        each row's smallest code, which a unit must exceed to be selected.
         """
         if is_off(self.revival):
             return {}, state
         silence = jnp.where(usage > 0, 0, state["silence"] + len(x))
         dead = silence > _PATIENCE * self.hidden / self.active
-        # A new draw at each step, or a few hopeless units would keep all the places.
-        claims = dead + jax.random.uniform(key, dead.shape)
-        (units,) = top_k(claims[None], min(_REVIVED_UNITS, self.hidden))[1]
+        # Only some dead units train at a step. They are drawn anew, so that every one gets a turn.
+        priority = dead + jax.random.uniform(key, dead.shape)
+        (units,) = top_k(priority[None], min(_REVIVED_UNITS, self.hidden))[1]
         x, residual = x[:_REVIVING_ROWS], jax.lax.stop_gradient(residual[:_REVIVING_ROWS])
         # The gradient of a gather is a scatter, which a GPU runs serially unless told it is unique.
         encoder = params["encoder"]
@@ -165,8 +179,7 @@ class SparseCoder(Learner):
         won = dead[units] & (ranked == ranked.max(axis=1, keepdims=True))
         size = jnp.linalg.norm(residual, axis=1, keepdims=True)
         overlaps = residual @ directions.T
-        aim = size if weakest is None else jnp.maximum(size, weakest[:_REVIVING_ROWS, None])
-        gaps = (preactivations - aim) ** 2 / 2 + size * (size - overlaps)
-        return {"revival": self.revival * jnp.sum(won * gaps) / len(x)}, state | {
-            "silence": silence
-        }
+        target = size if smallest is None else jnp.maximum(size, smallest[:_REVIVING_ROWS, None])
+        costs = (preactivations - target) ** 2 / 2 + size * (size - overlaps)
+        term = self.revival * jnp.sum(won * costs) / len(x)
+        return {"revival": term}, state | {"silence": silence}

@@ -2,6 +2,10 @@
 
 Each class minimises |w|^2 / 2 + C sum max(0, 1 - y (x w + b))^2, with the bias counted among the
 weights. That is the objective of scikit-learn's `LinearSVC`.
+
+The solver is preconditioned conjugate gradients (Polak and Ribiere's). Each class of each fold is a
+column of one problem, with step lengths of its own. The rows' scores are carried along, so the line
+search is exact and reads no features.
 """
 
 from typing import NamedTuple
@@ -10,18 +14,98 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from sae_jax.models import hinge
-from sae_jax.models.svm_spaces import Columns, KernelRows, Point, Space, Spectrum
-from sae_jax.optimize.lbfgs import iterations_per_round
-from sae_jax.optimize.process import UNRECORDED, Process, Status, all_finite, select, status_if
+from sae_jax.models.svm_spaces import KernelSpace, Point, PrimalSpace, Space, Spectrum
+from sae_jax.optimize.process import (
+    UNRECORDED,
+    Process,
+    Status,
+    all_finite,
+    iterations_per_round,
+    select,
+    status_if,
+)
 
 _LARGE_VALUES = 2**25
 _TOLERANCES = {"large": 1e-3, "searching": 1e-5, "given": 1e-7}
-"""On the relative gap in the objective. The accuracy settles long before the loosest is met."""
+"""On the relative gap in the objective, for large data, a search for C, and a given C. The accuracy
+settles long before even the loosest is met."""
 _MOST_ITERATIONS = 5000
 _MOST_FITS = 16
 _FEWEST_FITS = 3
 _GRID_RATIO = 10**0.5
+_LINE_STEPS = 8
+_PATIENCE = 10
+"""After this many steps with no lower objective, only rounding error is left."""
+
+
+class _Problem(NamedTuple):
+    space: Space
+    spectrum: Spectrum
+    signs: jax.Array
+    """(rows, columns) of 1 or -1, and 0 where a column does not train on a row."""
+    c: jax.Array
+
+    def slack(self, scores: jax.Array) -> jax.Array:
+        return jax.nn.relu(jnp.abs(self.signs) - self.signs * scores)
+
+
+class _CGState(NamedTuple):
+    point: Point
+    direction: Point
+    gradient: jax.Array
+    decrement: jax.Array
+    """Each column's gradient times its preconditioned step: about twice its gap to the optimum."""
+    lowest: jax.Array
+    stalled_steps: jax.Array
+    iteration: jax.Array
+    stopped: jax.Array
+
+
+def _start_cg(point: Point) -> _CGState:
+    zero, none = jax.tree.map(jnp.zeros_like, point), jnp.full_like(point.scores[0], jnp.inf)
+    count = jnp.int32(0)
+    return _CGState(point, zero, zero.weights, none, none[0], count, count, jnp.array(False))
+
+
+def _line_search(p: _Problem, point: Point, direction: Point) -> jax.Array:
+    """Find the minimum along each direction, by Newton's method inside a shrinking bracket."""
+    slope, curve = p.space.dot(direction, point), p.space.dot(direction, direction)
+    gain = p.signs * direction.scores
+
+    def refine(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        t, low, high = state
+        slack = p.slack(point.scores + t * direction.scores)
+        first = slope + t * curve - 2 * p.c * jnp.sum(slack * gain, axis=0)
+        second = curve + 2 * p.c * jnp.sum((slack > 0) * gain**2, axis=0)
+        low, high = jnp.where(first < 0, t, low), jnp.where(first > 0, t, high)
+        guess = t - first / jnp.where(second > 0, second, 1)
+        is_outside = ((guess < low) | (guess > high)) & jnp.isfinite(high - low)
+        middle = jnp.where(is_outside, low, 0) / 2 + jnp.where(is_outside, high, 0) / 2
+        return jnp.where(is_outside, middle, guess), low, high
+
+    far = jnp.full_like(slope, jnp.inf)
+    return jax.lax.fori_loop(0, _LINE_STEPS, refine, (jnp.zeros_like(slope), -far, far))[0]
+
+
+def _iterate_cg(p: _Problem, state: _CGState, tolerance: float) -> _CGState:
+    """Take one step, and stop if the objective is within a share `tolerance` of its minimum."""
+    point, slack = state.point, p.slack(state.point.scores)
+    value = jnp.sum(p.space.dot(point, point)) / 2 + p.c * jnp.sum(slack**2)
+    # Only the rows inside the margin give the objective its curvature.
+    gains = 1 / (1 + 2 * p.c * p.spectrum.values[:, None] * jnp.sum(slack > 0, axis=0))
+    gradient, step = p.space.descent(point.weights, 2 * p.c * p.signs * slack, p.spectrum, gains)
+    decrement = jnp.sum(step.weights * gradient, axis=0)
+    change = jax.nn.relu(decrement - jnp.sum(step.weights * state.gradient, axis=0))
+    momentum = change / jnp.where(state.decrement > 0, state.decrement, jnp.inf)
+    direction = jax.tree.map(lambda old, new: momentum * old - new, state.direction, step)
+    length = _line_search(p, point, direction)
+    point = jax.tree.map(lambda old, change: old + length * change, point, direction)
+    stalled_steps = jnp.where(value < state.lowest, 0, state.stalled_steps + 1)
+    stopped = ~(decrement.sum() > tolerance * value) | (stalled_steps >= _PATIENCE)
+    lowest = jnp.minimum(value, state.lowest)
+    return _CGState(
+        point, direction, gradient, decrement, lowest, stalled_steps, state.iteration + 1, stopped
+    )
 
 
 class Examples(NamedTuple):
@@ -31,12 +115,12 @@ class Examples(NamedTuple):
     """The fold in which each row is held out."""
 
 
-class Search(NamedTuple):
-    """C is `unit * _GRID_RATIO ** place`. The grid grows at whichever end holds the best score."""
+class _CSearch(NamedTuple):
+    """A search over C = first_c * _GRID_RATIO ** exponent, which extends at its better end."""
 
-    place: jax.Array
+    exponent: jax.Array
     fits: jax.Array
-    places: jax.Array
+    exponents: jax.Array
     scores: jax.Array
     best: jax.Array
     weights: jax.Array
@@ -55,15 +139,15 @@ class Solution(NamedTuple):
     """Each `c` of the search, and its `score`."""
 
 
-class State(NamedTuple):
+class _FitState(NamedTuple):
     spectrum: Spectrum
     first_c: jax.Array
-    solver: hinge.State
-    search: Search
+    solver: _CGState
+    search: _CSearch
 
 
 def _signs(data: Examples, classes: int, folds: int) -> jax.Array:
-    """For one model per fold and a last one on all rows, which all share each read of the rows."""
+    """Return the +1 or -1 targets of a model for each fold and a last one for all rows."""
     signs = jnp.where(data.labels[:, None] == jnp.arange(classes), 1.0, -1.0)
     model = jnp.arange(folds + 1)
     trains = (data.fold[:, None] != model) | (model == folds)
@@ -77,20 +161,21 @@ def _held_out_accuracy(data: Examples, folds: int, scores: jax.Array) -> jax.Arr
 
 
 def _record(
-    search: Search, score: jax.Array, weights: jax.Array, status: jax.Array, fewest: int
-) -> Search:
+    search: _CSearch, score: jax.Array, weights: jax.Array, status: jax.Array, fewest: int
+) -> _CSearch:
+    """Add a finished fit to the search, and choose the next C or end the search."""
     better = (search.fits == 0) | (score > search.scores[search.best])
     best, weights, status = select(
         better, (search.fits, weights, status), (search.best, search.weights, search.status)
     )
-    places = search.places.at[search.fits].set(search.place)
-    fits, low = search.fits + 1, places.min()
-    high = places.max(where=places < UNRECORDED, initial=low)
-    upward = (fits < fewest) | (places[best] == high)
-    done = (fits == _MOST_FITS) | ~(upward | (places[best] == low))
+    exponents = search.exponents.at[search.fits].set(search.exponent)
+    fits, low = search.fits + 1, exponents.min()
+    high = exponents.max(where=exponents < UNRECORDED, initial=low)
+    upward = (fits < fewest) | (exponents[best] == high)
+    done = (fits == _MOST_FITS) | ~(upward | (exponents[best] == low))
     scores = search.scores.at[search.fits].set(score)
-    place = jnp.where(upward, high + 1, low - 1)
-    return Search(place, fits, places, scores, best, weights, status, done)
+    exponent = jnp.where(upward, high + 1, low - 1)
+    return _CSearch(exponent, fits, exponents, scores, best, weights, status, done)
 
 
 def fit(
@@ -100,25 +185,27 @@ def fit(
 
     With `is_kernel`, `data.x` is the kernel between its rows.
     """
-    space: Space = KernelRows(data.x) if is_kernel else Columns(data.x)
+    space: Space = KernelSpace(data.x) if is_kernel else PrimalSpace(data.x)
     (rows, width), columns = data.x.shape, (folds + 1) * classes
     kind = "large" if data.x.size > _LARGE_VALUES else "searching" if c is None else "given"
     # Few rows give noisy scores, so there one step down is no reason to turn back.
     fewest = _FEWEST_FITS - (kind == "large")
     per_round = iterations_per_round(8 * rows * width * max(columns, 40))
 
-    def c_at(state: State, place: jax.Array) -> jax.Array:
-        return state.first_c * _GRID_RATIO**place
+    def c_at(state: _FitState, exponent: jax.Array) -> jax.Array:
+        return state.first_c * _GRID_RATIO**exponent
 
-    def begin() -> State:
-        none, zero = jnp.full(_MOST_FITS, UNRECORDED, float), jnp.int32(0)
+    def start() -> _FitState:
+        unrecorded, zero = jnp.full(_MOST_FITS, UNRECORDED, float), jnp.int32(0)
         weights = jnp.zeros((space.size, classes))
-        search = Search(jnp.zeros(()), zero, none, none, zero, weights, zero, jnp.array(False))
+        search = _CSearch(
+            jnp.zeros(()), zero, unrecorded, unrecorded, zero, weights, zero, jnp.array(False)
+        )
         first_c = 4 / space.mean_square() if c is None else jnp.asarray(c, float)
         point = Point(jnp.zeros((space.size, columns)), jnp.zeros((rows, columns)))
-        return State(space.spectrum(), first_c, hinge.start(point), search)
+        return _FitState(space.spectrum(), first_c, _start_cg(point), search)
 
-    def next_fit(state: State) -> State:
+    def next_fit(state: _FitState) -> _FitState:
         point = state.solver.point
         score = _held_out_accuracy(data, folds, point.scores) if folds else UNRECORDED
         status = jnp.where(state.solver.stopped, int(Status.OK), int(Status.UNCONVERGED))
@@ -126,30 +213,30 @@ def fit(
         weights = point.weights[:, -classes:]
         search = _record(state.search, jnp.asarray(score, float), weights, status, fewest)
         search = search._replace(done=search.done | (c is not None))
-        return state._replace(search=search, solver=hinge.start(point))
+        return state._replace(search=search, solver=_start_cg(point))
 
-    def advance(state: State, _: jax.Array) -> State:
+    def advance(state: _FitState, _: jax.Array) -> _FitState:
         signs = _signs(data, classes, folds)
-        problem = hinge.Problem(space, state.spectrum, signs, c_at(state, state.search.place))
+        problem = _Problem(space, state.spectrum, signs, c_at(state, state.search.exponent))
         until = jnp.where(state.search.done, 0, state.solver.iteration + per_round)
         solver = jax.lax.while_loop(
             lambda solver: ~solver.stopped & (solver.iteration < until),
-            lambda solver: hinge.iterate(problem, solver, _TOLERANCES[kind]),
+            lambda solver: _iterate_cg(problem, solver, _TOLERANCES[kind]),
             state.solver,
         )
         ended = (solver.stopped | (solver.iteration >= _MOST_ITERATIONS)) & ~state.search.done
         return jax.lax.cond(ended, next_fit, lambda same: same, state._replace(solver=solver))
 
-    def progress(state: State) -> jax.Array:
+    def progress(state: _FitState) -> jax.Array:
         fits = state.search.fits + state.solver.iteration / (state.solver.iteration + 20)
         share = fits / jnp.maximum(1 if c is not None else fewest + 1, state.search.fits + 1)
         return jnp.where(state.search.done, 1, share)
 
-    def finish(state: State) -> Solution:
+    def finish(state: _FitState) -> Solution:
         search = state.search
-        tried = jnp.where(search.places < UNRECORDED, c_at(state, search.places), UNRECORDED)
+        tried = jnp.where(search.exponents < UNRECORDED, c_at(state, search.exponents), UNRECORDED)
         best, curve = search.best, {"c": tried, "score": search.scores}
         weights = space.exported(search.weights)
         return Solution(weights, tried[best], search.scores[best], search.status, curve)
 
-    return Process(begin, advance, progress, finish)
+    return Process(start, advance, progress, finish)

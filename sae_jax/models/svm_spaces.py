@@ -1,4 +1,4 @@
-"""Where an SVM's weights live: on the columns of a matrix, or on the rows of a kernel's."""
+"""The two forms of an SVM's weights: one for each feature, or one for each row of a kernel."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,20 +10,19 @@ from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.whitening import leading_spectrum
 
 _KERNEL_RANK, _KERNEL_SAMPLE = 32, 256
-"""A kernel's later directions are local, and damping those slows the search for the margin."""
+"""A kernel's later eigenvectors are local, and preconditioning along them slows the solver."""
 
 
 def rank_for(width: int) -> int:
-    """The directions to precondition. On very wide features, more cost as much as they save."""
+    """Return the preconditioner's rank. On very wide features, a high one costs what it saves."""
     return min(width + 1, 1025) if width <= 4096 else 256
 
 
 class Point(NamedTuple):
-    """One linear function in each column."""
+    """A linear function in each column, and its scores on the training rows."""
 
     weights: jax.Array
     scores: jax.Array
-    """Of the training rows."""
 
 
 class Spectrum(NamedTuple):
@@ -35,28 +34,30 @@ class Spectrum(NamedTuple):
 
 
 class Space(Protocol):
+    """What the solver needs to know about the form of the weights."""
+
     @property
     def size(self) -> int:
-        """The weights of one function."""
+        """The number of weights in one function."""
 
     def spectrum(self) -> Spectrum: ...
 
     def mean_square(self) -> jax.Array:
-        """Of the length of a row."""
+        """Return the mean squared length of a row."""
 
     def dot(self, a: Point, b: Point) -> jax.Array:
-        """The inner products of the regulariser."""
+        """Return each column's inner product, in the norm that is penalised."""
 
     def descent(
         self, weights: jax.Array, pull: jax.Array, spectrum: Spectrum, gains: jax.Array
     ) -> tuple[jax.Array, Point]:
-        """The gradient of |w|^2 / 2 - sum(pull * scores), and a step along it.
+        """Return the gradient of |w|^2 / 2 - sum(pull * scores), and its preconditioned step.
 
         The step is scaled by `gains` along the spectrum, and by the first gain elsewhere.
         """
 
     def exported(self, weights: jax.Array) -> jax.Array:
-        """Weights on the columns of the matrix, and then a bias."""
+        """Return weights on the matrix's columns, with the bias as the last row."""
 
 
 def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
@@ -64,9 +65,9 @@ def decision(weights: jax.Array, x: jax.Array) -> jax.Array:
     return narrow_product(x, weights[:-1], axis=1) + weights[-1]
 
 
-class Columns(NamedTuple):
+class PrimalSpace(NamedTuple):
     x: jax.Array
-    """It may be packed."""
+    """The features, which may be packed."""
 
     @property
     def size(self) -> int:
@@ -93,7 +94,7 @@ class Columns(NamedTuple):
         return weights
 
 
-class KernelRows(NamedTuple):
+class KernelSpace(NamedTuple):
     """A function is a weighted sum of the kernel plus 1, which gives it a bias."""
 
     x: jax.Array
@@ -104,14 +105,16 @@ class KernelRows(NamedTuple):
         return len(self.x)
 
     def spectrum(self) -> Spectrum:
-        near = self.x[:, :_KERNEL_SAMPLE] + 1
-        values, vectors = jnp.linalg.eigh(near[:_KERNEL_SAMPLE])
+        sampled = self.x[:, :_KERNEL_SAMPLE] + 1
+        values, vectors = jnp.linalg.eigh(sampled[:_KERNEL_SAMPLE])
         values, vectors = values[-_KERNEL_RANK:], vectors[:, -_KERNEL_RANK:]
         floor = 1e-4 * values[-1]
         vectors *= (values > floor) * jax.lax.rsqrt(jnp.maximum(values, floor))
-        scores = exact_dot(near, vectors)
-        values, turn = jnp.linalg.eigh(exact_dot(scores.T, scores) / len(scores))
-        return Spectrum(jnp.maximum(values, 0), exact_dot(vectors, turn), exact_dot(scores, turn))
+        scores = exact_dot(sampled, vectors)
+        values, rotation = jnp.linalg.eigh(exact_dot(scores.T, scores) / len(scores))
+        return Spectrum(
+            jnp.maximum(values, 0), exact_dot(vectors, rotation), exact_dot(scores, rotation)
+        )
 
     def mean_square(self) -> jax.Array:
         return 1 + jnp.diagonal(self.x).mean()

@@ -1,4 +1,4 @@
-"""Feed a compiled program any number of rows from the host."""
+"""Apply one compiled program to any number of rows, a batch at a time."""
 
 import collections
 import functools
@@ -13,7 +13,7 @@ from sae_jax.ops.compiler import compile_program, cores, devices, in_this_contex
 from sae_jax.resources import aligned_empty
 
 Report = Callable[[float], None]
-"""Takes the fraction done, and raises when the job must stop."""
+"""A callback that is given the fraction done. It raises when the job must stop."""
 
 _compiled = functools.cache(compile_program)
 
@@ -26,10 +26,11 @@ def batches[W](
     prepare: Callable[[np.ndarray], np.ndarray] | None = None,
     size: int = 1024,
 ) -> Iterator[jax.Array | np.ndarray]:
-    """`function(weights, prepare(x))` at full precision, `size` rows at a time and in order.
+    """Yield `function(weights, prepare(batch))` for each `size` rows of `x`, in order.
 
-    One program serves any number of rows, and no row's result depends on its company. Batches go
-    to every device in turn or, on a CPU, to a thread for each core. Results stay on their device.
+    The last batch is padded, so one program serves any number of rows, and a row's result does not
+    depend on the others. Products have full precision. Batches go to each device in turn or, on a
+    CPU, to a thread for each core. Results stay on their device.
     """
     places = devices()[: 1 + len(x) // size]
     copies = [(device, jax.device_put(weights, device)) for device in places]
@@ -39,20 +40,21 @@ def batches[W](
     def compute(start: int, device: object, weights: W) -> jax.Array | np.ndarray:
         batch = rows[start : start + size]
         batch = prepare(np.asarray(batch)) if prepare else batch
-        count, pad = len(batch), (np if isinstance(batch, np.ndarray) else jax.numpy).pad
-        if count < size:
+        if (count := len(batch)) < size:
+            pad = np.pad if isinstance(batch, np.ndarray) else jax.numpy.pad
             batch = pad(batch, [(0, size - count)] + [(0, 0)] * (batch.ndim - 1))
         with jax.default_matmul_precision("highest"):
             result = _compiled(function)(weights, jax.device_put(batch, device))
         return (np.asarray(result) if on_cpu() else result.block_until_ready())[:count]
 
-    yield compute(0, *copies[0])  # Alone, so that only one thread compiles.
-    threads = ThreadPoolExecutor(count := cores() if on_cpu() else 2 * len(copies))
+    yield compute(0, *copies[0])  # The first runs alone, so that only one thread compiles.
+    workers = cores() if on_cpu() else 2 * len(copies)
+    threads = ThreadPoolExecutor(workers)
     pending = collections.deque[Future[jax.Array | np.ndarray]]()
     try:
         for start, copy in zip(range(size, len(x), size), itertools.cycle(copies)):
             pending.append(threads.submit(compute, start, *copy))
-            if len(pending) > 2 * count:
+            if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -69,8 +71,8 @@ def in_batches[W](
     size: int = 1024,
     report: Report = lambda _: None,
 ) -> np.ndarray:
-    """All of `batches`, as one array on the host."""
-    if not len(x):  # There is nothing to compile for.
+    """Collect the results of `batches` into one array on the host."""
+    if not len(x):  # Find the shape of the result without compiling.
         row = np.zeros((1, *x.shape[1:]), x.dtype)
         blank = jax.eval_shape(function, weights, prepare(row) if prepare else row)
         return np.empty((0, *blank.shape[1:]), blank.dtype)

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, subjaxprs
 
 from sae_jax.ops.executables import Executable
 from sae_jax.ops.executables import in_this_context as in_this_context
@@ -19,7 +20,7 @@ type Device = jax.Device  # type: ignore[valid-type]
 _OPTIONS = {
     # XLA stops at 256 bits unless asked; it still uses only what the processor has.
     "xla_cpu_prefer_vector_width": 512,
-    # Or each step copies the weights that its backward pass still reads.
+    # Without this, each training step copies the weights that its backward pass still reads.
     "xla_cpu_copy_insertion_use_region_analysis": True,
     # The same seed must give the same numbers, which GPU atomics and autotuning would break.
     "xla_gpu_deterministic_ops": True,
@@ -30,11 +31,11 @@ exact_dot = functools.partial(jnp.matmul, precision="highest")
 
 
 class OptimizationLevel(enum.Enum):
-    """How hard LLVM works on a CPU program's own kernels. Matrix products are compiled already."""
+    """How much LLVM optimises a CPU program. Matrix products are library calls at any level."""
 
     FULL = dict[str, int]()
     TRAINING = {"xla_backend_optimization_level": 1}
-    """A dense training step's many small kernels run no faster for more."""
+    """A higher level does not speed up the many small kernels of a dense training step."""
     LEAST = {"xla_backend_optimization_level": 0}
     """For a program that takes far longer to compile than to run."""
 
@@ -45,10 +46,10 @@ def compile_program[R](
     effort: OptimizationLevel = OptimizationLevel.FULL,
     identity: object = None,
 ) -> Executable[R]:
-    """`jax.jit` for an outermost program; JAX refuses compiler options on a nested one.
+    """Apply `jax.jit` with this package's options, which JAX allows only on an outermost program.
 
-    A later command can load a module's own function, or a closure whose `identity` spells out
-    all that it encloses.
+    The compiled program is cached for later commands if it can be identified. A module-level
+    function is identified by its name. A closure needs an `identity` that covers all it captures.
     """
     name = getattr(function, "__qualname__", "<unnamed>")
     if identity is None and inspect.isfunction(function) and "<" not in name:
@@ -58,10 +59,10 @@ def compile_program[R](
 
 
 def as_one_kernel(loops: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Have XLA's CPU backend compile these loops whole, as it does the smallest ones.
+    """Have XLA's CPU backend compile a function's loops into one kernel.
 
-    It would otherwise start several kernels in each turn. Such a kernel cannot hold a scatter,
-    which vmap would make of an update, so a vmapped call takes its items in turn.
+    It would otherwise launch several kernels in each iteration. That kernel cannot hold a scatter,
+    which is what `vmap` makes of an update, so a vmapped call handles its items one after another.
     """
 
     @jax.custom_batching.sequential_vmap
@@ -70,6 +71,15 @@ def as_one_kernel(loops: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
     return marked
+
+
+def suits_a_loop(program: Jaxpr) -> bool:
+    """Whether a training step keeps its speed inside a compiled loop.
+
+    There, XLA's CPU backend takes ten times as long over the gradient of a convolution.
+    """
+    convolves = any(step.primitive.name == "conv_general_dilated" for step in program.eqns)
+    return not on_cpu() or (not convolves and all(map(suits_a_loop, subjaxprs(program))))
 
 
 def is_off(amount: object) -> bool:
@@ -101,8 +111,7 @@ def on_gpu() -> bool:
 
 
 def is_divided() -> bool:
-    """Whether one trial's units are spread over devices. A gather of their rows would then be
-    sent to every device before it is summed, so dense products are cheaper."""
+    """Whether one trial's units are sharded over several devices."""
     return bool(jax.sharding.get_abstract_mesh().auto_axes)
 
 

@@ -18,13 +18,13 @@ from sae_jax.ops.whitening import covariance
 
 
 class Projection(NamedTuple):
-    """What turns a view into its canonical variates."""
+    """Turns a view x into its canonical variates, `(x - mean) @ projection`."""
 
     mean: jax.Array | np.ndarray
     projection: jax.Array | np.ndarray
 
 
-class Whitened(NamedTuple):
+class WhitenedPair(NamedTuple):
     """Cholesky factors of both covariances, and the cross-covariance between the whitened views."""
 
     left: jax.Array
@@ -32,38 +32,56 @@ class Whitened(NamedTuple):
     cross: jax.Array
 
 
-def _factor(view: jax.Array, ridge: ArrayLike) -> jax.Array:
+def _cholesky(view: jax.Array, ridge: ArrayLike) -> jax.Array:
+    """Return the lower Cholesky factor of the view's covariance plus `ridge`."""
     matrix = covariance(view, view)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    # The least that keeps a singular covariance factorable, in each column's own units.
+    # Each variance grows by its own rounding error, so that a singular matrix still factorises.
     rounding = 8 * view.shape[1] ** 0.5 * jnp.finfo(matrix.dtype).eps * matrix
-    raised = matrix + identity * (ridge + rounding + (matrix + ridge == 0))
-    return jax.lax.linalg.cholesky(raised, symmetrize_input=False)
+    regularised = matrix + identity * (ridge + rounding + (matrix + ridge == 0))
+    return jax.lax.linalg.cholesky(regularised, symmetrize_input=False)
 
 
-def _whiten(a: jax.Array, b: jax.Array, ridges: tuple[ArrayLike, ArrayLike]) -> Whitened:
-    left, right = _factor(a, ridges[0]), _factor(b, ridges[1])
+def _whiten(a: jax.Array, b: jax.Array, ridges: tuple[ArrayLike, ArrayLike]) -> WhitenedPair:
+    left, right = _cholesky(a, ridges[0]), _cholesky(b, ridges[1])
     half = solve_triangular(left, covariance(a, b), lower=True)
-    return Whitened(left, right, solve_triangular(right, half.T, lower=True).T)
+    return WhitenedPair(left, right, solve_triangular(right, half.T, lower=True).T)
 
 
 @functools.partial(jax.jit, static_argnames=("squared", "top"))
 def total_correlation(
     a: jax.Array, b: jax.Array, *, ridge: ArrayLike, squared: bool = False, top: int | None = None
 ) -> jax.Array:
-    """The sum of the canonical correlations between `a` (n, p) and `b` (n, q).
+    """Sum the canonical correlations between two views. Deep CCA maximises this.
 
-    They are the singular values of (Saa + ridge)^(-1/2) Sab (Sbb + ridge)^(-1/2), as in Andrew et
-    al., "Deep canonical correlation analysis" (2013). `squared` sums their squares, and `top`
-    keeps only the largest. Whitening by Cholesky factors keeps the gradient finite where
-    eigenvalues or singular values tie.
+    The correlations are the singular values of `(Saa + ridge)^(-1/2) Sab (Sbb + ridge)^(-1/2)`,
+    where each S is a sample covariance. The views are whitened by Cholesky factors, which keeps the
+    gradient finite where eigenvalues or singular values tie.
 
-    With no more rows than a view has columns, any data would correlate perfectly. Each ridge then
-    grows by its view's mean non-zero eigenvalue, and a warning says so.
+    Args:
+        a: The first view, of shape (n, p).
+        b: The second view of the same rows, of shape (n, q).
+        ridge: What to add to the diagonal of each view's covariance. It may be traced.
+        squared: Whether to sum the squares of the correlations.
+        top: How many of the largest correlations to sum. The default is all of them.
 
-    >>> x = jnp.eye(8)[:, :2]
-    >>> round(float(total_correlation(x, 5 * x, ridge=0.0)), 3)
-    2.0
+    Returns:
+        A scalar between 0 and the number of correlations summed.
+
+    Raises:
+        ValueError: If `top` is not between 1 and the narrower view's width.
+
+    Warns:
+        RuntimeWarning: If there are no more rows than a view has columns. Any data would then
+            correlate perfectly, so each ridge grows by its view's mean non-zero eigenvalue.
+
+    References:
+        Andrew et al., "Deep canonical correlation analysis" (2013).
+
+    Examples:
+        >>> x = jnp.eye(8)[:, :2]
+        >>> round(float(total_correlation(x, 5 * x, ridge=0.0)), 3)
+        2.0
     """
     chex.assert_rank([a, b], 2)
     chex.assert_equal_shape_prefix([a, b], 1)
@@ -89,12 +107,13 @@ def total_correlation(
 
 
 def excess_leverage(view: jax.Array, ridge: ArrayLike) -> jax.Array:
-    """About how many of the view's directions rest on a single row.
+    """Estimate how many of the view's directions are due to a single row.
 
     Such a direction correlates perfectly with the same row's direction in any other view, so a
-    network can fake a batch's correlation with wild outliers. This is what that would gain it.
+    network can raise a batch's correlation just by producing outliers. Adding this to the loss
+    cancels that gain.
     """
-    whitened = solve_triangular(_factor(view, ridge), (view - view.mean(axis=0)).T, lower=True)
+    whitened = solve_triangular(_cholesky(view, ridge), (view - view.mean(axis=0)).T, lower=True)
     leverage = jnp.sum(whitened**2, axis=0) / (len(view) - 1)
     usual = (1 + view.shape[1] / len(view)) / 2
     return jnp.sum(jax.nn.relu(leverage - usual)) / (1 - usual)
@@ -125,31 +144,29 @@ def column_correlations[Array: (jax.Array, np.ndarray)](a: Array, b: Array) -> A
 
 
 def pair_correlations(scores: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """(pairs of views, components), each on the rows that have both views, or NaN without those.
+    """Correlate each pair of views on the rows that have both, as (pairs, components).
 
-    `scores` is (rows, views, components), and `present` (rows, views).
+    `scores` is (rows, views, components), and `present` is (rows, views). A pair with fewer than
+    three rows in common gets NaN.
     """
-    found = []
-    for j, k in itertools.combinations(range(scores.shape[1]), 2):
-        both = np.float64(scores[present[:, j] & present[:, k]][:, [j, k]])
-        is_known = len(both) > 2
-        found.append(
-            column_correlations(both[:, 0], both[:, 1])
-            if is_known
-            else np.full(both.shape[2], np.nan)
-        )
-    return np.array(found)
+    pairs = [*itertools.combinations(range(scores.shape[1]), 2)]
+    found = np.full((len(pairs), scores.shape[2]), np.nan)
+    for number, (j, k) in enumerate(pairs):
+        both = scores[present[:, j] & present[:, k]][:, [j, k]].astype(float)
+        if len(both) > 2:
+            found[number] = column_correlations(both[:, 0], both[:, 1])
+    return found
 
 
 def mean_correlations(scores: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """For each component, over the pairs of views that have rows in common."""
+    """Average each component's correlation over the pairs of views that have rows in common."""
     each = pair_correlations(scores, present)
     return np.nansum(each, axis=0) / max(1, np.isfinite(each[:, 0]).sum())
 
 
 def over_pairs[R](function: Callable[[jax.Array, jax.Array], R], views: Sequence[jax.Array]) -> R:
     """The mean of `function` over all pairs of equally shaped views. It is traced once."""
-    if len(views) == 2:  # A batch of one would cost XLA's CPU backend its best kernels.
+    if len(views) == 2:  # On a CPU, a vmap over one pair gets slower kernels.
         return function(views[0], views[1])
     left, right = (jnp.stack(side) for side in zip(*itertools.combinations(views, 2), strict=True))
     return jax.tree.map(jnp.mean, jax.vmap(function)(left, right))

@@ -1,4 +1,4 @@
-"""How far a held-out score can be trusted, where rows come in groups that are alike."""
+"""Variances of held-out scores, where rows are independent only between groups."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,19 +8,19 @@ from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 FOLD_INFLATION = 2.0
-"""Of a variance under cross-validation. A pair of rows enters the pooled score twice, once
-with each row in training and the other held out. With no signal, that doubles the variance."""
+"""The factor on a variance under cross-validation. A pair of rows enters the pooled score twice,
+once with each row in training and the other held out. With no signal, that doubles the variance."""
 
 
 class GroupScores(NamedTuple):
-    """A score split among independent groups of rows: it is the mean of `scores`, by `sizes`."""
+    """A score for each independent group. Their mean, weighted by `sizes`, is the whole score."""
 
     scores: np.ndarray
     sizes: np.ndarray
     folds: np.ndarray
     """The test fold that held each group out."""
     bound: float = np.inf
-    """The largest size that the score can have, or NaN if it has no valid interval."""
+    """The largest absolute value of the score, or NaN if it has no valid interval."""
 
     @property
     def value(self) -> float:
@@ -28,9 +28,8 @@ class GroupScores(NamedTuple):
 
     @property
     def effective(self) -> float:
-        """How many groups of one size would be as informative."""
-        count = self.sizes.sum() ** 2 / np.sum(self.sizes.astype(float) ** 2)
-        return float(count)
+        """The effective sample size: how many equal groups would be as informative."""
+        return float(self.sizes.sum() ** 2 / np.sum(self.sizes.astype(float) ** 2))
 
     @property
     def inflation(self) -> float:
@@ -38,7 +37,7 @@ class GroupScores(NamedTuple):
 
     @property
     def variance(self) -> float:
-        """Of `value`, over samples of groups. One group alone tells nothing of it."""
+        """The sampling variance of `value`. It is infinite if there is only one group."""
         if len(self.sizes) < 2:
             return np.inf
         shares = self.sizes / self.sizes.sum()
@@ -57,11 +56,11 @@ def jackknife(
     groups: np.ndarray,
     folds: np.ndarray,
 ) -> GroupScores:
-    """Each group's pseudo-value of a score that is a function of the rows' summed `tallies`."""
-    _, first, unit, sizes = np.unique(
+    """Return each group's jackknife pseudo-value of the score `value(tallies.sum(axis=0))`."""
+    _, first, which, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
     )
-    sums = np.add.reduceat(tallies[np.argsort(unit, kind="stable")], sizes.cumsum() - sizes)
+    sums = np.add.reduceat(tallies[np.argsort(which, kind="stable")], sizes.cumsum() - sizes)
     whole = value(sums.sum(axis=0))
     if len(sizes) < 2:
         return GroupScores(np.array([whole]), sizes, folds[first])

@@ -9,7 +9,7 @@ from sae_jax.ops.random import host_generator
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 _VARIANCE_FLOOR = 10 / 255**2  # Coates, Ng and Lee add 10 on the 0-255 scale
-_GENTLE_FLOOR = 100 / 255**2
+_KEEP_MEAN_FLOOR = 100 / 255**2
 _MEAN_GAIN = 4  # brings the brightness of photographs to about unit deviation
 _FLAT = 1e-4  # a deviation far below one gray level is rounding, not contrast
 
@@ -29,13 +29,13 @@ def positions(length: int, size: int, stride: int) -> int:
 
 
 def patches_at(images: np.ndarray, size: int, corners: np.ndarray) -> np.ndarray:
-    """(count, size, size, channels), from each (image, top row, left column)."""
+    """Cut a patch at each (image, top row, left column), as (count, size, size, channels)."""
     windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
     return np.moveaxis(windows, 3, -1)[tuple(corners.T)]
 
 
 def sample_patches(images: np.ndarray, size: int, count: int, seed: int) -> np.ndarray:
-    """`count` of them, from every position with equal chance."""
+    """Draw `count` patches, from every position with equal chance."""
     sizes = len(images), *(positions(n, size, 1) for n in images.shape[1:3])
     return patches_at(images, size, host_generator(seed).integers(sizes, size=(count, 3)))
 
@@ -71,6 +71,6 @@ def normalise(patches: jax.Array, kind: str, deviation: ArrayLike) -> jax.Array:
     if kind == "standardise":
         return patches * jax.lax.rsqrt(variance + _VARIANCE_FLOOR)
     if kind == "keep_mean":
-        return patches * jax.lax.rsqrt(variance + _GENTLE_FLOOR) + _MEAN_GAIN * (mean - 0.5)
+        return patches * jax.lax.rsqrt(variance + _KEEP_MEAN_FLOOR) + _MEAN_GAIN * (mean - 0.5)
     limit = 3 * jnp.maximum(jnp.sqrt(variance) if kind == "clip_each" else deviation, _FLAT)
     return jnp.clip(patches * (0.4 / limit), -0.4, 0.4)

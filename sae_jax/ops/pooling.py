@@ -1,22 +1,24 @@
 """Pool a map of activations over a grid of regions."""
 
+import functools
 import itertools
+import operator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.ops.compiler import exact_dot, on_cpu
+from sae_jax.ops.images import batched_product, cell_sums
 from sae_jax.settings import Config
 
 Regions = tuple[tuple[int, int], ...]
 _WIDEST_CELL = 4
 _MAP_OVERLAP = 0.375
-"""Gives the Gaussians of a map a deviation of 0.4 times their distance."""
+"""With this overlap, a Gaussian's deviation is 0.4 times the distance between centres."""
 
 
 def regions(length: int, count: int, overlap: float) -> Regions:
-    """`count` (start, stop) ranges that cover `length`, each sharing `overlap` with the next."""
+    """Return `count` (start, stop) ranges that cover `length`. Neighbours share `overlap`."""
     size = length / (1 + (count - 1) * (1 - overlap))
     starts = [index * size * (1 - overlap) for index in range(count)]
     # Halves round up, so the first quadrant of an odd length takes the middle position.
@@ -40,23 +42,21 @@ def pool(activations: jax.Array, rows: Regions, columns: Regions, by: str) -> ja
     }
 
     def region(row: tuple[int, int], column: tuple[int, int]) -> jax.Array:
-        first, *others = (
+        inside = (
             value
             for (cell_row, cell_column), value in cells.items()
             if row[0] <= cell_row[0] < row[1] and column[0] <= cell_column[0] < column[1]
         )
-        for other in others:
-            first = first + other if by == "sum" else jnp.maximum(first, other)
-        return first
+        return functools.reduce(operator.add if by == "sum" else jnp.maximum, inside)
 
     return jnp.stack([region(*spans) for spans in itertools.product(rows, columns)], axis=-2)
 
 
 def bells(length: int, count: int, overlap: float) -> tuple[int, np.ndarray]:
-    """The side of a cell, and the weight (count, cells) that each Gaussian gives each cell.
+    """Approximate `count` Gaussian windows along an axis by steps that are one cell wide.
 
-    The centres are evenly spread, and the deviation is a quarter of their distance over
-    1 - `overlap`. Cells are no wider than that, so the steps lose little of the bell's shape.
+    Return the side of a cell, and the weights (count, cells). The centres are evenly spaced, and
+    the deviation is their distance over 4 (1 - `overlap`). No cell is wider than a deviation.
     """
     deviation = length / count / (4 * (1 - overlap))
     side = max(1, int(min(deviation, length / count / 2, _WIDEST_CELL)))
@@ -66,45 +66,31 @@ def bells(length: int, count: int, overlap: float) -> tuple[int, np.ndarray]:
     return side, np.exp(-0.5 * ((middles - centres[:, None]) / deviation) ** 2)
 
 
-def _cell_sums(activations: jax.Array, down: int, across: int) -> jax.Array:
-    images, height, width, units = activations.shape
-    padded = jnp.pad(activations, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
-    cells = padded.reshape(images, -1, down, -(-width // across), across, units)
-    # Added slices fuse with the encoder, where a reduction would store every activation.
-    return jnp.asarray(sum(cells[:, :, i, :, j] for i in range(down) for j in range(across)))
-
-
-def _mixed(weights: np.ndarray, x: jax.Array) -> jax.Array:
-    """`weights @ x` for a batch of matrices. With shared weights, XLA would transpose all of x."""
-    each = jnp.broadcast_to(weights, (*x.shape[:-2], *weights.shape))
-    return exact_dot(jax.lax.optimization_barrier(each) if on_cpu() else weights, x)
-
-
-def pool_smoothly(activations: jax.Array, count: int, overlap: float) -> jax.Array:
-    """Gaussian-weighted sums, in the layout of `pool`. Summing cells first saves most products."""
+def gaussian_pool(activations: jax.Array, count: int, overlap: float) -> jax.Array:
+    """Pool by Gaussian-weighted sums, in the layout of `pool`. Summing cells first saves work."""
     images, height, width, units = activations.shape
     (down, rows), (across, columns) = (bells(n, count, overlap) for n in (height, width))
     weights = np.kron(rows, columns).astype(activations.dtype)
-    return _mixed(weights, _cell_sums(activations, down, across).reshape(images, -1, units))
+    return batched_product(weights, cell_sums(activations, down, across).reshape(images, -1, units))
 
 
-def smooth_onto(activations: jax.Array, height: int, width: int) -> jax.Array:
-    """Gaussian-weighted means on a coarser grid, (n, height, width, units), an axis at a time."""
+def gaussian_downsample(activations: jax.Array, height: int, width: int) -> jax.Array:
+    """Return Gaussian-weighted means on a coarser grid, as (n, height, width, units)."""
     sizes = zip(activations.shape[1:3], (height, width), strict=True)
     (down, rows), (across, columns) = (bells(n, count, _MAP_OVERLAP) for n, count in sizes)
-    sums = _cell_sums(activations, down, across)
+    sums = cell_sums(activations, down, across)
     rows, columns = (
         (weights / (side * weights.sum(axis=1, keepdims=True))).astype(sums.dtype)
         for side, weights in ((down, rows), (across, columns))
     )
-    tall = _mixed(rows, sums.reshape(*sums.shape[:2], -1))
-    return _mixed(columns, tall.reshape(len(sums), height, *sums.shape[2:]))
+    tall = batched_product(rows, sums.reshape(*sums.shape[:2], -1))
+    return batched_product(columns, tall.reshape(len(sums), height, *sums.shape[2:]))
 
 
 def signed_power(x: jax.Array, power: float) -> jax.Array:
     if power == 1:
         return x
-    # A root has no slope at 0, so a silent region stays out of it.
+    # A root's gradient is infinite at 0, so zeros are kept out of it.
     size = jnp.where(x == 0, 1, jnp.abs(x))
     return jnp.sign(x) * (jnp.sqrt(size) if power == 0.5 else size**power)
 
@@ -116,8 +102,8 @@ class Pooling(Config):
     pool_power: float
 
     def regions(self, activations: jax.Array) -> jax.Array:
-        """(n, rows, columns, units) to (n, regions, units), before the power."""
+        """Pool (n, rows, columns, units) to (n, regions, units). `pool_power` is not applied."""
         if self.pool_by == "gaussian":
-            return pool_smoothly(activations, self.pool, self.pool_overlap)
+            return gaussian_pool(activations, self.pool, self.pool_overlap)
         rows, columns = (regions(n, self.pool, self.pool_overlap) for n in activations.shape[1:3])
         return pool(activations, rows, columns, self.pool_by)

@@ -55,13 +55,13 @@ _GENERATOR = define_prng_impl(
 
 
 def keys(seed: jax.typing.ArrayLike, purpose: int = 0) -> tuple[jax.Array, jax.Array]:
-    """One key to draw initial weights and one to train with; stages differ by `purpose`."""
+    """Return a key for initial weights and one for training. Each `purpose` gets its own pair."""
     root = jax.random.key(jnp.asarray(seed), impl=_GENERATOR)
     return jax.random.fold_in(root, 2 * purpose), jax.random.fold_in(root, 2 * purpose + 1)
 
 
 def host_generator(seed: int, purpose: str = "") -> np.random.Generator:
-    """For random choices that NumPy makes, outside any compiled program."""
+    """Return a NumPy generator, for random choices outside any compiled program."""
     return np.random.default_rng([seed, *purpose.encode()])
 
 

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from sae_jax.ops.compiler import on_cpu
+from sae_jax.ops.images import bilinear_samples
 
 _KNOTS = 4
 _AFFINE, _ELASTIC = 0.1, 0.06
-"""At strength 1, the deviation of the affine map's entries and of the bending, in half-sides."""
+"""At strength 1, the deviations of the affine map's entries and of the bend, in half image sides.
+"""
 
 
 def warp(key: jax.Array, images: jax.Array, strength: ArrayLike) -> jax.Array:
@@ -24,22 +25,4 @@ def warp(key: jax.Array, images: jax.Array, strength: ArrayLike) -> jax.Array:
         grid + half + strength * (affine[:, :, 0] * grid[0] + affine[:, :, 1] * grid[1] + bend)
     )
 
-    return _sample(images, jnp.clip(sources, 0, 2 * half))
-
-
-def _sample(images: jax.Array, sources: jax.Array) -> jax.Array:
-    """Bilinear samples of each image at its (2, height, width) coordinates."""
-    count, _, width, channels = images.shape
-    corner = jnp.floor(sources)
-    index = (corner[:, 0] * (width + 1) + corner[:, 1]).astype(jnp.uint32)
-    flat = jnp.pad(images, ((0, 0), (0, 1), (0, 1), (0, 0))).reshape(count, -1, channels)
-
-    def corners(pair: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
-        steps = 0, 1, width + 1, width + 2
-        return [pair[0].at[pair[1] + step].get(mode="promise_in_bounds") for step in steps]
-
-    # The loop keeps the CPU's scalar gather from fusing with, and repeating, all the work above.
-    a, b, c, d = jax.lax.map(corners, (flat, index), batch_size=None if on_cpu() else count)
-    down, right = jnp.moveaxis(sources - corner, 1, 0)[..., None]
-    top, bottom = a + right * (b - a), c + right * (d - c)
-    return top + down * (bottom - top)
+    return bilinear_samples(images, jnp.clip(sources, 0, 2 * half))

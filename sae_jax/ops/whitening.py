@@ -7,9 +7,11 @@ from jax.typing import ArrayLike
 
 from sae_jax.ops.blocks import block_rows, sum_blocks, unpack
 from sae_jax.ops.compiler import exact_dot
+from sae_jax.ops.dense import transposed
 from sae_jax.ops.random import keys
 
 _WIDE = 512
+"""From this many columns, a product is faster if its transposed side is copied first."""
 _SAMPLED_ROWS = 4096
 _VARIANCE_FLOOR = 0.01
 
@@ -18,10 +20,9 @@ def covariance(a: jax.Array, b: jax.Array) -> jax.Array:
     """The (p, q) sample covariance of the columns of `a` (n, p) with those of `b` (n, q)."""
     means = a.mean(axis=0), b.mean(axis=0)
 
-    def products(block: tuple[jax.Array, jax.Array], fresh: jax.Array) -> jax.Array:
-        left = ((block[0] - means[0]) * fresh[:, None]).T
-        # XLA's fastest kernel, which pays on many columns, does not take a transposed left side.
-        left = jax.lax.optimization_barrier(left) if len(left) >= _WIDE else left
+    def products(block: tuple[jax.Array, jax.Array], is_new: jax.Array) -> jax.Array:
+        left = (block[0] - means[0]) * is_new[:, None]
+        left = transposed(left) if left.shape[1] >= _WIDE else left.T
         return exact_dot(left, block[1] - means[1])
 
     most = max(block_rows(a.shape[1]), 4096)
@@ -54,10 +55,6 @@ def principal_axes(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return variances[::-1][:count], axes[:, ::-1][:, :count]
 
 
-def with_ones(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, ((0, 0), (0, 1)), constant_values=1)
-
-
 def leading_spectrum(x: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:
     """Ascending eigenvalues, and eigenvectors, of the mean outer product of the rows of [x, 1].
 
@@ -67,8 +64,8 @@ def leading_spectrum(x: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:
     width, rows = x.shape[1] + 1, min(len(x), _SAMPLED_ROWS)
     probe = None if width <= rank else jax.random.normal(keys(0)[0], (width, rank), float)
 
-    def product(block: jax.Array, fresh: jax.Array) -> jax.Array:
-        block = with_ones(unpack(block)) * fresh[:, None]
+    def product(block: jax.Array, is_new: jax.Array) -> jax.Array:
+        block = jnp.pad(unpack(block), ((0, 0), (0, 1)), constant_values=1) * is_new[:, None]
         return exact_dot(block.T, block if probe is None else exact_dot(block, probe))
 
     sketch = sum_blocks(product, x, min(2048, 4 * block_rows(width)), rows=rows) / rows

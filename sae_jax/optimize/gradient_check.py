@@ -13,13 +13,23 @@ from sae_jax.ops.random import host_generator
 def check_gradient[P](
     loss: Callable[[P], jax.Array], params: P, *, coordinates: int = 200, step: float = 1e-5
 ) -> float:
-    """|numeric - analytic| / |numeric + analytic| over up to `coordinates` of the parameters.
+    """Compare the gradient that JAX computes with central finite differences.
 
-    Central differences need float64, so the parameters are converted whatever JAX's setting is. A
-    right gradient gives about 1e-9; more than 1e-6 points to a fault.
+    The check runs in float64, whatever JAX's own setting is.
 
-    >>> check_gradient(lambda w: jnp.sum(jnp.sin(w)), jnp.ones(3)) < 1e-8
-    True
+    Args:
+        loss: A function from `params` to a scalar.
+        params: The pytree of arrays at which to check.
+        coordinates: The most parameters to check. They are chosen at random.
+        step: The distance of each difference from `params`.
+
+    Returns:
+        The relative error `|numeric - analytic| / |numeric + analytic|`. A correct gradient
+        gives about 1e-9, and more than 1e-6 points to a fault.
+
+    Examples:
+        >>> check_gradient(lambda w: jnp.sum(jnp.sin(w)), jnp.ones(3)) < 1e-8
+        True
     """
     with jax.enable_x64(True):
         point, unravel = ravel_pytree(jax.tree.map(lambda p: jnp.asarray(p, jnp.float64), params))

@@ -1,4 +1,4 @@
-"""The optimisers of learners by name: ours, optax's, and any transformation that Python gives."""
+"""Optimisers by name: `row_adam`, `momentum`, optax's, and any that a user passes from Python."""
 
 import inspect
 from collections.abc import Callable
@@ -13,12 +13,12 @@ from sae_jax.errors import UsageError, flag
 from sae_jax.ops.dense import row_dots
 from sae_jax.settings.provenance import code_of
 
-Factory = Callable[..., optax.GradientTransformation]
-"""From a schedule of learning rates to a transformation, as `optax.adam` is."""
-_GIVEN: dict[str, Factory | optax.GradientTransformation] = {}
+OptimizerFactory = Callable[..., optax.GradientTransformation]
+"""Makes a transformation from a schedule of learning rates, as `optax.adam` does."""
+_USER_OPTIMIZERS: dict[str, OptimizerFactory | optax.GradientTransformation] = {}
 
 
-class Moments(NamedTuple):
+class RowAdamState(NamedTuple):
     steps: jax.Array
     mean: optax.Updates
     square: optax.Updates
@@ -37,13 +37,13 @@ def row_adam(
             return gradient**2
         return row_dots(gradient, gradient)[..., None] / gradient.shape[-1]
 
-    def init(params: optax.Params) -> Moments:
+    def init(params: optax.Params) -> RowAdamState:
         squares = jax.eval_shape(lambda: jax.tree.map(squared, params))
-        return Moments(jnp.int32(0), *optax.tree.zeros_like((params, squares)))
+        return RowAdamState(jnp.int32(0), *optax.tree.zeros_like((params, squares)))
 
     def update(
-        updates: optax.Updates, state: Moments, params: object = None
-    ) -> tuple[optax.Updates, Moments]:
+        updates: optax.Updates, state: RowAdamState, params: object = None
+    ) -> tuple[optax.Updates, RowAdamState]:
         steps = state.steps + 1
         mean = optax.tree.update_moment(updates, state.mean, b1, 1)
         square = optax.tree.update_moment(jax.tree.map(squared, updates), state.square, b2, 1)
@@ -52,7 +52,7 @@ def row_adam(
             factor = 1 / ((1 - b1**steps) * (jnp.sqrt(square / (1 - b2**steps)) + 1e-8))
             return mean * factor.astype(mean.dtype)
 
-        return jax.tree.map(scaled, mean, square), Moments(steps, mean, square)
+        return jax.tree.map(scaled, mean, square), RowAdamState(steps, mean, square)
 
     moments = optax.GradientTransformation(init, update)  # type: ignore[arg-type]
     return optax.chain(moments, optax.scale_by_learning_rate(learning_rate))
@@ -63,22 +63,23 @@ def momentum(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformat
 
 
 def name_of(given: object) -> object:
-    """A name for a transformation or a function that makes one. It changes with their content."""
+    """Register a transformation or a factory under a name that holds a digest of its code.
+
+    The name is returned. Any other value is returned as it is.
+    """
     if not (callable(given) or isinstance(given, optax.GradientTransformation)):
         return given
-    _GIVEN[name := f"{getattr(given, '__name__', 'given').strip('<>')}_{code_of(given)[:8]}"] = (
-        given
-    )
+    name = f"{getattr(given, '__name__', 'given').strip('<>')}_{code_of(given)[:8]}"
+    _USER_OPTIMIZERS[name] = given
     return name
 
 
-def _found(name: str) -> Factory | optax.GradientTransformation:
-    if name in (known := _GIVEN | {"row_adam": row_adam, "momentum": momentum}):
+def _look_up(name: str) -> OptimizerFactory | optax.GradientTransformation:
+    if name in (known := _USER_OPTIMIZERS | {"row_adam": row_adam, "momentum": momentum}):
         return known[name]
     found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
-    if inspect.isfunction(found) and [*inspect.signature(found).parameters][:1] == [
-        "learning_rate"
-    ]:
+    parameters = inspect.signature(found).parameters if inspect.isfunction(found) else {}
+    if found and [*parameters][:1] == ["learning_rate"]:
         return found
     raise UsageError(
         f"{flag('optimizer')}={name} is not possible: give row_adam, the name of an optimiser of "
@@ -87,8 +88,8 @@ def _found(name: str) -> Factory | optax.GradientTransformation:
 
 
 def settings_read_by(name: str) -> set[str]:
-    """Which of `learning_rate`, `beta1` and `beta2` it takes."""
-    if isinstance(found := _found(name), optax.GradientTransformation):
+    """Return which of `learning_rate`, `beta1` and `beta2` this optimiser takes."""
+    if isinstance(found := _look_up(name), optax.GradientTransformation):
         return set()
     taken = inspect.signature(found).parameters
     return {"learning_rate", *(f"beta{n}" for n in (1, 2) if f"b{n}" in taken)}
@@ -97,14 +98,14 @@ def settings_read_by(name: str) -> set[str]:
 def named(
     name: str, rate: optax.Schedule, b1: ArrayLike | None = None, b2: ArrayLike | None = None
 ) -> optax.GradientTransformation:
-    """A beta of None is the optimiser's own."""
-    if isinstance(found := _found(name), optax.GradientTransformation):
+    """Build the optimiser with this name. A beta of None keeps the optimiser's default."""
+    if isinstance(found := _look_up(name), optax.GradientTransformation):
         return found
     return found(rate, **{key: b for key, b in {"b1": b1, "b2": b2}.items() if b is not None})
 
 
 def check(name: str) -> None:
-    """Refuses one that needs more than a gradient, such as a line search's loss."""
+    """Refuse an optimiser that needs more than gradients, such as the loss for a line search."""
 
     def first_step(params: dict[str, jax.Array]) -> object:
         optimizer = named(name, optax.constant_schedule(1.0))

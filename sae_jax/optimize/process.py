@@ -1,4 +1,4 @@
-"""A computation in rounds, so that it can be watched, saved and continued."""
+"""A computation that runs in rounds, so that it can be watched, saved and resumed."""
 
 import dataclasses
 import enum
@@ -14,12 +14,14 @@ import numpy as np
 ROUND_FLOPS = 2e11
 """The work in one round: about a second on two cores, so that an interruption is prompt."""
 
+type PyTree = Any
+"""Any nest of arrays. Only the process that made a state knows its structure."""
 Terms = dict[str, jax.Array]
 """The named parts of a loss, which add up to it."""
 History = dict[str, jax.Array]
 """Curves of one length: `step`, `loss`, each term, and perhaps `epoch` and `score`."""
 UNRECORDED = np.inf
-"""A point of a curve that has no value. A NaN would trip `jax.debug_nans` in a healthy run."""
+"""Marks a point of a curve that has no value. A NaN would trip `jax.debug_nans`."""
 
 
 class Status(enum.IntEnum):
@@ -29,44 +31,57 @@ class Status(enum.IntEnum):
 
     @classmethod
     def first_fault(cls, *codes: int | jax.Array) -> Status:
+        """Return the first status that is not OK, or OK if there is none."""
         return next((cls(int(code)) for code in codes if code != cls.OK), cls.OK)
 
 
 class Fit[P](NamedTuple):
-    """What an optimiser found."""
+    """The result of an optimiser."""
 
     params: P
     loss: jax.Array
     history: History
     status: jax.Array
     score: jax.Array | None = None
-    """On held-out rows, where a score chose the epoch."""
+    """The held-out score at the best epoch, if a score chose the epoch."""
     epoch: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Process[R]:
-    """Pure functions over a state of its own. Advancing a finished state must not change it."""
+    """An iterative computation, as pure functions of an explicit state.
 
-    init: Callable[[], Any]
-    advance: Callable[[Any, jax.Array], Any]
-    """(state, number of the round) to the next state."""
-    progress: Callable[[Any], jax.Array]
-    """From 0 to 1; at 1 it is finished."""
-    finish: Callable[[Any], R]
-    history: Callable[[Any], History] = lambda _: {}
-    """The curves so far."""
+    The engine compiles each function, may `vmap` it over trials, and drives them like this:
+
+        state, number = process.init(), 0
+        while process.progress(state) < 1:
+            state, number = process.advance(state, number), number + 1
+        result = process.finish(state)
+
+    Between rounds it can draw curves, save the state or stop.
+    """
+
+    init: Callable[[], PyTree]
+    """`init()` returns the state before the first round."""
+    advance: Callable[[PyTree, jax.Array], PyTree]
+    """`advance(state, number)` does round `number`, about a second of work, and returns a state of
+    the same shapes. It must not change the result of a finished state, because trials that are
+    vmapped together all advance until the last one ends."""
+    progress: Callable[[PyTree], jax.Array]
+    """`progress(state)` returns the fraction done. The process ends when it reaches 1."""
+    finish: Callable[[PyTree], R]
+    """`finish(state)` returns the result, from a finished state."""
+    history: Callable[[PyTree], History] = lambda _: {}
+    """`history(state)` returns the training curves so far, from any state."""
 
     def then[T](self, function: Callable[[R], T]) -> Process[T]:
-        """The same process, with `function` applied to its result."""
-
-        def finish(state: object) -> T:
-            return function(self.finish(state))
-
-        return Process(self.init, self.advance, self.progress, finish, self.history)
+        """Return the same process, with `function` applied to its result."""
+        return Process(
+            self.init, self.advance, self.progress, lambda s: function(self.finish(s)), self.history
+        )
 
     def run(self) -> R:
-        """The result, in one go; this works under `jit` and `vmap`."""
+        """Run every round and return the result. This works under `jit` and `vmap`."""
         state, _ = jax.lax.while_loop(
             lambda carry: self.progress(carry[0]) < 1,
             lambda carry: (self.advance(*carry), carry[1] + 1),
@@ -76,8 +91,13 @@ class Process[R]:
 
 
 def once[R](function: Callable[[], R]) -> Process[R]:
-    """A computation with no rounds."""
+    """Wrap a computation that needs no rounds as a process."""
     return Process(lambda: (), lambda state, _: state, lambda _: jnp.ones(()), lambda _: function())
+
+
+def iterations_per_round(flops: float) -> int:
+    """How many iterations of this cost a solver takes in one round."""
+    return int(max(1, min(100, ROUND_FLOPS // flops)))
 
 
 def total(terms: Terms) -> jax.Array:
@@ -85,22 +105,24 @@ def total(terms: Terms) -> jax.Array:
 
 
 def recorded(history: History) -> dict[str, np.ndarray]:
-    """Curves for the user, with NaN where there is no value."""
+    """Return the curves as NumPy arrays, with NaN at the points that were not recorded."""
     curves = {name: np.asarray(values) for name, values in history.items()}
     return {
-        n: c if np.isfinite(c).all() else np.where(np.isinf(c), np.nan, c)
-        for n, c in curves.items()
+        name: curve if np.isfinite(curve).all() else np.where(np.isinf(curve), np.nan, curve)
+        for name, curve in curves.items()
     }
 
 
 def select[P](condition: jax.Array, chosen: P, otherwise: P) -> P:
+    """Choose between two pytrees, as `jnp.where` does between arrays."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
 def all_finite(tree: object) -> jax.Array:
-    """A sum shows any value that is not, and needs no kernel of its own to be compiled."""
+    """Whether every value is finite. Testing their sum compiles fewer kernels."""
     return jnp.isfinite(sum(jnp.sum(leaf, dtype=float) for leaf in jax.tree.leaves(tree)))
 
 
 def status_if(healthy: jax.Array, status: int | jax.Array = Status.OK) -> jax.Array:
+    """Return `status` if `healthy`, and otherwise DIVERGED."""
     return jnp.where(healthy, jnp.int32(status), jnp.int32(Status.DIVERGED))

@@ -8,7 +8,7 @@ import sae_jax
 from sae_jax.models.convolution import Filters
 from sae_jax.models.extraction import Extraction
 from sae_jax.models.patch_codes import Whitening
-from sae_jax.ops.pooling import pool_smoothly
+from sae_jax.ops.pooling import gaussian_pool
 from sae_jax.ops.scaling import between
 from sae_jax.studies.features.filters import extractor_of
 from sae_jax.studies.features.settings import FeaturesSettings
@@ -127,7 +127,7 @@ def test_gaussian_pooling_is_close_to_true_bells(rng):
         for n in (28, 27)
     )
     expected = np.einsum("ri,cj,nijk->nrck", down, across, maps).reshape(2, 9, 3)
-    np.testing.assert_allclose(pool_smoothly(jnp.asarray(maps), 3, 0.5), expected, rtol=0.08)
+    np.testing.assert_allclose(gaussian_pool(jnp.asarray(maps), 3, 0.5), expected, rtol=0.08)
 
 
 def test_flip_averages_an_image_and_its_mirror(rng):

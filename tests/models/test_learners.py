@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,9 @@ from sklearn.cluster import KMeans
 
 from sae_jax import Learner, UsageError
 from sae_jax.models import ladder, learning, networks
-from sae_jax.models.dictionary import best_units
 from sae_jax.models.learners import LEARNERS, learner_named
 from sae_jax.ops.random import keys
+from sae_jax.ops.sparse_products import best_units
 from sae_jax.settings import ComponentConfig
 from sae_jax.studies.features.filters import learning_of
 from sae_jax.studies.features.resolve import resolve_learner
@@ -42,10 +43,11 @@ def test_every_learner_finds_planted_atoms(name, patches):
 def test_kmeans_takes_the_steps_of_scikit_learn(patches):
     kmeans, start = LEARNERS["kmeans"](hidden=5), patches[:5]
     params = {"encoder": {"kernel": start.T, "bias": -0.5 * (start**2).sum(axis=1)}}
-    once, _ = kmeans.refit(params, patches)
+    refit = jax.jit(kmeans.refit)
+    once, _ = refit(params, patches)
     peer = KMeans(5, init=start, max_iter=1).fit(patches)
     np.testing.assert_allclose(once["encoder"]["kernel"].T, peer.cluster_centers_, atol=1e-4)
-    cost = kmeans.refit(once, patches)[1]["reconstruction"]
+    cost = refit(once, patches)[1]["reconstruction"]
     assert cost == pytest.approx(peer.inertia_ / 1200, rel=1e-3)
 
 
@@ -53,7 +55,7 @@ def test_kmeans_takes_the_steps_of_scikit_learn(patches):
 @pytest.mark.parametrize("score", [jnp.positive, jnp.abs])
 def test_the_best_unit_is_numpys(score, hidden, patches, rng):
     encoder = {"kernel": rng.normal(size=(16, hidden)), "bias": rng.normal(size=hidden) - 9}
-    units, preactivations = jax.jit(best_units, static_argnums=0)(score, encoder, patches)
+    units, preactivations = jax.jit(best_units, static_argnums=0)(score, patches, *encoder.values())
     expected = patches @ encoder["kernel"] + encoder["bias"]
     np.testing.assert_array_equal(units, np.argmax(score(expected), axis=1))
     np.testing.assert_allclose(preactivations, expected[np.arange(600), units], atol=1e-4)
@@ -61,18 +63,43 @@ def test_the_best_unit_is_numpys(score, hidden, patches, rng):
 
 def test_a_dead_unit_is_counted(patches):
     c = config("sparse_ae")
-    params = c.learner.build().init(keys(0)[0], patches)
-    params["encoder"]["bias"] = params["encoder"]["bias"].at[:2].set(-30)
-    assert learning.measure(c, params, patches).dead_units == 2
+    params = jax.tree.map(np.array, jax.jit(c.learner.build().init)(keys(0)[0], patches))
+    params["encoder"]["bias"][:2] = -30
+    assert jax.jit(learning.measure)(c, params, patches).dead_units == 2
+
+
+def test_both_measures_count_each_row_once_when_the_last_block_is_partial(
+    patches, rng, monkeypatch
+):
+    monkeypatch.setattr(learning, "block_rows", lambda _: 256)
+    c, kernel = config("random_patches"), np.float32(rng.normal(size=(16, 12)) / 4)
+    params = {"encoder": {"kernel": kernel, "bias": np.zeros(12, np.float32)}}
+    codes, scale = np.maximum(patches @ kernel, 0), np.linspace(1, 2, 16)
+    rebuilt = codes @ kernel.T
+
+    stats = jax.jit(functools.partial(learning.feature_stats, c.learner.build()))(
+        params, patches, patches, scale
+    )
+    errors = np.mean((rebuilt - patches) ** 2, axis=0)
+    assert stats.fvu == pytest.approx(scale**2 @ errors / (scale**2 @ patches.var(0)), rel=1e-4)
+    np.testing.assert_allclose(stats.density, np.mean(codes > 0, axis=0), rtol=1e-5)
+    strongest = -np.sort(-codes.T)[:, : learning.EXAMPLES]
+    np.testing.assert_allclose(stats.peaks, strongest, atol=1e-5)
+    np.testing.assert_allclose(np.take_along_axis(codes.T, stats.peak_rows, 1), strongest, 1e-5)
+
+    found = jax.jit(learning.measure)(c, params, patches)
+    _, (error,), *_ = np.linalg.lstsq(rebuilt.reshape(-1, 1), patches.ravel())
+    active = np.sum(codes > codes.max(axis=1).mean() / 10) / 600
+    np.testing.assert_allclose(found[:3], [error / 1200, codes.mean(), active], rtol=1e-3)
 
 
 def test_the_exported_ladder_is_its_clean_encoder(patches, rng):
     network, key = ladder.Ladder((16, 8, 7, 3)), keys(0)[0]
     params = jax.jit(network.init)(key, patches, key, 0.0)["params"]
-    params = jax.tree.map(lambda p: p + 0.3 * rng.normal(size=p.shape), params)
+    params = jax.tree.map(lambda p: np.asarray(p) + 0.3 * rng.normal(size=p.shape), params)
     logits, _ = jax.jit(network.apply)({"params": params}, patches, key, 0.0)
-    exported = networks.forward(ladder.to_layers(params, patches), "relu", patches)
-    np.testing.assert_allclose(exported, logits, atol=1e-4)
+    exported = jax.jit(lambda p, x: networks.forward(ladder.to_layers(p, x), "relu", x))
+    np.testing.assert_allclose(exported(params, patches), logits, atol=1e-4)
 
 
 def test_penalties_are_the_gradient_of_their_sums(rng):

@@ -41,7 +41,7 @@ def test_topk_keeps_the_largest_of_each_row(x):
     z = preactivation(params, x)
     codes = z * (z >= np.sort(z)[:, -ACTIVE, None])
     assert step(learner, params, x)[0]["reconstruction"] == error(params, codes, x)
-    np.testing.assert_allclose(learner.encode(params, x), codes, atol=1e-5)
+    np.testing.assert_allclose(jax.jit(learner.encode)(params, x), codes, atol=1e-5)
     np.testing.assert_allclose(np.linalg.norm(params["decoder"]["kernel"], axis=1), 1, rtol=1e-5)
 
 
@@ -53,7 +53,7 @@ def test_matryoshka_keeps_the_largest_of_the_batch_and_scores_each_prefix(x):
     for name, size in (("reconstruction", HIDDEN), ("first_12", 12), ("first_24", 24)):
         assert terms[name] == error(params, codes[:, :size], x)
     # Its threshold, after one batch, must give that batch the same codes.
-    found = learner.encode(learner.finish(params, state), x)
+    found = jax.jit(learner.encode)(learner.finish(params, state), x)
     assert np.sum(np.abs(np.sort(found) - np.sort(codes)).max(axis=1) > 1e-4) <= 1
 
 
@@ -80,7 +80,9 @@ def test_a_threshold_forgets_the_cuts_of_its_start_as_topk(x):
     learner, params = started("batch_topk_ae", x)
     state = learner.start(params) | {"cut": np.float32(1e-6), "progress": 0.899}
     saved = learner.finish(params, jax.jit(learner.step)(params, state, KEY, x)[1])
-    assert np.count_nonzero(learner.encode(saved, x)) == pytest.approx(ROWS * ACTIVE, abs=1)
+    assert np.count_nonzero(jax.jit(learner.encode)(saved, x)) == pytest.approx(
+        ROWS * ACTIVE, abs=1
+    )
 
 
 @pytest.mark.parametrize("name", ["topk_ae", "batch_topk_ae", "matryoshka_ae", "l1_ae"])
@@ -89,7 +91,7 @@ def test_a_step_predicts_targets_of_another_width(x, rng, name):
     learner, params = started(name, x, target_width=4)
     terms, state = jax.jit(learner.step)(params, learner.start(params), KEY, x, y)
     saved = learner.finish(params, state)
-    assert terms["reconstruction"] == error(saved, np.asarray(learner.encode(saved, x)), y)
+    assert terms["reconstruction"] == error(saved, np.asarray(jax.jit(learner.encode)(saved, x)), y)
 
 
 def test_jumprelu_has_the_straight_through_gradient_of_the_paper(x):
@@ -97,11 +99,8 @@ def test_jumprelu_has_the_straight_through_gradient_of_the_paper(x):
     params["encoder"]["threshold"] *= 0.9 * np.quantile(
         preactivation(params, x), 1 - ACTIVE / HIDDEN
     )
-    z, threshold, decoder = (
-        preactivation(params, x),
-        params["encoder"]["threshold"],
-        params["decoder"],
-    )
+    z = preactivation(params, x)
+    threshold, decoder = params["encoder"]["threshold"], params["decoder"]
     codes, width = z * (z > threshold), 0.4 * threshold.mean()
     excess = np.sum(codes > 0) / ROWS - ACTIVE
     terms, _ = step(learner, params, x)

@@ -90,14 +90,15 @@ def test_nystrom_is_exact_with_every_row_a_landmark(kind, rng):
     expected = pairwise.rbf_kernel(x, gamma=gamma)
     if kind == "poly":
         expected = pairwise.polynomial_kernel(x, degree=3, gamma=gamma, coef0=1) / 8
-    features = kernels.nystrom(jnp.asarray(x), kind, 2.0, 60).features
+    features = jax.jit(lambda x: kernels.nystrom(x, kind, 2.0, 60).features)(x)
     np.testing.assert_allclose(features @ features.T, expected, atol=2e-3)
 
 
 def test_warps_vanish_at_zero_and_keep_the_range(rng):
     images = jnp.asarray(rng.random((3, 9, 6, 2)))
-    np.testing.assert_allclose(warp(keys(0)[0], images, 0.0), images, atol=1e-6)
-    warped = warp(keys(0)[0], images, 1.0)
+    at_strength = jax.jit(lambda strength: warp(keys(0)[0], images, strength))
+    np.testing.assert_allclose(at_strength(0.0), images, atol=1e-6)
+    warped = np.asarray(at_strength(1.0))
     assert 0 <= warped.min() < warped.max() <= 1
     assert np.abs(warped - images).mean() > 0.02
 

@@ -106,6 +106,8 @@ def test_correlation_that_outliers_fake_is_charged_for(rng):
 
 def test_fitted_projections_give_the_canonical_correlations():
     pair = [jnp.asarray(view) for view in views(4)]
-    variates = list(map(project, pair, fit_cca(pair, 3, 0.0), strict=True))
+    variates = list(
+        map(project, pair, jax.jit(fit_cca, static_argnums=1)(pair, 3, 0.0), strict=True)
+    )
     np.testing.assert_allclose(column_correlations(*variates), reference(*views(4), 0)[:3], 1e-3)
     np.testing.assert_allclose(np.cov(variates[0].T), np.eye(3), atol=1e-3)

@@ -74,7 +74,9 @@ def test_the_screen_for_light_tails_changes_no_scaling(rng, rows, monkeypatch):
     )
     x = np.hstack([rng.normal(size=shape), mostly_one_value, *tails]).astype("f4")
     screened = fit_scaling(x)
-    monkeypatch.setattr(scaling_module, "_is_surely_light", lambda x, _: np.zeros(x.shape[1], bool))
+    monkeypatch.setattr(
+        scaling_module, "_is_surely_light_tailed", lambda x, _: np.zeros(x.shape[1], bool)
+    )
     for found, expected in zip(screened, fit_scaling(x), strict=True):
         np.testing.assert_array_equal(found, expected)
     assert screened.bends or rows < 100

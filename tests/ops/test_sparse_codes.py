@@ -17,6 +17,12 @@ def form(request, monkeypatch):
         yield
 
 
+def largest_of_bias(bias, slots, count):
+    x, filters = np.zeros((3, 1), "f4"), np.zeros((100, 1), "f4")
+    codes = jax.jit(lambda *given: sparse_codes.largest(*given, slots, count).dense(100))
+    return np.asarray(codes(x, filters, bias))
+
+
 def top(scores, count):
     cut = np.sort(scores, axis=1)[:, -min(count, scores.shape[1]), None]
     return (scores >= cut) & (scores > 0)
@@ -42,14 +48,12 @@ def test_the_largest_are_those_of_a_full_sort(rng, hidden, slots):
 def test_a_score_that_is_not_a_number_reaches_the_codes(sign):
     bias = np.linspace(1, 2, 100, dtype="f4")
     bias[37] = np.copysign(np.nan, sign)
-    codes = sparse_codes.largest(jnp.zeros((3, 1)), jnp.zeros((100, 1)), jnp.asarray(bias), 8, 4)
-    assert not np.isfinite(codes.dense(100)[:, 37]).any()
+    assert not np.isfinite(largest_of_bias(bias, 8, 4)[:, 37]).any()
 
 
 def test_equal_scores_each_take_a_slot():
     bias = jnp.array([2.0, 0.0, 2.0, 2.0, 1.0] * 20)
-    codes = sparse_codes.largest(jnp.zeros((3, 1)), jnp.zeros((100, 1)), bias, 128, 99)
-    np.testing.assert_array_equal(codes.dense(100), np.tile(bias, (3, 1)))
+    np.testing.assert_array_equal(largest_of_bias(bias, 128, 99), np.tile(bias, (3, 1)))
 
 
 @pytest.mark.parametrize("width", [7, 37, 96])
@@ -76,7 +80,9 @@ def test_values_and_gradients_are_those_of_dense_codes(rng):
 
     def sparse(x, filters, bias, directions):
         codes = sparse_codes.largest(x, filters, bias, 20, 11)
-        return jnp.sin(sparse_codes.combine(codes.where(codes.units % 3 > 0), directions)).sum()
+        return jnp.sin(
+            sparse_codes.decode_sparse(codes.where(codes.units % 3 > 0), directions)
+        ).sum()
 
     def plain(x, filters, bias, directions):
         return jnp.sin((kept * (x @ filters.T + bias)) @ directions).sum()

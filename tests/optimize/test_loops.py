@@ -37,7 +37,7 @@ def test_lbfgs_keeps_the_best_point_and_fails_one_trial_alone():
 
         return lbfgs.minimise(loss, lambda: jnp.zeros(1), 30).run()
 
-    fits = jax.vmap(solve)(jnp.array([9.0, 2.0, -1.0]))
+    fits = jax.jit(jax.vmap(solve))(jnp.array([9.0, 2.0, -1.0]))
     assert fits.status.tolist() == [OK, OK, DIVERGED]
     free, walled, broken = fits.params[:, 0]
     assert (free, broken) == (pytest.approx(3), 0)
@@ -52,13 +52,13 @@ def test_rounds_of_any_length_give_plain_sgd(examples, batch, steps, rng):
     for rows in np.asarray(stream.rows(jax.random.split(key)[1], jnp.arange(steps))):
         expected -= 0.1 * 2 * (expected - np.asarray(x)[rows].mean())
     for flops in (1, ROUND_FLOPS / 3, ROUND_FLOPS / 20):
-        fit = minibatch.minimise(
+        process = minibatch.minimise(
             from_zero(lambda w, _, rows: {"loss": jnp.mean((w - x[rows[0]]) ** 2)}),
             optax.sgd(0.1),
             minibatch.Schedule((stream,), steps, flops),
             keys(0),
-        ).run()
-        assert fit.params == pytest.approx(expected, abs=1e-6)
+        )
+        assert jax.jit(process.run)().params == pytest.approx(expected, abs=1e-6)
 
 
 def climb(rate, **options):

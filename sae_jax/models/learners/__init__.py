@@ -19,15 +19,16 @@ LEARNERS = Registry[Learner]("learner", Learner, _built_in)
 
 
 def own_settings(specs: Mapping[str, Spec], settings: Mapping[str, Value]) -> dict[str, Value]:
-    """One that a stored model lacks, or that is still on auto, has the learner's own default."""
+    """Pick out a learner's settings. Any that is missing or on auto gets the learner's default."""
     own = {name: settings.get(name, spec.default) for name, spec in specs.items()}
-    is_open = [name for name in own if own[name] is None and not specs[name].optional]
-    return own | {name: specs[name].default for name in is_open}
+    on_auto = [name for name in own if own[name] is None and not specs[name].optional]
+    return own | {name: specs[name].default for name in on_auto}
 
 
 def learner_named(
     name: str, hidden: int, settings: Mapping[str, Value], target_width: int | None = None
 ) -> ComponentConfig[Learner]:
+    """Return the config from which the learner of this name is built."""
     own = own_settings(LEARNERS.specs(name), settings)
     sizes = {"hidden": hidden, "target_width": target_width}
     return LEARNERS.choose(name, own, **sizes, **LEARNERS[name].derived(hidden, own))

@@ -19,12 +19,12 @@ class AbsTopKAutoencoder(TopKAutoencoder):
     sparse autoencoders for bidirectional features" (2025).
     """
 
-    def strongest(self, encoder: Layer, x: jax.Array, k: jax.Array) -> SparseCodes:
-        return largest(x, encoder["kernel"].T, encoder["bias"], self.room, k, signed=True)
+    def top_codes(self, encoder: Layer, x: jax.Array, k: jax.Array) -> SparseCodes:
+        return largest(x, encoder["kernel"].T, encoder["bias"], self.capacity, k, signed=True)
 
     def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
         sizes = jnp.abs(preactivation)
-        return jnp.where(sizes >= kth_largest(sizes, self.room, self.active), preactivation, 0)
+        return jnp.where(sizes >= kth_largest(sizes, self.capacity, self.active), preactivation, 0)
 
     def export(self) -> Export:
         return Export("abstopk", config={"k": self.active})

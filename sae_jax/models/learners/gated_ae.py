@@ -23,18 +23,20 @@ class GatedAutoencoder(L1Autoencoder):
     """
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
-        params, blank = super().init(key, x), jnp.zeros(self.hidden)
-        return params | {"encoder": params["encoder"] | {"log_slope": blank, "shift": blank}}
+        params, zeros = super().init(key, x), jnp.zeros(self.hidden)
+        return params | {"encoder": params["encoder"] | {"log_slope": zeros, "shift": zeros}}
 
     @unitwise
     def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
         sizes = preactivation * jnp.exp(encoder["log_slope"]) + encoder["shift"]
         return jnp.where(preactivation > 0, jax.nn.relu(sizes), 0)
 
-    def errors(self, params: Params, codes: jax.Array, rebuilt: jax.Array, y: jax.Array) -> Terms:
+    def reconstruction_losses(
+        self, params: Params, codes: jax.Array, rebuilt: jax.Array, y: jax.Array
+    ) -> Terms:
         decoder = decoder_of(params)
-        unshrunk = self.activate(params["encoder"], codes) @ decoder["kernel"] + decoder["bias"]
-        return {"reconstruction": squared_error(unshrunk, y), "gates": squared_error(rebuilt, y)}
+        gated = self.activate(params["encoder"], codes) @ decoder["kernel"] + decoder["bias"]
+        return {"reconstruction": squared_error(gated, y), "gates": squared_error(rebuilt, y)}
 
     def export(self) -> Export:
         return Export("gated", arrays=("log_slope", "shift"))

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.learner import State
+from sae_jax.models.learner import LearnerState
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
-from sae_jax.ops.sparse_codes import SparseCodes, at_units
+from sae_jax.ops.sparse_codes import SparseCodes, gather_units
 from sae_jax.optimize.process import Terms
 
 _BANDWIDTH = 0.4
-"""Of the straight-through estimate, as a share of the mean threshold."""
-_STIFFNESS = 8.0
-"""A unit at the threshold t is worth t^2 / 2, so the L0 settles about 1 / (4 * this) too high."""
+"""The width of the straight-through estimator's ramp, as a share of the mean threshold."""
+_L0_WEIGHT = 8.0
+"""A unit at the threshold t lowers the error by t^2 / 2. The L0 therefore settles above `active` by
+a share of about 1 / (4 * this)."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,29 +46,33 @@ class JumpReLUAutoencoder(BatchTopKAutoencoder):
         params["encoder"]["log_threshold"] = jnp.log(jnp.maximum(thresholds, floor))
         return params
 
-    def start(self, params: Params) -> State:
+    def start(self, params: Params) -> LearnerState:
         return super().start(params) | {"cut": jnp.ones(())}
 
-    def finish(self, params: Params, state: State) -> Params:
-        """The thresholds are learnt as multiples of the cut that the TopK start ended with."""
+    def finish(self, params: Params, state: LearnerState) -> Params:
+        """Thresholds are learnt as multiples of the mean k-th code at the end of TopK training."""
         encoder = params["encoder"]
         return params | {"encoder": encoder | {"threshold": state["cut"] * encoder["threshold"]}}
 
     def select(
-        self, params: Params, state: State, x: jax.Array
-    ) -> tuple[SparseCodes, Terms, State]:
-        encoder, is_free = self.finish(params, state)["encoder"], self.freedom(state) > 0
-        typical, k = stop_gradient(encoder["threshold"].mean()), self.k(state)
-        width = _BANDWIDTH * typical
-        foot = jnp.where(is_free, encoder["threshold"] - width / 2, 0)
-        most = jnp.maximum(k, is_free * self.busiest * self.active)
-        near = self.strongest(encoder | {"bias": encoder["bias"] - foot}, x, most)
-        ramp = jnp.where(is_free, jnp.minimum(near.values / width, 1), near.live)
+        self, params: Params, state: LearnerState, x: jax.Array
+    ) -> tuple[SparseCodes, Terms, LearnerState]:
+        encoder, is_released = self.finish(params, state)["encoder"], self.release(state) > 0
+        mean_threshold, k = stop_gradient(encoder["threshold"].mean()), self.current_k(state)
+        width = _BANDWIDTH * mean_threshold
+        ramp_start = jnp.where(is_released, encoder["threshold"] - width / 2, 0)
+        most = jnp.maximum(k, is_released * self.most_times_active * self.active)
+        candidates = self.top_codes(encoder | {"bias": encoder["bias"] - ramp_start}, x, most)
+        ramp = jnp.where(is_released, jnp.minimum(candidates.values / width, 1), candidates.live)
+        # The straight-through estimator: a step in value, and a ramp in gradient.
         gates = (ramp > 0.5) + ramp - stop_gradient(ramp)
-        codes = near._replace(values=gates * (near.values + at_units(near, foot)))
-        excess = is_free * (gates.sum() / len(x) - k)
-        cut = jnp.where(is_free, state["cut"], near.weakest.mean())
-        return codes, {"sparsity": _STIFFNESS * typical**2 * excess**2 / k}, state | {"cut": cut}
+        codes = candidates._replace(
+            values=gates * (candidates.values + gather_units(candidates, ramp_start))
+        )
+        excess = is_released * (gates.sum() / len(x) - k)
+        cut = jnp.where(is_released, state["cut"], candidates.smallest.mean())
+        penalty = _L0_WEIGHT * mean_threshold**2 * excess**2 / k
+        return codes, {"sparsity": penalty}, state | {"cut": cut}
 
 
 LEARNER = JumpReLUAutoencoder

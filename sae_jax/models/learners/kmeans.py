@@ -5,15 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from sae_jax.models.autoencoder import (
-    Params,
-)
-from sae_jax.models.dictionary import (
-    assignment_sums,
-    filters_only,
-    some_patches,
-    winner,
-)
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.dictionary import assignment_sums, filters_only, noisy_rows, one_hot_max
 from sae_jax.models.learner import Learner
 from sae_jax.models.networks import Layer
 from sae_jax.optimize.process import Terms
@@ -35,10 +28,10 @@ class KMeans(Learner):
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
         # Short centroids all compete; full-length ones leave many clusters with a single patch.
-        return _from_centroids(0.1 * some_patches(key, x, self.hidden))
+        return _from_centroids(0.1 * noisy_rows(key, x, self.hidden))
 
     def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
-        return winner(preactivation)
+        return one_hot_max(preactivation)
 
     def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
         sums, counts, cost = assignment_sums(jnp.positive, jnp.ones_like, params, x)

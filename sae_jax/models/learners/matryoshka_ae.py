@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from sae_jax.models.autoencoder import Params, squared_error
-from sae_jax.models.learner import State
+from sae_jax.models.learner import LearnerState
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
 from sae_jax.models.networks import Layer
-from sae_jax.ops.sparse_codes import SparseCodes, at_units, combine, unit_sums
+from sae_jax.ops.sparse_codes import SparseCodes, decode_sparse, gather_units, unit_sums
 from sae_jax.ops.sparse_products import reordered
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import setting
 
-_MEMORY = 0.97
+_FIRING_DECAY = 0.97
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,27 +36,29 @@ class MatryoshkaAutoencoder(BatchTopKAutoencoder):
     def decodings(self) -> int:
         return 1 + len(self.prefixes)
 
-    def start(self, params: Params) -> State:
+    def start(self, params: Params) -> LearnerState:
         return super().start(params) | {"firings": jnp.linspace(1e-3, 0, self.hidden)}
 
     def select(
-        self, params: Params, state: State, x: jax.Array
-    ) -> tuple[SparseCodes, Terms, State]:
+        self, params: Params, state: LearnerState, x: jax.Array
+    ) -> tuple[SparseCodes, Terms, LearnerState]:
         codes, penalties, state = super().select(params, state, x)
         counts = unit_sums(codes._replace(values=codes.live.astype(x.dtype)), self.hidden)
-        firings = _MEMORY * state["firings"] + (1 - _MEMORY) * counts
+        firings = _FIRING_DECAY * state["firings"] + (1 - _FIRING_DECAY) * counts
         return codes, penalties, state | {"firings": firings}
 
-    def errors(self, decoder: Layer, state: State, codes: SparseCodes, y: jax.Array) -> Terms:
+    def extra_losses(
+        self, decoder: Layer, state: LearnerState, codes: SparseCodes, y: jax.Array
+    ) -> Terms:
         rates, terms = jnp.sort(state["firings"]), {}
         for size in sorted({max(1, round(share * self.hidden)) for share in self.prefixes}):
-            inner = codes.where(at_units(codes, state["firings"]) >= rates[-size])
-            rebuilt = combine(inner, decoder["kernel"]) + decoder["bias"]
-            terms[f"first_{size}"] = squared_error(rebuilt, y)
+            prefix = codes.where(gather_units(codes, state["firings"]) >= rates[-size])
+            reconstruction = decode_sparse(prefix, decoder["kernel"]) + decoder["bias"]
+            terms[f"first_{size}"] = squared_error(reconstruction, y)
         return terms
 
-    def finish(self, params: Params, state: State) -> Params:
-        """The units are put in their order, so that the prefixes are those of the dictionary."""
+    def finish(self, params: Params, state: LearnerState) -> Params:
+        """Sort the units by how often they fire, so that each nested dictionary is a prefix."""
         params, order = super().finish(params, state), jnp.argsort(-state["firings"])
         encoder = {name: reordered(part.T, order).T for name, part in params["encoder"].items()}
         decoder = dict(params["decoder"])

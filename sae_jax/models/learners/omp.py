@@ -5,15 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from sae_jax.models.autoencoder import (
-    Params,
-)
-from sae_jax.models.dictionary import (
-    assignment_sums,
-    filters_only,
-    unit_columns,
-    winner,
-)
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.dictionary import assignment_sums, filters_only, one_hot_max, unit_columns
 from sae_jax.models.learner import Learner
 from sae_jax.models.networks import Layer
 from sae_jax.optimize.process import Terms
@@ -35,7 +28,7 @@ class MatchingPursuit(Learner):
         )
 
     def activate(self, encoder: Layer, preactivation: jax.Array) -> jax.Array:
-        return preactivation * winner(jnp.abs(preactivation))
+        return preactivation * one_hot_max(jnp.abs(preactivation))
 
     def refit(self, params: Params, x: jax.Array) -> tuple[Params, Terms]:
         sums, weights, cost = assignment_sums(jnp.abs, jnp.positive, params, x)

@@ -5,13 +5,8 @@ import dataclasses
 import jax
 from jax.scipy.special import logit
 
-from sae_jax.models.autoencoder import (
-    Params,
-    init_autoencoder,
-)
-from sae_jax.models.dictionary import (
-    filters_only,
-)
+from sae_jax.models.autoencoder import Params, init_autoencoder
+from sae_jax.models.dictionary import filters_only
 from sae_jax.models.learner import Learner, unitwise
 from sae_jax.models.networks import Layer
 from sae_jax.settings import Scalar, setting

@@ -4,14 +4,8 @@ import dataclasses
 
 import jax
 
-from sae_jax.models.autoencoder import (
-    Params,
-)
-from sae_jax.models.dictionary import (
-    filters_only,
-    some_patches,
-    unit_columns,
-)
+from sae_jax.models.autoencoder import Params
+from sae_jax.models.dictionary import filters_only, noisy_rows, unit_columns
 from sae_jax.models.learner import Learner
 
 
@@ -26,7 +20,7 @@ class RandomPatches(Learner):
     decodes = False
 
     def init(self, key: jax.Array, x: jax.Array) -> Params:
-        return filters_only(unit_columns(some_patches(key, x, self.hidden)))
+        return filters_only(unit_columns(noisy_rows(key, x, self.hidden)))
 
 
 LEARNER = RandomPatches

@@ -24,7 +24,7 @@ _NOISE_SHARE = 0.5
 
 @jax.custom_jvp
 def _with_gradient_of(surrogate: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`. Nothing reads the surrogate's own value, so it is never computed."""
+    """Return `value`, with the gradient of `surrogate`, whose own value is never computed."""
     return value
 
 
@@ -62,24 +62,24 @@ class BoltzmannMachine(Learner):
         return jax.lax.stop_gradient(params["noise"]["variance"]) * super().decode(params, codes)
 
     def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
-        """Its value is the one-step reconstruction error; the divergence has no useful one."""
+        """The gradient is contrastive divergence's. The value is the reconstruction error."""
 
         def energy(visible: jax.Array, preactivations: jax.Array) -> jax.Array:
-            """It has the gradient of F, with no logarithm to take."""
+            """A stand-in that has the gradient of F, and needs no logarithm."""
             hidden = jnp.sum(jax.lax.stop_gradient(jax.nn.sigmoid(preactivations)) * preactivations)
             return -hidden / len(x) - visible.mean(axis=0) @ params["decoder"]["bias"]
 
         hidden_key, visible_key = jax.random.split(key)
         preactivations = preactivation(params, x)
-        chances = self.activate(params["encoder"], preactivations)
-        mean = self.decode(params, jax.random.bernoulli(hidden_key, chances).astype(x.dtype))
+        probabilities = self.activate(params["encoder"], preactivations)
+        mean = self.decode(params, jax.random.bernoulli(hidden_key, probabilities).astype(x.dtype))
         deviation = jnp.sqrt(params["noise"]["variance"])
         noise = deviation * jax.random.normal(visible_key, mean.shape, mean.dtype)
-        dream = jax.lax.stop_gradient(mean + noise)
+        sample = jax.lax.stop_gradient(mean + noise)
         surrogate = (
             energy(x, preactivations)
-            - energy(dream, preactivation(params, dream))
-            + self.beta * sparsity(params, x, chances, self.rho)
+            - energy(sample, preactivation(params, sample))
+            + self.beta * sparsity(params, x, probabilities, self.rho)
             + self.weight_decay * squared_weights({"encoder": params["encoder"]})
         )
         return {"reconstruction": _with_gradient_of(surrogate, squared_error(mean, x))}

@@ -6,11 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import logit
 
-from sae_jax.models.autoencoder import (
-    Params,
-    init_autoencoder,
-    sparse_terms,
-)
+from sae_jax.models.autoencoder import Params, init_autoencoder, sparse_terms
 from sae_jax.models.learner import Learner, unitwise
 from sae_jax.models.networks import Layer
 from sae_jax.optimize.process import Terms
@@ -18,7 +14,7 @@ from sae_jax.settings import Scalar, setting
 
 
 @dataclasses.dataclass(frozen=True)
-class SparseAutoencoder(Learner):
+class KLSparseAutoencoder(Learner):
     """Sigmoid codes and an untied decoder, on `sparse_cost`:
 
         mean(|x_hat - x|^2) / 2 + weight_decay (|W1|^2 + |W2|^2) / 2 + beta sum KL(rho || rho_hat)
@@ -49,11 +45,11 @@ class SparseAutoencoder(Learner):
 
     def loss(self, params: Params, key: jax.Array, x: jax.Array) -> Terms:
         if self.decoder == "sigmoid":
-            # A sigmoid reaches [0.1, 0.9], so shift the patches there and the biases to match.
+            # Centred patches are shifted into the sigmoid's range, and the biases to match.
             kernel, bias = params["encoder"]["kernel"], params["encoder"]["bias"]
             params = params | {"encoder": {"kernel": kernel, "bias": bias - kernel.sum(axis=0) / 2}}
             x = x + 0.5
         return sparse_terms(params, x, self.rho, self.beta, self.weight_decay, self.decoder)
 
 
-LEARNER = SparseAutoencoder
+LEARNER = KLSparseAutoencoder
