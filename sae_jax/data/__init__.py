@@ -1,7 +1,7 @@
 """Named sets, files, arrays and data frames into named views of the same rows. See docs/data.md."""
 
+from sae_jax.data.arrays import as_examples
 from sae_jax.data.dataset import UNLABELLED, Dataset, Description, NewExamples, Samples, Split
-from sae_jax.data.examples import as_examples
 from sae_jax.data.loading import (
     from_arrays,
     load_labelled,

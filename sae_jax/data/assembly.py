@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sae_jax.data.dataset import UNLABELLED, Classes, Dataset, Description, Samples, Split
-from sae_jax.data.independence import find_groups
-from sae_jax.data.labels import check_classes
+from sae_jax.data.groups import find_groups
+from sae_jax.data.id_columns import settle
 from sae_jax.data.lazy import Array, LazyArray, widened
 from sae_jax.data.limits import check_size
 from sae_jax.data.readers.contents import TRAIN, VALIDATION, Contents
-from sae_jax.data.remembered import remembered
 from sae_jax.data.schemas import ImageSchema, JoinedSchema, Schema, TableSchema
 from sae_jax.data.schemas.adjustment import Adjustment, Confound, find, totals_of_counts, values_of
+from sae_jax.data.screening import remembered
 from sae_jax.data.source import Source
 from sae_jax.data.spelling import name_key
 from sae_jax.data.splitter import Splits, Splitter, Wanted, choose_rows, is_sorted_by_class
@@ -48,8 +48,6 @@ class Examples:
         first, *others = self.views
         for view in self.views[: len(self.views) - self.has_target]:
             if view.candidates:
-                from sae_jax.data.evidence import settle  # Arrays need no pyarrow.
-
                 partner = others[0] if view is first and others else first
                 target = (
                     self.labels
@@ -331,3 +329,17 @@ def _reordered(array: Array, order: np.ndarray) -> Array:
     for start in range(0, columns.shape[1], step := -(-columns.shape[1] // 16)):
         columns[: len(order), start : start + step] = columns[order, start : start + step]
     return columns.reshape(array.shape)[: len(order)]
+
+
+def check_classes(trained: np.ndarray, classes: Classes, *, published: bool) -> list[str]:
+    """Raises if these training labels cannot train a classifier; notes a lesser fault."""
+    seen = np.bincount(trained[trained != UNLABELLED], minlength=len(classes)) > 0
+    if seen.sum() < 2:
+        found = f"one class, {classes[seen.argmax()]!r}" if seen.any() else "no labels"
+        raise UsageError(f"The training data has {found}. Give examples of at least two classes.")
+    if seen.all():
+        return []
+    fault = f"The class {classes[seen.argmin()]!r} is held out but has no training example"
+    if not published:
+        raise UsageError(f"{fault}. Check its spelling, add some, or remove the class.")
+    return [f"{fault} ({np.sum(~seen)} such classes in all)."]

@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from sae_jax.data import lazy, readers
+from sae_jax.data.arrays import without_index
 from sae_jax.data.assembly import Examples
 from sae_jax.data.dataset import UNLABELLED, Dataset, NewExamples
-from sae_jax.data.joining import check_shared_columns, join_partial_views, join_views
-from sae_jax.data.labels import are_classes
-from sae_jax.data.readers.contents import Contents, ReadRequest
-from sae_jax.data.readers.parts import without_index
+from sae_jax.data.joining import SampleSheet, check_shared_columns, join_partial_views, join_views
+from sae_jax.data.readers.contents import Contents, ReadRequest, are_classes
 from sae_jax.data.schemas import JoinedSchema, Schema, TableSchema
 from sae_jax.data.source import Data, SelectedArray, Source
 from sae_jax.data.spelling import listed, name_key
@@ -204,9 +203,7 @@ def _read_views(
             "given. correlate, classify and learn take any number with --views."
         )
     if source.sheet is not None:
-        from sae_jax.data.sheet import Sheet  # Arrays need no pyarrow.
-
-        request = request._replace(sheet_ids=(sheet := Sheet(request)).ids)
+        request = request._replace(sheet_ids=(sheet := SampleSheet(request)).ids)
     views, schema = list[Contents](), request.schema
     for name, data in source.inputs.items():
         own = (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sae_jax.data.dataset import UNLABELLED
-from sae_jax.data.independence import compact
+from sae_jax.data.groups import compact
 from sae_jax.errors import UsageError
 
 _CARVED_SHARE = 5

@@ -4,7 +4,7 @@ from PIL import Image, ImageDraw
 
 import sae_jax
 from sae_jax.data import Source, load_labelled, read_inputs
-from sae_jax.data.framing import working_size
+from sae_jax.data.schemas.image import working_size
 from sae_jax.studies import study_named
 from sae_jax.studies.runs import trials_of
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 
-from sae_jax.data import Source, load_labelled, load_unlabelled, read_inputs, readers, remembered
+from sae_jax.data import Source, load_labelled, load_unlabelled, read_inputs, readers, screening
 from sae_jax.data.lazy import LazyArray
 from sae_jax.errors import UsageError
 
@@ -247,8 +247,8 @@ def test_every_study_reads_shards(tmp_path):
 
 
 def test_unchanged_shards_are_not_screened_again_and_a_changed_one_is(tmp_path, monkeypatch, when):
-    monkeypatch.setattr(remembered, "FEWEST_BYTES", 0)
-    monkeypatch.setattr(remembered, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(screening, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(screening, "_SETTLED_SECONDS", -1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     screened, screen = [], readers.screen
     monkeypatch.setattr(readers, "screen", lambda *a, **k: screened.append(1) or screen(*a, **k))
@@ -264,7 +264,7 @@ def test_unchanged_shards_are_not_screened_again_and_a_changed_one_is(tmp_path, 
     assert fingerprint("second") != first
     again = load(folder, columns=["first"])
     with monkeypatch.context() as patch:
-        patch.setattr(remembered, "FEWEST_BYTES", np.inf)
+        patch.setattr(screening, "FEWEST_BYTES", np.inf)
         anew = load(folder, columns=["first"])
     assert again.description == anew.description
     for name in ("train", "validation", "test"):

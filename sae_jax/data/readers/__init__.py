@@ -8,15 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from sae_jax.buckets.copies import local_input
-from sae_jax.data import framing
 from sae_jax.data.harvested import Harvested
 from sae_jax.data.lazy import LazyArray, Scratch
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import array_files, folders, parts, published
 from sae_jax.data.readers.contents import TRAIN, Contents, ReadRequest
-from sae_jax.data.remembered import remembered
 from sae_jax.data.schemas import ImageSchema
-from sae_jax.data.screening import Screen, screen
+from sae_jax.data.schemas.image import resize_all, working_size
+from sae_jax.data.screening import Screen, remembered, screen
 from sae_jax.data.source import SelectedArray, name_of
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
@@ -205,8 +204,11 @@ def _resize(contents: Contents, x: np.ndarray, name: str, request: ReadRequest) 
         not schema.resized or x.shape[1:] == schema.shape
     )
     shrinks = request.shrink and not (size or contents.framed)
-    size = framing.working_size([x.shape[1:3]]) if shrinks else size
+    size = working_size([x.shape[1:3]]) if shrinks else size
     if size and size != x.shape[1:3] and not is_kept:
-        contents.x, contents.framed = framing.resize_all(x, size, name, framed=shrinks), shrinks
+        contents.x, contents.framed = resize_all(x, size, name, framed=shrinks), shrinks
     if contents.framed:
-        contents.notes.append(framing.note(contents.x.shape[1:3]))
+        contents.notes.append(
+            f"The images are fitted into {contents.x.shape[1]}x{contents.x.shape[2]} pixels, "
+            "with their proportions kept. --image_size sets another size."
+        )

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from sae_jax.data.readers.contents import ReadRequest
 from sae_jax.data.schemas import TableSchema
-from sae_jax.data.spelling import name_key
+from sae_jax.data.spelling import is_word, marks_of, name_key, parse, split_unit
 from sae_jax.data.tables.keys import USUAL_LABELS
-from sae_jax.data.tables.numerals import is_word, marks_of, parse, split_unit
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
 

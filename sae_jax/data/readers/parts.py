@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from sae_jax.data import lazy
-from sae_jax.data.examples import as_examples, example_type, is_reordered, is_tabular
-from sae_jax.data.independence import Groups
+from sae_jax.data.arrays import as_examples, example_type, is_reordered, is_tabular, without_index
+from sae_jax.data.groups import Groups
 from sae_jax.data.lazy import Array
+from sae_jax.data.readers import roles
 from sae_jax.data.readers.contents import (
     SPLIT_NAMES,
     TRAIN,
@@ -142,10 +143,9 @@ def _opened(part: Part, x: object, request: ReadRequest) -> Part:
         )
         x = x.reshape(len(x), 1) if is_column else x
         return part._replace(blocks=[np.asarray(x).T if request.source.transpose else x])
-    from sae_jax.data.readers.table_files import turned  # Arrays need no pyarrow.
-    from sae_jax.data.tables.frames import to_table
+    from sae_jax.data.tables.frames import to_table  # Arrays need no pyarrow.
 
-    table = turned(to_table([x], part.name), request)
+    table = roles.turned(to_table([x], part.name), request)
     is_matched = isinstance(request.schema, TableSchema) and request.schema.named
     j = None if is_matched else table.vector_column(request.wanted_columns, request.source.ignore)
     if j is None:
@@ -188,7 +188,6 @@ def joined(parts: list[Part], what: str, request: ReadRequest) -> Contents | Non
         contents = Contents(_examples(parts, what, request), header=[parts[0].key])
         _add_columns(contents, parts, what, request)
     else:
-        from sae_jax.data.readers import roles
         from sae_jax.data.tables.frames import to_table
 
         has_own_labels = request.purpose == "labelled" and "y" in parts[0].beside
@@ -250,7 +249,6 @@ def _add_columns(contents: Contents, parts: list[Part], what: str, request: Read
     if contents.x.ndim == 2 and (parts[0].key != "x" or parts[0].table is not None):
         contents.table = replace(TableSchema.numbered(contents.x.shape[1]), vector=parts[0].key)
     if len(tables) == len(parts):
-        from sae_jax.data.readers import roles
         from sae_jax.data.tables.frames import to_table
 
         shared = [n for n in tables[0].names if all(n in table.names for table in tables)]
@@ -298,10 +296,6 @@ def _values(parts: Sequence[object], kind: str, what: str) -> Values:
     if len({(array.shape[1:], array.dtype.kind in "SU") for array in arrays}) > 1:
         raise UsageError(f"The {kind} arrays of {what} differ in shape or type. Save them alike.")
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-
-
-def without_index(raw: object) -> object:
-    return raw.reset_index(drop=True) if hasattr(raw, "reset_index") else raw
 
 
 def _names(column: Values) -> np.ndarray:

@@ -17,10 +17,17 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 from tqdm import tqdm
 
-from sae_jax.data import framing
 from sae_jax.data.limits import MAX_IMAGE_PIXELS, allocate, check_size
 from sae_jax.data.readers.contents import ReadRequest
-from sae_jax.data.schemas import ImageSchema
+from sae_jax.data.schemas.image import (
+    SMALLER,
+    ImageSchema,
+    Size,
+    centred,
+    inside,
+    resize_all,
+    working_size,
+)
 from sae_jax.errors import UsageError
 
 # Naming the formats keeps a mislabelled file away from Pillow's other decoders.
@@ -43,7 +50,7 @@ Encoded = tuple[str, File]
 class _Fit(NamedTuple):
     """A size to stretch images to or, if `framed`, to fit them into."""
 
-    size: framing.Size
+    size: Size
     framed: bool = False
 
 
@@ -67,11 +74,11 @@ def decode_all(
             fit = _Fit(size, schema is not None and schema.framed)
             return _stack(images(), count, what, fit, schema), False
         first = _size_of(next(iter(images())))
-        if not request.shrink or framing.working_size([first]) == first:
+        if not request.shrink or working_size([first]) == first:
             with contextlib.suppress(_SizesDiffer):
                 return _stack(images(), count, what, None, schema), False
         some = itertools.islice(images(), 0, None, -(-count // _MEASURED_IMAGES))
-        fit = _Fit(framing.working_size([*map(_size_of, some)]), framed=True)
+        fit = _Fit(working_size([*map(_size_of, some)]), framed=True)
         return _stack(images(), count, what, fit, schema), True
 
 
@@ -81,7 +88,7 @@ def decode(file: Path) -> np.ndarray:
         return _decode(file, None, None)
 
 
-def _size_of(encoded: Encoded) -> framing.Size:
+def _size_of(encoded: Encoded) -> Size:
     """The height and width as shown, from the header alone where that tells them."""
     with _reporting(encoded[0]):
         if _is_tiff(encoded[1]):
@@ -109,12 +116,12 @@ def _stack(
             return encoded[0], _decode(encoded[1], fit, schema)
 
     if fit is not None:  # Even one image of a vast size takes long to make.
-        check_size(count * math.prod(fit.size), what, framing.SMALLER)
+        check_size(count * math.prod(fit.size), what, SMALLER)
     with ThreadPoolExecutor(4) as threads:
         remaining = iter(images)
         first = next(remaining)
         pixels, is_large = read(first)[1], math.prod(_size_of(first)) >= _THREADED_PIXELS
-        x = allocate((count, *pixels.shape), pixels.dtype, what, framing.SMALLER)
+        x = allocate((count, *pixels.shape), pixels.dtype, what, SMALLER)
         apply = threads.map if is_large else map
         batches = iter(lambda: list(itertools.islice(remaining, 16)), [])
         rest = itertools.chain.from_iterable(apply(read, batch) for batch in batches)
@@ -122,7 +129,7 @@ def _stack(
         progress = tqdm(decoded, "Reading images", count, leave=False, delay=2, disable=None)
         for row, (name, pixels) in enumerate(progress):
             if (x.shape[3], pixels.shape[2]) == (1, 3):
-                gray, x = x[:row], allocate((*x.shape[:3], 3), x.dtype, what, framing.SMALLER)
+                gray, x = x[:row], allocate((*x.shape[:3], 3), x.dtype, what, SMALLER)
                 x[:row] = gray
                 del gray
             if pixels.shape[:2] != x.shape[1:3]:
@@ -165,7 +172,7 @@ def _decode(file: File, fit: _Fit | None, schema: ImageSchema | None) -> np.ndar
             if (is_old and image.mode != "F") or (pixels := _deep_pixels(image, file)) is None:
                 return _bytes(image, fit, channels)
     pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
-    return framing.resize_all(pixels[None], fit.size, file, framed=fit.framed)[0] if fit else pixels
+    return resize_all(pixels[None], fit.size, file, framed=fit.framed)[0] if fit else pixels
 
 
 def _scientific_tiff(file: File, channels: int | None) -> np.ndarray | None:
@@ -225,7 +232,7 @@ def _bytes(image: Image.Image, fit: _Fit | None, channels: int | None) -> np.nda
     if image.mode != (mode := "L" if (channels == 1 if channels else is_gray) else "RGB"):
         image = image.convert(mode)
     if fit is not None:
-        size = framing.inside(image.size[::-1], fit.size) if fit.framed else fit.size
+        size = inside(image.size[::-1], fit.size) if fit.framed else fit.size
         image = image.resize(size[::-1], Image.Resampling.BICUBIC)
     pixels = np.atleast_3d(np.asarray(image))
-    return framing.centred(pixels, fit.size) if fit and fit.framed else pixels
+    return centred(pixels, fit.size) if fit and fit.framed else pixels

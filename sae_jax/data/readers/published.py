@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sae_jax.data.examples import as_examples
+from sae_jax.data.arrays import as_examples
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
 from sae_jax.data.readers.contents import Contents, ReadRequest, in_splits
 from sae_jax.errors import UsageError

@@ -5,19 +5,30 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
+from sae_jax.data.arrays import stack
 from sae_jax.data.readers.contents import Candidates, Contents, ReadRequest
-from sae_jax.data.schemas import Column, TableSchema, matching
+from sae_jax.data.schemas import Column, TableSchema
 from sae_jax.data.source import Source
-from sae_jax.data.spelling import listed, name_key, usual_spellings
+from sae_jax.data.spelling import (
+    BOUNDS,
+    NO_NUMBER,
+    has_number,
+    is_word,
+    listed,
+    name_key,
+    split_unit,
+    usual_spellings,
+)
 from sae_jax.data.tables import keys
-from sae_jax.data.tables.numerals import BOUNDS, NO_NUMBER, has_number, is_word, split_unit
-from sae_jax.data.tables.table import Table, stack
 from sae_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from sae_jax.data.tables.table import Table
+
 
 _DATE = re.compile(r"\d{1,4}([-/.])(\d\d?|[A-Za-z]{3})\1\d{1,4}|[A-Za-z]{3,9} \d\d?,? \d{4}")
 _TEXT, _COUNTER, _DATES = "free text or names", "row numbers", "dates"
@@ -136,8 +147,8 @@ def describe_rows(
 
 def _matched(table: Table, schema: TableSchema, source: Source) -> Contents:
     """A new table, read by the schema of a model's training data."""
-    contents = Contents(matching.code(table, schema), table=schema, header=table.names)
-    spare = sorted({*range(len(table.columns))} - {*matching.positions(table, schema)})
+    contents = Contents(schema.code(table), table=schema, header=table.names)
+    spare = sorted({*range(len(table.columns))} - {*schema.positions(table)})
     evident = keys.evident_id(table, [j for j in spare if keys.is_key(table, j)])
     has_names = 0 in spare and schema.label_position != 0 and all(map(is_word, table.sample(0)))
     first = 0 if has_names and keys.is_unique(table, 0) else None
@@ -221,7 +232,7 @@ def read(table: Table, request: ReadRequest) -> Contents:
 def _feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
     """A column's coded cells, or else what it holds that is no feature."""
     column = table.columns[j]
-    if pa.types.is_dictionary(column.type):
+    if table.is_categorical(j):
         return _category(table, j, is_forced=is_forced)
     is_text = table.holds_text(j)
     if not is_text or _may_hold_numbers(table, j):
@@ -281,3 +292,32 @@ def _usual_unit(cells: list[str]) -> str:
     """The unit that most of these cells have, or nothing."""
     units = Counter(split_unit(cell)[1] for cell in cells if cell.lower() not in NO_NUMBER)
     return next((unit for unit, count in units.items() if 2 * count > units.total()), "")
+
+
+def turned(table: Table, request: ReadRequest) -> Table:
+    """With its samples in rows. The sheet's ids, or a model's columns, show where they are."""
+    table.decimal = request.source.decimal or table.decimal
+    if (is_turned := request.source.transpose) is None and table.header and len(table):
+        trained = (
+            getattr(request.schema, "columns", ()) if getattr(request.schema, "named", 0) else ()
+        )
+        names, ids = {column.name.casefold() for column in trained}, set(request.sheet_ids)
+        if not (names or ids):
+            return table
+        across = set(map(str.casefold, table.names))
+        firsts = range(min(len(table.columns), 5))
+        down = (set(map(str.casefold, table.spelt(j)[1])) for j in firsts)
+        is_counted = table.names[-2:] == [str(len(table.columns) + n) for n in (-2, -1)]
+
+        def share(found: set[str], wanted: set[str]) -> float:
+            return len(found & wanted) / max(3, min(len(found), len(wanted)))
+
+        if names:
+            is_turned = not names <= across and any(names <= column for column in down)
+        else:
+            is_down = any(share(column, ids) > 0.5 for column in down)
+            is_turned = share(across, ids) > 0.5 and not (is_down or is_counted)
+        table.notes += [
+            f"{table.name} has its samples in columns, so it is transposed."
+        ] * is_turned
+    return table.transposed() if is_turned else table

@@ -16,8 +16,8 @@ from sae_jax.data import lazy
 from sae_jax.data.limits import check_size, reporting_damage
 from sae_jax.data.readers import layout, text
 from sae_jax.data.readers.contents import ReadRequest
+from sae_jax.data.spelling import is_word
 from sae_jax.data.tables import frames, vectors
-from sae_jax.data.tables.numerals import is_word
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
 
@@ -231,32 +231,3 @@ def read(path: Path, suffix: str, request: ReadRequest, scratch: lazy.Scratch) -
         return _READERS.get(suffix, _word_vectors)(path, request, scratch) or text.read(
             path, request
         )
-
-
-def turned(table: Table, request: ReadRequest) -> Table:
-    """With its samples in rows. The sheet's ids, or a model's columns, show where they are."""
-    table.decimal = request.source.decimal or table.decimal
-    if (is_turned := request.source.transpose) is None and table.header and len(table):
-        trained = (
-            getattr(request.schema, "columns", ()) if getattr(request.schema, "named", 0) else ()
-        )
-        names, ids = {column.name.casefold() for column in trained}, set(request.sheet_ids)
-        if not (names or ids):
-            return table
-        across = set(map(str.casefold, table.names))
-        firsts = range(min(len(table.columns), 5))
-        down = (set(map(str.casefold, table.spelt(j)[1])) for j in firsts)
-        is_counted = table.names[-2:] == [str(len(table.columns) + n) for n in (-2, -1)]
-
-        def share(found: set[str], wanted: set[str]) -> float:
-            return len(found & wanted) / max(3, min(len(found), len(wanted)))
-
-        if names:
-            is_turned = not names <= across and any(names <= column for column in down)
-        else:
-            is_down = any(share(column, ids) > 0.5 for column in down)
-            is_turned = share(across, ids) > 0.5 and not (is_down or is_counted)
-        table.notes += [
-            f"{table.name} has its samples in columns, so it is transposed."
-        ] * is_turned
-    return table.transposed() if is_turned else table

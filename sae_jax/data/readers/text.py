@@ -14,7 +14,7 @@ from pyarrow import csv
 from sae_jax.data import lazy, limits
 from sae_jax.data.readers import layout
 from sae_jax.data.readers.contents import ReadRequest
-from sae_jax.data.tables.numerals import has_number, is_word, marks_of
+from sae_jax.data.spelling import has_number, is_word, marks_of
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from sae_jax.data.schemas.adjustment import Adjustment
-from sae_jax.data.schemas.columns import Column
 from sae_jax.data.schemas.image import ImageSchema
 from sae_jax.data.schemas.joined import JoinedSchema as JoinedSchema
-from sae_jax.data.schemas.table import TableSchema
+from sae_jax.data.schemas.table import Column, TableSchema
 
 Schema = TableSchema | ImageSchema
 

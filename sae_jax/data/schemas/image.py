@@ -1,13 +1,20 @@
 """The shape of a view's images, and the range of their pixels."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from sae_jax.data.examples import as_examples, check_finite, halves
-from sae_jax.data.framing import resize_all
+from sae_jax.data.arrays import as_examples, check_finite
+from sae_jax.data.limits import allocate
 from sae_jax.errors import UsageError
 
+WORKING_SIDE = 64
+"""A working size has about as many pixels as a square of this side."""
+_THINNEST = 16
+SMALLER = "Pass a smaller --image_size, or use fewer images."
+Size = tuple[int, int]
 _SAMPLE_PIXELS = 2**20
 _DIMMEST_BYTES = 32
 """Bytes that all lie below this are masks or counts, which 0 to 255 would leave black."""
@@ -96,3 +103,55 @@ def _pixel_range(x: np.ndarray) -> tuple[float, float]:
     low, high = core[trim], core[-1 - trim]
     near = values[(values >= low - 3 * (high - low)) & (values <= high + 3 * (high - low))]
     return float(near[0]), float(near[-1])
+
+
+def working_size(sizes: Sequence[Sequence[int]]) -> Size:
+    """The typical (height, width) among `sizes`, shrunk if it is large."""
+    logs = np.log(sizes)
+    area, shape = np.median(logs.sum(axis=1)), np.median(logs[:, 0] - logs[:, 1])
+    typical = np.exp(np.array([area + shape, area - shape]) / 2)
+    share = min(1, max(WORKING_SIDE / math.exp(area / 2), _THINNEST / typical.min()))
+    height, width = np.maximum(np.round(typical * share), 1).astype(int).tolist()
+    return height, width
+
+
+def inside(size: Sequence[int], frame: Size) -> Size:
+    """The largest size in these proportions that fits in `frame`, give or take one pixel."""
+    share = min(frame[0] / size[0], frame[1] / size[1])
+    height, width = (
+        room if room - n * share <= 1 else max(1, round(n * share))
+        for n, room in zip(size, frame, strict=True)
+    )
+    return height, width
+
+
+def centred(pixels: np.ndarray, frame: Size) -> np.ndarray:
+    """One image in the middle of `frame`, on its own mean colour, which adds the faintest edge."""
+    mean = pixels.mean(axis=(0, 1))
+    framed = np.empty((*frame, pixels.shape[2]), pixels.dtype)
+    framed[:] = mean.round() if pixels.dtype == np.uint8 else mean
+    top, left = (frame[0] - pixels.shape[0]) // 2, (frame[1] - pixels.shape[1]) // 2
+    framed[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    return framed
+
+
+def resize_all(x: np.ndarray, size: Size, what: object, *, framed: bool = False) -> np.ndarray:
+    """Images of bytes or float32 with any number of channels, stretched or `framed` to `size`."""
+    from PIL import Image
+
+    resized = allocate((len(x), *size, x.shape[3]), x.dtype, what, SMALLER)
+    height, width = inside(x.shape[1:3], size) if framed else size
+    for row, image in enumerate(x):
+        planes = (Image.fromarray(plane) for plane in np.moveaxis(image, 2, 0))
+        scaled = (plane.resize((width, height), Image.Resampling.BICUBIC) for plane in planes)
+        pixels = np.dstack([*map(np.asarray, scaled)])
+        resized[row] = centred(pixels, size) if framed else pixels
+    return resized
+
+
+def halves(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Views of the left and right halves. The middle column of an odd width goes right."""
+    middle = images.shape[2] // 2
+    if middle == 0:
+        raise UsageError("Images one pixel wide have no halves. Give two views as x and y.")
+    return images[:, :, :middle], images[:, :, middle:]

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from sae_jax.data import lazy
-from sae_jax.data.examples import is_reordered
+from sae_jax.data.arrays import is_reordered
 from sae_jax.data.schemas.table import TableSchema
 from sae_jax.data.source import Data, SelectedArray, named_paths, split_name
 from sae_jax.data.spelling import listed

@@ -1,26 +1,57 @@
 """How the columns of a view become features."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sae_jax.data.examples import as_examples, check_finite, is_tabular
+from sae_jax.data.arrays import as_examples, check_finite, is_tabular, stack
 from sae_jax.data.limits import allocate
 from sae_jax.data.schemas.adjustment import Adjustment, Sheet
-from sae_jax.data.schemas.columns import Column, Columns
-from sae_jax.data.spelling import listed
+from sae_jax.data.spelling import is_word, listed, loose_key, name_key, tidy
+from sae_jax.data.tables import keys
 from sae_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from sae_jax.data.tables.table import Table
+
 
 _MOST_LEVELS = 100
 _SAMPLE_ROWS = 1001
 
 
+class Column(NamedTuple):
+    name: str
+    position: int
+    """Where it stood in the training file, from 0."""
+    levels: tuple[str, ...] = ()
+    """The values of a category, each of which is a feature. A column of numbers has none."""
+    fill: float | None = None
+    """What a missing cell becomes; None refuses one."""
+    marks_gaps: bool = False
+
+    @property
+    def features(self) -> list[str]:
+        values = [f"{self.name}={level}" for level in self.levels] or [self.name]
+        return values + [f"{self.name} missing"] * self.marks_gaps
+
+
 @dataclass(frozen=True)
-class TableSchema(Columns):
+class TableSchema:
     """Works on coded rows, in which a cell is a number, the index of its level, or NaN."""
 
+    columns: tuple[Column, ...]
+    named: bool = False
+    file_width: int | None = None
+    label_position: int | None = None
+    id: str | None = None
+    decimal: str | None = None
+    vector: str | None = None
+    """The array, or the column of vectors, that held all the numbers."""
     adjustment: Adjustment | None = None
 
     @classmethod
@@ -53,7 +84,6 @@ class TableSchema(Columns):
         if not self.confounds:
             return {}
         from sae_jax.data.tables.frames import to_table
-        from sae_jax.data.tables.table import Table
 
         found: dict[str, Table] = {}
         for raw in frames:
@@ -116,12 +146,11 @@ class TableSchema(Columns):
         if isinstance(raw, list) and np.asarray(raw[:1]).dtype.kind in "OU":
             raw = np.array(raw, object)
         if is_tabular(raw) or any(column.levels for column in self.columns):
-            from sae_jax.data.schemas import matching  # Arrays need no pyarrow.
-            from sae_jax.data.tables import frames
+            from sae_jax.data.tables import frames  # Arrays need no pyarrow.
 
             table = frames.to_table([raw])
             if self.named or (j := table.vector_column([self.vector or ""])) is None:
-                return self.encode(matching.code(table, self), self)
+                return self.encode(self.code(table), self)
             raw = np.concatenate(table.vector_columns[j].read().blocks)
         is_column = len(self.columns) == 1 and np.asarray(raw).ndim == 1
         x = as_examples(np.asarray(raw)[:, None] if is_column else raw)
@@ -132,6 +161,40 @@ class TableSchema(Columns):
             )
         check_finite(x, "The input")
         return self.encode(x, self)
+
+    def code(self, table: Table) -> np.ndarray:
+        table.usual_decimal = self.decimal
+        pairs = zip(self.positions(table), self.columns, strict=True)
+        return stack([_code_column(table, j, column) for j, column in pairs])
+
+    def positions(self, table: Table) -> list[int]:
+        """Where each of the schema's columns is: by name if both have names, or else by place."""
+        if self.named and table.header is not None:
+            found = {c.name: table.find(_name_and_unit(table, c)[0]) for c in self.columns}
+            if missing := [name for name, j in found.items() if j is None]:
+                raise UsageError(
+                    f"{table.name} lacks columns that the model was trained on: {listed(missing)}. "
+                    "Add or rename them."
+                )
+            return [j for j in found.values() if j is not None]
+        trained, label = [column.position for column in self.columns], self.label_position
+        every = range(len(table.columns))
+        plain = [j for j in every if not keys.is_key(table, j)]
+        if len(plain) == len(trained):
+            return plain
+        if not any(column.levels for column in self.columns) and not table.is_array:
+            numeric = [j for j in plain if not all(map(is_word, table.sample(j)))]
+            numeric = [j for j in numeric if name_key(table.names[j]) not in keys.USUAL_LABELS]
+            if len(numeric) == len(trained):
+                return numeric
+        if len(plain) == self.file_width and not table.is_array:
+            return [plain[j] for j in trained]
+        if label is not None and len(plain) + 1 == self.file_width and not table.is_array:
+            return [plain[j - (j > label)] for j in trained]
+        raise UsageError(
+            f"{table.name} has {len(every)} columns, but this model takes {len(trained)}: "
+            f"{listed([column.name for column in self.columns])}. Give those, in that order."
+        )
 
     def describe(self) -> list[str]:
         uses = {
@@ -146,3 +209,22 @@ class TableSchema(Columns):
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         own["adjustment"] = self.adjustment and vars(self.adjustment)
         return {"kind": "table", **own, "columns": columns}
+
+
+def _name_and_unit(table: Table, column: Column) -> tuple[str, str]:
+    """`mass [kg]` stands for a column `mass` of cells like `5 kg`, unless a header spells it."""
+    match = re.fullmatch(r"(.+) \[(\S+)\]", column.name)
+    return (match[1], match[2]) if match and table.find(column.name) is None else (column.name, "")
+
+
+def _code_column(table: Table, j: int, column: Column) -> np.ndarray:
+    if not column.levels:
+        return table.numbers(j, _name_and_unit(table, column)[1])
+    index = {"": np.nan}
+    index |= {form(text): i for form in (loose_key, tidy) for i, text in enumerate(column.levels)}
+    codes, texts = table.spelt(j)
+    found = [index.get(tidy(text), index.get(loose_key(text), -1)) for text in texts]
+    if unseen := [text for text, i in zip(texts, found, strict=True) if i == -1]:
+        message = f"Column {column.name!r} has values that the model lacks: {listed(unseen)}."
+        warnings.warn(f"{message} They count as none of {listed(column.levels)}.", stacklevel=2)
+    return np.array(found, float)[codes]

@@ -1,10 +1,13 @@
 """Columns whose names say that they name rows or groups."""
 
 import re
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sae_jax.data.tables.table import Table
+if TYPE_CHECKING:
+    from sae_jax.data.tables.table import Table
+
 
 USUAL_LABELS = ("label", "class", "target")
 _ROW_NAME = re.compile(r"(?i)index|idx|row[ ._]?(names?|num|number)?|unnamed: 0|#")

@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sae_jax.data import lazy
-from sae_jax.data.independence import Groups
-from sae_jax.data.limits import allocate, check_size
+from sae_jax.data import lazy, spelling
+from sae_jax.data.arrays import stack
+from sae_jax.data.groups import Groups
+from sae_jax.data.limits import check_size
 from sae_jax.data.spelling import listed, name_key, tidy
-from sae_jax.data.tables import numerals, vectors
+from sae_jax.data.tables import vectors
 from sae_jax.errors import UsageError
 
 
@@ -125,15 +126,15 @@ class Table:
         first, rows = self.columns[0], np.arange(len(self))
         if len(self.columns) > 1:
             return stack([self.numbers(j) for j in range(len(self.columns))]), rows
-        if not self.holds_text(0) and not pa.types.is_dictionary(first.type):
+        if not self.holds_text(0) and not self.is_categorical(0):
             return self.numbers(0) if first.null_count else first.to_numpy(), rows
         codes, texts = self.spelt(0)
         if texts.count("") > bool(first.null_count):
             self.notes.append(f"Cells such as NA in column {self.names[0]!r} are read as no value.")
         are_whole = all(re.fullmatch(r"(-?(0|[1-9]\d{0,14})([.,]0{1,2})?)?", t) for t in texts)
-        are_many = len(texts) > min(20, len(self) // 5) and not any(map(numerals.is_word, texts))
+        are_many = len(texts) > min(20, len(self) // 5) and not any(map(spelling.is_word, texts))
         if are_whole or (are_many and (self.numbers(0) % 1 > 0).any()):
-            return np.array([numerals.parse(text, self.mark) for text in texts]), codes
+            return np.array([spelling.parse(text, self.mark) for text in texts]), codes
         return self._as_array(texts, len(texts)), codes
 
     @cached_property
@@ -167,12 +168,15 @@ class Table:
     def holds_text(self, j: int) -> bool:
         return self.columns[j].type == pa.string()
 
+    def is_categorical(self, j: int) -> bool:
+        return pa.types.is_dictionary(self.columns[j].type)
+
     def sample(self, j: int) -> list[str]:
         """The column's first values, as text."""
         return [str(cell).strip() for cell in self.columns[j].drop_null()[:200].to_pylist()]
 
     def is_words(self, j: int) -> bool:
-        return 2 * sum(map(numerals.is_word, cells := self.sample(j)[:20])) > len(cells)
+        return 2 * sum(map(spelling.is_word, cells := self.sample(j)[:20])) > len(cells)
 
     def count_distinct(self, j: int) -> int:
         return len(self.columns[j].drop_null().unique())
@@ -182,7 +186,7 @@ class Table:
         coded = self.columns[j].cast(pa.string()).fill_null("").dictionary_encode().combine_chunks()
         texts = pc.utf8_trim_whitespace(coded.dictionary)
         gaps = pc.is_in(
-            pc.ascii_lower(texts), pa.array([""] if self.is_literal else numerals.MISSING)
+            pc.ascii_lower(texts), pa.array([""] if self.is_literal else spelling.MISSING)
         )
         return coded.indices.to_numpy(), pc.if_else(gaps, "", texts).to_pylist()
 
@@ -214,13 +218,13 @@ class Table:
             return column.cast(pa.float64(), safe=False).to_numpy()
         with contextlib.suppress(pa.ArrowException):
             column = pc.utf8_trim_whitespace(column)
-            gaps = pc.is_in(pc.ascii_lower(column), pa.array(numerals.NO_NUMBER))
+            gaps = pc.is_in(pc.ascii_lower(column), pa.array(spelling.NO_NUMBER))
             return pc.if_else(gaps, None, column).cast(pa.float64()).to_numpy()
         codes, texts = self.spelt(j)
-        bare = [text.lstrip(numerals.BOUNDS).removesuffix(unit) for text in texts]
-        if any(text[0] in numerals.BOUNDS for text in texts if text):
+        bare = [text.lstrip(spelling.BOUNDS).removesuffix(unit) for text in texts]
+        if any(text[0] in spelling.BOUNDS for text in texts if text):
             self.bounded.add(j)
-        return np.array([numerals.parse(text, self.mark) for text in bare])[codes]
+        return np.array([spelling.parse(text, self.mark) for text in bare])[codes]
 
     def numbers(self, j: int, unit: str = "") -> np.ndarray:
         values = self.parsed(j, unit)
@@ -228,7 +232,7 @@ class Table:
             cell = str(self.columns[j][row := int(wrong.argmax())]).strip()[:40]
             kind = f"number of {unit}" if unit else "finite number"
             fault = f"is not a {kind}. Correct it, empty the cell, or --ignore the column"
-            if numerals.marks_of(cell):
+            if spelling.marks_of(cell):
                 fault = f"does not fit a file with a decimal {self.mark}. Use one mark throughout"
             place = f"{self.name}, {self.locate(row)}, column {self.names[j]}"
             raise UsageError(f"{place}: {cell!r} {fault}.")
@@ -243,15 +247,15 @@ class Table:
         for rows, most in ((100, 500), (len(self), 20_000)):
             cells = pa.chunked_array([c for t in texts for c in t[:rows].chunks], pa.string())
             marked = cells.filter(pc.match_substring_regex(cells, r"^\PL*[.,]")).unique()[:most]
-            marks = {c: numerals.marks_of(numerals.split_unit(c)[0]) for c in marked.to_pylist()}
+            marks = {c: spelling.marks_of(spelling.split_unit(c)[0]) for c in marked.to_pylist()}
             if votes := Counter(found[0] for found in marks.values() if len(found) == 1):
                 return votes.most_common(1)[0][0]
         doubts = [cell for cell in marks if marks[cell] and (self.doubts_points or "," in cell)]
         if not doubts or self.usual_decimal:
             return self.usual_decimal if doubts and self.usual_decimal else "point"
         row = pc.index(cells, doubts[0]).as_py() % len(self)
-        number, _ = numerals.split_unit(doubts[0])
-        readings = " or ".join(f"{numerals.parse(number, mark):g}" for mark in numerals.MARKS)
+        number, _ = spelling.split_unit(doubts[0])
+        readings = " or ".join(f"{spelling.parse(number, mark):g}" for mark in spelling.MARKS)
         raise UsageError(
             f"{self.name}, {self.locate(row)}: {doubts[0].strip()!r} could be {readings}. "
             "Pass --decimal=point or --decimal=comma."
@@ -261,10 +265,3 @@ class Table:
         size = 4 * rows * max(map(len, texts), default=0)
         check_size(size, f"A column of {self.name}", "Shorten its longest value.")
         return np.array(texts, str)
-
-
-def stack(columns: list[np.ndarray]) -> np.ndarray:
-    x = allocate((len(columns[0]), len(columns)), np.float64, "The table")
-    for start in range(0, len(x), 4096):  # A block at a time stays in the cache.
-        x[start : start + 4096] = np.array([c[start : start + 4096] for c in columns]).T
-    return x

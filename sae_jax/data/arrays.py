@@ -3,7 +3,7 @@
 import numpy as np
 
 from sae_jax.data.lazy import Array, spans
-from sae_jax.data.limits import check_size
+from sae_jax.data.limits import allocate, check_size
 from sae_jax.errors import UsageError
 
 
@@ -61,15 +61,18 @@ def check_finite(x: np.ndarray, what: str) -> None:
         )
 
 
-def halves(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Views of the left and right halves. The middle column of an odd width goes right."""
-    middle = images.shape[2] // 2
-    if middle == 0:
-        raise UsageError("Images one pixel wide have no halves. Give two views as x and y.")
-    return images[:, :, :middle], images[:, :, middle:]
-
-
 def is_reordered(first: object, second: object) -> bool:
     """Whether two data frames have one index in two orders."""
     left, right = getattr(first, "axes", None), getattr(second, "axes", None)
     return bool(left and right and not left[0].equals(right[0]) and left[0].isin(right[0]).all())
+
+
+def stack(columns: list[np.ndarray]) -> np.ndarray:
+    x = allocate((len(columns[0]), len(columns)), np.float64, "The table")
+    for start in range(0, len(x), 4096):  # A block at a time stays in the cache.
+        x[start : start + 4096] = np.array([c[start : start + 4096] for c in columns]).T
+    return x
+
+
+def without_index(raw: object) -> object:
+    return raw.reset_index(drop=True) if hasattr(raw, "reset_index") else raw

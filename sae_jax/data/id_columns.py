@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import fdtrc
 
-from sae_jax.data.independence import originals_of, sample_cells
+from sae_jax.data.groups import originals_of, sample_cells
 from sae_jax.data.readers.contents import Candidates, Contents
 from sae_jax.data.screening import screen
 from sae_jax.data.tables import keys
@@ -92,6 +91,8 @@ def _is_group(column: _Column, contents: Contents, target: np.ndarray | None) ->
 
 def _predicts(values: np.ndarray, target: np.ndarray) -> bool:
     """An F test of whether the target differs between quarters of the values' range."""
+    from scipy.special import fdtrc
+
     is_known = ~np.isnan(values) & (target >= 0 if target.ndim == 1 else True)
     order = np.flatnonzero(is_known)[np.argsort(values[is_known])]
     order = order[:: 1 + len(order) // _SAMPLE_ROWS]
