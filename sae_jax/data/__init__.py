@@ -1,4 +1,8 @@
-"""Named sets, files, arrays and data frames into named views of the same rows. See docs/data.md."""
+"""Loads named sets, files, arrays and data frames as views of the same rows. See docs/data.md.
+
+`loading` has the entry points. It has `readers` read each view, `joining` line the views up, and
+`assembly` split them and fit their schemas.
+"""
 
 from sae_jax.data.arrays import as_examples
 from sae_jax.data.dataset import UNLABELLED, Dataset, Description, NewExamples, Samples, Split

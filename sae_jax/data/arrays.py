@@ -1,4 +1,4 @@
-"""The one convention for arrays of examples."""
+"""The shapes and types that arrays of examples have, and checks of arrays and data frames."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from sae_jax.errors import UsageError
 
 
 def example_type(x: Array) -> np.dtype[np.generic]:
-    """The type that `as_examples` gives `x`, unless it holds no examples."""
+    """Returns the type that `as_examples` gives `x`, or raises if `x` cannot be examples."""
     if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":
         raise UsageError(f"The examples must be real numbers, but their type is {x.dtype}.")
     if x.ndim not in (2, 3, 4) or 0 in x.shape[1:]:
@@ -51,7 +51,8 @@ def is_tabular(raw: object) -> bool:
 
 
 def check_finite(x: np.ndarray, what: str) -> None:
-    """In a table, NaN is a missing value and passes."""
+    """Raises if `x` has an infinity, or if images have a NaN. In a table, NaN is a missing
+    value."""
     is_good = np.isfinite if x.ndim == 4 else lambda block: ~np.isinf(block)
     if x.dtype.kind == "f" and not all(is_good(x[span]).all() for span in spans(x)):
         row = is_good(x).reshape(len(x), -1).all(axis=1).argmin()
@@ -62,12 +63,13 @@ def check_finite(x: np.ndarray, what: str) -> None:
 
 
 def is_reordered(first: object, second: object) -> bool:
-    """Whether two data frames have one index in two orders."""
+    """Whether two data frames have the same index in different orders."""
     left, right = getattr(first, "axes", None), getattr(second, "axes", None)
     return bool(left and right and not left[0].equals(right[0]) and left[0].isin(right[0]).all())
 
 
-def stack(columns: list[np.ndarray]) -> np.ndarray:
+def stack_columns(columns: list[np.ndarray]) -> np.ndarray:
+    """Like `np.column_stack`, but faster for long columns, and within the size limit."""
     x = allocate((len(columns[0]), len(columns)), np.float64, "The table")
     for start in range(0, len(x), 4096):  # A block at a time stays in the cache.
         x[start : start + 4096] = np.array([c[start : start + 4096] for c in columns]).T

@@ -1,4 +1,4 @@
-"""What the readers hand to the studies: named views of the same rows, divided by row number."""
+"""The data that studies receive: named views of the same rows, split by row number."""
 
 import dataclasses
 import math
@@ -22,27 +22,29 @@ class Samples(NamedTuple):
     """What is known about each row of a data set, apart from its views."""
 
     ids: Array
-    """Its id, its file, its place in a shard, or its number in the input, from 1."""
+    """Its id, its file, its place in a shard, or its number in the input, counting from 1."""
     groups: np.ndarray
     """int32. Rows that share a number are not independent of each other."""
     labels: np.ndarray
     """int32 class numbers, with `UNLABELLED` where there is none."""
     captions: Array | None = None
-    """The text that it stands for."""
+    """The text that the row was computed from, if the input has it."""
     sheet: Sheet = {}
-    """The columns of the sample sheet, and any label or confound from another table."""
+    """The sample sheet's columns, and any label or confound that came with a view."""
     places: np.ndarray | None = None
-    """Its place in the input, from 0, if some rows of that were left out."""
+    """Its position in the input, counting from 0. None if no rows were left out."""
     present: np.ndarray | None = None
-    """(rows, views): which views it has, if some rows lack one."""
+    """(rows, views): which views each row has. None if every row has them all."""
     nuisances: tuple[np.ndarray, ...] = ()
-    """What views may have in common for no reason of interest: the confounds, as text or as
+    """Variables that could make views agree for no reason of interest: the confounds, as text or
     floats, and the log totals of counts."""
 
     def places_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Converts row numbers to positions in the input."""
         return numbers if self.places is None else self.places[numbers]
 
     def numbers_of(self, places: np.ndarray) -> np.ndarray:
+        """Converts positions in the input to row numbers."""
         return places if self.places is None else np.searchsorted(self.places, places)
 
 
@@ -52,7 +54,7 @@ class Split:
 
     samples: Samples
     numbers: np.ndarray
-    """Where these rows stand in `samples`."""
+    """The index of each of these rows in `samples`."""
     views: Mapping[str, Array]
     """Finite numbers in the data's own units: (n, height, width, channels) or (n, features)."""
 
@@ -76,7 +78,7 @@ class Split:
 
     @property
     def present(self) -> np.ndarray:
-        """(rows, views). A view that a row lacks holds no measurement, but only filling."""
+        """(rows, views): which views each row has. The values of an absent view are only filler."""
         every = self.samples.present
         return np.ones((len(self), len(self.views)), bool) if every is None else every[self.numbers]
 
@@ -131,7 +133,7 @@ class Dataset:
     classes: Classes
     description: Description
     folds: tuple[Dataset, ...] = ()
-    """If there are any, they hold the validation and test rows, and `train` has every row."""
+    """If the data is cross-validated, these hold the held-out rows, and `train` has every row."""
     whole: Split | None = None
     """In a fold: every row of the set."""
     validation_given: bool = False
@@ -139,9 +141,9 @@ class Dataset:
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """How many rows are in no split because they are `padding` or `huge`."""
     harvested: Harvested | None = None
-    """The shards of the first view."""
+    """The shards of the first view, if `harvest` wrote them."""
     origins: tuple[Origin, ...] = ()
-    """Of each view; empty for one that was not harvested."""
+    """The model and layer of each view. It is empty for a view that was not harvested."""
     has_target: bool = False
     """Whether the last view is to be predicted from the others."""
     label: str | None = None
@@ -151,18 +153,18 @@ class Dataset:
 
 
 class NewExamples(NamedTuple):
-    """Examples in the input's own order, and their files if they came from image files."""
+    """Examples for a trained model, in the input's order. Only image files have `files`."""
 
     x: Array
     ids: Array
     files: list[str] | None
     sheet: Sheet = {}
     labels: np.ndarray | None = None
-    """As the input has them: text with "" for a gap, or numbers with NaN."""
+    """As in the input: text with "" for a gap, or numbers with NaN."""
     groups: np.ndarray | None = None
 
     def blocks(self, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, Sheet]]:
-        """Examples with their ids and confounds. An input with no rows still gives one block."""
+        """Yields blocks of examples, ids and confounds. An empty input gives one empty block."""
         step = max(1, min(most, _BLOCK_VALUES // math.prod(self.x.shape[1:])))
         for start in range(0, len(self.x) or 1, step):
             rows = np.arange(start, min(start + step, len(self.x)))

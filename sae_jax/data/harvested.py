@@ -1,4 +1,4 @@
-"""What the shards of `harvest` hold beside activations: where they came from, and their inputs."""
+"""The metadata and the model inputs that the shards of `harvest` hold beside activations."""
 
 import json
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 KEY = b"sae-jax"
-"""Of the entry in a shard's metadata."""
+"""The key of our entry in a shard's Arrow metadata."""
 TOKEN_IDS, TOKEN_ENDS, TEXT, PICTURE = "input_ids", "token_ends", "text", "picture"
-_MARKED_CHARACTERS = 32
+_COMPARED_CHARACTERS = 32
 
 
 class Origin(TypedDict, total=False):
-    """Where rows were taken. The names are those of SAELens's metadata, up to `dataset_path`."""
+    """The model and layer that rows come from. Up to `dataset_path`, the names are SAELens's."""
 
     model_name: str
     model_class_name: str
@@ -32,26 +32,26 @@ class Origin(TypedDict, total=False):
     exclude_special_tokens: list[int]
     dataset_path: str
     hook: str
-    """As the user named it."""
+    """The hook as the user named it."""
     pool: str | None
     of_images: bool
     target: str
-    """A transcoder's, as the user named it."""
+    """A transcoder's target, as the user named it."""
     views: dict[str, Origin]
-    """A crosscoder has these alone."""
+    """The origin of each view of a crosscoder, which has no other field."""
 
 
 class Record(TypedDict):
     """A shard's metadata."""
 
     origins: dict[str, Origin]
-    """By column."""
+    """The origin of each column of activations."""
     shards: int
-    """How many the whole harvest has."""
+    """The number of shards in the whole harvest."""
 
 
 class Harvested:
-    """Shards in the order of their rows. A record is one sequence or image, and has many rows."""
+    """A harvest's shards, in order. A record is one sequence or image, and may have many rows."""
 
     def __init__(self, files: Sequence[Path], column: str, record: Record) -> None:
         self._files, self._column = files, column
@@ -59,7 +59,7 @@ class Harvested:
 
     @classmethod
     def of(cls, files: Sequence[Path], column: str) -> Harvested | None:
-        """None unless `harvest` wrote them all, from one module of one model."""
+        """Returns None unless `harvest` wrote all the files, from one module of one model."""
         if not all(file.suffix == ".arrow" for file in files):
             return None
         records = [json.loads(_metadata(file).get(KEY, "{}")) for file in files]
@@ -88,8 +88,8 @@ class Harvested:
     def records_of(self, rows: np.ndarray) -> np.ndarray:
         return records_of(rows, self.starts)
 
-    def _marks(self) -> list[pa.ChunkedArray]:
-        """What tells a record from the others, whichever model has read it."""
+    def _input_signature(self) -> list[pa.ChunkedArray]:
+        """Returns columns that identify the records, whichever model has read them."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -98,14 +98,14 @@ class Harvested:
         if self.origin["of_images"]:
             return table.columns
         if self.origin["pool"]:  # Each model cuts a long text off at another place.
-            return [pc.utf8_slice_codeunits(table[TEXT], 0, _MARKED_CHARACTERS)]
+            return [pc.utf8_slice_codeunits(table[TEXT], 0, _COMPARED_CHARACTERS)]
         return [table[TEXT], table[TOKEN_ENDS]]
 
     def has_inputs_of(self, other: Harvested) -> bool:
-        return self._files == other._files or self._marks() == other._marks()
+        return self._files == other._files or self._input_signature() == other._input_signature()
 
     def inputs(self, records: np.ndarray) -> pa.Table:
-        """What the model was given, for records in rising order."""
+        """Returns the model's inputs for these records, which must be in rising order."""
         import pyarrow as pa
 
         edges = np.cumsum([0, *map(len, self._shards)])
@@ -130,10 +130,11 @@ def records_of(rows: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
 
 
 def cut(text: str, ends: Sequence[int]) -> list[str]:
+    """Cuts a text into tokens, given the offset at which each token ends."""
     return [text[a:b] for a, b in zip([0, *ends], ends, strict=False)]
 
 
 def pieces(inputs: pa.Table) -> list[list[str]]:
-    """The text of each record, cut into that of its rows."""
+    """Returns the text of each record, cut into its tokens."""
     pairs = zip(inputs[TEXT].to_pylist(), inputs[TOKEN_ENDS].to_pylist(), strict=True)
     return [cut(text, ends) for text, ends in pairs]

@@ -20,12 +20,12 @@ from sae_jax.resources import cores
 
 _BLOCK_BYTES = 2**21  # Small enough to stay in the cache between a read and its conversion.
 _SPOOLED_BYTES = 2**27
-_SKIPPED_ROWS = 3
-"""A gap this short, as held-out rows leave, is quicker to read through than to seek over."""
-_READERS, _SLOW_SECONDS = 512, 0.004
-"""A network disk is slow, but takes many reads at once."""
-_COPIERS = 8
-"""Threads for a quick disk, where more only contend."""
+_MAX_SKIPPED_ROWS = 3
+"""Reading through a gap this short, as held-out rows leave, is quicker than seeking over it."""
+_SLOW_DISK_THREADS, _SLOW_SECONDS = 512, 0.004
+"""A disk whose reads take this long is on a network, and can serve many reads at once."""
+_FAST_DISK_THREADS = 8
+"""On a local disk, more threads than this only compete with each other."""
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -34,7 +34,7 @@ class LazyArray:
     """Indexing chooses rows and reads nothing. `np.asarray` reads them into a new array."""
 
     read: Callable[[np.ndarray], np.ndarray]
-    """From row numbers to those rows."""
+    """Returns the rows that have these numbers."""
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
     numbers: np.ndarray | None = None
@@ -59,8 +59,8 @@ class LazyArray:
         return self.read(np.arange(len(self)) if self.numbers is None else self.numbers)
 
     def reshape(self, *shape: int) -> LazyArray:
-        """Of a whole array that `stored` gave."""
-        assert isinstance(self.read, _Extent) and self.numbers is None
+        """Works only on an array that was made from a file's bytes, and has not been indexed."""
+        assert isinstance(self.read, _FileRows) and self.numbers is None
         return LazyArray(dataclasses.replace(self.read, row=shape[1:]), shape, self.dtype)
 
 
@@ -68,8 +68,8 @@ Array = np.ndarray | LazyArray
 
 
 @dataclasses.dataclass(frozen=True)
-class _Extent:
-    """Rows that lie side by side in a file, so that any of them is one seek away."""
+class _FileRows:
+    """Reads rows that are contiguous in a file, so that any of them is one seek away."""
 
     path: Path
     opened: Opener
@@ -83,7 +83,7 @@ class _Extent:
                 f"{self.path} holds pickled objects, which could run any code. Save numbers or "
                 "text, after astype(float) or astype(str)."
             )
-        seeks = _seeks(numbers)
+        seeks = _needs_seek(numbers)
         places = np.cumsum(np.where(seeks, 1, np.diff(numbers, prepend=0))) - 1
         rows = allocate((int(places.max(initial=-1)) + 1, *self.row), self.dtype, self.path)
         raw, size = rows.reshape(-1).view(np.uint8).data, rows[:1].nbytes
@@ -97,17 +97,18 @@ class _Extent:
         return rows if len(rows) == len(numbers) else rows[places]
 
 
-def _seeks(numbers: np.ndarray) -> np.ndarray:
-    """Whether each row begins a new read. Dropping gaps costs a copy, so they must be many."""
-    steps = np.diff(numbers, prepend=-2 - _SKIPPED_ROWS)
-    near, far = steps != 1, (steps < 1) | (steps > 1 + _SKIPPED_ROWS)
+def _needs_seek(numbers: np.ndarray) -> np.ndarray:
+    """Whether each row starts a new read. Reading through gaps costs a copy, so it must save
+    many."""
+    steps = np.diff(numbers, prepend=-2 - _MAX_SKIPPED_ROWS)
+    near, far = steps != 1, (steps < 1) | (steps > 1 + _MAX_SKIPPED_ROWS)
     return far if near.sum() > 2 * far.sum() else near
 
 
 def stored(
     path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]
 ) -> LazyArray:
-    """An array in a user's file, which must stay as it is now."""
+    """Returns the array at `offset` in a user's file. Reading it fails if the file has changed."""
 
     def stamp() -> tuple[int, int]:
         return (status := path.stat()).st_size, status.st_mtime_ns
@@ -119,11 +120,11 @@ def stored(
 
     if (first := stamp())[0] < offset + math.prod(shape) * dtype.itemsize * (not dtype.hasobject):
         raise EOFError("it ends before its last row")
-    return LazyArray(_Extent(path, opened, offset, shape[1:], dtype), shape, dtype)
+    return LazyArray(_FileRows(path, opened, offset, shape[1:], dtype), shape, dtype)
 
 
-class Scratch:
-    """Room for rows that cannot be read where they lie: memory, and then one nameless file."""
+class ScratchFile:
+    """Holds rows that cannot be read in place: in memory at first, and then in a temporary file."""
 
     def __init__(self) -> None:
         self._file, self._lock = tempfile.SpooledTemporaryFile(_SPOOLED_BYTES), threading.Lock()  # noqa: SIM115
@@ -141,7 +142,7 @@ class Scratch:
         shape: tuple[int, ...],
         dtype: np.dtype[np.generic],
     ) -> LazyArray:
-        """The array that these bytes of `path` make up."""
+        """Stores `pieces`, which were unpacked from `path`, and returns them as an array."""
         offset = self._file.seek(0, 2)
         for piece in pieces:
             try:
@@ -152,14 +153,14 @@ class Scratch:
                     f"{path} is unpacked in {tempfile.gettempdir()}, which failed: "
                     f"{error.strerror}. Set TMPDIR to a folder with room for it."
                 ) from None
-        return LazyArray(_Extent(path, self._opened, offset, shape[1:], dtype), shape, dtype)
+        return LazyArray(_FileRows(path, self._opened, offset, shape[1:], dtype), shape, dtype)
 
     def keep(self, path: Path, rows: np.ndarray) -> LazyArray:
         return self.add(path, [rows.ravel().view(np.uint8).data], rows.shape, rows.dtype)
 
 
 def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: object) -> LazyArray:
-    """The parts end to end. A read allocates its result once, and fills it in pieces."""
+    """Joins the parts end to end. A read allocates its result once, and threads fill it."""
     starts, row = np.cumsum([0, *map(len, parts)]), parts[0].shape[1:]
     step, latency = _block_rows(row, dtype), 0.0
 
@@ -168,7 +169,7 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
         rows = allocate((len(numbers), *row), dtype, what)
         order = np.argsort(numbers) if (numbers[1:] < numbers[:-1]).any() else None
         numbers = numbers if order is None else numbers[order]
-        seeks = np.flatnonzero(_seeks(numbers))
+        seeks = np.flatnonzero(_needs_seek(numbers))
         edges = np.union1d(np.searchsorted(numbers, starts), np.arange(0, len(numbers), step))
 
         def fill(first: int, stop: int) -> float:
@@ -183,8 +184,12 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
             latency, edges = fill(*edges[:2]), edges[1:]
         if len(edges) > 1:
             if is_slow := latency >= _SLOW_SECONDS:
-                edges = np.union1d(edges, seeks[seeks > edges[0]][:: -(-len(seeks) // _READERS)])
-            with ThreadPoolExecutor(_READERS if is_slow else min(cores(), _COPIERS)) as threads:
+                edges = np.union1d(
+                    edges, seeks[seeks > edges[0]][:: -(-len(seeks) // _SLOW_DISK_THREADS)]
+                )
+            with ThreadPoolExecutor(
+                _SLOW_DISK_THREADS if is_slow else min(cores(), _FAST_DISK_THREADS)
+            ) as threads:
                 latency = min(threads.map(fill, edges[:-1], edges[1:]))
         return rows
 
@@ -192,7 +197,7 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
 
 
 def beside(parts: Sequence[Array]) -> Array:
-    """Matrices side by side. Several are joined only as their rows are read."""
+    """Joins matrices side by side, as their rows are read."""
     if len(parts) == 1:
         return parts[0]
     kinds = {part.dtype for part in parts}
@@ -220,6 +225,6 @@ def widened(x: Array) -> np.ndarray:
     return rows.astype(np.float32) if rows.dtype.name in ("float16", "bfloat16") else rows
 
 
-def names(count: int, read: Callable[[np.ndarray], Iterable[str]]) -> LazyArray:
-    """Text about each row, made when it is asked for: as an array it could outweigh the rows."""
+def of_strings(count: int, read: Callable[[np.ndarray], Iterable[str]]) -> LazyArray:
+    """A string for each row, made on demand, since an array of them could outweigh the rows."""
     return LazyArray(lambda numbers: np.array([*read(numbers)], str), (count,), np.dtype(str))

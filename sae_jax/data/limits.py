@@ -1,4 +1,4 @@
-"""Guards on reading: size limits, checked before anything is decoded, and reports of damage."""
+"""Guards on reading: size limits that are checked before decoding, and errors for damaged files."""
 
 import contextlib
 import lzma
@@ -21,13 +21,14 @@ MAX_ARRAY_BYTES = 8 * GIB  # CIFAR-10 takes 0.17 GiB.
 MAX_CSV_BYTES = GIB
 MAX_IMAGE_PIXELS = 150_000_000
 _UNPACKING = (zlib.error, lzma.LZMAError, ZstdError, tarfile.TarError, zipfile.BadZipFile)
-_DAMAGE = (OSError, EOFError, *_UNPACKING)
+DAMAGE_ERRORS = (OSError, EOFError, *_UNPACKING)
 
 
 def allocate(
     shape: Sequence[int], dtype: npt.DTypeLike, what: object, fix: str = "Use fewer examples."
 ) -> np.ndarray:
-    """An uninitialised array for `what`, unless it is past the limit."""
+    """Returns an uninitialised array, or raises if it is too large. `what` names it in the
+    error."""
     check_size(math.prod(shape) * np.dtype(dtype).itemsize, what, fix)
     return np.empty(shape, dtype) if np.dtype(dtype).hasobject else aligned_empty(shape, dtype)
 
@@ -51,7 +52,7 @@ def reporting_damage(what: object, *library_errors: type[Exception]) -> Iterator
         raise UsageError(f"{what} does not fit in memory. Use fewer examples.") from error
     except (PermissionError, FileNotFoundError) as error:
         raise UsageError(f"Cannot read {error.filename or what}: {error.strerror}.") from error
-    except _DAMAGE + library_errors as error:
+    except DAMAGE_ERRORS + library_errors as error:
         reason = printable(str(error).partition("\n")[0].rstrip(".:"))
         fix = "Copy or download it again."
         raise UsageError(f"{what} is truncated or damaged ({reason}). {fix}") from error

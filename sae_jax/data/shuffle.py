@@ -12,11 +12,12 @@ from sae_jax.data.lazy import Array
 from sae_jax.resources import aligned_empty
 
 WINDOW_VALUES = 2**25
-BLOCKS_A_WINDOW = 2048
+BLOCKS_PER_WINDOW = 2048
 
 
 class ReadAhead[Item]:
-    """`read(number)`, with the next number read meanwhile. Threads that keep pace share a read."""
+    """Calls `read(number)`, and starts on the next number in the background. Callers share
+    reads."""
 
     _KEPT = 3
 
@@ -50,12 +51,12 @@ class Shuffle:
         window_rows = max(1, window_values // rows.shape[1])
         self._window_rows = -(-self._size // -(-self._size // window_rows))
         self._windows = -(-self._size // self._window_rows)
-        self._block_rows = max(1, window_rows // BLOCKS_A_WINDOW)
-        self._dealt = functools.lru_cache(2)(self._deal)
+        self._block_rows = max(1, window_rows // BLOCKS_PER_WINDOW)
+        self._block_starts = functools.lru_cache(2)(self._shuffle_blocks)
         self._window: Callable[[int], np.ndarray] = ReadAhead(self._read_window)
 
-    def _deal(self, epoch: int) -> np.ndarray:
-        """The blocks' first rows. A short block comes last, so that positions are easy to find."""
+    def _shuffle_blocks(self, epoch: int) -> np.ndarray:
+        """Returns each block's first row. The short block stays last, to keep positions simple."""
         whole = np.random.default_rng([0, epoch]).permutation(self._size // self._block_rows)
         return np.append(whole, len(whole)) * self._block_rows
 
@@ -67,7 +68,7 @@ class Shuffle:
     def _read_window(self, window: int) -> np.ndarray:
         span = self._span(window)
         blocks, within = np.divmod(np.arange(span.start, span.stop), self._block_rows)
-        numbers = self._dealt(window // self._windows)[blocks] + within
+        numbers = self._block_starts(window // self._windows)[blocks] + within
         # Rows are read straight into their shuffled places, so a batch is only a slice.
         return np.asarray(self._rows[np.random.default_rng([1, window]).permutation(numbers)])
 

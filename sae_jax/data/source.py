@@ -27,7 +27,34 @@ class SelectedArray:
 
 @dataclass(frozen=True)
 class Source:
-    """`--data` and the flags that go with it, which docs/data.md describes."""
+    """Where the data is, and how to read it. Each field is the flag of the same name.
+
+    Args:
+        data: A set's name, a path, an array, a data frame, a pair `(x, y)`, or a mapping of arrays
+            that are named as in an `.npz` file.
+        data2: A second view of the same samples, in any of those forms.
+        label: The column of labels. By default, the one named `label`, `class` or `target`.
+        image_size: Resize every image to `(side,)` or `(height, width)`.
+        decimal: `"point"` or `"comma"`, for a text file that could be read either way.
+        columns: Use only these columns as features.
+        ignore: Leave these columns out.
+        id: The column that names each row.
+        group: A column. Rows that share its value stay in one split.
+        header: Whether the first row names the columns. By default, this is detected.
+        encoding: The encoding of a text file that is not UTF-8.
+        include: Columns that are features even if they look like ids or free text.
+        views: Any number of views, in place of `data` and `data2`: a mapping from names to data,
+            or a list of `PATH` or `NAME=PATH`.
+        sheet: A table about the samples, which is joined to them by id.
+        transpose: Whether the samples are in columns. By default, a sheet's ids or a model's
+            column names decide.
+        confounds: Columns whose effect is regressed out of every view.
+        transform: `"log"` or `"clr"` (centred log-ratio) for every view, or a mapping from the
+            names of views to these.
+
+    Raises:
+        UsageError: If a path is empty, or an option is not valid.
+    """
 
     data: Data | SelectedArray = "digits"
     data2: Data | SelectedArray | None = None
@@ -66,7 +93,7 @@ class Source:
 
     @property
     def inputs(self) -> dict[str, Data | SelectedArray]:
-        """Where each view is, by its name."""
+        """The data of each view, by the view's name."""
         if not self.views:
             return {"x": self.data} | ({} if self.data2 is None else {"y": self.data2})
         if self.data2 is not None or not (isinstance(self.data, str) and self.data == "digits"):
@@ -77,7 +104,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        """For views in files, as `--views` takes them."""
+        """What messages call the data. Views in files are written as `--views` takes them."""
         if not self.views:
             return name_of(self.data)
         places = {name: name_of(data) for name, data in self.inputs.items()}
@@ -89,7 +116,7 @@ class Source:
 
     @property
     def transforms(self) -> dict[str | None, str]:
-        """By view. The key None stands for every view that is not named."""
+        """The transform of each view. The key None stands for every view that is not named."""
         given = self.transform.split(",") if isinstance(self.transform, str) else self.transform
         found = dict(given.items() if isinstance(given, Mapping) else map(split_name, given or ()))
         if odd := [kind for kind in found.values() if kind not in TRANSFORMS]:
@@ -116,7 +143,7 @@ def split_name(text: str) -> tuple[str | None, str]:
 
 
 def named_paths(texts: str | Sequence[str | os.PathLike[str]]) -> dict[str, str]:
-    """Each is `NAME=PATH`, or a path that is named by its stem."""
+    """Parses `NAME=PATH` items into a mapping. A bare path is named after its stem."""
     found: dict[str, str] = {}
     for text in texts.split(",") if isinstance(texts, str) else texts:
         name, path = split_name(os.fspath(text))

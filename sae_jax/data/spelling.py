@@ -1,4 +1,4 @@
-"""Names and labels as people type them, and as messages show them."""
+"""Names, labels and numbers as people and spreadsheets write them."""
 
 import functools
 import math
@@ -9,25 +9,34 @@ from collections.abc import Sequence
 
 from sae_jax.errors import printable
 
-_FEW_SLIPS, _SLIP_SHARE = 5, 0.02
+_MAX_TYPOS, _MAX_TYPO_SHARE = 5, 0.02
+DECIMAL_MARKS = ("point", "comma")
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+MISSING_NUMBER = (*MISSING, "none", "missing", ".", "-", "--", "\u2013", "\u2014")
+"""These mark a gap among numbers, though some could be a class or a category."""
+BOUNDS = "<>=\u2264\u2265"
+"""A value past an instrument's limit, such as <1.2, is read as that limit."""
+_CURRENCY = str.maketrans("", "", "$€£¥")
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(MISSING_NUMBER, math.nan)
 
 
 def tidy(text: str) -> str:
-    """Single spaces, and one spelling of each accent: macOS gives folder names the rarer one."""
+    """Normalises spaces and accents. macOS stores the accents of folder names decomposed."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def name_key(name: str) -> str:
-    """What names share if they differ only in letter case or spacing."""
+    """A key that is equal for names that differ only in letter case or spacing."""
     return tidy(unicodedata.normalize("NFKC", name)).casefold()
 
 
 def loose_key(value: str) -> str:
+    """Like `name_key`, but it also ignores all spaces and a final full stop."""
     return name_key(value).replace(" ", "").removesuffix(".")
 
 
-def usual_spellings(texts: Sequence[str], counts: Sequence[int], notes: list[str]) -> list[str]:
-    """Each text as most rows spell it, if it is a rare slip of letter case or spacing.
+def normalise_spellings(texts: Sequence[str], counts: Sequence[int], notes: list[str]) -> list[str]:
+    """Replaces each rare variant, in letter case or spacing, by the commonest spelling.
 
     Spellings that are both common, such as the chords CM7 and Cm7, stay apart.
     """
@@ -37,8 +46,8 @@ def usual_spellings(texts: Sequence[str], counts: Sequence[int], notes: list[str
     commonest, chosen = dict[str, str](), {}
     for text, count in rows.most_common():
         usual = commonest.setdefault(loose_key(text), text)
-        is_slip = count <= min(rows[usual] / 4, max(_FEW_SLIPS, _SLIP_SHARE * rows[usual]))
-        chosen[text] = usual if is_slip else text
+        is_typo = count <= min(rows[usual] / 4, max(_MAX_TYPOS, _MAX_TYPO_SHARE * rows[usual]))
+        chosen[text] = usual if is_typo else text
         if text != usual and len(notes) < 20:
             verb = "is read as" if chosen[text] == usual else "is kept apart from"
             notes.append(f"{text!r} {verb} {usual!r}, which differs only in case or spacing.")
@@ -46,18 +55,9 @@ def usual_spellings(texts: Sequence[str], counts: Sequence[int], notes: list[str
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
+    """Joins names for a message, leaving out the middle of a long list."""
     shown = names if len(names) <= most else [*names[: most - 3], "...", *names[-2:]]
     return printable(", ".join(name[:40] for name in shown))
-
-
-MARKS = ("point", "comma")
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
-NO_NUMBER = (*MISSING, "none", "missing", ".", "-", "--", "\u2013", "\u2014")
-"""These mark a gap among numbers, though some could be a class or a category."""
-BOUNDS = "<>=\u2264\u2265"
-"""A value past an instrument's limit, such as <1.2, is read as that limit."""
-_CURRENCY = str.maketrans("", "", "$€£¥")
-_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(NO_NUMBER, math.nan)
 
 
 def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
@@ -73,8 +73,8 @@ _MEASUREMENT = re.compile(rf"([-+]?\d[\d.,]*+)\s?({_UNIT})")
 
 
 @functools.lru_cache(4096)  # The search for the header asks about each cell many times.
-def parse(cell: str, decimal: str) -> float:
-    """The cell's value with this decimal mark: NaN for a gap, and infinity for anything else."""
+def parse_number(cell: str, decimal: str) -> float:
+    """Reads a cell with this decimal mark. A gap gives NaN, and any other text gives infinity."""
     cell = unicodedata.normalize("NFKC", cell).translate(_CURRENCY).strip()
     if cell.startswith("(") and cell.endswith(")"):  # Accountants' negatives.
         cell = f"-{cell[1:-1]}"
@@ -89,20 +89,21 @@ def parse(cell: str, decimal: str) -> float:
 
 
 def split_unit(cell: str) -> tuple[str, str]:
-    """`5 kg` as its number and its unit. Any other cell has no unit."""
+    """Splits `5 kg` into its number and its unit. The unit of any other cell is ""."""
     match = _MEASUREMENT.fullmatch(cell.strip())
     return (match[1], match[2]) if match else (cell, "")
 
 
-def marks_of(cell: str) -> list[str]:
+def decimal_marks(cell: str) -> list[str]:
     """The decimal marks with which the cell is a number."""
-    return [mark for mark in MARKS if math.isfinite(parse(cell, mark))]
+    return [mark for mark in DECIMAL_MARKS if math.isfinite(parse_number(cell, mark))]
 
 
 def has_number(cell: str) -> bool:
     """Whether the cell is a number, with or without a unit."""
-    return bool(marks_of(split_unit(cell)[0]))
+    return bool(decimal_marks(split_unit(cell)[0]))
 
 
 def is_word(cell: str) -> bool:
-    return all(math.isinf(parse(cell, mark)) for mark in MARKS)
+    """Whether the cell is neither a number nor a gap."""
+    return all(math.isinf(parse_number(cell, mark)) for mark in DECIMAL_MARKS)

@@ -1,4 +1,4 @@
-"""The one splitter. It divides row numbers, a whole group at a time, for every study and fold."""
+"""Divides row numbers into splits and folds, a whole group at a time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,24 +6,28 @@ from typing import NamedTuple
 import numpy as np
 
 from sae_jax.data.dataset import UNLABELLED
-from sae_jax.data.groups import compact
+from sae_jax.data.groups import renumber
 from sae_jax.errors import UsageError
 
-_CARVED_SHARE = 5
-_MOST_CARVED, _FEWEST_CARVED_GROUPS, _MOST_CARVED_VALUES = 10_000, 20, 2**24
+_HELD_OUT_DIVISOR = 5
+_MAX_HELD_OUT, _MIN_HELD_OUT_GROUPS, _MAX_HELD_OUT_VALUES = 10_000, 20, 2**24
 _AUTOMATIC_FOLDS = 5
-_FEWEST_ROWS, _FEWEST_GROUPS = 500, 50
-"""A fifth of fewer would make too small a test split."""
+_MIN_ROWS, _MIN_GROUPS = 500, 50
+"""With fewer, a fifth would be too small a test split, so the data is cross-validated."""
 
 
-class Wanted(NamedTuple):
+class SplitConfig(NamedTuple):
+    """The splits that a study asks for. `load_labelled` describes the options."""
+
     validation: bool
     train_size: int | None = None
     test_folds: int | None = 1
     test: bool = True
 
 
-class Splits(NamedTuple):
+class SplitRows(NamedTuple):
+    """The row numbers of each split."""
+
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
@@ -37,48 +41,50 @@ class Splitter:
     groups: np.ndarray
     shuffles: bool = True
     width: int = 1
-    """The values in a row."""
+    """The number of values in a row."""
 
     def split(
-        self, given: Splits, unlabelled: np.ndarray, *, test: bool, validation: bool
-    ) -> Splits:
-        """Carves the splits that are wanted but not `given`, and orders the training rows."""
+        self, given: SplitRows, unlabelled: np.ndarray, *, test: bool, validation: bool
+    ) -> SplitRows:
+        """Holds out the splits that are wanted but not `given`, and orders the training rows."""
         train, validation_rows, test_rows = given
         has_groups = self.count_groups(train) < len(train)
         if self.shuffles:
-            train = self._by_group(train) if has_groups else self._mixed(train)
-            unlabelled = self._mixed(unlabelled)
+            train = self._shuffle_groups(train) if has_groups else self._shuffle_rows(train)
+            unlabelled = self._shuffle_rows(unlabelled)
         if test and not len(test_rows):
-            train, test_rows = self._carve(train)
+            train, test_rows = self._hold_out(train)
         if validation and not len(validation_rows):
-            train, validation_rows = self._carve(train)
-        train = self._mixed(train) if self.shuffles and has_groups else train
-        if len(unlabelled):
-            unlabelled = unlabelled[~self.meets(unlabelled, np.append(validation_rows, test_rows))]
+            train, validation_rows = self._hold_out(train)
+        train = self._shuffle_rows(train) if self.shuffles and has_groups else train
+        if len(unlabelled):  # Spread them evenly among the labelled training rows.
+            unlabelled = unlabelled[
+                ~self.shares_group(unlabelled, np.append(validation_rows, test_rows))
+            ]
             places = [np.linspace(0, 1, len(rows), endpoint=False) for rows in (train, unlabelled)]
             train = np.append(train, unlabelled)[np.argsort(np.concatenate(places), kind="stable")]
-        return Splits(train, validation_rows, test_rows)
+        return SplitRows(train, validation_rows, test_rows)
 
-    def turns(self, rows: np.ndarray, *, in_order: bool) -> np.ndarray:
-        """Each row's turn as groups are dealt out, class by class and the largest first.
+    def group_ranks(self, rows: np.ndarray, *, in_order: bool) -> np.ndarray:
+        """Ranks the groups by class and then by falling size, and returns each row's rank.
 
-        Its remainder by a number of folds is a stratified fold. Groups that are alike come in a
-        fixed shuffle, or `in_order` where the rows have had one.
+        The rank modulo a number of folds is a stratified fold. Ties are broken by a fixed shuffle,
+        or `in_order` if the rows are shuffled already.
         """
         which, classes, sizes = self._describe_groups(rows)
         first = np.unique(which, return_index=True)[1]
         ties = first if in_order else np.random.RandomState(0).rand(len(sizes))
         return np.argsort(np.lexsort((ties, -sizes, classes)))[which]
 
-    def deal(self, rows: np.ndarray, count: int) -> np.ndarray:
-        """Each row's test fold, of at most `count`; -1 where a class would lose its only group."""
-        folds = self.turns(rows, in_order=False) % count
+    def assign_folds(self, rows: np.ndarray, count: int) -> np.ndarray:
+        """Returns each row's test fold, or -1 where its class would lose all its training rows."""
+        folds = self.group_ranks(rows, in_order=False) % count
         _, first, labels = np.unique(self.classes[rows], return_index=True, return_inverse=True)
         is_spread = np.bincount(labels, folds != folds[first][labels]) > 0
-        folds[self.meets(rows, rows[first[~is_spread]])] = -1
+        folds[self.shares_group(rows, rows[first[~is_spread]])] = -1
         return np.unique(np.append(folds, np.array(-1)), return_inverse=True)[1][:-1] - 1
 
-    def meets(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def shares_group(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Whether each row shares its group with one of the `others`."""
         return self._occupied(others)[self.groups[rows]]
 
@@ -90,17 +96,20 @@ class Splitter:
         occupied[self.groups[rows]] = True
         return occupied
 
-    def _mixed(self, rows: np.ndarray) -> np.ndarray:
-        return rows[_balanced_order(self.classes[rows], np.broadcast_to(1.0, len(rows)))]
+    def _shuffle_rows(self, rows: np.ndarray) -> np.ndarray:
+        return rows[_stratified_order(self.classes[rows], np.broadcast_to(1.0, len(rows)))]
 
-    def _by_group(self, rows: np.ndarray) -> np.ndarray:
+    def _shuffle_groups(self, rows: np.ndarray) -> np.ndarray:
         which, classes, sizes = self._describe_groups(rows)
-        places = np.argsort(_balanced_order(classes, sizes)).astype(np.int32)
+        places = np.argsort(_stratified_order(classes, sizes)).astype(np.int32)
         return rows[np.argsort(places[which], kind="stable")]
 
     def _describe_groups(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's group from 0, the class that each has the largest share of, and sizes."""
-        which = compact(self.groups[rows])
+        """Returns each row's group from 0, and each group's main class and size.
+
+        The main class is the one of whose rows the group has the largest share.
+        """
+        which = renumber(self.groups[rows])
         sizes, totals = np.bincount(which), np.bincount(self.classes[rows])
         if len(totals) < 2:
             return which, np.zeros_like(sizes), sizes
@@ -110,34 +119,34 @@ class Splitter:
         order = np.lexsort((-counts / totals[classes], groups))
         return which, classes[order][np.unique(groups[order], return_index=True)[1]], sizes
 
-    def _carve(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`rows` without, and then only, their last fifth. The first of each class stays."""
+    def _hold_out(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Splits off about the last fifth of `rows`. The first group of each class stays behind."""
         groups = self.groups[rows] if self.shuffles else rows
         first = np.full(self.classes.max() + 1, len(rows))
         np.minimum.at(first, self.classes[rows], np.arange(len(rows)))
         stays = np.zeros(len(self.groups), bool)
         stays[groups[first[first < len(rows)]]] = True
         free = np.flatnonzero(~stays[groups])[::-1]
-        groups, wanted = np.append(groups[free], np.int32(-1)), len(rows) // _CARVED_SHARE
-        ends = 1 + np.flatnonzero(groups[1:] != groups[:-1])[:_MOST_CARVED]
+        groups, wanted = np.append(groups[free], np.int32(-1)), len(rows) // _HELD_OUT_DIVISOR
+        ends = 1 + np.flatnonzero(groups[1:] != groups[:-1])[:_MAX_HELD_OUT]
         # Long sequences would otherwise take far more rows from training than a score needs.
-        enough = int(ends[:_FEWEST_CARVED_GROUPS].max(initial=_MOST_CARVED))
-        wanted = min(wanted, max(enough, _MOST_CARVED_VALUES // self.width))
+        enough = int(ends[:_MIN_HELD_OUT_GROUPS].max(initial=_MAX_HELD_OUT))
+        wanted = min(wanted, max(enough, _MAX_HELD_OUT_VALUES // self.width))
         leaving = free[: ends[np.abs(ends - wanted).argmin()] if wanted and len(ends) else 0][::-1]
         return np.delete(rows, leaving), rows[leaving]
 
 
 def inner_turns(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """`Splitter.turns` of training rows, for folds inside them. One group alone is divided."""
+    """`Splitter.group_ranks` for folds within the training rows. A lone group is divided."""
     rows = np.arange(len(groups))
     splitter = Splitter(np.maximum(labels, 0), groups if np.ptp(groups) else rows)
-    return splitter.turns(rows, in_order=True)
+    return splitter.group_ranks(rows, in_order=True)
 
 
-def choose_rows(
-    splitter: Splitter, given_splits: np.ndarray, wanted: Wanted, notes: list[str]
-) -> tuple[Splits, list[Splits]]:
-    """The rows of the data set, and those of each fold if it is cross-validated."""
+def split_rows(
+    splitter: Splitter, given_splits: np.ndarray, wanted: SplitConfig, notes: list[str]
+) -> tuple[SplitRows, list[SplitRows]]:
+    """Returns the splits of the data set, and those of each fold if it is cross-validated."""
     is_labelled, count = splitter.classes != UNLABELLED, wanted.test_folds
     train, validation, test = (np.flatnonzero(is_labelled & (given_splits == i)) for i in range(3))
     unlabelled, nothing = np.flatnonzero(~is_labelled), train[:0]
@@ -148,36 +157,35 @@ def choose_rows(
         raise UsageError(f"--test_folds={count} {fault}. Omit it.")
     if len(unlabelled):
         notes.append(f"Examples with no label ({len(unlabelled):,}) are used only for training.")
-    if splitter.shuffles and (shared := splitter.meets(test, train).sum()):
+    if splitter.shuffles and (shared := splitter.shares_group(test, train).sum()):
         notes.append(f"{shared:,} given test rows repeat a training row or share its group.")
     groups = splitter.count_groups(train)
-    is_small = not len(test) and (len(train) < _FEWEST_ROWS or groups < _FEWEST_GROUPS)
+    is_small = not len(test) and (len(train) < _MIN_ROWS or groups < _MIN_GROUPS)
 
-    def split(given: Splits) -> Splits:
+    def split(given: SplitRows) -> SplitRows:
         return splitter.split(given, unlabelled, test=wanted.test, validation=wanted.validation)
 
     if (count or (_AUTOMATIC_FOLDS if is_small else 1)) == 1:
-        given, folds = Splits(train, validation, test), []
+        given, folds = SplitRows(train, validation, test), []
         whole = split(given)
         which = "a fixed sample of {:,}" if splitter.shuffles else "the last {:,}"
-        notes += [
-            f"No {name} split was given, so {which.format(len(now))} training examples became one."
-            for name, before, now in reversed([*zip(Splits._fields, given, whole, strict=True)])
-            if len(now) and not len(before)
-        ]
+        for name in ("test", "validation"):
+            if (size := len(getattr(whole, name))) and not len(getattr(given, name)):
+                taken = which.format(size)
+                notes.append(f"No {name} split was given, so {taken} training examples became one.")
     else:
-        dealt = splitter.deal(train, count or _AUTOMATIC_FOLDS)
-        if count and dealt.max() + 1 < count:
+        fold_of = splitter.assign_folds(train, count or _AUTOMATIC_FOLDS)
+        if count and fold_of.max() + 1 < count:
             raise UsageError(
-                f"--test_folds={count} is more than the {dealt.max() + 1} rows or groups that can "
-                "be held out. Lower it."
+                f"--test_folds={count} is more than the {fold_of.max() + 1} rows or groups that "
+                "can be held out. Lower it."
             )
-        tested = [dealt == k for k in range(dealt.max() + 1)]
-        folds = [split(Splits(train[~rows], validation, train[rows])) for rows in tested]
-        everything = Splits(np.append(train, validation), nothing, nothing)
+        tested = [fold_of == k for k in range(fold_of.max() + 1)]
+        folds = [split(SplitRows(train[~rows], validation, train[rows])) for rows in tested]
+        everything = SplitRows(np.append(train, validation), nothing, nothing)
         whole = splitter.split(everything, unlabelled, test=False, validation=False)
         notes.append(f"Each row is held out once, in {len(folds)} folds. The model uses all rows.")
-        if lone := np.count_nonzero(dealt < 0):
+        if lone := np.count_nonzero(fold_of < 0):
             notes.append(f"{lone:,} rows are never held out, as their class has no others.")
     for rows in (folds or [whole]) * wanted.test:
         if not all(map(len, rows if wanted.validation else (rows.train, rows.test))):
@@ -189,8 +197,9 @@ def choose_rows(
     return whole, folds
 
 
-def _balanced_order(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A fixed order of items: one of each class, then every prefix in proportion.
+def _stratified_order(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """A fixed shuffle that starts with one item of each class, and keeps every prefix in
+    proportion.
 
     An item is placed at the share of its class that comes before its middle, which spreads each
     class evenly from start to end.

@@ -185,7 +185,7 @@ def test_no_network_is_reported_at_once_with_the_way_round(mnist, publish, serve
 def test_a_silent_server_is_not_waited_for(mnist, publish, server, monkeypatch):
     publish("mnist", mnist.folder.iterdir())
     server.shutdown()  # The port still accepts connections.
-    monkeypatch.setattr("sae_jax.data.readers.tfds._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("sae_jax.data.readers.tfds._TIMEOUT_SECONDS", 0.1)
     with pytest.raises(UsageError, match="Cannot download mnist"):
         load("mnist")
 

@@ -13,7 +13,7 @@ from sae_jax.data import (
     load_paired,
     load_unlabelled,
 )
-from sae_jax.data.splitter import Splitter, Wanted, choose_rows
+from sae_jax.data.splitter import SplitConfig, Splitter, split_rows
 from sae_jax.errors import UsageError
 
 
@@ -268,6 +268,6 @@ def test_copies_in_either_view_stay_together_unless_it_is_a_target(rng):
 def test_long_groups_take_no_more_rows_than_a_score_needs():
     groups = np.repeat(np.arange(5000, dtype=np.int32), 100)
     splitter = Splitter(0 * groups, groups, width=1024)
-    (train, validation, test), _ = choose_rows(splitter, 0 * groups, Wanted(True), [])
+    (train, validation, test), _ = split_rows(splitter, 0 * groups, SplitConfig(True), [])
     assert len(validation) == len(test) == 16_400
     assert not set(groups[train]) & set(groups[np.r_[validation, test]])

@@ -250,8 +250,8 @@ def test_unchanged_shards_are_not_screened_again_and_a_changed_one_is(tmp_path, 
     monkeypatch.setattr(screening, "FEWEST_BYTES", 0)
     monkeypatch.setattr(screening, "_SETTLED_SECONDS", -1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    screened, screen = [], readers.screen
-    monkeypatch.setattr(readers, "screen", lambda *a, **k: screened.append(1) or screen(*a, **k))
+    screened, screen = [], readers.scan_rows
+    monkeypatch.setattr(readers, "scan_rows", lambda *a, **k: screened.append(1) or screen(*a, **k))
     (folder := tmp_path / "shards").mkdir()
     np.savez(folder / "a.npz", first=X, second=X[::-1] + 1)
 

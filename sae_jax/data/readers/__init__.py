@@ -1,4 +1,4 @@
-"""The one way in: a name, a path or a Python object becomes checked `Contents`."""
+"""Reads a named set, a path or a Python object as one checked `RawView`."""
 
 import dataclasses
 import os
@@ -9,13 +9,13 @@ import numpy as np
 
 from sae_jax.buckets.copies import local_input
 from sae_jax.data.harvested import Harvested
-from sae_jax.data.lazy import LazyArray, Scratch
+from sae_jax.data.lazy import LazyArray, ScratchFile
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import array_files, folders, parts, published
-from sae_jax.data.readers.contents import TRAIN, Contents, ReadRequest
+from sae_jax.data.readers.contents import TRAIN, RawView, ReadRequest
 from sae_jax.data.schemas import ImageSchema
 from sae_jax.data.schemas.image import resize_all, working_size
-from sae_jax.data.screening import Screen, remembered, screen
+from sae_jax.data.screening import RowStats, cached, scan_rows
 from sae_jax.data.source import SelectedArray, name_of
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
@@ -24,8 +24,8 @@ _PATH_FORMS = "a table, a folder of shards or images, a CIFAR or IDX folder, or 
 _DIGIT_LEVELS = 16
 _SHARDS = (".npy", ".npz", ".safetensors", ".parquet", ".pq", ".arrow", ".feather", ".h5ad")
 _TEXT_SHARDS = (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx")
-"""They count in a folder that has no other shards, beside which they would be notes."""
-_FOREIGN = {
+"""These count only in a folder with no binary shards. Beside such shards, they are notes."""
+_UNSUPPORTED = {
     ".h5 .hdf5 .hdf .loom .nc": ("HDF5", 'numpy.save("x.npy", h5py.File(PATH)[NAME])'),
     ".mat": ("MATLAB's format", 'numpy.save("x.npy", scipy.io.loadmat(PATH)[NAME])'),
     ".pt .pth .ckpt": ("PyTorch's format", 'numpy.save("x.npy", torch.load(PATH).float().numpy())'),
@@ -45,61 +45,61 @@ _FOREIGN = {
 }
 
 
-def read(data: object, request: ReadRequest) -> Contents:
+def read(data: object, request: ReadRequest) -> RawView:
     """Every example that `data` holds, at the requested image size."""
     if isinstance(data, SelectedArray):
-        return _read_picked(data, request)
+        return _read_selected(data, request)
     name = name_of(data)
     with reporting_damage(name):
         is_named = isinstance(data, str | os.PathLike)
-        contents = _read_named(name, data, request) if is_named else parts.read(data, request)
-        if contents is None or not (len(contents.x) or request.schema):
+        view = _read_path_or_name(name, data, request) if is_named else parts.read(data, request)
+        if view is None or not (len(view.x) or request.schema):
             raise UsageError(f"There are no examples in {name}. Give {_PATH_FORMS}.")
-        if isinstance(contents.x, np.ndarray):
-            _resize(contents, contents.x, name, request)
+        if isinstance(view.x, np.ndarray):
+            _resize(view, view.x, name, request)
         elif request.source.image_size:
             raise UsageError(f"--image_size resizes images, but {name} is rows. Omit it.")
+    view.stats = _scan(view, request)
+    return view
 
-    def fault(row: int, value: str) -> str:
-        file, row = (
-            contents.locate(row) if contents.locate else (f"The {request.purpose} data", row)
-        )
-        fix = "Remove such examples or fill in their values."
-        return f"{file} has {value} in example {row:,} (counting from 0). {fix}"
 
-    # Among activations, a NaN comes from an overflow. It is no gap that a median could fill.
-    is_table = bool(contents.table and not contents.table.vector)
-    is_rows = contents.x.ndim == 2
-    gaps = is_rows and (is_table or request.purpose != "unlabelled")
-    x, sizes = contents.x, is_rows and request.purpose == "unlabelled"
+def _scan(view: RawView, request: ReadRequest) -> RowStats:
+    """Checks and hashes the rows. The result is cached for rows that stay in their files."""
+    x, is_unlabelled = view.x, request.purpose == "unlabelled"
+    # Among activations, a NaN comes from an overflow, so it is an error and not a missing value.
+    is_table = bool(view.schema and not view.schema.vector)
+    allow_gaps = x.ndim == 2 and (is_table or not is_unlabelled)
+    find_outliers = x.ndim == 2 and is_unlabelled
+    locate = view.locate or (lambda row: (f"The {request.purpose} data", row))
     flags = dataclasses.replace(
         request.source, data="digits", data2=None, views=(), sheet=None, transform=None
     )
-    question = flags, request.wanted_columns, contents.table, x.shape, x.dtype, gaps, sizes
-    files = contents.files if isinstance(x, LazyArray) else ()
-    found = remembered(files, question, lambda: screen(x, fault, gaps=gaps, sizes=sizes))
-    contents.screen = Screen(*found)
-    return contents
+    found = cached(
+        view.files if isinstance(x, LazyArray) else (),
+        (flags, request.wanted_columns, view.schema, x.shape, x.dtype, allow_gaps, find_outliers),
+        lambda: scan_rows(x, locate, allow_gaps=allow_gaps, find_outliers=find_outliers),
+    )
+    return RowStats(*found)
 
 
-def _read_picked(data: SelectedArray, request: ReadRequest) -> Contents:
+def _read_selected(data: SelectedArray, request: ReadRequest) -> RawView:
     source = dataclasses.replace(request.source, columns=(data.column,))
-    contents = read(data.data, request._replace(source=source))
-    if getattr(contents.table, "vector", "x") != data.column:
+    view = read(data.data, request._replace(source=source))
+    if getattr(view.schema, "vector", "x") != data.column:
         raise UsageError(
             f"{name_of(data)} has no vectors named {data.column!r}. "
-            f"It has {listed([*dict.fromkeys(contents.header)])}."
+            f"It has {listed([*dict.fromkeys(view.column_names)])}."
         )
-    return contents
+    return view
 
 
-def _read_named(name: str, data: object, request: ReadRequest) -> Contents | None:
+def _read_path_or_name(name: str, data: object, request: ReadRequest) -> RawView | None:
     if data == "digits":
         from sklearn.datasets import load_digits
 
         digits = load_digits()
         pixels = np.round(digits.images[..., None] * (255 / _DIGIT_LEVELS)).astype(np.uint8, "C")
-        return Contents(pixels, digits.target, may_have_runs=False)
+        return RawView(pixels, digits.target, may_have_runs=False)
     if data in published.NAMED_SETS or name.startswith("tfds:"):
         from sae_jax.data.readers import tfds
 
@@ -116,35 +116,37 @@ def _read_named(name: str, data: object, request: ReadRequest) -> Contents | Non
     if published.FILE_NAMES.fullmatch(path.name):
         raise UsageError(f"{path} is one file of a set. Pass its folder, {path.parent}.")
     if path.name.lower().endswith(published.ARCHIVE_SUFFIXES):
-        if contents := published.read(path, request):
-            return contents
+        if view := published.read(path, request):
+            return view
         raise UsageError(f"{path} has no CIFAR or IDX files. Unpack it and pass what it holds.")
-    return _joined(parts.of(open_file(path, request), str(path), request), path, [path], request)
+    return _join_files(
+        parts.from_named_arrays(open_file(path, request), str(path), request), path, [path], request
+    )
 
 
-def _joined(
-    each: list[parts.Part], path: Path, files: list[Path], request: ReadRequest
-) -> Contents | None:
-    if contents := parts.joined(each, str(path), request):
-        contents.files = files
+def _join_files(
+    each: list[parts.DataPart], path: Path, files: list[Path], request: ReadRequest
+) -> RawView | None:
+    if view := parts.concatenate(each, str(path), request):
+        view.files = files
         in_order = [Path(part.name) for part in sorted(each, key=lambda part: part.split)]
-        contents.harvested = found = Harvested.of(in_order, each[0].key)
-        if found:  # Its shards explain themselves.
-            contents.notes = [note for note in contents.notes if note != parts.SEQUENCES]
-            roles = [line for line in contents.columns if line.startswith(("Label", "Group"))]
+        view.harvested = found = Harvested.of(in_order, each[0].key)
+        if found:  # One line replaces the notes on the columns that `harvest` wrote.
+            view.notes = [note for note in view.notes if note != parts.SEQUENCES_NOTE]
+            roles = [line for line in view.column_notes if line.startswith(("Label", "Group"))]
             where = f"Taken at {found.origin['hook']} of {found.origin['model_name']}"
-            contents.columns = [where, *(line for line in roles if line != "Group: groups")]
+            view.column_notes = [where, *(line for line in roles if line != "Group: groups")]
         if found and found.missing > 0:
-            contents.notes.append(f"{found.missing:,} shards of this harvest are not here.")
-    return contents
+            view.notes.append(f"{found.missing:,} shards of this harvest are not here.")
+    return view
 
 
 def suffix_of(name: str) -> str:
     return os.path.splitext(re.sub(r"\.(gz|bz2|zst)$", "", name.lower()))[1]
 
 
-def _refuse_foreign(path: Path) -> None:
-    for suffixes, (kind, fix) in _FOREIGN.items():
+def _refuse_unsupported(path: Path) -> None:
+    for suffixes, (kind, fix) in _UNSUPPORTED.items():
         if suffix_of(path.name) in suffixes.split():
             raise UsageError(
                 f"{path} is {kind}, which sae-jax does not read. Convert it with {fix}."
@@ -152,11 +154,11 @@ def _refuse_foreign(path: Path) -> None:
 
 
 def open_file(
-    path: Path, request: ReadRequest, scratch: Scratch | None = None
+    path: Path, request: ReadRequest, scratch: ScratchFile | None = None
 ) -> dict[str, object]:
     """A file's arrays by name. A table is the one array `x`."""
-    _refuse_foreign(path)
-    suffix, scratch = suffix_of(path.name), scratch or Scratch()
+    _refuse_unsupported(path)
+    suffix, scratch = suffix_of(path.name), scratch or ScratchFile()
     if suffix in (".npy", ".npz"):
         return {**array_files.read_numpy(path, scratch, streams=request.streams)}
     if suffix == ".safetensors":
@@ -166,7 +168,7 @@ def open_file(
     return {"x": table_files.read(path, suffix, request, scratch)}
 
 
-def _read_folder(path: Path, request: ReadRequest) -> Contents | None:
+def _read_folder(path: Path, request: ReadRequest) -> RawView | None:
     with reporting_damage(path, ValueError, KeyError):
         found = folders.find_files(path)
     images, shards, texts = (
@@ -178,23 +180,23 @@ def _read_folder(path: Path, request: ReadRequest) -> Contents | None:
         return folders.read_images(path, images, request)
     if not (shards := shards or texts):
         for file in found:
-            _refuse_foreign(path.joinpath(*file))
+            _refuse_unsupported(path.joinpath(*file))
         return None
-    scratch, files = Scratch(), [path.joinpath(*file) for file in shards]
+    scratch, files = ScratchFile(), [path.joinpath(*file) for file in shards]
     opened = {file: open_file(path.joinpath(*file), request, scratch) for file in shards}
     stems = {file[-1].partition(".")[0]: arrays.get("x") for file, arrays in opened.items()}
     if len(stems) == len(shards) and all(map(parts.USUAL_NAMES.fullmatch, stems)):
-        return _joined(parts.of(stems, str(path), request), path, files, request)
+        return _join_files(parts.from_named_arrays(stems, str(path), request), path, files, request)
     each = [
         part._replace(split=split if part.split == TRAIN else part.split, place="/".join(file))
         for file, split in zip(shards, folders.shard_splits(path, shards), strict=True)
-        for part in parts.of(opened[file], str(path.joinpath(*file)), request)
+        for part in parts.from_named_arrays(opened[file], str(path.joinpath(*file)), request)
     ]
-    return _joined(each, path, files, request)
+    return _join_files(each, path, files, request)
 
 
-def _resize(contents: Contents, x: np.ndarray, name: str, request: ReadRequest) -> None:
-    """Image files were resized as they were decoded, and arrays are now."""
+def _resize(view: RawView, x: np.ndarray, name: str, request: ReadRequest) -> None:
+    """Resizes an array of images. Image files were already resized as they were decoded."""
     size, schema = request.image_size, request.schema
     if x.ndim != 4:
         if size and request.purpose != "inputs":
@@ -203,12 +205,12 @@ def _resize(contents: Contents, x: np.ndarray, name: str, request: ReadRequest) 
     is_kept = isinstance(schema, ImageSchema) and (
         not schema.resized or x.shape[1:] == schema.shape
     )
-    shrinks = request.shrink and not (size or contents.framed)
+    shrinks = request.shrink and not (size or view.framed)
     size = working_size([x.shape[1:3]]) if shrinks else size
     if size and size != x.shape[1:3] and not is_kept:
-        contents.x, contents.framed = resize_all(x, size, name, framed=shrinks), shrinks
-    if contents.framed:
-        contents.notes.append(
-            f"The images are fitted into {contents.x.shape[1]}x{contents.x.shape[2]} pixels, "
+        view.x, view.framed = resize_all(x, size, name, framed=shrinks), shrinks
+    if view.framed:
+        view.notes.append(
+            f"The images are fitted into {view.x.shape[1]}x{view.x.shape[2]} pixels, "
             "with their proportions kept. --image_size sets another size."
         )

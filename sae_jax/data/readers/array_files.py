@@ -1,4 +1,4 @@
-"""The arrays in NumPy's files and in .safetensors files, found without loading them."""
+"""Finds the arrays in .npy, .npz and .safetensors files, without loading them."""
 
 import json
 import struct
@@ -9,7 +9,7 @@ from typing import IO
 import ml_dtypes
 import numpy as np
 
-from sae_jax.data.lazy import LazyArray, Scratch, stored
+from sae_jax.data.lazy import LazyArray, ScratchFile, stored
 from sae_jax.data.limits import check_size, reporting_damage
 
 _PIECE_BYTES = 2**24
@@ -20,8 +20,8 @@ _SAFETENSORS_KINDS = {"BF16": "bfloat16", "BOOL": "bool"} | {
 }
 
 
-def _npy(path: Path, file: IO[bytes], scratch: Scratch, start: int | None) -> LazyArray:
-    """`start` is where the file's bytes lie in `path`, unless they are compressed."""
+def _npy(path: Path, file: IO[bytes], scratch: ScratchFile, start: int | None) -> LazyArray:
+    """Opens one .npy stream. `start` is its offset in `path`, or None if it is compressed there."""
     form = np.lib.format
     is_first_version = form.read_magic(file)[0] == 1
     read = form.read_array_header_1_0 if is_first_version else form.read_array_header_2_0
@@ -37,7 +37,7 @@ def _npy(path: Path, file: IO[bytes], scratch: Scratch, start: int | None) -> La
     return scratch.keep(path, np.asarray(array.reshape(*shape[::-1])).T)
 
 
-def read_numpy(path: Path, scratch: Scratch, *, streams: bool) -> dict[str, LazyArray]:
+def read_numpy(path: Path, scratch: ScratchFile, *, streams: bool) -> dict[str, LazyArray]:
     with reporting_damage(path, ValueError), path.open("rb") as file:
         if path.suffix.lower() == ".npy":
             return {"x": _npy(path, file, scratch, 0)}
@@ -67,11 +67,9 @@ def read_safetensors(path: Path) -> dict[str, LazyArray]:
         path.open("rb") as file,
     ):
         (length,) = struct.unpack("<Q", file.read(8))
-        header, names = json.loads(file.read(length)), checked.keys()
-        return {
-            name: stored(path, 8 + length + entry["data_offsets"][0], shape, np.dtype(kind))
-            for name in names
-            for entry in [header[name]]
-            for shape in [tuple(entry["shape"]) or (1,)]
-            if (kind := _SAFETENSORS_KINDS.get(entry["dtype"]))
-        }
+        header, names, arrays = json.loads(file.read(length)), checked.keys(), {}
+        for name in names:
+            if kind := _SAFETENSORS_KINDS.get((entry := header[name])["dtype"]):
+                start, shape = 8 + length + entry["data_offsets"][0], tuple(entry["shape"]) or (1,)
+                arrays[name] = stored(path, start, shape, np.dtype(kind))
+        return arrays

@@ -1,4 +1,4 @@
-"""What a reader is asked for, and what it returns before any shuffle or split."""
+"""What a reader is asked for, and the view that it returns, before any shuffle or split."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,9 +14,9 @@ from sae_jax.data.harvested import Harvested
 from sae_jax.data.lazy import Array, LazyArray
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.schemas.adjustment import Sheet
-from sae_jax.data.screening import Screen
+from sae_jax.data.screening import RowStats
 from sae_jax.data.source import Source
-from sae_jax.data.spelling import usual_spellings
+from sae_jax.data.spelling import normalise_spellings
 from sae_jax.errors import UsageError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ SPLIT_NAMES = {
 }
 
 
-def split_marked_by(name: str) -> int | None:
+def split_in_name(name: str) -> int | None:
     """The split that one word of a file's or a folder's name gives, as in `test-00001`."""
     words = re.findall(
         r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub(r"(?i)(he|ho)ld[-_ ]out", "heldout", name)
@@ -40,8 +40,8 @@ def split_marked_by(name: str) -> int | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def in_splits(*sizes: int) -> np.ndarray:
-    """The split of each of so many training, validation and test rows."""
+def splits_from_sizes(*sizes: int) -> np.ndarray:
+    """Returns each row's split, given the numbers of training, validation and test rows."""
     return np.repeat(np.arange(len(sizes), dtype=np.int8), sizes)
 
 
@@ -49,7 +49,7 @@ class ReadRequest(NamedTuple):
     source: Source
     purpose: Literal["labelled", "unlabelled", "first view", "second view", "inputs"]
     schema: Schema | None = None
-    """That of the model which the inputs are for."""
+    """The schema of the trained model that the inputs are for, if any."""
     shrink: bool = False
     """Whether large images get a working size."""
     wants_images: bool = False
@@ -58,7 +58,7 @@ class ReadRequest(NamedTuple):
 
     @property
     def streams(self) -> bool:
-        """Whether rows that are many may stay in their files."""
+        """Whether a large view may stay in its files."""
         return self.purpose in ("unlabelled", "inputs")
 
     @property
@@ -74,18 +74,18 @@ class ReadRequest(NamedTuple):
         return self.source.columns or [*filter(None, [vector])]
 
 
-class Candidates(NamedTuple):
-    """Columns that may be ids, which only the target and the other columns can tell."""
+class IdCandidates(NamedTuple):
+    """Columns that may be ids. `id_columns` decides, once the target is known."""
 
     table: Table
     columns: Mapping[int, int | None]
-    """For each, the column of `x` that it is, if any."""
+    """Maps each such column of `table` to its column in `x`, or to None if it is no feature."""
     rows: np.ndarray
     """The table's row of each example."""
 
 
 @dataclass
-class Contents:
+class RawView:
     """One view in the input's own order, with what the input says of each row.
 
     The caller may reorder `x` in place.
@@ -98,36 +98,36 @@ class Contents:
     splits: np.ndarray | None = None
     ids: Array | None = None
     id_kind: Literal["file", "name", "row name"] | None = None
-    """A row name comes from whatever saved the table, and may mean nothing outside it."""
+    """A row name was added by the program that saved the table, and may mean nothing outside it."""
     groups: Groups | None = None
     captions: Array | None = None
-    table: TableSchema | None = None
+    schema: TableSchema | None = None
     """How the rows are coded, with every level that the input has."""
-    header: Sequence[str] = ()
-    """The names that flags may use."""
+    column_names: Sequence[str] = ()
+    """The names that flags such as `--label` may refer to."""
     class_names: tuple[str, ...] | None = None
     """The name of each integer label, where the publisher gives names."""
     kept_order: str | None = None
-    """What to call the order if it is to be kept; None asks for the fixed shuffle."""
+    """The name of the input's order if that is to be kept. None asks for the fixed shuffle."""
     may_have_runs: bool = True
     framed: bool = False
     """Whether the images were fitted into a working size."""
     locate: Callable[[int], tuple[str, int]] | None = None
-    """The file of a row as it was read, and its place there."""
+    """Returns the file that a row came from, and its position there."""
     files: Sequence[Path] = ()
     """The shards that the rows come from."""
     lengths: np.ndarray | None = None
-    """The rows in each of the input's sequences, if it has those."""
+    """The number of rows in each sequence, if the input has sequences."""
     harvested: Harvested | None = None
     has_vectors_in_y: bool = False
     """Whether an array `y` of float vectors lies beside the rows, and has not been read."""
     places: np.ndarray | None = None
-    """Of each row in the input, once some are left out."""
-    screen: Screen = field(init=False)
+    """Each row's position in the input. None if no rows were left out."""
+    stats: RowStats = field(init=False)
     sheet: Sheet = field(default_factory=dict)
-    candidates: list[Candidates] = field(default_factory=list)
+    candidates: list[IdCandidates] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
+    column_notes: list[str] = field(default_factory=list)
 
     @property
     def row_ids(self) -> Array:
@@ -139,16 +139,22 @@ class Contents:
         return np.zeros(len(self.x), np.int8) if self.splits is None else self.splits
 
     @property
-    def blank(self) -> np.ndarray:
-        return self.screen.is_blank
+    def coding(self) -> TableSchema:
+        """`schema`, or numbered columns for a plain matrix."""
+        return self.schema or TableSchema.numbered(self.x.shape[1])
+
+    @property
+    def is_blank(self) -> np.ndarray:
+        return self.stats.is_blank
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values of `y`, which a table gives once each, and each row's index among them."""
+        """Returns the values of `y`, and each row's index among them."""
         y = self.y
         assert y is not None
         return (y, np.arange(len(y))) if isinstance(y, np.ndarray) else y.labels()
 
-    def numbered_classes(self) -> tuple[np.ndarray, Classes]:
+    def encode_labels(self) -> tuple[np.ndarray, Classes]:
+        """Returns each row's class number, and the classes."""
         numbers, classes = number_classes(*self.labels(), self.notes)
         if self.class_names is not None:
             classes = tuple(self.class_names[int(label)] for label in classes)
@@ -156,21 +162,27 @@ class Contents:
             self.notes.append("The label -1 is read as a class. NaN or empty text means no label.")
         return numbers, classes
 
-    def keep(self, rows: np.ndarray) -> None:
+    def keep_rows(self, rows: np.ndarray) -> None:
+        """Keeps only these rows, in this order, together with their metadata."""
         if len(rows) == len(self.x) and (rows[1:] > rows[:-1]).all():
             return
-        self.ids, self.screen = self.row_ids, Screen(*(values[rows] for values in self.screen))
+        self.ids, self.stats = self.row_ids, RowStats(*(values[rows] for values in self.stats))
         self.places = rows if self.places is None else self.places[rows]
-        self.take(rows, "x", "y", "splits", "ids", "groups", "captions")
+        self.take_fields(rows, "x", "y", "splits", "ids", "groups", "captions")
         self.sheet = {name: cells[rows] for name, cells in self.sheet.items()}
 
-    def add_blank_row(self) -> None:
-        """So that `keep` can take the last row for each sample that this view lacks."""
+    def keep_rows_or_blanks(self, rows: np.ndarray) -> None:
+        """Like `keep_rows`, but -1 gives a blank row, for a sample that this view lacks."""
+        if (rows < 0).any():
+            self._append_blank_row()
+        self.keep_rows(rows % len(self.x))
+
+    def _append_blank_row(self) -> None:
         rows = np.append(np.arange(len(self.x)), -1)
         self.x = np.vstack([self.x, np.full((1, self.x.shape[1]), np.nan, self.x.dtype)])
         self.ids, self.captions = np.append(np.asarray(self.row_ids).astype(str), ""), None
-        blank = zip(self.screen, (0, True, True, False, 0), strict=True)
-        self.screen = Screen(*(np.append(own, own.dtype.type(last)) for own, last in blank))
+        blank = zip(self.stats, (0, True, True, False, 0), strict=True)
+        self.stats = RowStats(*(np.append(own, own.dtype.type(last)) for own, last in blank))
         self.splits, self.places = np.append(self.given_splits, np.int8(TRAIN)), None
         self.groups = self.groups and Groups.of(np.append(self.groups.row_names, ""))
         if isinstance(self.y, np.ndarray):
@@ -180,7 +192,7 @@ class Contents:
         self.sheet = {name: cells[rows] for name, cells in self.sheet.items()}
         self.candidates = [c._replace(rows=np.append(c.rows, -1)) for c in self.candidates]
 
-    def take(self, rows: np.ndarray, *fields: str) -> None:
+    def take_fields(self, rows: np.ndarray, *fields: str) -> None:
         for name in fields:
             if (values := getattr(self, name)) is not None:
                 setattr(self, name, values[rows])
@@ -200,7 +212,8 @@ def are_classes(y: np.ndarray) -> bool:
 def number_classes(
     labels: np.ndarray, rows: np.ndarray, notes: list[str]
 ) -> tuple[np.ndarray, Classes]:
-    """The class numbers of `labels[rows]`, and the sorted labels. Empty text or NaN is no label."""
+    """Returns the class numbers of `labels[rows]`, and the sorted classes. "" or NaN is no
+    label."""
     if _is_one_hot(labels):
         labels = labels.argmax(axis=1)
     if labels.shape[1:] not in ((), (1,)) or labels.dtype.kind not in "biufSU":
@@ -212,12 +225,11 @@ def number_classes(
     counts = np.bincount(which := which[rows], minlength=len(values))
     if values.dtype.kind in "SU":
         texts = np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
-        values = np.array(usual_spellings(texts.tolist(), counts.tolist(), notes), str)
+        values = np.array(normalise_spellings(texts.tolist(), counts.tolist(), notes), str)
     known = values != "" if values.dtype.kind == "U" else ~np.isnan(values)
     classes = np.unique(values[known])
-    if classes.dtype.kind == "f" and len(
-        odd := classes[np.isinf(classes) | (classes != classes.round())]
-    ):
+    is_float = classes.dtype.kind == "f"
+    if is_float and len(odd := classes[np.isinf(classes) | (classes != classes.round())]):
         raise UsageError(
             f"The labels are continuous (one is {odd[0]:g}), but classes must be whole "
             "numbers or text. To predict a quantity, use the map study."

@@ -1,4 +1,4 @@
-"""A folder's files: which are examples, and the splits and classes that their names give."""
+"""Finds the examples in a folder, and the splits and classes that their paths give."""
 
 import json
 import os
@@ -11,9 +11,9 @@ from sae_jax.data.readers.contents import (
     SPLIT_NAMES,
     TEST,
     TRAIN,
-    Contents,
+    RawView,
     ReadRequest,
-    split_marked_by,
+    split_in_name,
 )
 from sae_jax.errors import UsageError
 
@@ -21,7 +21,7 @@ _TIFF = (".tif", ".tiff")
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", *_TIFF, ".webp", ".pgm", ".ppm")
 _UNLABELLED_FOLDERS = ("unlabelled", "unlabeled")
 Parts = tuple[str, ...]
-"""A file's path below the folder."""
+"""The components of a file's path below the folder."""
 
 
 def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Parts]:
@@ -29,9 +29,9 @@ def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Parts]:
     if (real := folder.resolve()) in above:  # A link back to a parent would never end.
         return []
     entries = {entry.name: entry for entry in os.scandir(folder)}
-    if {"config.json", "stages"} <= entries.keys():  # A run has arrays and figures of its own.
+    if {"config.json", "stages"} <= entries.keys():  # A run's folder holds no examples.
         return []
-    if "state.json" in entries:  # Beside a `datasets` folder's own files lie its caches.
+    if "state.json" in entries:  # It lists the files of a `datasets` folder, without its caches.
         state = json.loads((folder / "state.json").read_bytes())
         if isinstance(state, dict) and "_data_files" in state:
             return [(Path(file["filename"]).name,) for file in state["_data_files"]]
@@ -41,7 +41,7 @@ def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Parts]:
             continue
         if entry.is_dir():
             found += [(name, *parts) for parts in find_files(Path(entry.path), (*above, real))]
-        elif entry.is_symlink() and split_marked_by(name) is not None and not entry.is_file():
+        elif entry.is_symlink() and split_in_name(name) is not None and not entry.is_file():
             raise UsageError(f"{entry.path} is a link to nothing. Mount its disk, or remove it.")
         else:
             found.append((name,))
@@ -49,8 +49,8 @@ def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Parts]:
 
 
 def shard_splits(folder: Path, shards: Sequence[Parts]) -> list[int]:
-    """The split of each shard. A word that every path has, and that no other splits, marks none."""
-    marks = [{split_marked_by(name) for name in parts} - {None} for parts in shards]
+    """Returns each shard's split. A "train" in every path does not count if other words differ."""
+    marks = [{split_in_name(name) for name in parts} - {None} for parts in shards]
     if len(set(map(frozenset, marks))) > 1 and all(TRAIN in found for found in marks):
         marks = [found - {TRAIN} for found in marks]  # As in training_data/test/.
     for parts, found in zip(shards, marks, strict=True):
@@ -59,10 +59,10 @@ def shard_splits(folder: Path, shards: Sequence[Parts]) -> list[int]:
             if len(exact) != 1:
                 raise UsageError(f"{folder.joinpath(*parts)} is named for two splits. Rename it.")
             found &= exact
-    return [found.pop() or TRAIN if found else TRAIN for found in marks]
+    return [next(iter(found), None) or TRAIN for found in marks]
 
 
-def read_images(root: Path, found: list[Parts], request: ReadRequest) -> Contents:
+def read_images(root: Path, found: list[Parts], request: ReadRequest) -> RawView:
     from sae_jax.data.readers.pixels import decode_all
 
     places, notes = places_of(found), []
@@ -77,14 +77,14 @@ def read_images(root: Path, found: list[Parts], request: ReadRequest) -> Content
     files = [os.path.join(root, *parts) for parts in found]
     x, framed = decode_all(lambda: ((f, Path(f)) for f in files), len(files), root, request)
     y = labels if (labels != "").any() else None
-    return Contents(x, y, splits, np.array(files), "file", notes=notes, framed=framed)
+    return RawView(x, y, splits, np.array(files), "file", notes=notes, framed=framed)
 
 
 def _split_folders(found: list[Parts]) -> tuple[int, dict[str, int | None]]:
-    """The depth of the folders that are splits, and each one's; none if there are none."""
+    """Returns the depth at which folders name splits, and the split of each folder there."""
     for depth in range(max(map(len, found)) - 1):
         names = {parts[depth] for parts in found if len(parts) > depth + 1}
-        marks = {name: split_marked_by(name) for name in names}
+        marks = {name: split_in_name(name) for name in names}
         if None in marks.values() or len(set(marks.values())) < 2:  # As the class "test_tube".
             marks = {name: SPLIT_NAMES.get(name.lower()) for name in names}
         # A class may be called "train" too, as in a set of vehicles; it would hold no folders.

@@ -1,4 +1,4 @@
-"""Which parsed rows are the header and the examples, and which are titles, units and totals."""
+"""Finds the header and the examples among parsed rows, and drops titles, units and totals."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from sae_jax.data.readers.contents import ReadRequest
 from sae_jax.data.schemas import TableSchema
-from sae_jax.data.spelling import is_word, marks_of, name_key, parse, split_unit
+from sae_jax.data.spelling import decimal_marks, is_word, name_key, parse_number, split_unit
 from sae_jax.data.tables.keys import USUAL_LABELS
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
@@ -20,20 +20,20 @@ Rows = list[list[str]]
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 40, 60
 
 
-def usual(counts: Sequence[int]) -> int:
+def commonest(counts: Sequence[int]) -> int:
     return max(multimode(counts))
 
 
-def arrange(
+def trim_table(
     cells: Table, widths: tuple[int, ...] | None, separator: str, request: ReadRequest
 ) -> Table:
-    """The examples under their header. `widths` are the rows' lengths, if those differ."""
+    """Returns the examples under their header. `widths` are the rows' lengths, if those differ."""
     head = _rows(cells, 0, _SAMPLE_ROWS)
     top, first = _find_start(head, cells.name, request)
     header = None if top is None else [column[top].as_py() or "" for column in cells.columns]
     width = len(cells.columns)
     if widths and first < len(widths):
-        width = usual(widths[first:]) if top is None else widths[top]
+        width = commonest(widths[first:]) if top is None else widths[top]
         if header and _has_row_names(head[first:], set(widths[first:]), width):
             header, width = ["", *header], width + 1
     kept = np.arange(first, len(cells))
@@ -71,19 +71,19 @@ def _rows(table: Table, start: int, count: int) -> Rows:
 
 def _find_start(rows: Rows, name: str, request: ReadRequest) -> tuple[int | None, int]:
     """The index of the header, if there is one, and of the first example."""
-    is_number = np.array([[bool(marks_of(cell)) for cell in row] for row in rows])
+    is_number = np.array([[bool(decimal_marks(cell)) for cell in row] for row in rows])
     is_text = np.array([[is_word(cell) for cell in row] for row in rows])
     # Examples start at the first full row that has numbers where the rows in general do.
     numeric = is_number.sum(axis=0) > is_text[is_number.any(axis=1)].sum(axis=0)
     numbers, words = is_number[:, numeric].sum(axis=1), is_text[:, numeric].sum(axis=1)
     filled = np.array([sum(map(bool, row)) for row in rows])
-    is_full = 2 * filled > usual([int(count) for count in filled if count] or [0])
+    is_full = 2 * filled > commonest([int(count) for count in filled if count] or [0])
     if (source := request.source).header is False:
         return None, int(is_full.argmax())
     start = int((is_full & (numbers > words) if numeric.any() else is_full).argmax())
 
     def names_in(i: int) -> list[str]:
-        """A name, unlike a value, does not come again in its column."""
+        """Returns the words of row `i` that do not recur below it, as values would."""
         below = [row for row in rows[i + 1 :] if row != rows[i] or not numeric.any()]
         texts = [(j, rows[i][j]) for j in np.flatnonzero(is_text[i])]
         return [text for j, text in texts if all(text != row[j] for row in below)]
@@ -122,6 +122,7 @@ def _find_start(rows: Rows, name: str, request: ReadRequest) -> tuple[int | None
 
 
 def _known_names(request: ReadRequest) -> set[str]:
+    """The column names to expect, from the flags, a model's schema and common usage."""
     names = [name for _, name in request.source.named_columns if is_word(name)] + ["id"]
     if isinstance(request.schema, TableSchema) and request.schema.named:
         names += [column.name for column in request.schema.columns]
@@ -131,11 +132,13 @@ def _known_names(request: ReadRequest) -> set[str]:
 
 
 def _has_numbered_header(rows: Rows, known: set[str], name: str) -> bool:
-    """True for a model's names or a long, even series; raises for what may be wavelengths."""
-    cells, numbered = [cell for cell in rows[0] if cell], {n for n in known if marks_of(n)}
+    """Whether a first row of numbers is a header, as of years. Raises if that is in doubt."""
+    cells, numbered = [cell for cell in rows[0] if cell], {n for n in known if decimal_marks(n)}
     if len(numbered) > 1 and len(numbered & set(cells)) >= min(len(numbered), _SAMPLE_COLUMNS - 5):
         return True
-    values = np.array([[parse(c, (marks_of(c) or ["point"])[0]) for c in row] for row in rows])
+    values = np.array(
+        [[parse_number(c, (decimal_marks(c) or ["point"])[0]) for c in row] for row in rows]
+    )
     values = np.ma.masked_invalid(values[:, np.isfinite(values[0])])
     first, rest = values[0].data, values[1:]
     if len(first) < 2 or not rest.count():
@@ -156,7 +159,7 @@ def _has_numbered_header(rows: Rows, known: set[str], name: str) -> bool:
 
 
 def _has_row_names(rows: Rows, widths: set[int], width: int) -> bool:
-    """R names no column of row names, so its header is one cell short."""
+    """Whether the header is one cell short, as R writes it above a column of row names."""
     names = [row[0] for row in rows]
     are_names = len(set(names)) == len(names) and not any(re.match(r"-?\d*\.\d", n) for n in names)
     return are_names and widths == {width + 1} and any(row[-1] for row in rows)
@@ -174,12 +177,12 @@ def _repeats_header(table: Table) -> np.ndarray:
 def _find_end(table: Table) -> int:
     """The number of rows above any footnotes and totals."""
     end, start = len(table), max(0, len(table) - _SAMPLE_ROWS)
-    is_numbered = bool(end and marks_of(_rows(table, 0, 1)[0][0]))
+    is_numbered = bool(end and decimal_marks(_rows(table, 0, 1)[0][0]))
     for i, row in reversed([*enumerate(_rows(table, start, _SAMPLE_ROWS), start)]):
         is_remark = is_word(row[0]) and (is_numbered or not re.match(r"\w\S*( \S+)?$", row[0]))
         is_total = any(re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell) for cell in row)
         is_alone = len(row) > 1 and not any(row[1:])
-        if i > 1 and ((is_remark and is_alone) or (is_total and _sums(table, i))):
+        if i > 1 and ((is_remark and is_alone) or (is_total and _is_sum_row(table, i))):
             end = i
         elif any(row):
             break
@@ -188,7 +191,8 @@ def _find_end(table: Table) -> int:
     return end
 
 
-def _sums(table: Table, row: int) -> bool:
+def _is_sum_row(table: Table, row: int) -> bool:
+    """Whether most numbers in this row are the sums of their columns."""
     columns = [table.parsed(j) for j in range(min(len(table.columns), _SAMPLE_COLUMNS))]
     sums = [np.isclose(np.nansum(c[:row]), c[row], 1e-2) for c in columns if np.isfinite(c[row])]
     return 2 * sum(sums) > len(sums)

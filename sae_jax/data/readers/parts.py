@@ -1,4 +1,4 @@
-"""Named arrays and tables, from files or from memory, end to end as one view."""
+"""Joins named arrays and tables, from files or from memory, end to end as one view."""
 
 import re
 from collections.abc import Mapping, Sequence, Sized
@@ -15,10 +15,10 @@ from sae_jax.data.readers import roles
 from sae_jax.data.readers.contents import (
     SPLIT_NAMES,
     TRAIN,
-    Contents,
+    RawView,
     ReadRequest,
     Values,
-    in_splits,
+    splits_from_sizes,
 )
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import listed
@@ -28,19 +28,20 @@ if TYPE_CHECKING:
     from sae_jax.data.tables.table import Table
 
 MOST_LOADED_VALUES = 2**26
-"""A view with more is read later, where the study can work that way."""
-_OF_A_SPLIT = re.compile(rf"(?is)(.*?)(?:_({'|'.join(SPLIT_NAMES)}))?")
+"""A view with more values stays in its files, if the study can read it from there."""
+_NAME_AND_SPLIT = re.compile(rf"(?is)(.*?)(?:_({'|'.join(SPLIT_NAMES)}))?")
 USUAL_NAMES = re.compile(rf"(?i)(x|y|groups|ids)(?:_({'|'.join(SPLIT_NAMES)}))?")
-SEQUENCES = (
+SEQUENCES_NOTE = (
     "Each record is a sequence of rows, and stays in one split. If they are images, save them "
     "with the shape (n, height, width, 1)."
 )
+_IN_MEMORY = "The data"
 _SMOOTH = 0.85
-"""Neighbouring pixels differ by less than this share of what distant ones do."""
+"""In an image, neighbouring pixels differ by less than this fraction of what distant ones do."""
 
 
-class Part(NamedTuple):
-    """What one file, or one Python object, has of one split."""
+class DataPart(NamedTuple):
+    """The data of one split in one file or one Python object."""
 
     name: str
     split: int
@@ -51,10 +52,10 @@ class Part(NamedTuple):
     lengths: np.ndarray | None
     """The rows in each record, where records are sequences."""
     table: Table | None
-    beside: Mapping[str, object]
+    others: Mapping[str, object]
     """The other arrays, by their names without the split's."""
     place: str = ""
-    """Its file's path in a folder."""
+    """The file's path within its folder of shards."""
 
     @property
     def records(self) -> int:
@@ -63,16 +64,16 @@ class Part(NamedTuple):
         return sum(map(len, self.blocks)) if self.table is None else len(self.table)
 
 
-def read(data: object, request: ReadRequest) -> Contents | None:
-    """Data in memory, which is copied and never changed."""
+def read(data: object, request: ReadRequest) -> RawView | None:
+    """Reads data that is in memory. It is copied, and never changed."""
     if isinstance(data, tuple) and len(data) == 2:
         data = {"x": data[0], "y": data[1]}
     named = data if isinstance(data, Mapping) else {"x": data}
-    arrays = {str(key): _array(raw) for key, raw in named.items() if raw is not None}
-    return joined(of(arrays, "The data", request), "The data", request)
+    arrays = {str(key): _as_array(raw) for key, raw in named.items() if raw is not None}
+    return concatenate(from_named_arrays(arrays, _IN_MEMORY, request), _IN_MEMORY, request)
 
 
-def _array(raw: object) -> object:
+def _as_array(raw: object) -> object:
     if is_tabular(raw):
         return raw
     try:
@@ -82,15 +83,16 @@ def _array(raw: object) -> object:
     return np.array(raw, object) if array.dtype.kind == "U" else array  # None stays missing.
 
 
-def of(arrays: Mapping[str, object], what: str, request: ReadRequest) -> list[Part]:
-    """One part for each split of arrays that are named as in an .npz file."""
+def from_named_arrays(
+    arrays: Mapping[str, object], what: str, request: ReadRequest
+) -> list[DataPart]:
+    """Sorts arrays that are named as in an .npz file into one part for each split."""
     found: dict[int, dict[str, str]] = {}
     for key in arrays:
-        name, ending = _OF_A_SPLIT.fullmatch(key).groups("train")  # type: ignore[union-attr]
+        name, ending = _NAME_AND_SPLIT.fullmatch(key).groups("train")  # type: ignore[union-attr]
         name = name.lower() if USUAL_NAMES.fullmatch(name) else name
-        if (
-            other := found.setdefault(SPLIT_NAMES[ending.lower()], {}).setdefault(name, key)
-        ) != key:
+        keys = found.setdefault(SPLIT_NAMES[ending.lower()], {})
+        if (other := keys.setdefault(name, key)) != key:
             raise UsageError(f"{what} has both {other} and {key}. Remove one.")
     kinds = {name: arrays[key] for keys in found.values() for name, key in keys.items()}
     floats = [
@@ -106,15 +108,17 @@ def of(arrays: Mapping[str, object], what: str, request: ReadRequest) -> list[Pa
         )
     parts = []
     for split, keys in found.items():
-        beside = {name: arrays[key] for name, key in keys.items()}
-        if (x := beside.pop(chosen[0], None)) is None:
+        others = {name: arrays[key] for name, key in keys.items()}
+        if (x := others.pop(chosen[0], None)) is None:
             continue
-        for kind in {"y", "groups", "ids"} & kinds.keys() - beside.keys() - {*chosen}:
+        for kind in {"y", "groups", "ids"} & kinds.keys() - others.keys() - {*chosen}:
             key = keys[chosen[0]]
             raise UsageError(f"{what} has {key} but no {kind}{key[len(chosen[0]) :]}. Add it.")
-        for kind in {"y", "groups", "ids"} & beside.keys():
-            _check_rows(what, x, kind, beside[kind])
-        parts.append(_opened(Part(what, split, chosen[0], [], None, None, beside), x, request))
+        for kind in {"y", "groups", "ids"} & others.keys():
+            _check_rows(what, x, kind, others[kind])
+        parts.append(
+            _with_examples(DataPart(what, split, chosen[0], [], None, None, others), x, request)
+        )
     return parts
 
 
@@ -135,24 +139,24 @@ def _length(part: object) -> int:
     return len(part) if isinstance(part, Sized) and getattr(part, "shape", None) != () else 0
 
 
-def _opened(part: Part, x: object, request: ReadRequest) -> Part:
+def _with_examples(part: DataPart, x: object, request: ReadRequest) -> DataPart:
+    """Returns `part` with `x` as its examples: an array, a table, or a table's column of
+    vectors."""
     if isinstance(x, Array) and not is_tabular(x):
         is_one_of_several = request.streams and len(request.source.inputs) > 1
-        is_column = x.ndim == 1 and (
-            request.purpose in ("second view", "inputs") or is_one_of_several
-        )
-        x = x.reshape(len(x), 1) if is_column else x
+        if x.ndim == 1 and (request.purpose in ("second view", "inputs") or is_one_of_several):
+            x = x.reshape(len(x), 1)
         return part._replace(blocks=[np.asarray(x).T if request.source.transpose else x])
     from sae_jax.data.tables.frames import to_table  # Arrays need no pyarrow.
 
-    table = roles.turned(to_table([x], part.name), request)
+    table = roles.orient(to_table([x], part.name), request)
     is_matched = isinstance(request.schema, TableSchema) and request.schema.named
     j = None if is_matched else table.vector_column(request.wanted_columns, request.source.ignore)
     if j is None:
         return part._replace(table=table)
     blocks, lengths = table.vector_columns[j].read()
-    others, name = len(table.columns) - len(table.annotations) - 4, table.names[j]
-    if blocks and blocks[0].shape[1] < others and not request.wanted_columns:
+    extra, name = len(table.columns) - len(table.annotations) - 4, table.names[j]
+    if blocks and blocks[0].shape[1] < extra and not request.wanted_columns:
         raise UsageError(
             f"{table.name} has short vectors in {name!r} and many other columns. Pass "
             f"--columns={name} to learn from the vectors, or --ignore={name} for the others."
@@ -161,7 +165,7 @@ def _opened(part: Part, x: object, request: ReadRequest) -> Part:
 
 
 def _are_sequences(x: Array, request: ReadRequest) -> bool:
-    """Of an array that could as well be gray images."""
+    """Whether a three-dimensional array is sequences of rows, rather than gray images."""
     if x.ndim != 3 or "float" not in x.dtype.name or not request.streams:
         return False
     if request.schema or request.wants_images or request.image_size:
@@ -173,7 +177,8 @@ def _are_sequences(x: Array, request: ReadRequest) -> bool:
     return bool(near >= _SMOOTH * far)
 
 
-def joined(parts: list[Part], what: str, request: ReadRequest) -> Contents | None:
+def concatenate(parts: list[DataPart], what: str, request: ReadRequest) -> RawView | None:
+    """Joins the parts into one view: the training parts, then validation, then test."""
     parts = sorted([p for p in parts if p.records] or parts[:1], key=lambda part: part.split)
     if parts[0].split != TRAIN and request.purpose != "inputs":
         raise UsageError(
@@ -185,28 +190,32 @@ def joined(parts: list[Part], what: str, request: ReadRequest) -> Contents | Non
             raise UsageError(f"{odd[0]} is a table, but other parts of {what} are arrays.")
         if _are_sequences(parts[0].blocks[0], request):
             parts = [*map(_as_sequences, parts)]
-        contents = Contents(_examples(parts, what, request), header=[parts[0].key])
-        _add_columns(contents, parts, what, request)
+        view = RawView(_concatenate_blocks(parts, what, request), column_names=[parts[0].key])
+        _add_metadata(view, parts, what, request)
     else:
         from sae_jax.data.tables.frames import to_table
 
-        has_own_labels = request.purpose == "labelled" and "y" in parts[0].beside
+        has_own_labels = request.purpose == "labelled" and "y" in parts[0].others
         asked = request._replace(purpose="first view") if has_own_labels else request
-        contents = roles.read(to_table([part.table for part in parts], what), asked)
-    contents.splits = in_splits(*(sum(p.records for p in parts if p.split == k) for k in range(3)))
-    _add_arrays(contents, parts, what, request)
-    _add_places(contents, parts)
-    return contents
+        view = roles.read(to_table([part.table for part in parts], what), asked)
+    view.splits = splits_from_sizes(
+        *(sum(p.records for p in parts if p.split == k) for k in range(3))
+    )
+    _add_arrays(view, parts, what, request)
+    _add_locations(view, parts)
+    if view.lengths is not None:
+        _expand_sequences(view, view.lengths)
+    return view
 
 
-def _as_sequences(part: Part) -> Part:
+def _as_sequences(part: DataPart) -> DataPart:
     if (x := part.blocks[0]).ndim != 3:
         return part
     rows = x.reshape(len(x) * x.shape[1], x.shape[2])
     return part._replace(blocks=[rows], lengths=np.full(len(x), x.shape[1]))
 
 
-def _examples(parts: list[Part], what: str, request: ReadRequest) -> Array:
+def _concatenate_blocks(parts: list[DataPart], what: str, request: ReadRequest) -> Array:
     blocks, first = [block for part in parts for block in part.blocks], parts[0].blocks[0]
     for name, block in ((part.name, block) for part in parts for block in part.blocks):
         if block.dtype.hasobject:
@@ -228,65 +237,66 @@ def _examples(parts: list[Part], what: str, request: ReadRequest) -> Array:
     return lazy.concatenated(blocks, np.dtype(first.dtype.name) if is_narrow else dtype, what)
 
 
-def _add_columns(contents: Contents, parts: list[Part], what: str, request: ReadRequest) -> None:
-    """What the other columns beside vectors, or other arrays of one value a record, say."""
-    tables = []
-    for part in parts:
-        extras = {
-            name: array
-            for name, array in part.beside.items()
-            if not USUAL_NAMES.fullmatch(name) and isinstance(array, Array)
-            if array.shape == (part.records,)
-            and (not array.dtype.hasobject or part.name == "The data")
-        }
-        if part.table is not None or extras:
-            from sae_jax.data.tables.frames import of_columns
+def _add_metadata(view: RawView, parts: list[DataPart], what: str, request: ReadRequest) -> None:
+    """Reads labels, ids and groups from the columns that every part has beside its examples."""
+    if view.x.ndim == 2 and (parts[0].key != "x" or parts[0].table is not None):
+        view.schema = replace(TableSchema.numbered(view.x.shape[1]), vector=parts[0].key)
+    tables = [table for table in map(_metadata_table, parts) if table is not None]
+    if len(tables) < len(parts):
+        return
+    from sae_jax.data.tables.frames import to_table
 
-            arrays = [*map(lazy.widened, extras.values())]
-            tables.append(
-                of_columns(part.name, [*extras], arrays) if part.table is None else part.table
-            )
-    if contents.x.ndim == 2 and (parts[0].key != "x" or parts[0].table is not None):
-        contents.table = replace(TableSchema.numbered(contents.x.shape[1]), vector=parts[0].key)
-    if len(tables) == len(parts):
-        from sae_jax.data.tables.frames import to_table
-
-        shared = [n for n in tables[0].names if all(n in table.names for table in tables)]
-        if shared:
-            about = to_table(
-                [table.with_columns([*map(table.names.index, shared)]) for table in tables], what
-            )
-            roles.describe_rows(contents, about, request, skipped=parts[0].key)
+    if shared := [name for name in tables[0].names if all(name in t.names for t in tables)]:
+        tables = [table.with_columns([*map(table.names.index, shared)]) for table in tables]
+        roles.read_metadata(view, to_table(tables, what), request, skipped=parts[0].key)
 
 
-def _add_arrays(contents: Contents, parts: list[Part], what: str, request: ReadRequest) -> None:
-    kinds = {kind for kind in ("y", "groups", "ids") if all(kind in p.beside for p in parts)}
+def _metadata_table(part: DataPart) -> Table | None:
+    """The part's table or, failing that, its other arrays that have one value for each record."""
+    extras = {
+        name: array
+        for name, array in part.others.items()
+        if not USUAL_NAMES.fullmatch(name) and isinstance(array, Array)
+        if array.shape == (part.records,) and (not array.dtype.hasobject or part.name == _IN_MEMORY)
+    }
+    if part.table is not None or not extras:
+        return part.table
+    from sae_jax.data.tables.frames import of_columns
+
+    return of_columns(part.name, [*extras], [lazy.widened(array) for array in extras.values()])
+
+
+def _add_arrays(view: RawView, parts: list[DataPart], what: str, request: ReadRequest) -> None:
+    """Gives the view the arrays named `y`, `groups` and `ids`, and notes any unused arrays."""
+    kinds = {kind for kind in ("y", "groups", "ids") if all(kind in p.others for p in parts)}
     is_probed = request.purpose == "unlabelled" and request.source.label == "y"
     if request.purpose == "unlabelled" and "y" in kinds and not is_probed:
         is_alone = len(request.source.inputs) == 1 and not request.source.columns
-        y = parts[0].beside["y"]
+        y = parts[0].others["y"]
         are_vectors = isinstance(y, Array) and y.ndim > 1 and "float" in y.dtype.name
-        contents.has_vectors_in_y = is_alone and are_vectors and contents.x.ndim == 2
-    kinds -= {"y"} if request.purpose not in ("labelled", "first view") and not is_probed else set()
-    found = {kind: _values([p.beside[kind] for p in parts], kind, what) for kind in kinds}
-    contents.header = [*contents.header, *sorted(kinds)]
-    contents.y = (
-        found.get("y", contents.y) if contents.y is None or not request.source.label else contents.y
-    )
+        view.has_vectors_in_y = is_alone and are_vectors and view.x.ndim == 2
+    if request.purpose not in ("labelled", "first view") and not is_probed:
+        kinds.discard("y")
+    found = {
+        kind: _concatenate_values([p.others[kind] for p in parts], kind, what) for kind in kinds
+    }
+    view.column_names = [*view.column_names, *sorted(kinds)]
+    if "y" in found and (view.y is None or not request.source.label):
+        view.y = found["y"]
     if "ids" in found:
-        contents.ids, contents.id_kind = (ids := _names(found["ids"])), "name"
-        if "groups" not in found and contents.groups is None and len(np.unique(ids)) < len(ids):
-            contents.groups = Groups.of(ids)
+        view.ids, view.id_kind = (ids := _as_ids(found["ids"])), "name"
+        if "groups" not in found and view.groups is None and len(np.unique(ids)) < len(ids):
+            view.groups = Groups.of(ids)
     if "groups" in found and request.source.group in (None, "groups"):
-        contents.groups = Groups.of(_names(found["groups"]))
+        view.groups = Groups.of(_as_ids(found["groups"]))
     # The other arrays of a view that was chosen by name may be views too.
-    used = [*contents.header, *["y"] * contents.has_vectors_in_y]
-    unused = [name for name in parts[0].beside if name not in used]
+    used = [*view.column_names, *["y"] * view.has_vectors_in_y]
+    unused = [name for name in parts[0].others if name not in used]
     if unused and not (request.source.columns and len(request.source.inputs) > 1):
-        contents.notes.append(f"These arrays are left out: {listed(unused)}.")
+        view.notes.append(f"These arrays are left out: {listed(unused)}.")
 
 
-def _values(parts: Sequence[object], kind: str, what: str) -> Values:
+def _concatenate_values(parts: Sequence[object], kind: str, what: str) -> Values:
     parts = [np.asarray(part) if isinstance(part, lazy.LazyArray) else part for part in parts]
     if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
         from sae_jax.data.tables.frames import to_table
@@ -298,7 +308,7 @@ def _values(parts: Sequence[object], kind: str, what: str) -> Values:
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
-def _names(column: Values) -> np.ndarray:
+def _as_ids(column: Values) -> np.ndarray:
     """Ids or groups as whole numbers or text."""
     values = column if isinstance(column, np.ndarray) else column.texts(0)
     if values.shape[1:] not in ((), (1,)):
@@ -306,47 +316,44 @@ def _names(column: Values) -> np.ndarray:
     return values.ravel() if values.dtype.kind in "iu" else values.ravel().astype(str)
 
 
-def _add_places(contents: Contents, parts: list[Part]) -> None:
-    """Names rows by their shards, and gives each row of a sequence what is known of that."""
+def _add_locations(view: RawView, parts: list[DataPart]) -> None:
+    """Lets errors name a row's file, and gives records with no id one such as `a.npy[7]`."""
     starts, places = np.cumsum([0, *(p.records for p in parts)]), [p.place for p in parts]
-    files, ends = [part.name for part in parts], None
-
-    def located(records: np.ndarray) -> zip:  # type: ignore[type-arg]
-        owners = np.searchsorted(starts, records, "right") - 1
-        return zip(owners.tolist(), (records - starts[owners]).tolist(), strict=True)
+    files = [part.name for part in parts]
+    if any(part.lengths is not None for part in parts):
+        each = [np.ones(p.records, int) if p.lengths is None else p.lengths for p in parts]
+        view.lengths = np.concatenate(each)
+    ends = None if view.lengths is None else np.cumsum(view.lengths)
 
     def locate(row: int) -> tuple[str, int]:
         record = row if ends is None else np.searchsorted(ends, row, "right")
-        ((owner, place),) = located(np.array([record]))
-        return files[owner], place
+        part = np.searchsorted(starts, record, "right") - 1
+        return files[part], int(record - starts[part])
 
-    are_sequences = any(part.lengths is not None for part in parts)
-    contents.locate = None if files[0] == "The data" else locate
-    if contents.ids is None and (places[0] or are_sequences):
-        contents.ids = lazy.names(
-            starts[-1], lambda records: (f"{places[k]}[{n}]" for k, n in located(records))
+    view.locate = None if files[0] == _IN_MEMORY else locate
+    if view.ids is None and (places[0] or ends is not None):
+        view.ids = _indexed_names(np.array(places), starts)
+
+
+def _indexed_names(names: Array, starts: np.ndarray) -> Array:
+    """`name[0]`, `name[1]` and so on. Each name covers the rows from its start to the next one."""
+
+    def read(rows: np.ndarray) -> list[str]:
+        owners = np.searchsorted(starts, rows, "right") - 1
+        pairs = zip(
+            np.asarray(names[owners]).tolist(), (rows - starts[owners]).tolist(), strict=True
         )
-    if not are_sequences:
-        return
-    lengths = np.concatenate(
-        [np.ones(p.records, int) if p.lengths is None else p.lengths for p in parts]
-    )
-    contents.lengths = lengths
-    ends, records = np.cumsum(lengths), np.arange(len(lengths), dtype=np.int32)
+        return [f"{name}[{index}]" for name, index in pairs]
 
-    def by_token(names: Array) -> Array:
-        def read(rows: np.ndarray) -> list[str]:
-            own = np.searchsorted(ends, rows, "right")
-            pairs = zip(np.asarray(names[own]), rows - ends[own] + lengths[own], strict=True)
-            return [f"{name}[{position}]" for name, position in pairs]
+    return lazy.of_strings(starts[-1], read)
 
-        return lazy.names(ends[-1], read)
 
-    if contents.groups is None:
-        contents.groups = Groups.of(
-            records if contents.id_kind is None else np.asarray(contents.ids)
-        )
-    contents.ids, contents.id_kind = by_token(contents.row_ids), None
-    contents.captions = None if contents.captions is None else by_token(contents.captions)
-    contents.take(records.repeat(lengths), "y", "splits", "groups")
-    contents.notes.append(SEQUENCES)
+def _expand_sequences(view: RawView, lengths: np.ndarray) -> None:
+    """Repeats each sequence's metadata for its rows. By default a sequence is a group."""
+    starts, records = np.append(0, np.cumsum(lengths)), np.arange(len(lengths), dtype=np.int32)
+    if view.groups is None:
+        view.groups = Groups.of(records if view.id_kind is None else np.asarray(view.ids))
+    view.ids, view.id_kind = _indexed_names(view.row_ids, starts), None
+    view.captions = None if view.captions is None else _indexed_names(view.captions, starts)
+    view.take_fields(records.repeat(lengths), "y", "splits", "groups")
+    view.notes.append(SEQUENCES_NOTE)

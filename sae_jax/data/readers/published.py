@@ -14,7 +14,7 @@ import numpy as np
 
 from sae_jax.data.arrays import as_examples
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
-from sae_jax.data.readers.contents import Contents, ReadRequest, in_splits
+from sae_jax.data.readers.contents import RawView, ReadRequest, splits_from_sizes
 from sae_jax.errors import UsageError
 
 NAMED_SETS = ("mnist", "fashion_mnist", "cifar10", "cifar100")
@@ -22,15 +22,15 @@ ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _IDX = r"(?!\.)(.*?)(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?"
 _BATCH = r"(data_batch_\d|test_batch|train|test)(\.bin)?"
 FILE_NAMES = re.compile(rf"{_IDX}|{_BATCH}|meta|batches\.meta\.txt|fine_label_names\.txt")
-_TEN = (*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin")
-_HUNDRED = ("train.bin", "test.bin")
+_CIFAR10_BATCHES = (*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin")
+_CIFAR100_BATCHES = ("train.bin", "test.bin")
 _PIXELS = 3 * 32 * 32
 
 File = Path | bytes
 """A file on disk, or the content of one in an archive, which is never extracted to disk."""
 
 
-def read(path: Path, request: ReadRequest) -> Contents | None:
+def read(path: Path, request: ReadRequest) -> RawView | None:
     """The set nearest the root of `path`, or None if no publisher's files are there."""
     found = dict(_find_files(path))
     depth = min((len(name.parts) for name in found), default=0)
@@ -40,12 +40,12 @@ def read(path: Path, request: ReadRequest) -> Contents | None:
     return read_files({name.name: found.pop(name) for name in nearest}, str(path), request)
 
 
-def read_files(files: dict[str, File], what: str, request: ReadRequest) -> Contents | None:
+def read_files(files: dict[str, File], what: str, request: ReadRequest) -> RawView | None:
     """Takes each file out of `files` as it is read, so that an archive is not held twice."""
-    if files.keys() & _TEN:
-        return _read_cifar(files, _TEN, "batches.meta.txt", 10, what)
-    if files.keys() & _HUNDRED:
-        return _read_cifar(files, _HUNDRED, "fine_label_names.txt", 100, what)
+    if files.keys() & _CIFAR10_BATCHES:
+        return _read_cifar(files, _CIFAR10_BATCHES, "batches.meta.txt", 10, what)
+    if files.keys() & _CIFAR100_BATCHES:
+        return _read_cifar(files, _CIFAR100_BATCHES, "fine_label_names.txt", 100, what)
     if "data_batch_1" in files or files.keys() >= {"train", "meta"}:
         raise UsageError(
             f"{what} is CIFAR's pickled Python edition, and loading a pickle can run any code. Use "
@@ -79,7 +79,7 @@ def _open(file: File) -> io.BufferedIOBase:
 
 def _read_cifar(
     files: dict[str, File], batches: tuple[str, ...], names_file: str, classes: int, what: str
-) -> Contents:
+) -> RawView:
     if missing := [name for name in batches if name not in files]:
         raise UsageError(f"{what} lacks {', '.join(missing)}. Unpack or download it again.")
     record = _PIXELS + (1 if classes == 10 else 2)  # CIFAR-100's fine label follows a coarse one.
@@ -100,11 +100,11 @@ def _read_cifar(
             if len(names := tuple(stream.read().decode(errors="replace").split())) < classes:
                 raise EOFError("it has too few names")
     x = np.frombuffer(pixels, np.uint8).reshape(-1, 32, 32, 3)
-    splits = in_splits(start, 0, len(x) - start)
-    return Contents(x, np.array(labels), splits, class_names=names, kept_order="published")
+    splits = splits_from_sizes(start, 0, len(x) - start)
+    return RawView(x, np.array(labels), splits, class_names=names, kept_order="published")
 
 
-def _read_idx(files: dict[str, File], what: str, request: ReadRequest) -> Contents | None:
+def _read_idx(files: dict[str, File], what: str, request: ReadRequest) -> RawView | None:
     # An unzipped copy is faster, and comes after its .gz in this order.
     found = [match for name in sorted(files, reverse=True) if (match := re.fullmatch(_IDX, name))]
     if not found:
@@ -130,8 +130,8 @@ def _read_idx(files: dict[str, File], what: str, request: ReadRequest) -> Conten
     y, label_counts = read_joined("labels", 1) if needs_labels else (None, counts)
     if counts != label_counts:
         raise UsageError(f"{what} has {counts} images but {label_counts} labels. Use one set's.")
-    given = in_splits(counts[0], 0, sum(counts[1:]))
-    return Contents(as_examples(x), y, given, kept_order="published")
+    given = splits_from_sizes(counts[0], 0, sum(counts[1:]))
+    return RawView(as_examples(x), y, given, kept_order="published")
 
 
 def _append_idx(stream: io.BufferedIOBase, data: bytearray, rank: int, what: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""What each column is for: a feature, the label, the id, the group, or nothing."""
+"""Decides what each column is for: a feature, the label, the id, the group, or nothing."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sae_jax.data.arrays import stack
-from sae_jax.data.readers.contents import Candidates, Contents, ReadRequest
+from sae_jax.data.arrays import stack_columns
+from sae_jax.data.readers.contents import IdCandidates, RawView, ReadRequest
 from sae_jax.data.schemas import Column, TableSchema
 from sae_jax.data.source import Source
 from sae_jax.data.spelling import (
     BOUNDS,
-    NO_NUMBER,
+    MISSING_NUMBER,
     has_number,
     is_word,
     listed,
     name_key,
+    normalise_spellings,
     split_unit,
-    usual_spellings,
 )
 from sae_jax.data.tables import keys
 from sae_jax.errors import UsageError
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 
 
 _DATE = re.compile(r"\d{1,4}([-/.])(\d\d?|[A-Za-z]{3})\1\d{1,4}|[A-Za-z]{3,9} \d\d?,? \d{4}")
-_TEXT, _COUNTER, _DATES = "free text or names", "row numbers", "dates"
+_TEXT, _ROW_NUMBERS, _DATES = "free text or names", "row numbers", "dates"
 _THREADED_ROWS = 50_000
-_MOST_LEVELS_OF_A_SCALE, _MOST_CATEGORY_IDS = 12, 20
+_MAX_SCALE_LEVELS, _MAX_CATEGORY_IDS = 12, 20
 
 
 class _Feature(NamedTuple):
@@ -49,90 +49,84 @@ class _Roles(NamedTuple):
     keys: list[int]
     """The columns that are named like ids."""
     given: set[int]
-    """The columns that a flag makes features, or nothing."""
+    """The columns that a flag includes or leaves out."""
 
 
 def _find_roles(table: Table, request: ReadRequest) -> _Roles:
-    """From flags and names. What only values can show is left to `evidence`."""
+    """Assigns roles from flags and names. `id_columns` later finds those that only values show."""
     source, every = request.source, range(len(table.columns))
     label, group, id_ = map(table.find, (source.label, source.group, source.id))
     if source.label is None and request.purpose == "labelled":
         label = usual.pop() if len(usual := table.find_all(keys.USUAL_LABELS)) == 1 else None
     given = table.find_all([*source.columns, *source.include, *source.ignore, *source.confounds])
     free = [j for j in every if j not in (label, id_) and j not in given and j not in table.lists]
-    named = [j for j in free if j != group and keys.is_key(table, j)]
+    named = [j for j in free if j != group and keys.looks_like_id(table, j)]
     if id_ is None and request.sheet_ids:
         tried = [*named, *(j for j in free[:20] if j == group or not j or table.is_words(j))]
         id_ = _id_in_sheet(table, tried, set(request.sheet_ids))
     if id_ is None:
         id_ = table.find(getattr(request.schema, "id", None))
-    id_ = keys.evident_id(table, named) if id_ is None and source.id is None else id_
+    id_ = keys.find_id_column(table, named) if id_ is None and source.id is None else id_
     if source.group is None:
-        group = _evident_group(table, named, id_)
+        group = _find_group_column(table, named, id_)
     return _Roles(label, group, id_, named, given)
 
 
 def _id_in_sheet(table: Table, tried: list[int], ids: set[str]) -> int | None:
+    """Returns the first column whose values are mostly the sample sheet's ids."""
     for j in sorted(tried, key=lambda j: keys.is_row_name(table, j)):
-        own = set(map(str.casefold, table.spelt(j)[1]))
+        own = set(map(str.casefold, table.distinct_texts(j)[1]))
         if 2 * len(own & ids) > min(len(own), len(ids)):
             return j
     return None
 
 
-def _evident_group(table: Table, named: list[int], id_: int | None) -> int | None:
-    """An id that repeats. With few values, one such as `store_id` is a category instead."""
+def _find_group_column(table: Table, named: list[int], id_: int | None) -> int | None:
+    """Finds an id column that repeats. With few values, one such as `store_id` is a category."""
     ranked = []
-    for j in {*named, id_} - {None}:
-        assert j is not None
-        rank, count = keys.rank(name := table.names[j]), table.count_distinct(j)
-        fewest = 2 if j == id_ or keys.is_named_as_group(name) else _MOST_CATEGORY_IDS
+    for j in named if id_ is None else {*named, id_}:
+        rank, count = keys.id_rank(name := table.names[j]), table.count_distinct(j)
+        fewest = 2 if j == id_ or keys.is_named_as_group(name) else _MAX_CATEGORY_IDS
         is_repeated = fewest < count < len(table) - table.columns[j].null_count
-        if is_repeated and (rank is not None or j == id_) and not keys.counts_visits(table, j):
+        if is_repeated and (rank is not None or j == id_) and not keys.is_visit_counter(table, j):
             ranked.append((rank if rank is not None else np.inf, count, j))
     return min(ranked)[2] if ranked else None
 
 
-def _note_roles(
-    contents: Contents, table: Table, roles: _Roles, uses: Mapping[int, _Feature | str]
+def _apply_roles(
+    view: RawView, table: Table, roles: _Roles, uses: Mapping[int, _Feature | str]
 ) -> None:
-    """Gives `contents` its labels, groups and ids, and says what became of each column."""
+    """Gives `view` its labels, groups and ids, and records what became of each column."""
     if roles.label is not None:
-        contents.y = table.only(roles.label, table.mark)
+        view.y = table.single_column(roles.label, table.decimal_mark)
     if roles.group is not None:
-        contents.groups = table.groups(roles.group)
+        view.groups = table.groups(roles.group)
     if roles.id is not None:
         is_own = table.header is not None and not keys.is_row_name(table, roles.id)
-        contents.ids = table.lazy_texts(roles.id)
-        contents.id_kind = "name" if is_own or roles.id not in roles.keys else "row name"
-        if contents.table and is_own:
-            contents.table = replace(contents.table, id=table.names[roles.id])
-    spoken_for = {
-        *roles.given,
-        *table.vector_columns,
-        *table.find_all([*keys.USUAL_LABELS, "text"]),
-    }
+        view.ids = table.lazy_texts(roles.id)
+        view.id_kind = "name" if is_own or roles.id not in roles.keys else "row name"
+        if view.schema and is_own:
+            view.schema = replace(view.schema, id=table.names[roles.id])
+    settled = roles.given | {*table.vector_columns} | table.find_all([*keys.USUAL_LABELS, "text"])
     features = {j: k for k, j in enumerate(j for j in uses if isinstance(uses[j], _Feature))}
-    doubtful = {j: features.get(j) for j in uses if j not in spoken_for}
-    contents.candidates.append(Candidates(table, doubtful, np.arange(len(table))))
+    doubtful = {j: features.get(j) for j in uses if j not in settled}
+    view.candidates.append(IdCandidates(table, doubtful, np.arange(len(table))))
     own = {"Label": roles.label, "Id": roles.id, "Group": roles.group}
     lines = defaultdict(list, {role: [table.names[j]] for role, j in own.items() if j is not None})
     for j, use in uses.items():
         if isinstance(use, str) and (use != "empty" or (table.header and table.header[j].strip())):
             lines[f"Left out ({use})"].append(table.names[j])
-    contents.columns += [f"{use}: {listed(names)}" for use, names in lines.items()]
-    contents.header = [*contents.header, *table.names]
-    contents.notes += table.notes
+    view.column_notes += [f"{use}: {listed(names)}" for use, names in lines.items()]
+    view.column_names = [*view.column_names, *table.names]
+    view.notes += table.notes
 
 
-def describe_rows(
-    contents: Contents, table: Table, request: ReadRequest, skipped: str = ""
-) -> None:
-    """Reads a table that is about the rows of `contents`. None of its columns is a feature."""
+def read_metadata(view: RawView, table: Table, request: ReadRequest, skipped: str = "") -> None:
+    """Reads a table that describes the rows of `view`. None of its columns is a feature."""
     roles, vector = _find_roles(table, request), table.find(skipped)
     if (text := table.find("word" if table.is_literal else "text")) is not None:
         roles = roles._replace(id=text) if table.is_literal else roles
-        contents.captions = None if request.source.id else table.lazy_texts(text)
+        view.captions = None if request.source.id else table.lazy_texts(text)
     if roles.id is None and table.is_words(0) and 0 not in (*roles[:2], text, vector):
         roles = roles._replace(id=0 if keys.is_unique(table, 0) else None)
     rest = {*range(len(table.columns))} - {*roles[:3], vector}
@@ -140,33 +134,34 @@ def describe_rows(
         raise UsageError(
             f"{table.place_of(min(forced))} is about the rows, and cannot be a feature."
         )
-    contents.columns += [f"Vectors: {skipped}"] * (vector is not None)
-    _note_roles(contents, table, roles, dict.fromkeys(sorted(rest), "about the rows"))
-    contents.sheet = table.sheet(table.find_all(request.source.confounds))
+    view.column_notes += [f"Vectors: {skipped}"] * (vector is not None)
+    _apply_roles(view, table, roles, dict.fromkeys(sorted(rest), "about the rows"))
+    view.sheet = table.sheet(table.find_all(request.source.confounds))
 
 
-def _matched(table: Table, schema: TableSchema, source: Source) -> Contents:
+def _read_for_model(table: Table, schema: TableSchema, source: Source) -> RawView:
     """A new table, read by the schema of a model's training data."""
-    contents = Contents(schema.code(table), table=schema, header=table.names)
+    view = RawView(schema.code(table), schema=schema, column_names=table.names)
     spare = sorted({*range(len(table.columns))} - {*schema.positions(table)})
-    evident = keys.evident_id(table, [j for j in spare if keys.is_key(table, j)])
+    evident = keys.find_id_column(table, [j for j in spare if keys.looks_like_id(table, j)])
     has_names = 0 in spare and schema.label_position != 0 and all(map(is_word, table.sample(0)))
     first = 0 if has_names and keys.is_unique(table, 0) else None
     options = table.find(source.id), table.find(schema.id), evident, first, table.find("id")
     if (id_ := next((j for j in options if j is not None), None)) is not None:
-        contents.ids = table.texts(id_)
-        contents.id_kind = "row name" if keys.is_row_name(table, id_) else "name"
+        view.ids = table.texts(id_)
+        view.id_kind = "row name" if keys.is_row_name(table, id_) else "name"
     if (label := table.find(source.label)) is not None:
-        contents.y = table.only(label, table.mark)
+        view.y = table.single_column(label, table.decimal_mark)
     if (group := table.find(source.group)) is not None:
-        contents.groups = table.groups(group)
-    contents.sheet = table.sheet(table.find_all(source.confounds))
-    return contents
+        view.groups = table.groups(group)
+    view.sheet = table.sheet(table.find_all(source.confounds))
+    return view
 
 
-def read(table: Table, request: ReadRequest) -> Contents:
+def read(table: Table, request: ReadRequest) -> RawView:
+    """Reads a table whose columns are the features."""
     if isinstance(request.schema, TableSchema):
-        return _matched(table, request.schema, request.source)
+        return _read_for_model(table, request.schema, request.source)
     if not len(table):
         raise UsageError(f"{table.name} has a header but no examples below it.")
     source, names, roles = request.source, table.names, _find_roles(table, request)
@@ -179,6 +174,7 @@ def read(table: Table, request: ReadRequest) -> Contents:
     is_alone = len(names) == 1 + (roles.label is not None)
 
     def use(j: int) -> _Feature | str:
+        """Returns column `j` as a feature, or the reason why it is left out."""
         if j in confounds:
             return "confounds"
         if j in ignored or (chosen and j not in roles.given):
@@ -188,22 +184,27 @@ def read(table: Table, request: ReadRequest) -> Contents:
         if j not in roles.given and (j in table.index or j in table.annotations):
             return "the index" if j in table.index else "about the rows"
         if j in roles.keys and not is_alone:
-            is_id = table.count_distinct(j) > _MOST_CATEGORY_IDS or keys.is_unique(table, j)
-            return "ids" if is_id else _category(table, j)
+            is_id = table.count_distinct(j) > _MAX_CATEGORY_IDS or keys.is_unique(table, j)
+            return "ids" if is_id else _parse_category(table, j)
         is_forced = j in roles.given or table.is_array or is_alone
         if drops_labels and not is_forced and name_key(names[j]) in keys.USUAL_LABELS:
             return "labels"
-        found = _feature(table, j, is_forced=is_forced)
-        if not (j or is_forced or isinstance(found, str)) and keys.serial_step(found.coded) == 1:
-            is_row_number = found.coded[0] <= 1 and (np.diff(found.coded) > 0).all()
-            return _COUNTER if is_row_number or is_unsupervised else found
-        return found
+        found = _parse_feature(table, j, is_forced=is_forced)
+        if j > 0 or is_forced or isinstance(found, str):
+            return found
+        # The first column is judged now, since the views may have to be joined by it.
+        is_serial = is_unsupervised and keys.serial_step(found.coded) == 1
+        return _ROW_NUMBERS if is_serial or keys.are_row_numbers(found.coded) else found
 
     rest = [j for j in range(len(names)) if j not in roles[:3]]
     with ThreadPoolExecutor() as threads:
         apply = threads.map if len(table) > _THREADED_ROWS else map
         uses = dict(zip(rest, apply(use, rest), strict=True))
-    if roles.id is None and uses.get(0) in (_TEXT, _COUNTER, _DATES) and keys.is_unique(table, 0):
+    if (
+        roles.id is None
+        and uses.get(0) in (_TEXT, _ROW_NUMBERS, _DATES)
+        and keys.is_unique(table, 0)
+    ):
         roles = roles._replace(id=0)
         del uses[0]
     if table.is_array or is_alone:
@@ -214,26 +215,26 @@ def read(table: Table, request: ReadRequest) -> Contents:
         Column(f"{names[j]} [{unit}]" if unit else names[j], j, levels)
         for j, (_, levels, unit) in features.items()
     )
-    x = stack([feature.coded for feature in features.values()] or [np.empty(0)])
+    x = stack_columns([feature.coded for feature in features.values()] or [np.empty(0)])
     is_named = table.header is not None
     schema = TableSchema(columns, is_named, len(names), roles.label, decimal=source.decimal)
-    _note_roles(contents := Contents(x, table=schema), table, roles, uses)
-    contents.sheet = table.sheet({*confounds, roles.label} - {None})  # type: ignore[arg-type]
+    _apply_roles(view := RawView(x, schema=schema), table, roles, uses)
+    view.sheet = table.sheet({*confounds, roles.label} - {None})  # type: ignore[arg-type]
     if not features:
         raise UsageError(
-            f"{table.name} has no columns to learn from ({'; '.join(contents.columns)}). "
+            f"{table.name} has no columns to learn from ({'; '.join(view.column_notes)}). "
             "--include makes a column a feature."
         )
     for j in features:
         table.find(names[j])  # Raises if two columns have this name.
-    return contents
+    return view
 
 
-def _feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
-    """A column's coded cells, or else what it holds that is no feature."""
+def _parse_feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
+    """Returns a column's coded cells, or the reason why it is no feature."""
     column = table.columns[j]
     if table.is_categorical(j):
-        return _category(table, j, is_forced=is_forced)
+        return _parse_category(table, j, is_forced=is_forced)
     is_text = table.holds_text(j)
     if not is_text or _may_hold_numbers(table, j):
         values, unit = table.parsed(j), ""
@@ -243,26 +244,26 @@ def _feature(table: Table, j: int, *, is_forced: bool) -> _Feature | str:
             if not is_forced and np.isnan(values[0]) and np.isnan(values).all():
                 return "empty"
             if j in table.bounded:
-                if table.count_distinct(j) <= _MOST_LEVELS_OF_A_SCALE:
-                    return _category(table, j, is_forced=is_forced)
+                if table.count_distinct(j) <= _MAX_SCALE_LEVELS:
+                    return _parse_category(table, j, is_forced=is_forced)
                 table.notes.append(
                     f"In {table.names[j]!r}, a value such as <1 is read as its limit."
                 )
             return _Feature(values, unit=unit)
-        if not is_text or _are_slips(table, j, wrong, int(np.isfinite(values).sum())):
+        if not is_text or _are_typos(table, j, wrong, int(np.isfinite(values).sum())):
             table.numbers(j, unit)  # Raises, with the place of the first wrong cell.
     sample = table.sample(j)
     if not is_forced and 2 * sum(bool(_DATE.match(cell)) for cell in sample) > len(sample):
         return _DATES
     if not is_forced and table.count_distinct(j) > max(2, (len(table) - column.null_count) // 2):
         return _TEXT
-    return _category(table, j, is_forced=is_forced)
+    return _parse_category(table, j, is_forced=is_forced)
 
 
-def _category(table: Table, j: int, *, is_forced: bool = False) -> _Feature | str:
-    """One value among gaps is a feature too, as where a box is ticked or left blank."""
-    codes, texts = table.spelt(j)
-    texts = usual_spellings(texts, np.bincount(codes).tolist(), table.notes)
+def _parse_category(table: Table, j: int, *, is_forced: bool = False) -> _Feature | str:
+    """Codes a column by its levels. One value among gaps, as in a tick box, is a feature too."""
+    codes, texts = table.distinct_texts(j)
+    texts = normalise_spellings(texts, np.bincount(codes).tolist(), table.notes)
     index = {level: i for i, level in enumerate(sorted(set(texts) - {""}))}
     coded = np.array([index.get(text, np.nan) for text in texts])[codes]
     is_ticked = min(gaps := np.isnan(coded).sum(), len(coded) - gaps) > 2
@@ -272,17 +273,17 @@ def _category(table: Table, j: int, *, is_forced: bool = False) -> _Feature | st
 
 
 def _may_hold_numbers(table: Table, j: int) -> bool:
-    """Spares the slow parsing of every cell of a column of prose."""
+    """A quick test that spares parsing every cell of a column of prose."""
     if re.fullmatch(r"[-\d.,]+\d", table.columns[j][0].as_py() or ""):
         return True
     sample = [cell.lstrip(BOUNDS) for cell in table.sample(j)]
     return any(map(has_number, sample)) or not any(map(is_word, sample))
 
 
-def _are_slips(table: Table, j: int, wrong: np.ndarray, numbers: int) -> bool:
-    """Whether the `wrong` cells are faults among measurements, rather than a sign of text."""
+def _are_typos(table: Table, j: int, wrong: np.ndarray, numbers: int) -> bool:
+    """Whether the `wrong` cells are mistakes among numbers, rather than a sign of a text column."""
     words = table.columns[j].filter(wrong)
-    if len(words) > 1 and table.count_distinct(j) <= min(_MOST_LEVELS_OF_A_SCALE, len(table) // 2):
+    if len(words) > 1 and table.count_distinct(j) <= min(_MAX_SCALE_LEVELS, len(table) // 2):
         return False  # A scale, such as 0, 1, 2 and 3+.
     are_few = len(words.unique()) <= 5 or 50 * len(words) < numbers
     return numbers >= len(words) and (are_few or bool(_usual_unit(words[:200].to_pylist())))
@@ -290,34 +291,33 @@ def _are_slips(table: Table, j: int, wrong: np.ndarray, numbers: int) -> bool:
 
 def _usual_unit(cells: list[str]) -> str:
     """The unit that most of these cells have, or nothing."""
-    units = Counter(split_unit(cell)[1] for cell in cells if cell.lower() not in NO_NUMBER)
+    units = Counter(split_unit(cell)[1] for cell in cells if cell.lower() not in MISSING_NUMBER)
     return next((unit for unit, count in units.items() if 2 * count > units.total()), "")
 
 
-def turned(table: Table, request: ReadRequest) -> Table:
-    """With its samples in rows. The sheet's ids, or a model's columns, show where they are."""
+def orient(table: Table, request: ReadRequest) -> Table:
+    """Returns the table with its samples in rows, transposing it if they are in columns."""
     table.decimal = request.source.decimal or table.decimal
-    if (is_turned := request.source.transpose) is None and table.header and len(table):
-        trained = (
-            getattr(request.schema, "columns", ()) if getattr(request.schema, "named", 0) else ()
-        )
-        names, ids = {column.name.casefold() for column in trained}, set(request.sheet_ids)
-        if not (names or ids):
-            return table
-        across = set(map(str.casefold, table.names))
-        firsts = range(min(len(table.columns), 5))
-        down = (set(map(str.casefold, table.spelt(j)[1])) for j in firsts)
-        is_counted = table.names[-2:] == [str(len(table.columns) + n) for n in (-2, -1)]
+    transposes = request.source.transpose
+    if transposes is None and (transposes := _has_samples_in_columns(table, request)):
+        table.notes.append(f"{table.name} has its samples in columns, so it is transposed.")
+    return table.transposed() if transposes else table
 
-        def share(found: set[str], wanted: set[str]) -> float:
-            return len(found & wanted) / max(3, min(len(found), len(wanted)))
 
-        if names:
-            is_turned = not names <= across and any(names <= column for column in down)
-        else:
-            is_down = any(share(column, ids) > 0.5 for column in down)
-            is_turned = share(across, ids) > 0.5 and not (is_down or is_counted)
-        table.notes += [
-            f"{table.name} has its samples in columns, so it is transposed."
-        ] * is_turned
-    return table.transposed() if is_turned else table
+def _has_samples_in_columns(table: Table, request: ReadRequest) -> bool:
+    """Whether a model's column names run down the table, or the sheet's ids run across it."""
+    schema, ids = request.schema, set(request.sheet_ids)
+    trained = schema.columns if isinstance(schema, TableSchema) and schema.named else ()
+    if not (table.header and len(table) and (trained or ids)):
+        return False
+    across, firsts = set(map(str.casefold, table.names)), range(min(len(table.columns), 5))
+    down = (set(map(str.casefold, table.distinct_texts(j)[1])) for j in firsts)
+    if names := {column.name.casefold() for column in trained}:
+        return not names <= across and any(names <= column for column in down)
+
+    def are_ids(found: set[str]) -> bool:
+        return 2 * len(found & ids) > max(3, min(len(found), len(ids)))
+
+    # A header of 0, 1, 2 and so on matches numbered samples by accident.
+    is_numbered = table.names[-2:] == [str(len(table.columns) + n) for n in (-2, -1)]
+    return are_ids(across) and not (is_numbered or any(map(are_ids, down)))

@@ -1,4 +1,4 @@
-"""Files of rows and columns, other than delimited text, each into a `Table`."""
+"""Reads Parquet, Arrow, JSON Lines, workbooks, AnnData and word vectors, each as a `Table`."""
 
 import functools
 import re
@@ -22,30 +22,28 @@ from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
 
 _PIECE_BYTES, _VECTORS_AT_ONCE = 2**24, 256
-_LONGEST_CAPTION = 80
+_MAX_CAPTION = 80
 Batches = Callable[[list[str]], Iterator[pa.RecordBatch]]
-"""The file's batches, with only these columns."""
+"""Yields the file's batches, with only the named columns."""
 
 
-def _in_batches(
+def _read_batches(
     path: Path,
     schema: pa.Schema,
     batches: Batches,
     keep: Callable[[np.ndarray], lazy.Array],
     request: ReadRequest,
 ) -> Table:
-    """Lists of numbers are read only if they are wanted, and need not fit in memory."""
+    """Reads the plain columns now. Lists of numbers are read on demand, and may go to disk."""
     lists = {field.name: field.type for field in schema if vectors.number_type(field.type)}
     named = {name for _, name in request.source.named_columns}
 
     def shortened(batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The documents beside embeddings can outweigh them, and only their start is shown."""
+        """Cuts long texts short: they can outweigh their embeddings, and are only captions."""
         for j, (name, cells) in enumerate(zip(batch.column_names, batch.columns, strict=True)):
-            is_long = cells.nbytes > 2 * _LONGEST_CAPTION * len(cells) and name not in named
+            is_long = cells.nbytes > 2 * _MAX_CAPTION * len(cells) and name not in named
             if lists and is_long and cells.type in (pa.string(), pa.large_string()):
-                batch = batch.set_column(
-                    j, name, pc.utf8_slice_codeunits(cells, 0, _LONGEST_CAPTION)
-                )
+                batch = batch.set_column(j, name, pc.utf8_slice_codeunits(cells, 0, _MAX_CAPTION))
         return batch
 
     def cells(name: str) -> Iterator[pa.Array]:
@@ -63,7 +61,7 @@ def _in_batches(
     return table
 
 
-def _parquet(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table:
+def _read_parquet(path: Path, request: ReadRequest, scratch: lazy.ScratchFile) -> Table:
     from pyarrow import parquet
 
     def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
@@ -73,10 +71,10 @@ def _parquet(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table:
             yield from file.iter_batches(_VECTORS_AT_ONCE if are_lists else 2**16, columns=names)
 
     schema = parquet.read_schema(path)
-    return _in_batches(path, schema, batches, functools.partial(scratch.keep, path), request)
+    return _read_batches(path, schema, batches, functools.partial(scratch.keep, path), request)
 
 
-def _arrow(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table:
+def _read_arrow(path: Path, request: ReadRequest, scratch: lazy.ScratchFile) -> Table:
     mapped = range(0)
 
     def opened() -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -94,18 +92,18 @@ def _arrow(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table:
         return (batch.select(names) for batch in opened()[1])
 
     def keep(rows: np.ndarray) -> lazy.Array:
-        """Values that are the file's own bytes are read in place."""
+        """Leaves uncompressed values in the file, and copies others to the scratch file."""
         if rows.ctypes.data in mapped and rows.flags.c_contiguous:
             return lazy.stored(path, rows.ctypes.data - mapped.start, rows.shape, rows.dtype)
         return scratch.keep(path, rows)
 
-    return _in_batches(path, opened()[0], batches, keep, request)
+    return _read_batches(path, opened()[0], batches, keep, request)
 
 
-def _json_lines(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
+def _read_json_lines(path: Path, request: ReadRequest, _: lazy.ScratchFile) -> Table:
     from pyarrow import json
 
-    content = pa.BufferReader(text.in_arrow(text.read_utf8(path, request.source.encoding)))
+    content = pa.BufferReader(text.to_arrow_buffer(text.read_utf8(path, request.source.encoding)))
     try:
         table = json.read_json(content, json.ReadOptions(block_size=4 * _PIECE_BYTES))
     except pa.ArrowInvalid as error:
@@ -114,10 +112,10 @@ def _json_lines(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
     return frames.to_table([table.flatten()], str(path))
 
 
-def _workbook(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
+def _read_workbook(path: Path, request: ReadRequest, _: lazy.ScratchFile) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    def spelt(cell: object) -> str | None:
+    def as_text(cell: object) -> str | None:
         return (repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)) or None
 
     if zipfile.is_zipfile(path):
@@ -130,14 +128,14 @@ def _workbook(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
             raise UsageError(f"{path} is empty. It needs one example a row.")
         sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
         rows, top = sheet.to_python(), (sheet.start or (0, 0))[0]
-    columns = [pa.chunked_array([[*map(spelt, c)]], pa.string()) for c in zip(*rows, strict=True)]
+    columns = [pa.chunked_array([[*map(as_text, c)]], pa.string()) for c in zip(*rows, strict=True)]
     table = Table(str(path), None, columns, lambda row: f"row {top + row + 1}")
     if len(sheets) > 1:
         table.notes.append(f"Of the sheets in {path}, only the largest is read: {sheet.name!r}.")
-    return layout.arrange(table, None, ",", request)
+    return layout.trim_table(table, None, ",", request)
 
 
-def _anndata(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
+def _read_anndata(path: Path, request: ReadRequest, _: lazy.ScratchFile) -> Table:
     """`X` is the measurements. `--columns` may name a layer or an entry of `obsm` instead."""
     try:
         import anndata
@@ -169,7 +167,7 @@ def _anndata(path: Path, request: ReadRequest, _: lazy.Scratch) -> Table:
     )
 
 
-def _word_vectors(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Table | None:
+def _read_word_vectors(path: Path, request: ReadRequest, scratch: lazy.ScratchFile) -> Table | None:
     """Lines of a word and its numbers, as GloVe, word2vec and fastText write them.
 
     Words are any characters, quotation marks included, so the rules of tables do not apply.
@@ -218,16 +216,15 @@ def _word_vectors(path: Path, request: ReadRequest, scratch: lazy.Scratch) -> Ta
 
 
 _READERS = {
-    **dict.fromkeys((".parquet", ".pq"), _parquet),
-    **dict.fromkeys((".arrow", ".feather"), _arrow),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_lines),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook),
-    ".h5ad": _anndata,
+    **dict.fromkeys((".parquet", ".pq"), _read_parquet),
+    **dict.fromkeys((".arrow", ".feather"), _read_arrow),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json_lines),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _read_workbook),
+    ".h5ad": _read_anndata,
 }
 
 
-def read(path: Path, suffix: str, request: ReadRequest, scratch: lazy.Scratch) -> Table:
+def read(path: Path, suffix: str, request: ReadRequest, scratch: lazy.ScratchFile) -> Table:
     with reporting_damage(path, pa.ArrowException):
-        return _READERS.get(suffix, _word_vectors)(path, request, scratch) or text.read(
-            path, request
-        )
+        table = _READERS.get(suffix, _read_word_vectors)(path, request, scratch)
+        return table or text.read(path, request)

@@ -1,4 +1,4 @@
-"""A file of delimited text into a `Table`. pyarrow parses it, and every cell stays as spelt."""
+"""Reads delimited text as a `Table`. pyarrow parses it, and every cell is kept as text."""
 
 import codecs
 import itertools
@@ -14,19 +14,19 @@ from pyarrow import csv
 from sae_jax.data import lazy, limits
 from sae_jax.data.readers import layout
 from sae_jax.data.readers.contents import ReadRequest
-from sae_jax.data.spelling import has_number, is_word, marks_of
+from sae_jax.data.spelling import decimal_marks, has_number, is_word
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
 
 # In order of preference: a comma can also be a decimal mark, so it comes last.
 _SEPARATORS = "\t;|,"
 type Text = bytes | pa.Buffer
-"""A file that needs no mending stays in Arrow's memory: a copy costs a sixth of the parse."""
+"""Text that needs no repair stays in Arrow's memory, since a copy costs a sixth of the parse."""
 
 
 def read(path: Path, request: ReadRequest) -> Table:
     text = read_utf8(path, request.source.encoding)
-    # Excel's line "sep=;" goes, and so do opening comments but the last, which is NumPy's header.
+    # Drop Excel's line "sep=;" and any opening comments. The last comment is NumPy's header.
     if opening := re.match(rb"sep=.\n|(?:#(?: .*)?\n)*# +(?=[^\s,;|])", text):
         text = b"\n" * opening[0].count(b"\n") + bytes(text[opening.end() :])
     separator, width = _choose_separator(text, path, request.source.decimal)
@@ -58,10 +58,12 @@ def read(path: Path, request: ReadRequest) -> Table:
         cell = rb'(?:"(?:[^"]++|"")*+" *|[^"%b\n][^%b\n]*+)?' % (mark, mark)
         if row >= 0 and not re.fullmatch(rb"(?:%b[%b\n])*+%b" % (cell, mark, cell), text):
             raise UsageError(f"{path}, {table.locate(row)}: there is an unclosed quotation mark.")
-    table.doubts_points = separator in "\t;|" and width > 1
-    if not (table.doubts_points or (has_quotes if separator == "," else b"," in bytes(text))):
+    table.points_may_group_digits = separator in "\t;|" and width > 1
+    if not (
+        table.points_may_group_digits or (has_quotes if separator == "," else b"," in bytes(text))
+    ):
         table.decimal = "point"
-    return layout.arrange(table, widths, separator, request)
+    return layout.trim_table(table, widths, separator, request)
 
 
 def _blocks(text: Text) -> Iterator[bytes]:
@@ -69,6 +71,7 @@ def _blocks(text: Text) -> Iterator[bytes]:
 
 
 def read_utf8(path: Path, encoding: str | None) -> Text:
+    """Returns the file's text as UTF-8, with plain line ends and no byte-order mark."""
     limit = limits.MAX_CSV_BYTES
     with pa.input_stream(path) as stream:  # This unpacks .gz, .bz2 and .zst.
         size = stream.size() if stream.seekable() else limit + 1
@@ -103,23 +106,23 @@ def _choose_separator(text: Text, path: Path, decimal: str | None) -> tuple[str,
     if not head:
         raise UsageError(f"{path} is empty. It needs one example a row.")
 
-    def merit(separator: str | None) -> tuple[int, bool, int]:
+    def score(separator: str | None) -> tuple[int, bool, int]:
         rows = [line.split(separator) for line in head]
-        width = layout.usual([len(row) for row in rows])
+        width = layout.commonest([len(row) for row in rows])
         numbers = sum(has_number(cell) for row in rows for cell in row[:10])
         return numbers * (width > 1), width > 1 and len(rows[0]) == width, width
 
-    best = max(_SEPARATORS, key=merit)
+    best = max(_SEPARATORS, key=score)
     # A mark that the header lacks lies inside cells, if another divides every line alike.
     for other in _SEPARATORS if len(head) > 1 and best not in head[0] else ():
         if len({line.count(other) for line in head}) == 1 and other in head[0]:
             return other, head[0].count(other) + 1
-    (numbers, _, width), (spaced, _, spaced_width) = merit(best), merit(None)
+    (numbers, _, width), (spaced, _, spaced_width) = score(best), score(None)
     is_text = width == 1 or (2 * spaced > len(head) * spaced_width and len(head[0].split()) > 1)
-    if not numbers and spaced and is_text and not all(map(marks_of, head[1:] or [""])):
+    if not numbers and spaced and is_text and not all(map(decimal_marks, head[1:] or [""])):
         return " ", spaced_width
     # "1,5" on each line is two columns, or one column with a decimal comma.
-    is_single = all("comma" in marks_of(line) for line in head[1:] or [""])
+    is_single = all("comma" in decimal_marks(line) for line in head[1:] or [""])
     if best == "," and is_single and decimal != "point":
         if decimal == "comma":
             return ";", 1
@@ -131,8 +134,8 @@ def _choose_separator(text: Text, path: Path, decimal: str | None) -> tuple[str,
     return (best if width > 1 else ","), width
 
 
-def in_arrow(text: Text) -> pa.Buffer:
-    """Arrow's threads abort an exiting process if Python owns what they read."""
+def to_arrow_buffer(text: Text) -> pa.Buffer:
+    """Copies bytes to Arrow's memory. If Python owns them, Arrow's threads can abort at exit."""
     if not isinstance(text, bytes):
         return text
     (stream := pa.BufferOutputStream()).write(text)
@@ -142,7 +145,7 @@ def in_arrow(text: Text) -> pa.Buffer:
 def _parse(text: Text, separator: str, width: int, has_quotes: bool) -> list[pa.ChunkedArray]:
     types = {str(j): pa.string() for j in range(width)}
     return csv.read_csv(
-        in_arrow(text),
+        to_arrow_buffer(text),
         csv.ReadOptions(column_names=[*types], block_size=min(max(2**22, 4096 * width), 2**26)),
         csv.ParseOptions(
             delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=width > 1

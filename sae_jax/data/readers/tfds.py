@@ -1,4 +1,4 @@
-"""Sets by their tfds names, without TensorFlow. Only a named set imports this, and tfds with it."""
+"""Reads sets by their tfds names, without TensorFlow. tfds is imported only for such a set."""
 
 import contextlib
 import functools
@@ -24,17 +24,17 @@ from sae_jax.buckets.addresses import Address, locate
 from sae_jax.buckets.copies import local_copy
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
 from sae_jax.data.readers import published
-from sae_jax.data.readers.contents import Contents, ReadRequest, in_splits
+from sae_jax.data.readers.contents import RawView, ReadRequest, splits_from_sizes
 from sae_jax.data.readers.pixels import Encoded, decode_all
 from sae_jax.errors import UsageError
 
 # Otherwise some releases ask Google's storage about each set, which hangs with no network.
 gcs_utils._is_gcs_disabled = True
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _Catalogue = Mapping[str, checksums.UrlInfo]
 
 
-def read(name: str, request: ReadRequest) -> Contents | None:
+def read(name: str, request: ReadRequest) -> RawView | None:
     """Prefers the publisher's files if they are here, then a prepared copy, then a download."""
     if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d.*]+)?", name):
         raise UsageError(f"{name!r} is not a tfds name. Use tfds:NAME or tfds:NAME/CONFIG.")
@@ -42,10 +42,12 @@ def read(name: str, request: ReadRequest) -> Contents | None:
         return _read_prepared(_find_prepared(name) or _prepare(name, _data_dir()), request)
     # tfds's own builders for these need TensorFlow and shuffle, so read the downloads directly.
     catalogue = tfds.builder_cls(name).url_infos
-    data_dir = _data_dir(*(at for url in catalogue for at in _places(name, url, catalogue[url])))
-    if _missing(name, catalogue, data_dir) and (builder := _find_prepared(name)):
+    data_dir = _data_dir(
+        *(at for url in catalogue for at in _download_paths(name, url, catalogue[url]))
+    )
+    if _missing_urls(name, catalogue, data_dir) and (builder := _find_prepared(name)):
         return _read_prepared(builder, request)
-    with _downloading(name, catalogue):
+    with _reporting_download_errors(name, catalogue):
         _check_downloads(name, catalogue, data_dir)
         paths = tfds.download.DownloadManager(
             download_dir=data_dir / "downloads",
@@ -59,33 +61,34 @@ def read(name: str, request: ReadRequest) -> Contents | None:
     return published.read_files({key: Path(path) for key, path in paths.items()}, name, request)
 
 
-def _named_dir() -> Path | Address:
+def _configured_dir() -> Path | Address:
     return locate(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
 
 
 def _data_dir(*wanted: str) -> Path:
-    """A bucket is only read: what is `wanted` of it is copied, and tfds works in the copy."""
-    named = _named_dir()
+    """Returns a local data directory. Of a bucket, the `wanted` paths are copied for tfds to
+    use."""
+    named = _configured_dir()
     return named if isinstance(named, Path) else local_copy(named, wanted)
 
 
-def _places(name: str, url: str, info: checksums.UrlInfo) -> list[str]:
+def _download_paths(name: str, url: str, info: checksums.UrlInfo) -> list[str]:
     """Where tfds looks for a download."""
     cached = resource.get_dl_fname(url, info.checksum)
     return [f"downloads/{at}" for at in (f"{name}/{cached}", cached, f"manual/{info.filename}")]
 
 
-def _missing(name: str, catalogue: _Catalogue, data_dir: Path) -> list[str]:
+def _missing_urls(name: str, catalogue: _Catalogue, data_dir: Path) -> list[str]:
     return [
         url
         for url, info in catalogue.items()
-        if not any((data_dir / place).is_file() for place in _places(name, url, info))
+        if not any((data_dir / place).is_file() for place in _download_paths(name, url, info))
     ]
 
 
 def _check_downloads(name: str, catalogue: _Catalogue, data_dir: Path) -> None:
     """Refuses what is too large or out of reach, and hides a needless progress bar."""
-    urls = [url for url in _missing(name, catalogue, data_dir) if url.startswith("http")]
+    urls = [url for url in _missing_urls(name, catalogue, data_dir) if url.startswith("http")]
     check_size(sum(catalogue[url].size for url in urls), name, "Use a smaller set.")
     _check_reachable(urls[0]) if urls else tfds.disable_progress_bar()
 
@@ -110,7 +113,7 @@ def _check_each_request(builder: DatasetBuilder, data_dir: Path) -> None:
 
 
 @contextlib.contextmanager
-def _downloading(name: str, catalogue: _Catalogue) -> Iterator[None]:
+def _reporting_download_errors(name: str, catalogue: _Catalogue) -> Iterator[None]:
     """Turns what can go wrong into a message that says how to do without the download."""
     wrong_checksum = download_manager.NonMatchingChecksumError
     try:
@@ -122,7 +125,7 @@ def _downloading(name: str, catalogue: _Catalogue) -> Iterator[None]:
         raise UsageError(
             f"Cannot download {name}: {fault}. Pass a local copy with --data=PATH (the "
             f"publisher's folder or archive: {files}), or set TFDS_DATA_DIR to a folder that "
-            f"has the set (it is now {_named_dir()})."
+            f"has the set (it is now {_configured_dir()})."
         ) from error
     finally:
         tfds.enable_progress_bar()
@@ -135,14 +138,14 @@ def _check_reachable(url: str) -> None:
     def ask() -> None:
         nonlocal fault
         try:
-            with requests.get(url, stream=True, timeout=_PATIENCE_SECONDS) as response:
+            with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
                 fault = "" if response.ok else f"HTTP status {response.status_code}"
         except requests.RequestException:
             fault = "no connection"
 
     # A thread, because the timeout of `requests` does not cover looking up the host's name.
     (thread := threading.Thread(target=ask, daemon=True)).start()
-    thread.join(_PATIENCE_SECONDS)
+    thread.join(_TIMEOUT_SECONDS)
     if fault:
         raise OSError(f"{fault} at {url}")
 
@@ -156,7 +159,7 @@ def _find_prepared(name: str) -> DatasetBuilder | None:
     except (ValueError, ParseError) as error:
         fix = "Delete it or prepare it again."
         raise UsageError(
-            f"{name} in {_named_dir()} has damaged metadata ({error}). {fix}"
+            f"{name} in {_configured_dir()} has damaged metadata ({error}). {fix}"
         ) from error
 
 
@@ -166,7 +169,7 @@ def _prepare(name: str, data_dir: Path) -> DatasetBuilder:
         builder = tfds.builder(name, data_dir=str(data_dir), file_format="array_record")
         _image_key(builder.info)
         _check_each_request(builder, data_dir)
-        with _downloading(builder.name, builder.url_infos or {}):
+        with _reporting_download_errors(builder.name, builder.url_infos or {}):
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=config)
         return builder
@@ -174,7 +177,7 @@ def _prepare(name: str, data_dir: Path) -> DatasetBuilder:
         raise
     except tfds.core.registered.DatasetNotFoundError as error:
         raise UsageError(
-            f"tfds has no set named {name!r}, and none is prepared in {_named_dir()}. "
+            f"tfds has no set named {name!r}, and none is prepared in {_configured_dir()}. "
             "Check it against tfds.list_builders(), which omits sets that need missing packages."
         ) from error
     # tfds asserts when files must be fetched by hand.
@@ -193,14 +196,14 @@ def _prepare(name: str, data_dir: Path) -> DatasetBuilder:
 
 
 def _image_key(info: DatasetInfo) -> str:
-    if keys := _keys(info, tfds.features.Image, "image"):
+    if keys := _feature_keys(info, tfds.features.Image, "image"):
         return keys[0]
     raise UsageError(f"tfds:{info.name} is not an image set. Save its numbers as a CSV file.")
 
 
-def _read_prepared(builder: DatasetBuilder, request: ReadRequest) -> Contents:
+def _read_prepared(builder: DatasetBuilder, request: ReadRequest) -> RawView:
     info, image = builder.info, _image_key(builder.info)
-    label_keys = _keys(info, tfds.features.ClassLabel, "label")
+    label_keys = _feature_keys(info, tfds.features.ClassLabel, "label")
     label = request.source.label or next(iter(label_keys), None)
     is_evident = len(label_keys) < 2 or label in ("label", *(info.supervised_keys or ()))
     if request.purpose == "labelled" and not (is_evident or request.source.label):
@@ -210,7 +213,7 @@ def _read_prepared(builder: DatasetBuilder, request: ReadRequest) -> Contents:
     counts = {str(name): split.num_examples for name, split in info.splits.items()}
     training = [name for name in ("train", "unlabelled", "unlabeled") if name in counts]
     held_out = [name for name in ("validation", "test") if name in counts and training]
-    used = (training or list(counts)[:1]) + held_out  # A lone split has any name.
+    used = (training or list(counts)[:1]) + held_out  # A lone split may have any name.
     labels = list[int]()
 
     def encoded_images() -> Iterator[Encoded]:
@@ -232,23 +235,27 @@ def _read_prepared(builder: DatasetBuilder, request: ReadRequest) -> Contents:
             raise EOFError(f"it has {len(labels):,} of its {len(x):,} examples")
 
     sizes = [counts[name] if name in held_out else 0 for name in ("validation", "test")]
-    contents = Contents(
-        x, None, in_splits(len(x) - sum(sizes), *sizes), header=label_keys, framed=framed
+    view = RawView(
+        x,
+        None,
+        splits_from_sizes(len(x) - sum(sizes), *sizes),
+        column_names=label_keys,
+        framed=framed,
     )
-    contents.kept_order = "as prepared by tfds"
-    contents.notes.append("This copy was prepared by tfds, whose order is not the publisher's.")
+    view.kept_order = "as prepared by tfds"
+    view.notes.append("This copy was prepared by tfds, whose order is not the publisher's.")
     if unused := [name for name in counts if name not in used]:
-        contents.notes.append(f"These splits are left out: {', '.join(unused)}.")
+        view.notes.append(f"These splits are left out: {', '.join(unused)}.")
     if label in label_keys and request.purpose == "labelled":
-        contents.y = np.where(np.array(labels) < 0, np.nan, labels)  # tfds marks no label by -1.
+        view.y = np.where(np.array(labels) < 0, np.nan, labels)  # tfds marks no label by -1.
         if (names := info.features[label].names) != [*map(str, range(len(names)))]:
-            contents.class_names = tuple(names)
+            view.class_names = tuple(names)
         if len(label_keys) > 1:
-            contents.columns.append(f"Label: {label} (--label takes {', '.join(label_keys)})")
-    return contents
+            view.column_notes.append(f"Label: {label} (--label takes {', '.join(label_keys)})")
+    return view
 
 
-def _keys(info: DatasetInfo, kind: type, usual: str) -> list[str]:
+def _feature_keys(info: DatasetInfo, kind: type, usual: str) -> list[str]:
     """The features of this kind, the likeliest first."""
     features = dict(info.features.items()) if hasattr(info.features, "items") else {}
     supervised = [key for key in info.supervised_keys or () if isinstance(key, str)]

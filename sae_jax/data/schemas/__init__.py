@@ -1,4 +1,5 @@
-"""A view's schema: fitted on training rows, saved with a model, the one way to its numbers."""
+"""A view's schema turns inputs into features. It is fitted on training rows and saved with a
+model."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What is done to a table before any study sees it: a logarithm, and the removal of confounds."""
+"""Optional steps before a study sees a table: a log transform, and regressing out confounds."""
 
 import dataclasses
 import warnings
@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from sae_jax.data.tables.table import Table
 
 type Sheet = Mapping[str, Table]
-"""Columns about the rows, by name. Each is a table of its own."""
-_MOST_NUMBERED_LEVELS = 12
-_FEWEST_COUNTED = 10
-"""Columns. The total of fewer is a measurement in itself, and no depth of sequencing."""
+"""Columns about the rows, by name. Each is a table of one column."""
+_MAX_NUMBERED_LEVELS = 12
+_MIN_COUNT_COLUMNS = 10
+"""The total of fewer columns is a measurement in itself, and not a sequencing depth."""
 
 
-def _keys(column: Table) -> np.ndarray:
-    """Its cells as text, alike for 1 and 1.0, and for A and a."""
-    numbers, (codes, texts) = column.parsed(0), column.spelt(0)
+def _level_names(column: Table) -> np.ndarray:
+    """Returns the cells as text, spelt alike for 1 and 1.0, and for A and a."""
+    numbers, (codes, texts) = column.parsed(0), column.distinct_texts(0)
     keys = np.array([*map(loose_key, texts)], object)[codes]
     is_number = np.isfinite(numbers)
     keys[is_number] = [f"{number:.15g}" for number in numbers[is_number]]
@@ -30,25 +30,25 @@ def _keys(column: Table) -> np.ndarray:
 
 
 def values_of(column: Table) -> np.ndarray:
-    """Floats for a quantity, and text for a category. A few whole numbers, such as batches 1 to 4,
-    are a category."""
+    """Returns floats for a quantity, and text for a category such as batches 1 to 4."""
     numbers = column.parsed(0)
     distinct = np.unique(numbers[~np.isnan(numbers)])
-    are_few = len(distinct) <= min(_MOST_NUMBERED_LEVELS, len(numbers) // 4)
+    are_few = len(distinct) <= min(_MAX_NUMBERED_LEVELS, len(numbers) // 4)
     is_category = np.isinf(distinct).any() or (are_few and not (distinct % 1).any())
-    return _keys(column) if is_category else numbers
+    return _level_names(column) if is_category else numbers
 
 
 def find(sheet: Sheet, name: str) -> Table | None:
+    """Returns the column with this name in any letter case, or None."""
     return next((sheet[key] for key in sheet if name_key(key) == name_key(name)), None)
 
 
 class Confound(NamedTuple):
     name: str
     levels: Sequence[str] = ()
-    """Of a category. A gap is one of them."""
+    """The values of a category, with "" for a gap. A quantity has none."""
     mean: float = 0.0
-    """Of a quantity. It stands in for a gap."""
+    """The mean of a quantity, which replaces its gaps."""
 
     @classmethod
     def fitted(cls, name: str, values: np.ndarray) -> Confound:
@@ -57,10 +57,11 @@ class Confound(NamedTuple):
             return cls(name, mean=float(known.mean()) if len(known) else 0.0)
         return cls(name, np.unique(values).tolist())
 
-    def coded(self, column: Table, *, warns: bool) -> np.ndarray:
+    def design(self, column: Table, *, warns: bool) -> np.ndarray:
+        """Returns this confound's columns of the design matrix."""
         if not self.levels:
             return np.nan_to_num(column.numbers(0) - self.mean)[:, None]
-        keys = _keys(column)
+        keys = _level_names(column)
         if warns and (unseen := np.setdiff1d(keys, self.levels).tolist()):
             fault = f"The confound {self.name!r} has values that training lacked: {listed(unseen)}."
             warnings.warn(f"{fault} Their effect stays in the rows.", stacklevel=2)
@@ -68,13 +69,13 @@ class Confound(NamedTuple):
 
 
 def _are_whole(x: np.ndarray) -> bool:
-    """The median that fills a gap may be a half."""
+    """Whether the values are whole. Halves pass, since the median that fills a gap may be one."""
     return not (2 * x % 1 > 0).any()
 
 
-def totals_of_counts(x: np.ndarray) -> np.ndarray | None:
-    """The logarithm of each row's total, if these are counts."""
-    are_counts = x.shape[1] >= _FEWEST_COUNTED and _are_whole(x)
+def log_totals(x: np.ndarray) -> np.ndarray | None:
+    """Returns the logarithm of each row's total, or None if the values are not counts."""
+    are_counts = x.shape[1] >= _MIN_COUNT_COLUMNS and _are_whole(x)
     return np.log1p(np.nansum(x.clip(0), axis=1, dtype=float)) if are_counts else None
 
 
@@ -90,7 +91,7 @@ class Adjustment:
     numeric: Sequence[int]
     """The features that are transformed."""
     floor: float | None
-    """What stands in for a smaller value. Counts have none, and get 1 added."""
+    """Smaller values are raised to this before the logarithm. None, for counts, adds 1 instead."""
     depths: Sequence[float] = ()
     """The least and the largest log total of counts in training."""
     confounds: Sequence[Confound] = ()
@@ -109,7 +110,7 @@ class Adjustment:
         values, floor, depths = x[:, numeric], None, list[float]()
         if transform and not _are_whole(values):
             floor = float(values.min(where=values > 0, initial=np.inf)) / 2
-        elif transform and (totals := totals_of_counts(values)) is not None:
+        elif transform and (totals := log_totals(values)) is not None:
             depths = [float(totals.min()), float(totals.max())]
         bare = cls(transform, numeric if transform else (), floor, depths, confounds)
         design, y = bare._design(x, sheet, warns=False), bare._transformed(x)
@@ -138,7 +139,7 @@ class Adjustment:
         x[:, self.numeric] = logs - (logs.mean(axis=1)[:, None] if self.transform == "clr" else 0)
         return x
 
-    def _coded(self, rows: int, sheet: Sheet, *, warns: bool) -> np.ndarray:
+    def _confound_design(self, rows: int, sheet: Sheet, *, warns: bool) -> np.ndarray:
         parts = [np.empty((rows, 0))]
         for confound in self.confounds:
             if (column := find(sheet, confound.name)) is None or len(column) != rows:
@@ -146,11 +147,11 @@ class Adjustment:
                     f"This model removes the effect of {confound.name!r}, so it needs that column "
                     "for every row. Give a --sheet or, in Python, confounds=FRAME."
                 )
-            parts.append(confound.coded(column, warns=warns))
+            parts.append(confound.design(column, warns=warns))
         return np.hstack(parts)
 
     def _design(self, x: np.ndarray, sheet: Sheet, *, warns: bool) -> np.ndarray:
-        design = self._coded(len(x), sheet, warns=warns)
+        design = self._confound_design(len(x), sheet, warns=warns)
         if not self.depths:
             return design
         totals = np.log1p(x[:, self.numeric].clip(0).sum(axis=1, dtype=float))
@@ -166,8 +167,8 @@ class Adjustment:
         return (self._transformed(x) - effect).astype(x.dtype)
 
     def with_confounds(self, adjusted: np.ndarray, sheet: Sheet) -> np.ndarray:
-        """Predictions of adjusted rows, with the confounds' effect put back."""
-        return adjusted + self._effect(self._coded(len(adjusted), sheet, warns=False))
+        """Puts the confounds' effect back into predictions of adjusted rows."""
+        return adjusted + self._effect(self._confound_design(len(adjusted), sheet, warns=False))
 
     def describe(self) -> list[str]:
         removed = [confound.name for confound in self.confounds]

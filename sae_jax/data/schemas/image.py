@@ -1,4 +1,4 @@
-"""The shape of a view's images, and the range of their pixels."""
+"""The shape and the pixel range of a view's images, and resizing to that shape."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from sae_jax.errors import UsageError
 
 WORKING_SIDE = 64
 """A working size has about as many pixels as a square of this side."""
-_THINNEST = 16
-SMALLER = "Pass a smaller --image_size, or use fewer images."
+_MIN_SIDE = 16
+SIZE_HINT = "Pass a smaller --image_size, or use fewer images."
 Size = tuple[int, int]
 _SAMPLE_PIXELS = 2**20
 _DIMMEST_BYTES = 32
@@ -33,7 +33,7 @@ class ImageSchema:
     framed: bool = False
     """Whether images of any size are fitted into `image`, with their proportions kept."""
     format_1: bool = False
-    """Such a model has no range, and takes a 16-bit file as bytes if it was trained on bytes."""
+    """Models of format 1 record no range. If trained on bytes, they read 16-bit files as bytes."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,6 +41,7 @@ class ImageSchema:
         return height, width if self.half is None else (width + self.half) // 2, channels
 
     def fitted(self, x: np.ndarray) -> ImageSchema:
+        """Returns the schema with the pixel range of these training images."""
         sample = x[:: max(1, x.size // _SAMPLE_PIXELS)]
         if x.dtype == np.uint8 and not (sample.max() < _DIMMEST_BYTES and x.max() < _DIMMEST_BYTES):
             return self
@@ -53,15 +54,12 @@ class ImageSchema:
         return x if self.bytes else x.astype(np.float32, copy=False)
 
     def convert(self, raw: object, confounds: object = None) -> np.ndarray:
-        """Images of the training data's shape and units; whole ones are cut to this half."""
+        """Checks the images' shape and units. Whole images are cut if the view is a half."""
         x = as_examples(raw)
-        if (
-            self.framed
-            and x.shape[3:] == self.image[2:]
-            and x.shape[1:] not in (self.shape, self.image)
-        ):
+        shapes = self.shape, self.image
+        if self.framed and x.shape[3:] == self.image[2:] and x.shape[1:] not in shapes:
             x = resize_all(x, (self.image[0], self.image[1]), "The input", framed=True)
-        if x.shape[1:] not in (self.shape, self.image):
+        if x.shape[1:] not in shapes:
             raise UsageError(
                 f"This model takes an array of shape (n, {', '.join(map(str, self.shape))}), one "
                 f"example a row, but the input has shape {x.shape}. The last number counts "
@@ -110,13 +108,13 @@ def working_size(sizes: Sequence[Sequence[int]]) -> Size:
     logs = np.log(sizes)
     area, shape = np.median(logs.sum(axis=1)), np.median(logs[:, 0] - logs[:, 1])
     typical = np.exp(np.array([area + shape, area - shape]) / 2)
-    share = min(1, max(WORKING_SIDE / math.exp(area / 2), _THINNEST / typical.min()))
+    share = min(1, max(WORKING_SIDE / math.exp(area / 2), _MIN_SIDE / typical.min()))
     height, width = np.maximum(np.round(typical * share), 1).astype(int).tolist()
     return height, width
 
 
-def inside(size: Sequence[int], frame: Size) -> Size:
-    """The largest size in these proportions that fits in `frame`, give or take one pixel."""
+def fitted_size(size: Sequence[int], frame: Size) -> Size:
+    """The largest size of these proportions that fits in `frame`, give or take one pixel."""
     share = min(frame[0] / size[0], frame[1] / size[1])
     height, width = (
         room if room - n * share <= 1 else max(1, round(n * share))
@@ -125,8 +123,8 @@ def inside(size: Sequence[int], frame: Size) -> Size:
     return height, width
 
 
-def centred(pixels: np.ndarray, frame: Size) -> np.ndarray:
-    """One image in the middle of `frame`, on its own mean colour, which adds the faintest edge."""
+def pad_to_frame(pixels: np.ndarray, frame: Size) -> np.ndarray:
+    """Centres an image in `frame`, padded with its mean colour, which makes the faintest edge."""
     mean = pixels.mean(axis=(0, 1))
     framed = np.empty((*frame, pixels.shape[2]), pixels.dtype)
     framed[:] = mean.round() if pixels.dtype == np.uint8 else mean
@@ -136,21 +134,21 @@ def centred(pixels: np.ndarray, frame: Size) -> np.ndarray:
 
 
 def resize_all(x: np.ndarray, size: Size, what: object, *, framed: bool = False) -> np.ndarray:
-    """Images of bytes or float32 with any number of channels, stretched or `framed` to `size`."""
+    """Stretches images to `size` or, if `framed`, fits them into it with their proportions kept."""
     from PIL import Image
 
-    resized = allocate((len(x), *size, x.shape[3]), x.dtype, what, SMALLER)
-    height, width = inside(x.shape[1:3], size) if framed else size
+    resized = allocate((len(x), *size, x.shape[3]), x.dtype, what, SIZE_HINT)
+    height, width = fitted_size(x.shape[1:3], size) if framed else size
     for row, image in enumerate(x):
         planes = (Image.fromarray(plane) for plane in np.moveaxis(image, 2, 0))
         scaled = (plane.resize((width, height), Image.Resampling.BICUBIC) for plane in planes)
         pixels = np.dstack([*map(np.asarray, scaled)])
-        resized[row] = centred(pixels, size) if framed else pixels
+        resized[row] = pad_to_frame(pixels, size) if framed else pixels
     return resized
 
 
 def halves(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Views of the left and right halves. The middle column of an odd width goes right."""
+    """Returns the left and right halves, uncopied. The middle column of an odd width goes right."""
     middle = images.shape[2] // 2
     if middle == 0:
         raise UsageError("Images one pixel wide have no halves. Give two views as x and y.")

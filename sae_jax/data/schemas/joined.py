@@ -1,4 +1,4 @@
-"""Several views of the same rows, for a model that reads them side by side."""
+"""The schema of a model that reads several views side by side."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,8 @@ from sae_jax.errors import UsageError
 
 
 def _blank_rows(raw: object) -> np.ndarray:
-    """Of an array or a pandas frame. For other data, one value stands for all rows."""
+    """Marks the rows of an array or a pandas frame that have no number. Other data gives one
+    False."""
     if isinstance(raw, np.ndarray) and raw.dtype.kind == "f" and raw.ndim == 2:
         return np.isnan(raw).all(axis=1)
     if hasattr(raw, "select_dtypes") and len((numbers := raw.select_dtypes("number")).columns):
@@ -44,6 +45,7 @@ class JoinedSchema(TableSchema):
         return next(iter(self.views.values())).confounds
 
     def in_order[T](self, given: Mapping[str, T]) -> dict[str, T]:
+        """Checks the names of the `given` views, and returns them in the model's order."""
         names = [*map(str, given)] if isinstance(given, Mapping) else []
         is_enough = names and (self.takes_any or len(names) == len(self.views))
         if not (is_enough and {*names} <= self.views.keys()):
@@ -57,7 +59,7 @@ class JoinedSchema(TableSchema):
     def places(
         self, given: Data | SelectedArray | Mapping[str, Data | SelectedArray]
     ) -> dict[str, Data | SelectedArray]:
-        """Where each view is, from what `--views` takes, or from one place that has them all."""
+        """Finds each view's data, in what `--views` takes or in one file that has them all."""
         found = cast(Mapping[str, Data | SelectedArray], given)
         if isinstance(given, str | os.PathLike):
             text, vectors = os.fspath(given), {view.vector for view in self.views.values()}
@@ -84,6 +86,7 @@ class JoinedSchema(TableSchema):
         return np.asarray(self.beside(parts))
 
     def beside(self, parts: Mapping[str, lazy.Array]) -> lazy.Array:
+        """Joins the views' features side by side, with NaN for a view that is absent."""
         some = next(iter(parts.values()))
         absent = {
             name: np.full((len(some), *view.shape), np.nan, some.dtype)
@@ -96,6 +99,6 @@ class JoinedSchema(TableSchema):
         return {"kind": "joined", "views": [[n, view.to_json()] for n, view in self.views.items()]}
 
     def apart(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        """The columns of each view."""
+        """Splits joined features into those of each view."""
         ends = np.cumsum([view.shape[0] for view in self.views.values()])
         return dict(zip(self.views, np.split(x, ends[:-1], axis=-1), strict=True))

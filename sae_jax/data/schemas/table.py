@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sae_jax.data.arrays import as_examples, check_finite, is_tabular, stack
+from sae_jax.data.arrays import as_examples, check_finite, is_tabular, stack_columns
 from sae_jax.data.limits import allocate
 from sae_jax.data.schemas.adjustment import Adjustment, Sheet
 from sae_jax.data.spelling import is_word, listed, loose_key, name_key, tidy
@@ -20,18 +20,20 @@ if TYPE_CHECKING:
     from sae_jax.data.tables.table import Table
 
 
-_MOST_LEVELS = 100
-_SAMPLE_ROWS = 1001
+_MAX_LEVELS = 100
+SAMPLE_ROWS = 1001
 
 
 class Column(NamedTuple):
+    """What a model records of a column that it was trained on."""
+
     name: str
     position: int
-    """Where it stood in the training file, from 0."""
+    """Its position in the training file, counting from 0."""
     levels: tuple[str, ...] = ()
     """The values of a category, each of which is a feature. A column of numbers has none."""
     fill: float | None = None
-    """What a missing cell becomes; None refuses one."""
+    """The value that replaces a missing cell. With None, a missing cell is an error."""
     marks_gaps: bool = False
 
     @property
@@ -42,7 +44,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class TableSchema:
-    """Works on coded rows, in which a cell is a number, the index of its level, or NaN."""
+    """Turns coded rows into features. A coded cell is a number, the index of a level, or NaN."""
 
     columns: tuple[Column, ...]
     named: bool = False
@@ -68,9 +70,13 @@ class TableSchema:
 
     @property
     def numeric(self) -> list[int]:
-        """The places of the features that are numbers, and not levels or marks of gaps."""
+        """The indices of the features that are numbers, rather than levels or marks of gaps."""
         starts = np.cumsum([0, *(len(column.features) for column in self.columns)]).tolist()
         return [start for start, c in zip(starts, self.columns, strict=False) if not c.levels]
+
+    @property
+    def has_categories(self) -> bool:
+        return any(column.levels for column in self.columns)
 
     @property
     def confounds(self) -> list[str]:
@@ -94,13 +100,11 @@ class TableSchema:
         return found
 
     def fitted(self, coded: np.ndarray, *, fills: bool) -> TableSchema:
-        """With only the commonest levels in these rows, and their medians for the gaps."""
-        # A target is never filled.
-        sample = np.sort(
-            coded[:: max(1, len(coded) // _SAMPLE_ROWS) if fills else len(coded)].T.copy()
-        )
+        """Keeps the commonest levels of these rows. With `fills`, their medians will fill gaps."""
+        step = max(1, len(coded) // SAMPLE_ROWS) if fills else len(coded)
+        sample = np.sort(coded[::step].T.copy())
         medians, columns = sample[:, sample.shape[1] // 2].tolist(), []
-        # The least of all cells is found several times faster than that of each column.
+        # A minimum is NaN if any cell is. That of the whole array is several times quicker.
         has_gaps = np.isnan(coded.min(axis=0) if np.isnan(coded.min()) else coded[0]).tolist()
         for j, column in enumerate(self.columns):
             levels, fill = column.levels, medians[j]
@@ -110,7 +114,7 @@ class TableSchema:
             if levels:
                 counts = np.bincount(known.astype(int), minlength=len(levels))
                 commonest = np.argsort(-counts, kind="stable")[: max(1, np.count_nonzero(counts))]
-                levels = tuple(levels[i] for i in sorted(commonest[:_MOST_LEVELS]))
+                levels = tuple(levels[i] for i in sorted(commonest[:_MAX_LEVELS]))
             columns.append(Column(*column[:2], levels, fill if fills else None, has_gaps[j]))
         return replace(self, columns=tuple(columns))
 
@@ -145,7 +149,7 @@ class TableSchema:
     def _features(self, raw: object) -> np.ndarray:
         if isinstance(raw, list) and np.asarray(raw[:1]).dtype.kind in "OU":
             raw = np.array(raw, object)
-        if is_tabular(raw) or any(column.levels for column in self.columns):
+        if is_tabular(raw) or self.has_categories:
             from sae_jax.data.tables import frames  # Arrays need no pyarrow.
 
             table = frames.to_table([raw])
@@ -163,12 +167,13 @@ class TableSchema:
         return self.encode(x, self)
 
     def code(self, table: Table) -> np.ndarray:
-        table.usual_decimal = self.decimal
+        """Returns the coded rows of a new table. A level that the schema lacks becomes -1."""
+        table.default_decimal = self.decimal
         pairs = zip(self.positions(table), self.columns, strict=True)
-        return stack([_code_column(table, j, column) for j, column in pairs])
+        return stack_columns([_code_column(table, j, column) for j, column in pairs])
 
     def positions(self, table: Table) -> list[int]:
-        """Where each of the schema's columns is: by name if both have names, or else by place."""
+        """Finds each column in `table`: by name if both have names, or else by position."""
         if self.named and table.header is not None:
             found = {c.name: table.find(_name_and_unit(table, c)[0]) for c in self.columns}
             if missing := [name for name, j in found.items() if j is None]:
@@ -179,10 +184,10 @@ class TableSchema:
             return [j for j in found.values() if j is not None]
         trained, label = [column.position for column in self.columns], self.label_position
         every = range(len(table.columns))
-        plain = [j for j in every if not keys.is_key(table, j)]
+        plain = [j for j in every if not keys.looks_like_id(table, j)]
         if len(plain) == len(trained):
             return plain
-        if not any(column.levels for column in self.columns) and not table.is_array:
+        if not self.has_categories and not table.is_array:
             numeric = [j for j in plain if not all(map(is_word, table.sample(j)))]
             numeric = [j for j in numeric if name_key(table.names[j]) not in keys.USUAL_LABELS]
             if len(numeric) == len(trained):
@@ -212,7 +217,8 @@ class TableSchema:
 
 
 def _name_and_unit(table: Table, column: Column) -> tuple[str, str]:
-    """`mass [kg]` stands for a column `mass` of cells like `5 kg`, unless a header spells it."""
+    """Splits `mass [kg]`, the name of a column `mass` of cells like `5 kg`, unless `table` has
+    it."""
     match = re.fullmatch(r"(.+) \[(\S+)\]", column.name)
     return (match[1], match[2]) if match and table.find(column.name) is None else (column.name, "")
 
@@ -222,7 +228,7 @@ def _code_column(table: Table, j: int, column: Column) -> np.ndarray:
         return table.numbers(j, _name_and_unit(table, column)[1])
     index = {"": np.nan}
     index |= {form(text): i for form in (loose_key, tidy) for i, text in enumerate(column.levels)}
-    codes, texts = table.spelt(j)
+    codes, texts = table.distinct_texts(j)
     found = [index.get(tidy(text), index.get(loose_key(text), -1)) for text in texts]
     if unseen := [text for text, i in zip(texts, found, strict=True) if i == -1]:
         message = f"Column {column.name!r} has values that the model lacks: {listed(unseen)}."

@@ -1,9 +1,9 @@
-"""Data frames of pandas, polars and Arrow, and arrays that hold text."""
+"""Converts data frames of pandas, polars and Arrow, and arrays that hold text, to a `Table`."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +12,12 @@ from sae_jax.data.tables import vectors
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 def to_table(parts: Sequence[object], name: str = "The data") -> Table:
-    """The parts end to end, with their columns matched by name."""
+    """Joins the parts end to end, with their columns matched by name."""
     first, *rest = tables = [_one_table(part, name) for part in parts]
     if not first.columns:
         raise UsageError(f"{name} has no columns. Give it at least one.")
@@ -39,7 +42,10 @@ def to_table(parts: Sequence[object], name: str = "The data") -> Table:
     return replace(first, name=name, columns=columns, locate=locate, decimal=decimal, notes=notes)
 
 
-def of_columns(name: str, header: list[str] | None, values: Sequence[object]) -> Table:
+def of_columns(
+    name: str, header: list[str] | None, values: Sequence[pa.ChunkedArray | Iterable[object]]
+) -> Table:
+    """Makes a table from one sequence of values for each column."""
     table = Table(name, header, [*map(_column, values)])
     for j, column in enumerate(table.columns):
         if vectors.number_type(column.type):
@@ -49,18 +55,12 @@ def of_columns(name: str, header: list[str] | None, values: Sequence[object]) ->
     return table
 
 
-def _one_table(raw: Any, name: str) -> Table:
+def _one_table(raw: object, name: str) -> Table:
     if isinstance(raw, Table):
         return raw
     raw = raw.to_frame() if hasattr(raw, "to_frame") and not hasattr(raw, "columns") else raw
     if hasattr(raw, "iloc"):
-        index = []
-        if raw.index.names != [None] or not np.array_equal(raw.index, np.arange(len(raw))):
-            levels = [(key, j) for j, key in enumerate(raw.index.names) if key not in raw.columns]
-            index = [(key or "index", raw.index.get_level_values(j)) for key, j in levels]
-        named = [*index, *raw.items()]
-        header = [str(key) for key, _ in named]
-        return replace(of_columns(name, header, [v for _, v in named]), index=range(len(index)))
+        return _of_pandas(cast("pd.DataFrame", raw), name)
     if hasattr(raw, "__arrow_c_stream__"):
         table = pa.table(raw)
         keys = (table.schema.pandas_metadata or {}).get("index_columns", ())
@@ -76,21 +76,33 @@ def _one_table(raw: Any, name: str) -> Table:
     return replace(of_columns(name, None, [*np.atleast_2d(array.T)]), is_array=True)
 
 
-def _column(values: Any) -> pa.ChunkedArray:
+def _of_pandas(frame: pd.DataFrame, name: str) -> Table:
+    """The index becomes the first columns, unless it is the default one."""
+    index = []
+    if frame.index.names != [None] or not np.array_equal(frame.index, np.arange(len(frame))):
+        levels = [(key, j) for j, key in enumerate(frame.index.names) if key not in frame.columns]
+        index = [(key or "index", frame.index.get_level_values(j)) for key, j in levels]
+    named = [*index, *frame.items()]
+    header = [str(key) for key, _ in named]
+    return replace(of_columns(name, header, [v for _, v in named]), index=range(len(index)))
+
+
+def _column(values: pa.ChunkedArray | Iterable[object]) -> pa.ChunkedArray:
     """Numbers, lists of them, truth values and categories keep their type; the rest is text."""
-    is_arrow = isinstance(values, pa.ChunkedArray)
     with contextlib.suppress(pa.ArrowException, OverflowError):
-        column = values if is_arrow else pa.array(values, from_pandas=True)
+        column = (
+            values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        )
         column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
         kind = column.type
-        if pa.types.is_dictionary(kind):  # Arrow decodes polars's kind only by way of its own.
+        if pa.types.is_dictionary(kind):  # Arrow cannot cast polars's categories to text directly.
             column = column.cast(pa.dictionary(pa.int32(), pa.string()))
             return column.cast(pa.string()).dictionary_encode()
         if pa.types.is_duration(kind):  # Each frame has its own unit of time.
             return pa.chunked_array([column.to_numpy() / np.timedelta64(1, "s")])
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
         return column if is_number or vectors.number_type(kind) else column.cast(pa.string())
-    cells = values.to_pylist() if is_arrow else values
+    cells = values.to_pylist() if isinstance(values, pa.ChunkedArray) else values
     if all(getattr(cell, "ndim", 0) for cell in cells):  # Matrices, or another library's arrays.
         return pa.chunked_array([[list(np.asarray(cell)) for cell in cells]])
     return pa.chunked_array([[None if v is None else str(v) for v in cells]], pa.string())

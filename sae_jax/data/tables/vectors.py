@@ -23,7 +23,7 @@ _AS_TEXT = re.compile(
 
 class Vectors(NamedTuple):
     blocks: list[Array]
-    """Matrices, which end to end have every vector."""
+    """Matrices whose rows, end to end, are the vectors."""
     lengths: np.ndarray | None
     """How many vectors each cell has, where the cells are sequences."""
 
@@ -74,7 +74,7 @@ def of_lists(
     where: str,
     keep: Callable[[np.ndarray], Array] = np.asarray,
 ) -> VectorColumn:
-    """`keep` takes each batch's matrix, and may put it out of memory."""
+    """Wraps a column of lists. `keep` is given each batch's matrix, and may move it to disk."""
 
     def read() -> Vectors:
         blocks, lengths = list[Array](), list[np.ndarray]()
@@ -95,7 +95,8 @@ def of_lists(
 
 
 def of_text(column: pa.ChunkedArray, where: str) -> VectorColumn | None:
-    """Cells such as `[0.1, 0.2, 0.3]`, if the first is one."""
+    """Wraps a column of cells such as `[0.1, 0.2, 0.3]`, or returns None if the first is not
+    one."""
     first = column[0].as_py() or "".join(column[:50].drop_null()[:1].to_pylist())
     if not _AS_TEXT.match(first := first.strip()):
         return None
