@@ -47,6 +47,10 @@ class LazyArray:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def chosen(self) -> np.ndarray:
+        return np.arange(len(self)) if self.numbers is None else self.numbers
+
     def __getitem__(self, rows: slice | np.ndarray) -> LazyArray:
         if self.numbers is not None:
             rows = self.numbers[rows]
@@ -56,7 +60,7 @@ class LazyArray:
         return dataclasses.replace(self, shape=(len(rows), *self.shape[1:]), numbers=rows)
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        return self.read(np.arange(len(self)) if self.numbers is None else self.numbers)
+        return self.read(self.chosen)
 
     def reshape(self, *shape: int) -> LazyArray:
         """Works only on an array that was made from a file's bytes, and has not been indexed."""
@@ -77,7 +81,7 @@ class _FileRows:
     row: tuple[int, ...]
     dtype: np.dtype[np.generic]
 
-    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+    def __call__(self, numbers: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         if self.dtype.hasobject:
             raise UsageError(
                 f"{self.path} holds pickled objects, which could run any code. Save numbers or "
@@ -85,7 +89,8 @@ class _FileRows:
             )
         seeks = _needs_seek(numbers)
         places = np.cumsum(np.where(seeks, 1, np.diff(numbers, prepend=0))) - 1
-        rows = allocate((int(places.max(initial=-1)) + 1, *self.row), self.dtype, self.path)
+        shape = int(places.max(initial=-1)) + 1, *self.row  # With the gaps that are read through.
+        rows = allocate(shape, self.dtype, self.path) if out is None or out.shape != shape else out
         raw, size = rows.reshape(-1).view(np.uint8).data, rows[:1].nbytes
         edges = (size * np.append(places[seeks], len(rows))).tolist()
         # Plain reads, since the pages of a memory map would count as this process's memory.
@@ -94,7 +99,7 @@ class _FileRows:
                 file.seek(self.offset + number * size)
                 if file.readinto(raw[start:stop]) != stop - start:  # type: ignore[attr-defined]
                     raise EOFError("it ends before its last row")
-        return rows if len(rows) == len(numbers) else rows[places]
+        return rows if len(rows) == len(numbers) else rows.take(places, 0, out, "clip")
 
 
 def _needs_seek(numbers: np.ndarray) -> np.ndarray:
@@ -175,8 +180,11 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
         def fill(first: int, stop: int) -> float:
             """Returns the seconds that one seek took."""
             part, started = starts.searchsorted(numbers[first], "right") - 1, time.monotonic()
-            places = slice(first, stop) if order is None else order[first:stop]
-            rows[places] = parts[part][numbers[first:stop] - starts[part]]
+            block = parts[part][numbers[first:stop] - starts[part]]
+            if order is None:
+                _read_into(rows[first:stop], block)
+            else:
+                rows[order[first:stop]] = block
             count = seeks.searchsorted(stop) - seeks.searchsorted(first, "right") + 1
             return (time.monotonic() - started) / int(count)
 
@@ -194,6 +202,15 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
         return rows
 
     return LazyArray(read, (int(starts[-1]), *row), dtype)
+
+
+def _read_into(out: np.ndarray, block: Array) -> None:
+    """Reads a file's rows with no temporary array, since each thread would hold one at once."""
+    is_alike = block.dtype == out.dtype
+    if is_alike and isinstance(block, LazyArray) and isinstance(block.read, _FileRows):
+        block.read(block.chosen, out)
+    else:
+        out[:] = block
 
 
 def beside(parts: Sequence[Array]) -> Array:

@@ -1,4 +1,7 @@
+import io
+import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,7 +142,16 @@ def test_a_header_without_its_data(tmp_path, rows):
         read_inputs(str(tmp_path / "x.npy"))
 
 
-def test_loading_and_shuffling_hold_one_copy(npz):
+@pytest.mark.parametrize("delay", [0, 0.02])
+def test_loading_and_shuffling_hold_one_copy(npz, monkeypatch, delay):
+    """A slow disk or a busy machine has every block read at once, each by its own thread."""
+
+    class SlowFile(io.FileIO):
+        def readinto(self, buffer):
+            time.sleep(delay)
+            return super().readinto(buffer)
+
+    monkeypatch.setattr(Path, "open", lambda path, mode: SlowFile(path))
     x, y = noise(10_000, 32, 32, 3), np.arange(10_000) // 100 % 10
     path = npz(x_train=x[:8000], y_train=y[:8000], x_test=x[8000:], y_test=y[8000:])
     load_labelled(Source(path), validation=True)  # What a first call imports is no copy.

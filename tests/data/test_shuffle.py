@@ -83,4 +83,5 @@ def test_rows_are_read_through_short_gaps_and_in_any_order(tmp_path, numbers):
     rows = np.arange(300.0).reshape(100, 3)
     (path := tmp_path / "rows").write_bytes(b"head" + rows.tobytes())
     stored = lazy.stored(path, 4, rows.shape, rows.dtype)
-    np.testing.assert_array_equal(stored[np.array(numbers, int)], rows[numbers])
+    for array in (stored, lazy.concatenated([stored[:50], stored[50:]], rows.dtype, "The rows")):
+        np.testing.assert_array_equal(array[np.array(numbers, int)], rows[numbers])
