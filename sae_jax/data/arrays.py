@@ -51,8 +51,7 @@ def is_tabular(raw: object) -> bool:
 
 
 def check_finite(x: np.ndarray, what: str) -> None:
-    """Raises if `x` has an infinity, or if images have a NaN. In a table, NaN is a missing
-    value."""
+    """Raises on an infinity, or on a NaN in images. In a table, NaN is a missing value."""
     is_good = np.isfinite if x.ndim == 4 else lambda block: ~np.isinf(block)
     if x.dtype.kind == "f" and not all(is_good(x[span]).all() for span in spans(x)):
         row = is_good(x).reshape(len(x), -1).all(axis=1).argmin()

@@ -121,9 +121,8 @@ def _merge_overlapping(groups: np.ndarray, originals: np.ndarray, hashes: np.nda
     is_chance = np.ones(count, bool)
     is_chance[groups[originals != np.arange(len(groups))]] = False
     groups = np.where(is_chance, np.arange(count), first[same])[groups]
-    links = (np.bincount(originals)[originals] <= _MAX_MERGED_GROUPS) & (
-        groups != groups[originals]
-    )
+    is_rare = np.bincount(originals)[originals] <= _MAX_MERGED_GROUPS
+    links = is_rare & (groups != groups[originals])
     lowest = _connected_components(count, groups[links], groups[originals[links]])
     are_few = np.bincount(lowest)[lowest] <= np.clip(count // 10, 2, _MAX_MERGED_GROUPS)
     return renumber(np.where(are_few, lowest, np.arange(count))[groups])
@@ -204,15 +203,13 @@ def _find_runs(x: Array, classes: np.ndarray | None, rows: np.ndarray, length: i
     for label in np.flatnonzero(np.bincount(labels[starts]) < 2):
         # A class that lies in one place needs runs of its own, or it could never be held out.
         if len(own := np.flatnonzero(labels == label)):
-            runs[own] = (
-                len(x) + rows[own][_cut_at_jumps(jumps[own], min(length, -(-len(own) // 10)))]
-            )
+            cuts = _cut_at_jumps(jumps[own], min(length, -(-len(own) // 10)))
+            runs[own] = len(x) + rows[own][cuts]
     return runs
 
 
 def _cut_at_jumps(jumps: np.ndarray, length: int) -> np.ndarray:
-    """Returns each row's run's start, cutting at the largest jump near each multiple of
-    `length`."""
+    """Cuts at the largest jump near each multiple of `length`, and labels rows by run start."""
     count, margin = max(0, round(len(jumps) / length) - 1), (length + 1) // 2
     windows = jumps[margin : margin + count * length]
     windows = np.pad(windows, (0, count * length - len(windows))).reshape(count, length)

@@ -111,9 +111,8 @@ def _check_same_sequences(first: RawView, second: RawView) -> None:
     """Tokens have no ids to be joined by, so both views must have the same sequences."""
     a, b = first.harvested, second.harvested
     lengths = [view.lengths for view in (first, second) if view.lengths is not None]
-    if (a and b and not a.has_inputs_of(b)) or (
-        len(lengths) == 2 and not np.array_equal(lengths[0], lengths[1])
-    ):
+    have_other_lengths = len(lengths) == 2 and not np.array_equal(lengths[0], lengths[1])
+    if (a and b and not a.has_inputs_of(b)) or have_other_lengths:
         raise UsageError(
             "The views' rows do not line up: they are of other texts or images, or were cut into "
             "other tokens. Harvest them from the same data, with the same --tokens and --context. "
@@ -308,7 +307,6 @@ class SampleSheet:
         view.sheet = {**view.sheet, **table.sheet(range(len(table.columns)))}
         view.captions = view.captions if own.captions is None else own.captions
         view.candidates += own.candidates
-        view.column_notes += [
-            f"Sheet. {line}" for line in own.column_notes if not line.startswith("Id")
-        ]
+        lines = [line for line in own.column_notes if not line.startswith("Id")]
+        view.column_notes += [f"Sheet. {line}" for line in lines]
         view.notes += own.notes

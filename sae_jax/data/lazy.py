@@ -103,8 +103,7 @@ class _FileRows:
 
 
 def _needs_seek(numbers: np.ndarray) -> np.ndarray:
-    """Whether each row starts a new read. Reading through gaps costs a copy, so it must save
-    many."""
+    """Whether each row starts a new read. Gaps are read through if that saves many seeks."""
     steps = np.diff(numbers, prepend=-2 - _MAX_SKIPPED_ROWS)
     near, far = steps != 1, (steps < 1) | (steps > 1 + _MAX_SKIPPED_ROWS)
     return far if near.sum() > 2 * far.sum() else near
@@ -185,19 +184,18 @@ def concatenated(parts: Sequence[Array], dtype: np.dtype[np.generic], what: obje
                 _read_into(rows[first:stop], block)
             else:
                 rows[order[first:stop]] = block
-            count = seeks.searchsorted(stop) - seeks.searchsorted(first, "right") + 1
-            return (time.monotonic() - started) / int(count)
+            reads = seeks.searchsorted(stop) - seeks.searchsorted(first, "right") + 1
+            return (time.monotonic() - started) / int(reads)
 
+        # The first block is timed, to choose the number of threads for the others.
         if len(edges) > 1 and latency < _SLOW_SECONDS:
             latency, edges = fill(*edges[:2]), edges[1:]
         if len(edges) > 1:
-            if is_slow := latency >= _SLOW_SECONDS:
-                edges = np.union1d(
-                    edges, seeks[seeks > edges[0]][:: -(-len(seeks) // _SLOW_DISK_THREADS)]
-                )
-            with ThreadPoolExecutor(
-                _SLOW_DISK_THREADS if is_slow else min(cores(), _FAST_DISK_THREADS)
-            ) as threads:
+            count = min(cores(), _FAST_DISK_THREADS)
+            if latency >= _SLOW_SECONDS:
+                count, later = _SLOW_DISK_THREADS, seeks[seeks > edges[0]]
+                edges = np.union1d(edges, later[:: math.ceil(len(seeks) / count)])
+            with ThreadPoolExecutor(count) as threads:
                 latency = min(threads.map(fill, edges[:-1], edges[1:]))
         return rows
 

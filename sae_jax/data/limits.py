@@ -27,8 +27,7 @@ DAMAGE_ERRORS = (OSError, EOFError, *_UNPACKING)
 def allocate(
     shape: Sequence[int], dtype: npt.DTypeLike, what: object, fix: str = "Use fewer examples."
 ) -> np.ndarray:
-    """Returns an uninitialised array, or raises if it is too large. `what` names it in the
-    error."""
+    """Returns an uninitialised array, or raises an error about `what` if it is too large."""
     check_size(math.prod(shape) * np.dtype(dtype).itemsize, what, fix)
     return np.empty(shape, dtype) if np.dtype(dtype).hasobject else aligned_empty(shape, dtype)
 

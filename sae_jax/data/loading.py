@@ -268,8 +268,7 @@ def _read_views(
 
 
 def _read_paired(source: Source, *, halves: bool, has_target: bool) -> JoinedViews:
-    """Reads several views. A lone view is paired with its `y`, or cut into `halves` if it is
-    images."""
+    """Reads several views. A lone view is paired with its `y`, or cut into `halves`."""
     if has_target and source.label is not None and len(source.inputs) > 1:
         raise UsageError(
             "--label and a second view both say what to predict. Give one of them: --columns "

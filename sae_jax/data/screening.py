@@ -1,5 +1,4 @@
-"""One pass over a view's rows that checks and hashes them, and a cache for the results of such
-passes."""
+"""One pass over a view's rows that checks and hashes them, and a cache for such passes."""
 
 import contextlib
 import hashlib
@@ -112,8 +111,7 @@ def scan_rows(
 
 
 def _stamps(files: Sequence[Path]) -> list[tuple[int, int, int, str]]:
-    """Each file's size, times and path. The change time is there because tools can reset the
-    other."""
+    """Each file's size, times and path. Tools can reset its mtime, but not its ctime."""
     found = ((path.stat(), str(path.resolve())) for path in files)
     return [(about.st_size, about.st_ctime_ns, about.st_mtime_ns, name) for about, name in found]
 
@@ -121,8 +119,7 @@ def _stamps(files: Sequence[Path]) -> list[tuple[int, int, int, str]]:
 def cached(
     files: Sequence[Path], key: object, find: Callable[[], Sequence[np.ndarray]]
 ) -> Sequence[np.ndarray]:
-    """Returns `find()`, from the user's cache if the `files` and `repr(key)` are the same as
-    before."""
+    """Returns `find()`, from the user's cache if `files` and `repr(key)` have not changed."""
     stamps, now = _stamps(files), time.time()
     is_small = sum(stamp[0] for stamp in stamps) < MIN_CACHED_BYTES
     if is_small or not stamps or now - max(stamp[1] for stamp in stamps) / 1e9 < _SETTLED_SECONDS:

@@ -16,8 +16,7 @@ BLOCKS_PER_WINDOW = 2048
 
 
 class ReadAhead[Item]:
-    """Calls `read(number)`, and starts on the next number in the background. Callers share
-    reads."""
+    """Calls `read(number)`, and starts on the next in the background. Callers share reads."""
 
     _KEPT = 3
 

@@ -198,8 +198,7 @@ def split_rows(
 
 
 def _stratified_order(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A fixed shuffle that starts with one item of each class, and keeps every prefix in
-    proportion.
+    """A fixed shuffle: one item of each class first, and then every prefix in proportion.
 
     An item is placed at the share of its class that comes before its middle, which spreads each
     class evenly from start to end.

@@ -119,24 +119,22 @@ def _read_path_or_name(name: str, data: object, request: ReadRequest) -> RawView
         if view := published.read(path, request):
             return view
         raise UsageError(f"{path} has no CIFAR or IDX files. Unpack it and pass what it holds.")
-    return _join_files(
-        parts.from_named_arrays(open_file(path, request), str(path), request), path, [path], request
-    )
+    each = parts.from_named_arrays(open_file(path, request), str(path), request)
+    return _join_files(each, path, [path], request)
 
 
 def _join_files(
     each: list[parts.DataPart], path: Path, files: list[Path], request: ReadRequest
-) -> RawView | None:
-    if view := parts.concatenate(each, str(path), request):
-        view.files = files
-        in_order = [Path(part.name) for part in sorted(each, key=lambda part: part.split)]
-        view.harvested = found = Harvested.of(in_order, each[0].key)
-        if found:  # One line replaces the notes on the columns that `harvest` wrote.
-            view.notes = [note for note in view.notes if note != parts.SEQUENCES_NOTE]
-            roles = [line for line in view.column_notes if line.startswith(("Label", "Group"))]
-            where = f"Taken at {found.origin['hook']} of {found.origin['model_name']}"
-            view.column_notes = [where, *(line for line in roles if line != "Group: groups")]
-        if found and found.missing > 0:
+) -> RawView:
+    view = parts.concatenate(each, str(path), request)
+    in_order = [Path(part.name) for part in sorted(each, key=lambda part: part.split)]
+    view.files, view.harvested = files, Harvested.of(in_order, each[0].key)
+    if found := view.harvested:  # One line replaces the notes on the columns that `harvest` wrote.
+        view.notes = [note for note in view.notes if note != parts.SEQUENCES_NOTE]
+        roles = [line for line in view.column_notes if line.startswith(("Label", "Group"))]
+        where = f"Taken at {found.origin['hook']} of {found.origin['model_name']}"
+        view.column_notes = [where, *(line for line in roles if line != "Group: groups")]
+        if found.missing > 0:
             view.notes.append(f"{found.missing:,} shards of this harvest are not here.")
     return view
 
@@ -176,6 +174,7 @@ def _read_folder(path: Path, request: ReadRequest) -> RawView | None:
         for suffixes in (folders.IMAGES, _SHARDS, _TEXT_SHARDS)
     )
     wants_images = request.shrink or isinstance(request.schema, ImageSchema)
+    # A tie goes to the images, unless the study can read rows from their files.
     if images and (wants_images or len(images) + (not request.streams) > len(shards)):
         return folders.read_images(path, images, request)
     if not (shards := shards or texts):
@@ -185,6 +184,7 @@ def _read_folder(path: Path, request: ReadRequest) -> RawView | None:
     scratch, files = ScratchFile(), [path.joinpath(*file) for file in shards]
     opened = {file: open_file(path.joinpath(*file), request, scratch) for file in shards}
     stems = {file[-1].partition(".")[0]: arrays.get("x") for file, arrays in opened.items()}
+    # Files such as x_train.npy and y_train.npy are the arrays of one set, rather than shards.
     if len(stems) == len(shards) and all(map(parts.USUAL_NAMES.fullmatch, stems)):
         return _join_files(parts.from_named_arrays(stems, str(path), request), path, files, request)
     each = [

@@ -33,9 +33,8 @@ SPLIT_NAMES = {
 
 def split_in_name(name: str) -> int | None:
     """The split that one word of a file's or a folder's name gives, as in `test-00001`."""
-    words = re.findall(
-        r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub(r"(?i)(he|ho)ld[-_ ]out", "heldout", name)
-    )
+    name = re.sub(r"(?i)(he|ho)ld[-_ ]out", "heldout", name)
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     marks = {SPLIT_NAMES[word] for word in map(str.lower, words) if word in SPLIT_NAMES}
     return marks.pop() if len(marks) == 1 else None
 
@@ -193,6 +192,7 @@ class RawView:
         self.candidates = [c._replace(rows=np.append(c.rows, -1)) for c in self.candidates]
 
     def take_fields(self, rows: np.ndarray, *fields: str) -> None:
+        """Indexes the named fields, and the id candidates, by `rows`."""
         for name in fields:
             if (values := getattr(self, name)) is not None:
                 setattr(self, name, values[rows])
@@ -212,8 +212,7 @@ def are_classes(y: np.ndarray) -> bool:
 def number_classes(
     labels: np.ndarray, rows: np.ndarray, notes: list[str]
 ) -> tuple[np.ndarray, Classes]:
-    """Returns the class numbers of `labels[rows]`, and the sorted classes. "" or NaN is no
-    label."""
+    """Returns the class numbers of `labels[rows]`, and the classes. "" or NaN is no label."""
     if _is_one_hot(labels):
         labels = labels.argmax(axis=1)
     if labels.shape[1:] not in ((), (1,)) or labels.dtype.kind not in "biufSU":

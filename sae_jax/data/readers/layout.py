@@ -136,10 +136,8 @@ def _has_numbered_header(rows: Rows, known: set[str], name: str) -> bool:
     cells, numbered = [cell for cell in rows[0] if cell], {n for n in known if decimal_marks(n)}
     if len(numbered) > 1 and len(numbered & set(cells)) >= min(len(numbered), _SAMPLE_COLUMNS - 5):
         return True
-    values = np.array(
-        [[parse_number(c, (decimal_marks(c) or ["point"])[0]) for c in row] for row in rows]
-    )
-    values = np.ma.masked_invalid(values[:, np.isfinite(values[0])])
+    parsed = [[parse_number(c, (decimal_marks(c) or ["point"])[0]) for c in row] for row in rows]
+    values = np.ma.masked_invalid(np.array(parsed)[:, np.isfinite(parsed[0])])
     first, rest = values[0].data, values[1:]
     if len(first) < 2 or not rest.count():
         return False

@@ -1,7 +1,7 @@
 """Joins named arrays and tables, from files or from memory, end to end as one view."""
 
 import re
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -12,14 +12,7 @@ from sae_jax.data.arrays import as_examples, example_type, is_reordered, is_tabu
 from sae_jax.data.groups import Groups
 from sae_jax.data.lazy import Array
 from sae_jax.data.readers import roles
-from sae_jax.data.readers.contents import (
-    SPLIT_NAMES,
-    TRAIN,
-    RawView,
-    ReadRequest,
-    Values,
-    splits_from_sizes,
-)
+from sae_jax.data.readers.contents import SPLIT_NAMES, TRAIN, RawView, ReadRequest, Values
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
@@ -64,7 +57,7 @@ class DataPart(NamedTuple):
         return sum(map(len, self.blocks)) if self.table is None else len(self.table)
 
 
-def read(data: object, request: ReadRequest) -> RawView | None:
+def read(data: object, request: ReadRequest) -> RawView:
     """Reads data that is in memory. It is copied, and never changed."""
     if isinstance(data, tuple) and len(data) == 2:
         data = {"x": data[0], "y": data[1]}
@@ -95,11 +88,7 @@ def from_named_arrays(
         if (other := keys.setdefault(name, key)) != key:
             raise UsageError(f"{what} has both {other} and {key}. Remove one.")
     kinds = {name: arrays[key] for keys in found.values() for name, key in keys.items()}
-    floats = [
-        name
-        for name, array in kinds.items()
-        if isinstance(array, Array) and array.ndim > 1 and "float" in array.dtype.name
-    ]
+    floats = [name for name, array in kinds.items() if _are_float_vectors(array)]
     chosen = [name for name in (*request.wanted_columns, "x") if name in kinds][:1] or floats
     if len(chosen) != 1:
         raise UsageError(
@@ -116,10 +105,13 @@ def from_named_arrays(
             raise UsageError(f"{what} has {key} but no {kind}{key[len(chosen[0]) :]}. Add it.")
         for kind in {"y", "groups", "ids"} & others.keys():
             _check_rows(what, x, kind, others[kind])
-        parts.append(
-            _with_examples(DataPart(what, split, chosen[0], [], None, None, others), x, request)
-        )
+        part = DataPart(what, split, chosen[0], [], None, None, others)
+        parts.append(_with_examples(part, x, request))
     return parts
+
+
+def _are_float_vectors(array: object) -> bool:
+    return isinstance(array, Array) and array.ndim > 1 and "float" in array.dtype.name
 
 
 def _check_rows(what: str, x: object, kind: str, other: object) -> None:
@@ -140,8 +132,7 @@ def _length(part: object) -> int:
 
 
 def _with_examples(part: DataPart, x: object, request: ReadRequest) -> DataPart:
-    """Returns `part` with `x` as its examples: an array, a table, or a table's column of
-    vectors."""
+    """Gives `part` its examples from `x`: an array, a table, or a table's column of vectors."""
     if isinstance(x, Array) and not is_tabular(x):
         is_one_of_several = request.streams and len(request.source.inputs) > 1
         if x.ndim == 1 and (request.purpose in ("second view", "inputs") or is_one_of_several):
@@ -155,13 +146,14 @@ def _with_examples(part: DataPart, x: object, request: ReadRequest) -> DataPart:
     if j is None:
         return part._replace(table=table)
     blocks, lengths = table.vector_columns[j].read()
+    # A few columns beside the vectors, such as an id and a label, are to be expected.
     extra, name = len(table.columns) - len(table.annotations) - 4, table.names[j]
     if blocks and blocks[0].shape[1] < extra and not request.wanted_columns:
         raise UsageError(
             f"{table.name} has short vectors in {name!r} and many other columns. Pass "
             f"--columns={name} to learn from the vectors, or --ignore={name} for the others."
         )
-    return part._replace(key=table.names[j], blocks=blocks, lengths=lengths, table=table)
+    return part._replace(key=name, blocks=blocks, lengths=lengths, table=table)
 
 
 def _are_sequences(x: Array, request: ReadRequest) -> bool:
@@ -177,7 +169,7 @@ def _are_sequences(x: Array, request: ReadRequest) -> bool:
     return bool(near >= _SMOOTH * far)
 
 
-def concatenate(parts: list[DataPart], what: str, request: ReadRequest) -> RawView | None:
+def concatenate(parts: list[DataPart], what: str, request: ReadRequest) -> RawView:
     """Joins the parts into one view: the training parts, then validation, then test."""
     parts = sorted([p for p in parts if p.records] or parts[:1], key=lambda part: part.split)
     if parts[0].split != TRAIN and request.purpose != "inputs":
@@ -198,9 +190,7 @@ def concatenate(parts: list[DataPart], what: str, request: ReadRequest) -> RawVi
         has_own_labels = request.purpose == "labelled" and "y" in parts[0].others
         asked = request._replace(purpose="first view") if has_own_labels else request
         view = roles.read(to_table([part.table for part in parts], what), asked)
-    view.splits = splits_from_sizes(
-        *(sum(p.records for p in parts if p.split == k) for k in range(3))
-    )
+    view.splits = np.repeat(np.array([p.split for p in parts], np.int8), [p.records for p in parts])
     _add_arrays(view, parts, what, request)
     _add_locations(view, parts)
     if view.lengths is not None:
@@ -219,7 +209,7 @@ def _concatenate_blocks(parts: list[DataPart], what: str, request: ReadRequest) 
     blocks, first = [block for part in parts for block in part.blocks], parts[0].blocks[0]
     for name, block in ((part.name, block) for part in parts for block in part.blocks):
         if block.dtype.hasobject:
-            np.asarray(block)  # It raises, with the reason.
+            np.asarray(block)  # This raises, and explains why pickles are not read.
         is_bytes = (array.ndim > 2 and array.dtype == np.uint8 for array in (block, first))
         if block.shape[1:] != first.shape[1:] or len(set(is_bytes)) > 1:
             raise UsageError(
@@ -230,7 +220,7 @@ def _concatenate_blocks(parts: list[DataPart], what: str, request: ReadRequest) 
     dtype = np.result_type(*{example_type(block) for block in blocks})
     is_large = first.ndim == 2 and sum(map(len, blocks)) * first.shape[1] > MOST_LOADED_VALUES
     if not (is_large and request.streams):
-        with np.errstate(over="ignore"):  # The screen reports what float32 cannot hold.
+        with np.errstate(over="ignore"):  # `scan_rows` reports what float32 cannot hold.
             return as_examples(np.asarray(lazy.concatenated(blocks, dtype, what)))
     # 16-bit floats stay so on their way to the device, since the host is slow to widen them.
     is_narrow = {block.dtype.name for block in blocks} in ({"float16"}, {"bfloat16"})
@@ -272,14 +262,11 @@ def _add_arrays(view: RawView, parts: list[DataPart], what: str, request: ReadRe
     is_probed = request.purpose == "unlabelled" and request.source.label == "y"
     if request.purpose == "unlabelled" and "y" in kinds and not is_probed:
         is_alone = len(request.source.inputs) == 1 and not request.source.columns
-        y = parts[0].others["y"]
-        are_vectors = isinstance(y, Array) and y.ndim > 1 and "float" in y.dtype.name
+        are_vectors = _are_float_vectors(parts[0].others["y"])
         view.has_vectors_in_y = is_alone and are_vectors and view.x.ndim == 2
     if request.purpose not in ("labelled", "first view") and not is_probed:
         kinds.discard("y")
-    found = {
-        kind: _concatenate_values([p.others[kind] for p in parts], kind, what) for kind in kinds
-    }
+    found = {kind: _concatenate_other(parts, kind, what) for kind in kinds}
     view.column_names = [*view.column_names, *sorted(kinds)]
     if "y" in found and (view.y is None or not request.source.label):
         view.y = found["y"]
@@ -296,13 +283,14 @@ def _add_arrays(view: RawView, parts: list[DataPart], what: str, request: ReadRe
         view.notes.append(f"These arrays are left out: {listed(unused)}.")
 
 
-def _concatenate_values(parts: Sequence[object], kind: str, what: str) -> Values:
-    parts = [np.asarray(part) if isinstance(part, lazy.LazyArray) else part for part in parts]
-    if any(not isinstance(part, np.ndarray) or part.dtype == object for part in parts):
+def _concatenate_other(parts: list[DataPart], kind: str, what: str) -> Values:
+    pieces = [part.others[kind] for part in parts]
+    pieces = [np.asarray(piece) if isinstance(piece, lazy.LazyArray) else piece for piece in pieces]
+    if any(not isinstance(piece, np.ndarray) or piece.dtype == object for piece in pieces):
         from sae_jax.data.tables.frames import to_table
 
-        return to_table([*map(without_index, parts)])
-    arrays = cast(list[np.ndarray], parts)
+        return to_table([*map(without_index, pieces)])
+    arrays = cast(list[np.ndarray], pieces)
     if len({(array.shape[1:], array.dtype.kind in "SU") for array in arrays}) > 1:
         raise UsageError(f"The {kind} arrays of {what} differ in shape or type. Save them alike.")
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
@@ -340,10 +328,8 @@ def _indexed_names(names: Array, starts: np.ndarray) -> Array:
 
     def read(rows: np.ndarray) -> list[str]:
         owners = np.searchsorted(starts, rows, "right") - 1
-        pairs = zip(
-            np.asarray(names[owners]).tolist(), (rows - starts[owners]).tolist(), strict=True
-        )
-        return [f"{name}[{index}]" for name, index in pairs]
+        own, indices = np.asarray(names[owners]).tolist(), (rows - starts[owners]).tolist()
+        return [f"{name}[{index}]" for name, index in zip(own, indices, strict=True)]
 
     return lazy.of_strings(starts[-1], read)
 

@@ -200,11 +200,8 @@ def read(table: Table, request: ReadRequest) -> RawView:
     with ThreadPoolExecutor() as threads:
         apply = threads.map if len(table) > _THREADED_ROWS else map
         uses = dict(zip(rest, apply(use, rest), strict=True))
-    if (
-        roles.id is None
-        and uses.get(0) in (_TEXT, _ROW_NUMBERS, _DATES)
-        and keys.is_unique(table, 0)
-    ):
+    is_first_unused = uses.get(0) in (_TEXT, _ROW_NUMBERS, _DATES)
+    if roles.id is None and is_first_unused and keys.is_unique(table, 0):
         roles = roles._replace(id=0)
         del uses[0]
     if table.is_array or is_alone:

@@ -59,10 +59,9 @@ def read(path: Path, request: ReadRequest) -> Table:
         if row >= 0 and not re.fullmatch(rb"(?:%b[%b\n])*+%b" % (cell, mark, cell), text):
             raise UsageError(f"{path}, {table.locate(row)}: there is an unclosed quotation mark.")
     table.points_may_group_digits = separator in "\t;|" and width > 1
-    if not (
-        table.points_may_group_digits or (has_quotes if separator == "," else b"," in bytes(text))
-    ):
-        table.decimal = "point"
+    if not table.points_may_group_digits:
+        has_commas_in_cells = has_quotes if separator == "," else b"," in bytes(text)
+        table.decimal = None if has_commas_in_cells else "point"
     return layout.trim_table(table, widths, separator, request)
 
 

@@ -42,9 +42,8 @@ def read(name: str, request: ReadRequest) -> RawView | None:
         return _read_prepared(_find_prepared(name) or _prepare(name, _data_dir()), request)
     # tfds's own builders for these need TensorFlow and shuffle, so read the downloads directly.
     catalogue = tfds.builder_cls(name).url_infos
-    data_dir = _data_dir(
-        *(at for url in catalogue for at in _download_paths(name, url, catalogue[url]))
-    )
+    wanted = [path for url, info in catalogue.items() for path in _download_paths(name, url, info)]
+    data_dir = _data_dir(*wanted)
     if _missing_urls(name, catalogue, data_dir) and (builder := _find_prepared(name)):
         return _read_prepared(builder, request)
     with _reporting_download_errors(name, catalogue):
@@ -66,8 +65,7 @@ def _configured_dir() -> Path | Address:
 
 
 def _data_dir(*wanted: str) -> Path:
-    """Returns a local data directory. Of a bucket, the `wanted` paths are copied for tfds to
-    use."""
+    """Returns a local data directory. From a bucket, the `wanted` paths are copied to it."""
     named = _configured_dir()
     return named if isinstance(named, Path) else local_copy(named, wanted)
 
@@ -235,13 +233,8 @@ def _read_prepared(builder: DatasetBuilder, request: ReadRequest) -> RawView:
             raise EOFError(f"it has {len(labels):,} of its {len(x):,} examples")
 
     sizes = [counts[name] if name in held_out else 0 for name in ("validation", "test")]
-    view = RawView(
-        x,
-        None,
-        splits_from_sizes(len(x) - sum(sizes), *sizes),
-        column_names=label_keys,
-        framed=framed,
-    )
+    splits = splits_from_sizes(len(x) - sum(sizes), *sizes)
+    view = RawView(x, None, splits, column_names=label_keys, framed=framed)
     view.kept_order = "as prepared by tfds"
     view.notes.append("This copy was prepared by tfds, whose order is not the publisher's.")
     if unused := [name for name in counts if name not in used]:

@@ -1,5 +1,4 @@
-"""A view's schema turns inputs into features. It is fitted on training rows and saved with a
-model."""
+"""A view's schema turns inputs into features. It is fitted in training and saved with a model."""
 
 from collections.abc import Mapping
 from typing import Any

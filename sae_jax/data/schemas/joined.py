@@ -16,8 +16,7 @@ from sae_jax.errors import UsageError
 
 
 def _blank_rows(raw: object) -> np.ndarray:
-    """Marks the rows of an array or a pandas frame that have no number. Other data gives one
-    False."""
+    """Marks the rows with no number in an array or a pandas frame. Other data has none."""
     if isinstance(raw, np.ndarray) and raw.dtype.kind == "f" and raw.ndim == 2:
         return np.isnan(raw).all(axis=1)
     if hasattr(raw, "select_dtypes") and len((numbers := raw.select_dtypes("number")).columns):

@@ -48,7 +48,9 @@ class TableSchema:
 
     columns: tuple[Column, ...]
     named: bool = False
+    """Whether the training table had a header."""
     file_width: int | None = None
+    """The number of columns in the training table, with those that are no features."""
     label_position: int | None = None
     id: str | None = None
     decimal: str | None = None
@@ -217,8 +219,7 @@ class TableSchema:
 
 
 def _name_and_unit(table: Table, column: Column) -> tuple[str, str]:
-    """Splits `mass [kg]`, the name of a column `mass` of cells like `5 kg`, unless `table` has
-    it."""
+    """Splits a name such as `mass [kg]`, unless `table` has a column of just that name."""
     match = re.fullmatch(r"(.+) \[(\S+)\]", column.name)
     return (match[1], match[2]) if match and table.find(column.name) is None else (column.name, "")
 

@@ -71,8 +71,7 @@ def serial_step(values: np.ndarray) -> float:
 
 
 def is_visit_counter(table: Table, j: int) -> bool:
-    """Whether the column counts up and restarts at uneven intervals, as visits do for each
-    customer."""
+    """Whether the column counts up and restarts at uneven intervals, as a customer's visits do."""
     values, is_text = table.codes(j)
     starts = np.flatnonzero(np.diff(values, prepend=np.nan) != 1)
     is_uneven = len(np.unique(np.diff(starts))) > 2

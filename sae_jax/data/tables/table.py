@@ -143,8 +143,7 @@ class Table:
 
     @cached_property
     def names(self) -> list[str]:
-        """The header, tidied. A column with no name, or a repeated number, is named by its
-        position."""
+        """The header. A column with no name, or a repeated number, goes by its position."""
         header = self.header or [""] * len(self.columns)
         names, seen = [], {""}
         for j, name in enumerate(re.sub(r"^'(.*)'$", r"\1", tidy(name)) for name in header):
@@ -209,8 +208,7 @@ class Table:
         return Groups.of(self._as_array(texts, len(texts)))[codes]
 
     def codes(self, j: int) -> tuple[np.ndarray, bool]:
-        """Returns the column's plain numbers, or else a code for each text, and whether it is
-        text."""
+        """Returns the column's numbers, or else codes for its texts, and whether it is text."""
         with contextlib.suppress(pa.ArrowException):
             return self.columns[j].cast(pa.float64(), safe=False).to_numpy(), False
         coded = self.columns[j].cast(pa.string()).dictionary_encode().combine_chunks()

@@ -95,8 +95,7 @@ def of_lists(
 
 
 def of_text(column: pa.ChunkedArray, where: str) -> VectorColumn | None:
-    """Wraps a column of cells such as `[0.1, 0.2, 0.3]`, or returns None if the first is not
-    one."""
+    """Wraps a column of cells such as `[0.1, 0.2, 0.3]`, if its first cell is one."""
     first = column[0].as_py() or "".join(column[:50].drop_null()[:1].to_pylist())
     if not _AS_TEXT.match(first := first.strip()):
         return None
