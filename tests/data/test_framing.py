@@ -22,14 +22,15 @@ def photograph(path, height, width, stretch=1.0, turned=False):
     image.save(path, exif=exif)
 
 
-@pytest.fixture
-def mixed(tmp_path, rng):
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
     for number in range(60):
         side, is_oval = int(rng.integers(100, 200)), number % 2
         size = (4 * side // 3, side) if number % 5 == 0 else (side, 4 * side // 3)
-        path = tmp_path / "photos" / ["round", "oval"][is_oval] / f"{number}.jpg"
+        path = folder / ["round", "oval"][is_oval] / f"{number}.jpg"
         photograph(path, *size, 1 + is_oval / 2, turned=number % 3 > 0)
-    return tmp_path / "photos"
+    return folder
 
 
 @pytest.mark.parametrize(

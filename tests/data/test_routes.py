@@ -71,12 +71,15 @@ def test_the_splits_are_the_same(kind, seed, count, shards):
 
 @pytest.mark.parametrize("kind", ["copies", "groups", "padding and huge rows"])
 def test_the_score_is_the_same(kind, tmp_path):
+    """Every route gives the same rows, so only those that hand them over differently are run."""
+
     def score(data):
         settings = {"hidden": 24, "active": 2, "iterations": 40, "batch_size": 32}
         out = tempfile.mkdtemp(dir=tmp_path)
         run = sae_jax.run("learn", data, out=out, baseline=False, report=False, **settings)
         return run.results[0]["test_fvu"]
 
-    first, *others = each_way(routes(tmp_path, *make(kind, 0, 600), 3), score)
-    assert others == pytest.approx([first] * 13, rel=1e-4)
+    arrays, float64_table, *_, shards = routes(tmp_path, *make(kind, 0, 600), 3)
+    first, *others = each_way([arrays, float64_table, shards], score)
+    assert others == pytest.approx([first] * 5, rel=1e-4)
     assert first > 0.3

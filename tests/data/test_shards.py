@@ -247,7 +247,7 @@ def test_every_study_reads_shards(tmp_path):
 
 
 def test_unchanged_shards_are_not_screened_again_and_a_changed_one_is(tmp_path, monkeypatch, when):
-    monkeypatch.setattr(screening, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(screening, "MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(screening, "_SETTLED_SECONDS", -1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     screened, screen = [], readers.scan_rows
@@ -264,7 +264,7 @@ def test_unchanged_shards_are_not_screened_again_and_a_changed_one_is(tmp_path, 
     assert fingerprint("second") != first
     again = load(folder, columns=["first"])
     with monkeypatch.context() as patch:
-        patch.setattr(screening, "FEWEST_BYTES", np.inf)
+        patch.setattr(screening, "MIN_CACHED_BYTES", np.inf)
         anew = load(folder, columns=["first"])
     assert again.description == anew.description
     for name in ("train", "validation", "test"):
