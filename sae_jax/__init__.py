@@ -5,27 +5,27 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.3.0"
 
-# Imported on first use, so that `sae-jax --help` does not wait for JAX.
+# Each name is imported from its module on first use, so that `--help` does not wait for JAX.
 _EXPORTS = {
-    "UsageError": "errors",
-    "setting": "settings",
-    "kl_sparsity": "models.autoencoder",
-    "total_correlation": "ops.correlation",
-    "check_gradient": "optimize.gradient_check",
-    "sparse_cost": "models.autoencoder",
-    "sparse_cost_and_grad": "models.autoencoder",
-    "init_autoencoder": "models.autoencoder",
-    "Learner": "models.learner",
-    "Export": "models.learner",
-    "unitwise": "models.learner",
-    "Objective": "models.objectives",
-    "Model": "studies.model",
-    "load": "studies.model",
-    "Run": "studies.runs",
-    "run": "studies.runs",
-    "open_run": "studies.runs",
-    "train": "studies.custom",
-    "harvest": "harvesting.harvest",
+    "UsageError": "sae_jax.errors",
+    "setting": "sae_jax.settings",
+    "kl_sparsity": "sae_jax.models.autoencoder",
+    "total_correlation": "sae_jax.ops.correlation",
+    "check_gradient": "sae_jax.optimize.gradient_check",
+    "sparse_cost": "sae_jax.models.autoencoder",
+    "sparse_cost_and_grad": "sae_jax.models.autoencoder",
+    "init_autoencoder": "sae_jax.models.autoencoder",
+    "Learner": "sae_jax.models.learner",
+    "Export": "sae_jax.models.learner",
+    "unitwise": "sae_jax.models.learner",
+    "Objective": "sae_jax.models.objectives",
+    "Model": "sae_jax.studies.model",
+    "load": "sae_jax.studies.model",
+    "Run": "sae_jax.studies.runs",
+    "run": "sae_jax.studies.runs",
+    "open_run": "sae_jax.studies.runs",
+    "train": "sae_jax.studies.custom",
+    "harvest": "sae_jax.harvesting.harvest",
 }
 __all__ = [*_EXPORTS]
 
@@ -56,7 +56,7 @@ def __getattr__(name: str) -> object:
         return importlib.import_module(f"{__name__}.estimators")
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    return getattr(importlib.import_module(_EXPORTS[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Draw an exhibit as a PNG and as an SVG."""
+"""Draw a panel as a PNG and as an SVG."""
 
 import io
 import math
@@ -14,10 +14,10 @@ from sae_jax.errors import printable
 from sae_jax.reporting import panels
 
 _STYLE = {
-    # Class names are text, even with a dollar sign in them.
+    # A dollar sign in a class name must not start a formula.
     "text.parse_math": False,
     "font.size": 9,
-    # Text stays text, which a journal's editor can restyle, and ids are the same in every run.
+    # An SVG keeps its text editable, and has the same ids in every run.
     "svg.fonttype": "none",
     "svg.hashsalt": "sae-jax",
     "axes.titlesize": 10,
@@ -34,7 +34,7 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "\u2026"
 
 
-def _tiles(figure: Figure, axes: Axes, panel: panels.Tiles) -> None:
+def _draw_tiles(figure: Figure, axes: Axes, panel: panels.TilesPanel) -> None:
     images, captions, names = panel["images"], panel["captions"], panel["rows"]
     count, height, width, channels = images.shape
     columns = count // len(names) if names else math.ceil(math.sqrt(count))
@@ -48,25 +48,22 @@ def _tiles(figure: Figure, axes: Axes, panel: panels.Tiles) -> None:
         if captions:
             parts = [_short(line) for line in captions[index].splitlines()] or [""]
             caption, size = "\n".join(parts), min(7, 570 / columns / max(*map(len, parts), 1))
-            axes.text(
-                left + width / 2 - 0.5, top + height, caption, ha="center", va="top", size=size
-            )
+            middle = left + width / 2 - 0.5
+            axes.text(middle, top + height, caption, ha="center", va="top", size=size)
     axes.imshow(np.broadcast_to(sheet, (*sheet.shape[:2], 3)), interpolation="nearest")
     axes.set_xticks([])
     axes.set_yticks([row * step_y + height / 2 for row in range(len(names))], names)
     if panel.get("numbered"):  # A tile's number, from 0, is its row's plus its column's.
-        starts = [str(row * columns) for row in range(rows)]
-        axes.set_yticks(np.arange(rows) * step_y + (height - 1) / 2, starts, size=6)
-        axes.set_xticks(
-            np.arange(columns) * step_x + (width - 1) / 2, [f"+{n}" for n in range(columns)], size=6
-        )
+        ys, xs = np.arange(rows), np.arange(columns)
+        axes.set_yticks(ys * step_y + (height - 1) / 2, [str(y * columns) for y in ys], size=6)
+        axes.set_xticks(xs * step_x + (width - 1) / 2, [f"+{x}" for x in xs], size=6)
     axes.tick_params(length=0)
     axes.set_frame_on(False)
     inches = 8 if names else 5.2
     figure.set_size_inches(inches, min(8, inches * sheet.shape[0] / sheet.shape[1] + 0.4))
 
 
-def _curves(axes: Axes, panel: panels.Curves) -> None:
+def _draw_curves(axes: Axes, panel: panels.CurvesPanel) -> None:
     xs, ys = [], []
     for series in panel["series"]:
         known = np.isfinite(series["x"]) & np.isfinite(series["y"])
@@ -79,9 +76,8 @@ def _curves(axes: Axes, panel: panels.Curves) -> None:
         values = np.unique(np.concatenate(parts))
         if name in panel["log"] and len(values) and 0 < 10 * values[0] <= values[-1]:
             axes.set(**{f"{name}scale": "log"})
-            axis.set_major_locator(
-                LogLocator(subs=(1, 2, 5) if values[-1] < 300 * values[0] else (1,))
-            )
+            subs = (1, 2, 5) if values[-1] < 300 * values[0] else (1,)
+            axis.set_major_locator(LogLocator(subs=subs))
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
         elif not (values % 1).any():
@@ -96,7 +92,7 @@ def _curves(axes: Axes, panel: panels.Curves) -> None:
         axes.legend()
 
 
-def _matrix(figure: Figure, axes: Axes, panel: panels.Matrix) -> None:
+def _draw_matrix(figure: Figure, axes: Axes, panel: panels.MatrixPanel) -> None:
     values = panel["values"]
     image = axes.imshow(values, cmap=panel["colours"], aspect="auto")
     if max(values.shape) <= _MOST_NAMED_CLASSES:
@@ -116,12 +112,13 @@ def _matrix(figure: Figure, axes: Axes, panel: panels.Matrix) -> None:
     figure.set_size_inches(5.2, 4.6)
 
 
-def _as_matrix(panel: panels.Confusion) -> panels.Matrix:
+def _as_matrix(panel: panels.ConfusionPanel) -> panels.MatrixPanel:
+    """The counts as a dense matrix. With very many classes, neighbours share a cell."""
     names = panel["classes"]
     side = min(len(names), _MOST_DRAWN_CLASSES)
     values = np.zeros((side, side))
     np.add.at(values, tuple(panel["pairs"] * side // len(names)), panel["counts"])
-    return panels.Matrix(
+    return panels.MatrixPanel(
         kind="matrix",
         title=panel["title"],
         values=values,
@@ -133,21 +130,21 @@ def _as_matrix(panel: panels.Confusion) -> panels.Matrix:
     )
 
 
-def draw(panel: panels.Figure) -> dict[str, bytes]:
-    """The files, by their suffixes."""
+def draw(panel: panels.FigurePanel) -> dict[str, bytes]:
+    """The contents of the figure's files, by suffix."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         # A class name in a script that the font lacks should not clutter the terminal.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(5.2, 3.6), dpi=120, layout="tight")
         axes = figure.add_subplot(title=panel["title"])
         if panel["kind"] == "tiles":
-            _tiles(figure, axes, panel)
+            _draw_tiles(figure, axes, panel)
         elif panel["kind"] == "curves":
-            _curves(axes, panel)
+            _draw_curves(axes, panel)
         else:
-            _matrix(figure, axes, panel if panel["kind"] == "matrix" else _as_matrix(panel))
+            _draw_matrix(figure, axes, panel if panel["kind"] == "matrix" else _as_matrix(panel))
         png, svg = io.BytesIO(), io.BytesIO()
         figure.savefig(png, format="png")
-        figure.set_layout_engine("none")  # It is laid out already.
+        figure.set_layout_engine("none")  # The PNG has fixed the layout already.
         figure.savefig(svg, format="svg", metadata={"Date": None})
     return {"png": png.getvalue(), "svg": svg.getvalue()}

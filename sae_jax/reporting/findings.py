@@ -1,6 +1,7 @@
-"""What a run showed: each task's score against its baseline, and plain sentences on that."""
+"""Each task's test score against its baseline, and the sentences that report a run."""
 
 import collections
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from sae_jax.reporting.results import Results, ScanPoint, SeedGroup
 from sae_jax.settings import show
 from sae_jax.storage.trees import named
 
-MOST_VERDICTS = 12
+_MOST_LISTED = 12
 _ADVICE = {
     "diverged": "Lower the learning rate.",
     "unconverged": "The solver ran out of iterations; regularise more.",
@@ -21,88 +22,85 @@ _ADVICE = {
 
 
 class Verdict(NamedTuple):
-    setting: ScanPoint
+    """The test score of one task's selected point, beside its baseline's."""
+
+    point: ScanPoint
     score: Estimate
-    baseline: Estimate | None
-    gain: Estimate | None
-    """Over the baseline, on the same rows and seeds; positive is better."""
-    nested: bool
-    """Whether the score comes from choosing anew inside each test fold."""
+    baseline: Estimate | None = None
+    gain: Estimate | None = None
+    """The paired difference from the baseline, on the same rows and seeds. Positive is better."""
+    nested: bool = False
+    """Whether the score comes from nested cross-validation."""
 
 
-def _units(results: Results, seeds: SeedGroup) -> list[GroupScores]:
+def _group_scores(results: Results, seeds: SeedGroup) -> list[GroupScores]:
     trees = (results.folder.tree(result["trial"], "units") for result in seeds.good)
     return [named(GroupScores, tree) for tree in trees if tree]
 
 
-def _mean(each: Sequence[GroupScores]) -> GroupScores:
-    return each[0]._replace(scores=np.mean([units.scores for units in each], axis=0))
+def _mean_over_seeds(seeds: Sequence[GroupScores]) -> GroupScores:
+    return seeds[0]._replace(scores=np.mean([seed.scores for seed in seeds], axis=0))
 
 
-def _nested(results: Results, rivals: Sequence[ScanPoint]) -> GroupScores:
-    """One fold's test rows validate in the others, so each fold must choose by its own."""
-    scores = np.array([np.array([r["fold_scores"] for r in s.good]).mean(axis=0) for s in rivals])
-    winners = (results.metric.sign * scores).argmax(axis=0)
-    units = {index: _mean(_units(results, rivals[index])) for index in set(winners)}
-    pooled = units[winners[0]]._replace(scores=units[winners[0]].scores.copy())
+def _nested_scores(results: Results, candidates: Sequence[ScanPoint]) -> GroupScores:
+    """Score each test fold by the candidate that validated best inside that fold.
+
+    One fold's test rows are validation rows in other folds, so a single choice would see them.
+    """
+    validation = [np.mean([r["fold_scores"] for r in p.good], axis=0) for p in candidates]
+    winners = (results.metric.sign * np.array(validation)).argmax(axis=0)
+    tested = {n: _mean_over_seeds(_group_scores(results, candidates[n])) for n in set(winners)}
+    first = tested[winners[0]]
+    scores = first.scores.copy()
     for fold, winner in enumerate(winners):
-        pooled.scores[pooled.folds == fold] = units[winner].scores[pooled.folds == fold]
-    return pooled
+        scores[first.folds == fold] = tested[winner].scores[first.folds == fold]
+    return first._replace(scores=scores)
 
 
-def _gain(
-    results: Results, own: GroupScores, other: GroupScores, by_seed: Sequence[float]
-) -> Estimate:
-    gaps = own._replace(scores=results.metric.sign * (own.scores - other.scores))
-    between_seeds = np.var(by_seed, ddof=1) / len(by_seed) if len(by_seed) > 1 else 0
-    margin = gaps.quantile * float(gaps.variance + between_seeds) ** 0.5
-    return Estimate(gaps.value, gaps.value - margin, gaps.value + margin)
-
-
-def _verdict(results: Results, setting: ScanPoint) -> Verdict:
-    def bare(seeds: SeedGroup | None) -> Estimate | None:
+def _verdict(results: Results, point: ScanPoint) -> Verdict:
+    def without_interval(seeds: SeedGroup | None) -> Estimate | None:
         score = seeds.mean(results.test) if seeds else None
-        return None if score is None else Estimate(score, np.nan, np.nan)
+        return None if score is None else Estimate(score)
 
-    if not (each := _units(results, setting)):  # Format 1 kept no scores of groups.
-        score = bare(setting) or Estimate(np.nan, np.nan, np.nan)
-        return Verdict(setting, score, bare(setting.baseline), None, nested=False)
-    rivals = [
-        rival
-        for rival in results.settings
-        if rival.task == setting.task and not rival.failed
-        if all(None not in result["fold_scores"] for result in rival.good)
+    metric = results.metric
+    if not (seeds := _group_scores(results, point)):  # Format 1 stores no group scores.
+        score = without_interval(point) or Estimate(math.nan)
+        return Verdict(point, score, without_interval(point.baseline))
+    candidates = [
+        other
+        for other in results.points
+        if other.task == point.task and not other.failed
+        if all(None not in result["fold_scores"] for result in other.good)
     ]
-    nested = results.config["test_folds"] > 1 and len(rivals) > 1
-    own = _nested(results, rivals) if nested else _mean(each)
-    score = results.metric.estimate(own)
-    if not (others := _units(results, setting.baseline) if setting.baseline else []):
-        return Verdict(setting, score, None, None, nested)
-    by_seed = [a.value - b.value for a, b in zip(each, others, strict=False)]
-    gain = _gain(results, own, _mean(others), by_seed)
-    return Verdict(setting, score, results.metric.estimate(_mean(others)), gain, nested)
+    nested = results.config["test_folds"] > 1 and len(candidates) > 1
+    own = _nested_scores(results, candidates) if nested else _mean_over_seeds(seeds)
+    if not (baseline_seeds := _group_scores(results, point.baseline) if point.baseline else []):
+        return Verdict(point, metric.estimate(own), nested=nested)
+
+    # The gain varies both with the sample of test groups and with the seed.
+    baseline = _mean_over_seeds(baseline_seeds)
+    gains = own._replace(scores=metric.sign * (own.scores - baseline.scores))
+    by_seed = [a.value - b.value for a, b in zip(seeds, baseline_seeds, strict=False)]
+    seed_variance = np.var(by_seed, ddof=1) / len(by_seed) if len(by_seed) > 1 else 0
+    margin = gains.quantile * float(gains.variance + seed_variance) ** 0.5
+    gain = Estimate(gains.value, gains.value - margin, gains.value + margin)
+    return Verdict(point, metric.estimate(own), metric.estimate(baseline), gain, nested)
 
 
 def verdicts(results: Results) -> list[Verdict]:
-    return [_verdict(results, setting) for setting in results.selected[-MOST_VERDICTS:]]
-
-
-def interval_text(results: Results, low: float | None, high: float | None) -> str:
-    if low is None or high is None or not np.isfinite([low, high]).all():
-        return ""
-    return f"{results.metric.show(low)} to {results.metric.show(high)}"
+    return [_verdict(results, point) for point in results.selected[-_MOST_LISTED:]]
 
 
 def gain_text(results: Results, verdict: Verdict) -> str:
-    """In plain words."""
-    if verdict.gain is None or verdict.setting.baseline is None:
+    """A sentence that compares a score with its baseline's, if it has one."""
+    if verdict.gain is None or verdict.point.baseline is None:
         return ""
-    gain, name = verdict.gain, f"the baseline ({verdict.setting.baseline.first['name']})"
+    gain, name = verdict.gain, f"the baseline ({verdict.point.baseline.first['name']})"
     if gain.low == gain.high == 0:
         return f"It scores exactly as {name} does."
-    interval = interval_text(results, gain.low, gain.high)
     size = f"the gain is {results.metric.show(gain.value)}"
-    size += f", with a 95% interval of {interval}" if interval else ""
+    if interval := results.metric.show_interval(gain.low, gain.high):
+        size += f", with a 95% interval of {interval}"
     if gain.low > 0:
         return f"It beats {name} by more than noise: {size}."
     if gain.high < 0:
@@ -111,79 +109,71 @@ def gain_text(results: Results, verdict: Verdict) -> str:
 
 
 def _headline(results: Results, verdict: Verdict) -> str:
-    task, seeds, folds = (
-        verdict.setting.task,
-        len(verdict.setting.good),
-        results.config["test_folds"],
-    )
-    interval = interval_text(results, verdict.score.low, verdict.score.high)
-    how = [f"95% interval {interval}"] if interval else []
-    how += [f"mean of {seeds} seeds"] * (seeds > 1)
-    how += [f"{folds} test folds" + ", each choosing its own setting" * verdict.nested] * (
-        folds > 1
-    )
-    score = results.metric.show(verdict.score.value) + (f" ({'; '.join(how)})" if how else "")
-    start = f"With {task}, the test" if task else "The test"
-    return f"{start} {results.metric.name} is {score}. {gain_text(results, verdict)}".strip()
+    metric, notes = results.metric, []
+    if interval := metric.show_interval(verdict.score.low, verdict.score.high):
+        notes.append(f"95% interval {interval}")
+    if (seeds := len(verdict.point.good)) > 1:
+        notes.append(f"mean of {seeds} seeds")
+    if (folds := results.config["test_folds"]) > 1:
+        notes.append(f"{folds} test folds" + ", each choosing its own setting" * verdict.nested)
+    score = metric.show(verdict.score.value) + (f" ({'; '.join(notes)})" if notes else "")
+    start = f"With {verdict.point.task}, the test" if verdict.point.task else "The test"
+    return f"{start} {metric.name} is {score}. {gain_text(results, verdict)}".strip()
 
 
-def _edges(results: Results, best: ScanPoint) -> Iterator[str]:
-    rivals = [setting for setting in results.settings if setting.task == best.task]
+def _edge_warnings(results: Results, best: ScanPoint) -> Iterator[str]:
+    same_task = [point for point in results.points if point.task == best.task]
     for name in (name for name in results.scanned if name not in results.metric.traded):
-        values = {show(rival.values[name]): rival.values[name] for rival in rivals}.values()
+        values = {show(point.values[name]): point.values[name] for point in same_task}.values()
         numbers = [v for v in values if isinstance(v, int | float)]
         chosen = best.values[name]
         if len(numbers) == len(values) > 2 and chosen and chosen in (min(numbers), max(numbers)):
             yield f"The best {name}, {chosen}, is at the edge of its scan. Extend it."
 
 
-def _trade_off(results: Results, best: ScanPoint) -> Iterator[str]:
-    names = [name for name in results.scanned if name in results.metric.traded]
-    held = {n: best.values[n] for n in results.scanned if n not in names}.items()
-    line = [
-        s
-        for s in results.settings
-        if s.good
-        and s.task == best.task
-        and held <= s.values.items()
-        and s.first["name"] == best.first["name"]
+def _sparsity_trade_off(results: Results, best: ScanPoint) -> Iterator[str]:
+    """List the points that differ from the best only in a setting that controls sparsity."""
+    traded = [name for name in results.scanned if name in results.metric.traded]
+    fixed = {name: best.values[name] for name in results.scanned if name not in traded}
+    frontier = [
+        p
+        for p in results.points
+        if p.good and p.task == best.task and p.first["name"] == best.first["name"]
+        if fixed.items() <= p.values.items()
     ]
-    if not names or len(line) < 2:
+    if not traded or len(frontier) < 2:
         return
-    column = next(
-        (c for c in results.in_model[::-1] if all(s.numbers(c) for s in line)), results.test
+    complete = (c for c in reversed(results.in_model) if all(p.numbers(c) for p in frontier))
+    column = next(complete, results.test)
+    frontier.sort(key=lambda point: point.mean("l0") or 0)
+    listed = "; ".join(
+        f"trial {p.first['trial']} has L0 {p.mean('l0'):.3g} and {column} {p.mean(column):.3g}"
+        for p in frontier[:: math.ceil(len(frontier) / _MOST_LISTED)]
     )
-    points = [
-        f"trial {s.first['trial']} has L0 {s.mean('l0'):.3g} and {column} {s.mean(column):.3g}"
-        for s in sorted(line, key=lambda s: s.mean("l0") or 0)[:: -(-len(line) // MOST_VERDICTS)]
-    ]
     yield (
-        f"The scan of {names[0]} trades sparsity against accuracy, and has no winner: "
-        f"{'; '.join(points)}. models/best is trial {best.first['trial']}, which has the lowest "
+        f"The scan of {traded[0]} trades sparsity against accuracy, and has no winner: {listed}. "
+        f"models/best is trial {best.first['trial']}, which has the lowest "
         f"{results.metric.criterion}. Take another with {flag('trial')}=N."
     )
 
 
 def _cautions(results: Results) -> Iterator[str]:
-    trials = [result for setting in results.settings for result in setting.results]
     if results.missing:
         total = len(results.config["trials"])
         yield f"{results.missing:,} of {total:,} trials are not finished yet."
     elif results.missing_baselines:
         yield "A baseline is not finished. The same command computes it."
-    failures = collections.Counter(r["status"] for r in trials if r["status"] != "ok")
-    for status, count in failures.items():
-        yield f"{count:,} of {len(trials):,} trials {status}. {_ADVICE[status]}"
-    if results.mixed_code:
+    statuses = [result["status"] for point in results.points for result in point.results]
+    for status, count in collections.Counter(statuses).items():
+        if status != "ok":
+            yield f"{count:,} of {len(statuses):,} trials {status}. {_ADVICE[status]}"
+    if results.has_mixed_code:
         yield "These trials were made by different code: see the column code in results.csv."
-    for name in results.drifting:
-        values = list(
-            dict.fromkeys(
-                show(s.values[name]) for s in results.settings if s.values[name] is not None
-            )
-        )
+    for name in results.varying_autos:
+        values = (point.values[name] for point in results.points)
+        shown = [*dict.fromkeys(show(value) for value in values if value is not None)]
         yield (
-            f"{name} was left on auto, and changes with the scan ({', '.join(values[:6])}). "
+            f"{name} was left on auto, and changes with the scan ({', '.join(shown[:6])}). "
             f"Give {flag(name)} to hold it still."
         )
     if len(results.selected) > 1:
@@ -194,11 +184,13 @@ def _cautions(results: Results) -> Iterator[str]:
 
 
 def findings(results: Results, verdicts: Sequence[Verdict]) -> list[str]:
-    found = [*(_headline(results, verdict) for verdict in verdicts), *_cautions(results)]
+    """The report's sentences: the scores, any cautions, and what the best trial showed."""
+    sentences = [*(_headline(results, verdict) for verdict in verdicts), *_cautions(results)]
     if (best := results.best) is None:
-        return found
-    found += best.first["findings"]
+        return sentences
+    sentences += best.first["findings"]
     if best.mean(results.validation) is not None:
-        return [*found, *_edges(results, best), *_trade_off(results, best)]
-    unchosen = "There is no validation score, so the first trial is the selected one."
-    return found + [unchosen] * (len(results.settings) > len(results.selected))
+        sentences += [*_edge_warnings(results, best), *_sparsity_trade_off(results, best)]
+    elif len(results.points) > len(results.selected):
+        sentences.append("There is no validation score, so the first trial is the selected one.")
+    return sentences

@@ -1,4 +1,4 @@
-"""What a study is scored by, and the interval of such a score."""
+"""The metrics that studies are scored by, with their confidence intervals."""
 
 import math
 from typing import NamedTuple, Protocol
@@ -9,63 +9,59 @@ from sae_jax.ops.inference import GroupScores
 
 
 class Estimate(NamedTuple):
+    """A score with its 95% interval."""
+
     value: float
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
 
 
 class Metric(Protocol):
-    """A score that is a function of sums over rows, so that groups of rows can be left out."""
+    """A score that is a function of sums over rows, so that a jackknife can leave groups out."""
 
-    @property
-    def name(self) -> str:
-        """Its scores are the columns `val_NAME` and `test_NAME`."""
-
-    @property
-    def sign(self) -> int:
-        """1 where a higher score is better, else -1."""
+    name: str
+    """The scores are stored in the columns `val_NAME` and `test_NAME`."""
+    sign: int
+    """1 if a higher score is better, and -1 if a lower one is."""
+    beside: tuple[str, ...] = ()
+    """Columns that the summary shows beside the score, such as the sparsity that it came at."""
+    in_model: tuple[str, ...] = ()
+    """Columns of further scores, which the summary shows if the run has them."""
+    traded: tuple[str, ...] = ()
+    """Settings that trade sparsity for a better score, so that a scan of one has no winner."""
 
     @property
     def criterion(self) -> str:
-        """The column that selects among trials, in the direction of `sign`."""
+        """The column by which trials are selected, in the direction of `sign`."""
         return f"val_{self.name}"
 
-    @property
-    def beside(self) -> tuple[str, ...]:
-        """Columns without which a score cannot be read."""
-        return ()
-
-    @property
-    def in_model(self) -> tuple[str, ...]:
-        """Further scores, which only some data has."""
-        return ()
-
-    @property
-    def traded(self) -> tuple[str, ...]:
-        """Settings that buy a better score with a denser code, so that no value is the best."""
-        return ()
-
     def tally(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        """What each row adds to the sums, as (n, terms)."""
+        """Each row's contribution to the sums, with shape (rows, terms)."""
 
     def value(self, sums: np.ndarray) -> np.ndarray:
         """The score, from sums whose last axis has the terms."""
         return sums[..., 0] / sums[..., 1]
 
     def bound(self, sums: np.ndarray) -> float:
-        """The largest size that the score can have, if only the data can tell."""
+        """The score's largest possible magnitude, where that depends on the data."""
         return math.inf
 
-    def estimate(self, units: GroupScores) -> Estimate:
+    def estimate(self, groups: GroupScores) -> Estimate:
         """The score with its 95% interval."""
-        margin = units.quantile * units.variance**0.5
-        return Estimate(units.value, units.value - margin, units.value + margin)
+        margin = groups.quantile * groups.variance**0.5
+        return Estimate(groups.value, groups.value - margin, groups.value + margin)
 
     def show(self, value: float) -> str:
         return f"{value:.4g}"
 
+    def show_interval(self, low: float | None, high: float | None) -> str:
+        """The interval as text, which is empty if either end is unknown."""
+        if low is None or high is None or not np.isfinite([low, high]).all():
+            return ""
+        return f"{self.show(low)} to {self.show(high)}"
+
     def score(self, outputs: np.ndarray, truth: np.ndarray) -> float | None:
-        """None without rows."""
+        """The score of these rows, or None if there are none."""
         return float(self.value(self.tally(outputs, truth).sum(axis=0))) if len(truth) else None
 
 
@@ -75,13 +71,13 @@ class Accuracy(Metric):
     def tally(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         return np.c_[outputs.argmax(axis=1) == truth, np.ones(len(truth))]
 
-    def estimate(self, units: GroupScores) -> Estimate:
-        """Wilson's interval, for as many independent rows as would vary this much."""
-        p, z, rows = min(max(units.value, 0), 1), units.quantile, units.sizes.sum()
-        # With all groups alike, nothing shows that rows within a group are independent.
-        n = units.effective / units.inflation
-        if units.variance > 1e-15:
-            n = min(max(p * (1 - p) / units.variance, n), rows / units.inflation)
+    def estimate(self, groups: GroupScores) -> Estimate:
+        """Wilson's interval, at the effective sample size that the groups' variance implies."""
+        p, z, rows = min(max(groups.value, 0), 1), groups.quantile, groups.sizes.sum()
+        # If all groups score alike, nothing shows that their rows are independent: count groups.
+        n = groups.effective / groups.inflation
+        if groups.variance > 1e-15:
+            n = min(max(p * (1 - p) / groups.variance, n), rows / groups.inflation)
         centre, margin = p + z**2 / (2 * n), z * math.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
         low, high = ((centre + side * margin) / (1 + z**2 / n) for side in (-1, 1))
         return Estimate(p, max(min(low, p), 0.0), min(max(high, p), 1.0))
@@ -97,17 +93,17 @@ class SquaredError(Metric):
         errors = (outputs - truth).reshape(len(truth), -1)
         return np.c_[np.mean(errors**2, axis=1, dtype=float), np.ones(len(truth))]
 
-    def estimate(self, units: GroupScores) -> Estimate:
-        """On a log scale, since squared errors are skewed."""
-        spread = units.quantile * units.variance**0.5 / (units.value or 1)
+    def estimate(self, groups: GroupScores) -> Estimate:
+        """The interval is symmetric on a log scale, since squared errors are skewed."""
+        spread = groups.quantile * groups.variance**0.5 / (groups.value or 1)
         factor = math.exp(spread) if spread < 700 else math.inf
-        return Estimate(units.value, units.value / factor, units.value * factor)
+        return Estimate(groups.value, groups.value / factor, groups.value * factor)
 
 
 class TotalCorrelation(Metric):
     """The sum of the components' correlations, as a mean over the pairs of views.
 
-    Its outputs are scores (rows, views, components), and its truth says which views a row has.
+    `outputs` has shape (rows, views, components), and `truth` marks the views that each row has.
     """
 
     name, sign = "correlation", 1
@@ -117,6 +113,7 @@ class TotalCorrelation(Metric):
         both = (truth[:, left] & truth[:, right])[..., None] * np.ones(outputs.shape[2])
         a, b = outputs[:, left] * both, outputs[:, right] * both
         terms = np.stack([both, a, b, a * a, b * b, a * b], axis=1).reshape(len(a), -1)
+        # The last two terms carry the number of components through the sum, as their ratio.
         return np.c_[terms, np.broadcast_to([outputs.shape[2], 1], (len(a), 2))]
 
     def bound(self, sums: np.ndarray) -> float:
@@ -131,15 +128,14 @@ class TotalCorrelation(Metric):
         components = sums[..., -2] / sums[..., -1]
         return np.nansum((ab - a * b / n) / norms, axis=-1) * components / counted
 
-    def estimate(self, units: GroupScores) -> Estimate:
-        """On Fisher's scale of the mean correlation, so that it stays in its range."""
-        margin = units.quantile * units.variance**0.5
-        if units.bound == math.inf:  # Release 0.2.0 stored none.
-            return Estimate(units.value, units.value - margin, units.value + margin)
-        mean = float(np.clip(units.value / units.bound, 1e-12 - 1, 1 - 1e-12))
-        spread = margin / units.bound / (1 - mean**2)
-        low, high = (units.bound * math.tanh(math.atanh(mean) + side * spread) for side in (-1, 1))
-        return Estimate(units.value, low, high)
+    def estimate(self, groups: GroupScores) -> Estimate:
+        """The interval uses Fisher's z of the mean correlation, so that it stays in range."""
+        if groups.bound == math.inf:  # Older runs store no bound.
+            return super().estimate(groups)
+        mean = float(np.clip(groups.value / groups.bound, 1e-12 - 1, 1 - 1e-12))
+        spread = groups.quantile * groups.variance**0.5 / groups.bound / (1 - mean**2)
+        low, high = (groups.bound * math.tanh(math.atanh(mean) + side * spread) for side in (-1, 1))
+        return Estimate(groups.value, low, high)
 
     def show(self, value: float) -> str:
         return f"{value:.2f}"

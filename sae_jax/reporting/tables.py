@@ -1,70 +1,57 @@
-"""results.csv, summary.csv, the closing table, and the copies of the selected models."""
+"""results.csv, summary.csv, the table that a command prints, and the selected models' copies."""
 
-from sae_jax.reporting.findings import interval_text
+from collections.abc import Callable
+from functools import partial
+
 from sae_jax.reporting.metrics import Metric
 from sae_jax.reporting.panels import TablePanel
-from sae_jax.reporting.results import Results, ScanPoint, SeedGroup, read_results
+from sae_jax.reporting.results import Results, ScanPoint, SeedGroup
 from sae_jax.settings import show
 from sae_jax.storage import files
-from sae_jax.storage.records import Cell, ResultRecord
+from sae_jax.storage.records import Cell
 from sae_jax.storage.runs import RunFolder
 
 Row = dict[str, Cell]
 _CLOSING_ROWS = 15
 
 
-def _typed(value: object) -> Cell:
-    return tuple(value) if isinstance(value, list) else value  # type: ignore[return-value]
-
-
-def _row(results: Results, setting: ScanPoint, index: int, result: ResultRecord) -> Row:
-    row: Row = {
-        "trial": result["trial"],
-        "name": result["name"],
-        "seed": result["settings"]["seed"],
-    }
-    row |= {name: _typed(value) for name, value in setting.values.items()}
-    selected = setting in results.selected and result is setting.first
-    row |= {"status": result["status"], "selected": int(selected), **result["columns"]}
-    if setting.baseline:
-        plain = setting.baseline.results[index]
-        row |= {
-            "baseline": plain["name"],
-            f"baseline_{results.test}": plain["columns"][results.test],
-        }
-    return row | (
-        {"code": "code " + " ".join(result["code"].values())} if results.mixed_code else {}
-    )
+def _trial_row(results: Results, point: ScanPoint, index: int) -> Row:
+    result = point.results[index]
+    row: Row = {"trial": result["trial"], "name": result["name"]}
+    row["seed"] = result["settings"]["seed"]
+    # JSON gives a tuple back as a list.
+    row |= {name: tuple(v) if isinstance(v, list) else v for name, v in point.values.items()}
+    is_selected = point in results.selected and result is point.first
+    row |= {"status": result["status"], "selected": int(is_selected), **result["columns"]}
+    if point.baseline:
+        row["baseline"] = (baseline := point.baseline.results[index])["name"]
+        row[f"baseline_{results.test}"] = baseline["columns"][results.test]
+    if results.has_mixed_code:
+        row["code"] = "code " + " ".join(result["code"].values())
+    return row
 
 
 def trial_rows(results: Results) -> list[Row]:
-    rows = [
-        _row(results, s, *numbered) for s in results.settings for numbered in enumerate(s.results)
-    ]
+    """The rows of results.csv, one for each trial."""
+    rows = (_trial_row(results, p, n) for p in results.points for n in range(len(p.results)))
     return sorted(rows, key=lambda row: int(str(row["trial"])))
 
 
-def _summary_row(results: Results, setting: ScanPoint) -> Row:
-    row: Row = {"trial": setting.first["trial"], "name": setting.first["name"], **setting.values}
-    row |= {"status": setting.first["status"], "seeds": len(setting.good), "failed": setting.failed}
-    for column in dict.fromkeys([results.validation, results.test, *setting.first["columns"]]):
+def _summary_row(results: Results, point: ScanPoint) -> Row:
+    row: Row = {"trial": point.first["trial"], "name": point.first["name"], **point.values}
+    row |= {"status": point.first["status"], "seeds": len(point.good), "failed": point.failed}
+    for column in [results.validation, results.test, *point.first["columns"]]:
         if not column.endswith("seconds"):
-            row |= {column: setting.mean(column), f"{column}_std": setting.spread(column)}
-    if setting.baseline:
-        row[f"baseline_{results.test}"] = setting.baseline.mean(results.test)
-    return row | {"seconds": seconds_of(setting.results)}
+            row |= {column: point.mean(column), f"{column}_std": point.stdev(column)}
+    if point.baseline:
+        row[f"baseline_{results.test}"] = point.baseline.mean(results.test)
+    return row | {"seconds": point.seconds}
 
 
-def seconds_of(results: list[ResultRecord]) -> float:
-    return round(sum(float(str(result["columns"]["seconds"])) for result in results), 3)
-
-
-def _write(results: Results, name: str, rows: list[Row]) -> None:
-    shown = [
-        row | {n: show(row[n]) for n in results.scanned if not isinstance(row[n], float)}
-        for row in rows
-    ]
-    results.folder.write_derived(name, files.to_csv(shown).encode())
+def _write_rows(results: Results, name: str, rows: list[Row]) -> None:
+    for row in rows:  # A scanned value is spelt as its flag would take it.
+        row |= {n: show(row[n]) for n in results.scanned if not isinstance(row[n], float)}
+    results.folder.write_derived(name, files.to_csv(rows).encode())
 
 
 def write_table(folder: RunFolder, name: str, table: TablePanel) -> None:
@@ -73,10 +60,10 @@ def write_table(folder: RunFolder, name: str, table: TablePanel) -> None:
 
 def _write_all(results: Results) -> None:
     if rows := trial_rows(results):
-        _write(results, "results.csv", rows)
-    if len(results.settings) < len(rows):
-        _write(results, "summary.csv", [_summary_row(results, s) for s in results.settings])
-    if (best := results.best) is not None:
+        _write_rows(results, "results.csv", rows)
+    if len(results.points) < len(rows):
+        _write_rows(results, "summary.csv", [_summary_row(results, p) for p in results.points])
+    if best := results.best:
         results.folder.copy_trial(best.first["trial"], "best")
         if best.baseline:
             results.folder.copy_trial(best.baseline.first["trial"], "baseline")
@@ -85,85 +72,77 @@ def _write_all(results: Results) -> None:
                 write_table(results.folder, name, panel)
 
 
-def _extent(results: Results) -> tuple[int, int, int]:
+def _counts(results: Results) -> tuple[int, int, int]:
     return len(results.config["trials"]), results.missing, results.missing_baselines
 
 
 def write_results(folder: RunFolder, metric: Metric, *, final: bool = False) -> Results:
     """Bring the tables, models/best and models/baseline up to date with the stored trials.
 
-    Where the lock does not reach other machines, an older view may overwrite a newer one. So a
-    job's `final` write is repeated until no trial has arrived during it.
+    Where the lock does not reach other machines, a slow job may overwrite a newer table. A job's
+    `final` write is therefore repeated until no trial has arrived during it.
     """
     with folder.volume.exclusive():
-        _write_all(results := read_results(folder, metric))
-        while final and _extent(latest := read_results(folder, metric)) != _extent(results):
+        _write_all(results := Results(folder, metric).read())
+        while final and _counts(latest := Results(folder, metric)) != _counts(results):
             _write_all(results := latest)
     return results
 
 
-def _score(results: Results, seeds: SeedGroup | None, column: str) -> str:
-    """A score with its spread over seeds, where the seeds made a difference."""
-    if seeds is None or (mean := seeds.mean(column)) is None:
-        return "-"
-    spread = seeds.spread(column)
-    return results.metric.show(mean) + (f" +- {results.metric.show(spread)}" if spread else "")
+def _text_columns(results: Results) -> dict[str, Callable[[SeedGroup], str]]:
+    """The summary's columns by heading, each as a function from a group of trials to its cell."""
+    metric = results.metric
+
+    def status(seeds: SeedGroup) -> str:
+        if seeds.failed and seeds.good:
+            return f"{seeds.failed} of {len(seeds.results)} failed"
+        return seeds.first["status"]
+
+    def number(column: str, seeds: SeedGroup) -> str:
+        return f"{seeds.mean(column):.5g}" if seeds.numbers(column) else "-"
+
+    def score(column: str, seeds: SeedGroup | None) -> str:
+        if seeds is None or (mean := seeds.mean(column)) is None:
+            return "-"
+        stdev = seeds.stdev(column)
+        return metric.show(mean) + (f" +- {metric.show(stdev)}" if stdev else "")
+
+    def interval(seeds: SeedGroup) -> str:
+        low, high = (seeds.mean(f"{results.test}_{end}") for end in ("low", "high"))
+        return metric.show_interval(low, high) or "-"
+
+    return {
+        "status": status,
+        **{column: partial(number, column) for column in metric.beside},
+        **{column: partial(score, column) for column in (results.validation, results.test)},
+        "95% interval": interval,
+        **{column: partial(score, column) for column in results.in_model},
+        "baseline": lambda s: score(results.test, s.baseline) if isinstance(s, ScanPoint) else "",
+        "seconds": lambda seeds: f"{seeds.seconds:.1f}",
+    }
 
 
 def summary_lines(results: Results, most: int) -> list[list[str]]:
-    """A header, then each setting (the `most` best, if there are more), then the baseline."""
-    settings = results.settings
-    if len(settings) > most:
-        settings = list(dict.fromkeys([*results.selected, *results.ranked(settings)]))[:most]
-
-    def line(mark: str, label: str, seeds: SeedGroup, baseline: str) -> list[str]:
-        partly = seeds.failed and seeds.good
-        status = (
-            f"{seeds.failed} of {len(seeds.results)} failed" if partly else seeds.first["status"]
-        )
-        scores = [_score(results, seeds, column) for column in (results.validation, results.test)]
-        interval = interval_text(
-            results, *(seeds.mean(f"{results.test}_{end}") for end in ("low", "high"))
-        )
-        return [
-            mark,
-            label,
-            status,
-            *(f"{seeds.mean(c):.5g}" if seeds.numbers(c) else "-" for c in results.metric.beside),
-            *scores,
-            interval or "-",
-            *(_score(results, seeds, column) for column in results.in_model),
-            baseline,
-            f"{seconds_of(seeds.results):.1f}",
-        ]
-
-    lines = [
-        [
-            "",
-            "trial",
-            "status",
-            *results.metric.beside,
-            results.validation,
-            results.test,
-            "95% interval",
-            *results.in_model,
-            "baseline",
-            "seconds",
-        ]
+    """A header, each scan point (or only the `most` best), and the baseline, as cells of text."""
+    points, columns = results.points, _text_columns(results)
+    if len(points) > most:
+        points = [*dict.fromkeys([*results.selected, *sorted(points, key=results.rank)])][:most]
+    if not any(point.baseline for point in points):
+        del columns["baseline"]
+    rows: list[tuple[str, str, SeedGroup]] = [
+        ("*" if point in results.selected else "", results.label(point), point) for point in points
     ]
-    for s in settings:
-        mark = "*" if s in results.selected else ""
-        lines.append(line(mark, results.label(s), s, _score(results, s.baseline, results.test)))
     if len(results.selected) == 1 and (baseline := results.selected[0].baseline):
-        lines.append(line("", f"baseline: {baseline.first['name']}", baseline, ""))
-    has_baselines = any(setting.baseline for setting in settings)
-    return lines if has_baselines else [[*line[:-2], line[-1]] for line in lines]
+        rows.append(("", f"baseline: {baseline.first['name']}", baseline))
+    lines = [[star, label, *(f(seeds) for f in columns.values())] for star, label, seeds in rows]
+    return [["", "trial", *columns], *lines]
 
 
 def closing_table(results: Results) -> str:
+    """The summary as aligned text, which a command prints when it ends."""
     lines = summary_lines(results, _CLOSING_ROWS)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     text = ["  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines]
-    if len(results.settings) > _CLOSING_ROWS:
-        text.append(f"   (the best {_CLOSING_ROWS} of {len(results.settings):,} settings)")
+    if len(results.points) > _CLOSING_ROWS:
+        text.append(f"   (the best {_CLOSING_ROWS} of {len(results.points):,} settings)")
     return "\n".join(text)

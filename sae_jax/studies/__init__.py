@@ -1,4 +1,4 @@
-"""The studies. Importing this is quick: each one's mathematics loads on first use."""
+"""The studies by name. Each is imported on first use, so that importing this module is quick."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,26 +1,29 @@
-"""From a finished trial to what is stored of it. Only here do the test targets come in."""
+"""Score a finished trial on its test rows, and store it. No earlier step reads test targets."""
 
 import math
 import statistics
 import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from sae_jax.engine.scheduler import FinishedPlan
-from sae_jax.ops.inference import GroupScores, jackknife
+from sae_jax.ops.inference import jackknife
 from sae_jax.optimize.process import Status
-from sae_jax.reporting.metrics import Metric
+from sae_jax.reporting.metrics import Estimate
 from sae_jax.settings import Settings
 from sae_jax.settings.provenance import package_code
 from sae_jax.storage.records import Cell, Code, ResultRecord, TrialId
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.jobs import Job, Trial
-from sae_jax.studies.model import Model, plugins_of
+from sae_jax.studies.model import Model, plugin_digests
 from sae_jax.studies.study import EvaluatedFold, HeldOutResults, Outcome, TrialResult
 
 
-def code_of_trial(settings: Settings) -> Code:
-    return {"sae-jax": package_code(), **plugins_of(settings)}
+def code_digests(settings: Settings) -> Code:
+    """Digests of the code that a trial runs: this package and its plug-ins."""
+    return {"sae-jax": package_code(), **plugin_digests(settings)}
 
 
 def _cell(value: object) -> Cell:
@@ -28,64 +31,86 @@ def _cell(value: object) -> Cell:
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-def _pooled(
-    metric: Metric, parts: list[EvaluatedFold[TrialResult]]
-) -> tuple[GroupScores, HeldOutResults[TrialResult]]:
-    tallies = [metric.tally(part.scored.outputs, part.scored.truth) for part in parts]
-    groups = np.concatenate([part.data.test.groups for part in parts])
-    folds = np.arange(len(parts)).repeat(list(map(len, tallies)))
-    units = jackknife(metric.value, joined := np.concatenate(tallies), groups, folds)
-    units = units._replace(bound=metric.bound(sums := joined.sum(axis=0)))
-    estimate = metric.estimate(units)._replace(value=float(metric.value(sums)))
-    return units, HeldOutResults(parts, estimate, joined)
+class _Evaluated(NamedTuple):
+    """What is stored of a trial's test rows."""
+
+    outcome: Outcome
+    estimate: Estimate
+    validation_scores: list[float | None]
+    trees: dict[str, object]
+
+
+def _evaluate(
+    job: Job, trial: Trial, model: Model, results: Sequence[TrialResult]
+) -> _Evaluated | None:
+    """Score each fold's model and describe the trial. Return None if an output is not finite."""
+    study, metric, (final, *fold_results) = job.study, job.study.metric, results
+    folds = []
+    for result, data in zip(fold_results or [final], job.data.folds or [job.data], strict=True):
+        own = Model.trained(study, trial.settings, result, data) if fold_results else model
+        scored = study.score(own.predictor, result, data)
+        folds.append(EvaluatedFold(scored, data, result, own.predictor))
+    if not all(np.isfinite(fold.scored.outputs).all() for fold in folds):
+        return None
+    if fold_results:
+        folds = study.aligned(model.predictor, folds, job.data)
+
+    by_fold = [metric.tally(fold.scored.outputs, fold.scored.truth) for fold in folds]
+    tallies = np.concatenate(by_fold)
+    groups = np.concatenate([fold.data.test.groups for fold in folds])
+    fold_of_row = np.arange(len(folds)).repeat([*map(len, by_fold)])
+    scores = jackknife(metric.value, tallies, groups, fold_of_row)
+    scores = scores._replace(bound=metric.bound(sums := tallies.sum(axis=0)))
+    estimate = metric.estimate(scores)._replace(value=float(metric.value(sums)))
+
+    held_out = HeldOutResults(folds, estimate, tallies)
+    outcome = study.describe(model.settings, final, job.data, held_out)
+    if not outcome.has_interval:
+        scores, estimate = scores._replace(bound=np.nan), Estimate(estimate.value)
+    trees: dict[str, object] = {"units": scores}
+    trees["predictions"] = {**outcome.predictions, "ids": held_out.ids}
+    return _Evaluated(outcome, estimate, [fold.scored.validation for fold in folds], trees)
 
 
 def store_trial(
-    job: Job, folder: RunFolder, number: TrialId, trial: Trial, finished: FinishedPlan[TrialResult]
+    job: Job,
+    folder: RunFolder,
+    trials: Mapping[TrialId, Trial],
+    finished: FinishedPlan[TrialResult],
 ) -> None:
-    started, study, metric = time.monotonic(), job.study, job.study.metric
-    final, *others = finished.results
+    """Evaluate the first of `trials`, which all have the same tasks, and store each of them."""
+    started, study, final = time.monotonic(), job.study, finished.results[0]
+    models = [Model.trained(study, trial.settings, final, job.data) for trial in trials.values()]
     status = Status.first_fault(*(result.status for result in finished.results))
-    val, test = f"val_{metric.name}", f"test_{metric.name}"
-    scores: dict[str, object] = dict.fromkeys([val, test, f"{test}_low", f"{test}_high"])
-    outcome, trees, fold_scores = Outcome({}, {}, {}, {}), dict[str, object](), []
-    parts, model = [], Model.trained(study, trial.settings, final, job.data)
-    for result, fold in zip(others or [final], job.data.folds or [job.data], strict=True):
-        predictor = (
-            Model.trained(study, trial.settings, result, fold) if others else model
-        ).predictor
-        parts.append(EvaluatedFold(study.score(predictor, result, fold), fold, result, predictor))
-    if not all(np.isfinite(part.scored.outputs).all() for part in parts):
+    evaluated = _evaluate(job, next(iter(trials.values())), models[0], finished.results)
+    if evaluated is None:
         status = Status.DIVERGED
-    else:
-        parts = study.aligned(model.predictor, parts, job.data) if others else parts
-        units, held_out = _pooled(metric, parts)
-        fold_scores = [p.scored.validation for p in parts]
-        outcome = study.describe(model.settings, final, job.data, held_out)
-        if not outcome.has_interval:
-            units = units._replace(bound=np.nan)
-            held_out = held_out._replace(
-                estimate=held_out.estimate._replace(low=np.nan, high=np.nan)
-            )
-        trees = {"units": units, "predictions": {**outcome.predictions, "ids": held_out.ids}}
-        known = [score for score in fold_scores if score is not None]
-        if status != Status.DIVERGED:
-            values = statistics.fmean(known) if known else None, *held_out.estimate
-            scores = dict(zip(scores, values, strict=True))
+        evaluated = _Evaluated(Outcome({}, {}, {}, {}), Estimate(math.nan), [], {})
+    outcome, estimate, validation_scores, trees = evaluated
 
-    seconds = {"seconds": sum(finished.seconds.values()) + time.monotonic() - started}
+    test, known = f"test_{study.metric.name}", [s for s in validation_scores if s is not None]
+    columns: dict[str, object] = {
+        f"val_{study.metric.name}": statistics.fmean(known) if known else None,
+        test: estimate.value,
+        f"{test}_low": estimate.low,
+        f"{test}_high": estimate.high,
+    }
+    if status == Status.DIVERGED:
+        columns = dict.fromkeys(columns)
+    columns |= outcome.columns
+    columns["seconds"] = round(sum(finished.seconds.values()) + time.monotonic() - started, 3)
     for column, stages in study.phases.items():
-        seconds[column] = sum(finished.seconds.get(stage, 0.0) for stage in stages)
-    columns = scores | dict(outcome.columns) | {name: round(t, 3) for name, t in seconds.items()}
-    stored = ResultRecord(
-        trial=number,
-        name=trial.name,
-        status=status.name.lower(),
-        columns={name: _cell(value) for name, value in columns.items()},
-        fold_scores=fold_scores,
-        findings=[*outcome.findings, *trial.notes],
-        settings=trial.settings.values,
-        code=code_of_trial(trial.settings),
-    )
+        columns[column] = round(sum(finished.seconds.get(stage, 0.0) for stage in stages), 3)
     trees |= {"history": outcome.history, "exhibits": outcome.panels}
-    folder.save_trial(model.card, model.weights, stored, trees)
+    for (number, trial), model in zip(trials.items(), models, strict=True):
+        result = ResultRecord(
+            trial=number,
+            name=trial.name,
+            status=status.name.lower(),
+            columns={name: _cell(value) for name, value in columns.items()},
+            fold_scores=validation_scores,
+            findings=[*outcome.findings, *trial.notes],
+            settings=trial.settings.values,
+            code=code_digests(trial.settings),
+        )
+        folder.save_trial(model.record, model.weights, result, trees)

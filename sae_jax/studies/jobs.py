@@ -1,4 +1,4 @@
-"""From a command to its trials and baselines, checked before anything is written."""
+"""Turn a command into planned trials and baselines, and check them before anything is written."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,7 @@ _BASELINE_FACTOR, _CHEAP_FLOPS = 5, 2e12
 
 
 class Memory(NamedTuple):
-    """The bytes that a host stage may take, and those of a device stage."""
+    """The bytes that are available to a stage on the host, and to one on a device."""
 
     host: float = math.inf
     device: float = math.inf
@@ -30,30 +30,36 @@ class Memory(NamedTuple):
         return cls(resources.total_memory(), placement.total_memory())
 
     def tightest(self, plan: Plan[object]) -> tuple[Task[object], float]:
-        """The task that fills most of the memory that it runs in, and the size of that."""
+        """The task that needs the largest share of its memory, and that memory's size."""
         rooms = ((task, self.host if task.stage.on_host else self.device) for task in walk(plan))
         return max(rooms, key=lambda pair: pair[0].cost.memory / pair[1])
 
 
 class Asked(NamedTuple):
+    """A trial as the user asked for it, before `auto` is filled in."""
+
     name: str
     settings: Settings
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """A trial with its settings resolved and its tasks planned."""
+
     name: str
     given: Settings
     settings: Settings
-    """With `auto` filled in."""
+    """The `given` settings with `auto` filled in."""
     plan: Plan[TrialResult]
-    """The model that the user gets, and then one for each test fold."""
+    """The task of the final model, and then one for each test fold."""
     baselines: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Where each of its baselines is stored."""
+    """The path below `models/` of each of its baselines, by name."""
     notes: list[str] = dataclasses.field(default_factory=list)
+    """Why a baseline is left out."""
 
     @property
     def key(self) -> str:
+        """Trials with equal keys do the same work."""
         return digest([task.key for task in self.plan])
 
     @property
@@ -69,12 +75,12 @@ class Job:
     data: Dataset
     trials: Sequence[Trial]
     baselines: Mapping[str, Trial] | None
-    """By where they are stored, if any are wanted. Trials with one task and seed share theirs."""
+    """The baselines by path, or None if none are wanted. Trials share equal baselines."""
     memory: Memory
 
 
-def planned(study: AnyStudy, asked: Asked, data: Dataset, memory: Memory) -> Trial:
-    """A trial with its tasks, unless they cannot fit in `memory`."""
+def plan_trial(study: AnyStudy, asked: Asked, data: Dataset, memory: Memory) -> Trial:
+    """Resolve and plan a trial. Raise `UsageError` if a task cannot fit in `memory`."""
     settings = study.resolve(asked.settings, data)
     plan = [study.plan(settings, fold) for fold in (data, *data.folds)]
     largest, room = memory.tightest(plan)
@@ -88,12 +94,12 @@ def planned(study: AnyStudy, asked: Asked, data: Dataset, memory: Memory) -> Tri
     return Trial(asked.name, asked.settings, settings, plan)
 
 
-def _effects(job: Job, name: str, values: Sequence[Value]) -> Iterator[bool]:
-    """For each trial and each other value of a setting: whether the work would differ."""
+def _changes_work(job: Job, name: str, values: Sequence[Value]) -> Iterator[bool]:
+    """For each trial and each other value of a setting, whether that value changes the tasks."""
     for trial, value in itertools.product(job.trials, values):
         try:
             changed = Asked(trial.name, trial.given.replace(**{name: value}))
-            other = planned(job.study, changed, job.data, Memory())
+            other = plan_trial(job.study, changed, job.data, Memory())
         except UsageError:
             yield True
             continue
@@ -101,16 +107,14 @@ def _effects(job: Job, name: str, values: Sequence[Value]) -> Iterator[bool]:
             yield other.key != trial.key
 
 
-def _refuse_unread(job: Job, name: str) -> None:
-    first, *others = dict.fromkeys(getattr(trial.given, name) for trial in job.trials)
-    # A scan of one value has only the default to differ from.
-    tried = (
-        [first, *others[:1], *others[1:][-1:]]
-        if others
-        else [job.study.settings.spec(name).default]
-    )
-    effects = _effects(job, name, tried)
-    if next(effects, True) or any(effects):
+def _refuse_idle_scan(job: Job, name: str) -> None:
+    """Raise `UsageError` if a scanned setting changes no trial's tasks."""
+    values = [*dict.fromkeys(getattr(trial.given, name) for trial in job.trials)]
+    if len(values) == 1:  # A single value can only be compared with the default.
+        values = [job.study.settings.spec(name).default]
+    # Planning takes time, so only the first two values and the last are tried.
+    changes = _changes_work(job, name, values[:2] + values[2:][-1:])
+    if next(changes, True) or any(changes):
         return
     raise UsageError(
         f"No trial reads {name} with these settings, so a scan of it would repeat one result. "
@@ -119,21 +123,21 @@ def _refuse_unread(job: Job, name: str) -> None:
 
 
 def add_baselines(trial: Trial, wanted: Mapping[str, Settings], job: Job) -> dict[str, Trial]:
-    """Notes in `trial` where its baselines go, or why one is left out. Returns them by place."""
+    """Plan a trial's baselines and return them by path. Record each path or omission in `trial`."""
     found = {}
     for name, settings in wanted.items():
         try:
-            plain = planned(job.study, Asked(name, settings), job.data, job.memory)
+            baseline = plan_trial(job.study, Asked(name, settings), job.data, job.memory)
         except UsageError as error:
             trial.notes.append(f"The baseline ({name}) cannot run. {error}")
             continue
-        if plain.flops > max(_BASELINE_FACTOR * trial.flops, _CHEAP_FLOPS):
+        if baseline.flops > max(_BASELINE_FACTOR * trial.flops, _CHEAP_FLOPS):
             trial.notes.append(
                 f"The baseline ({name}) is left out: it would cost far more than this trial."
             )
             continue
-        trial.baselines[name] = f"baselines/{plain.key[:12]}"
-        found[trial.baselines[name]] = plain
+        trial.baselines[name] = f"baselines/{baseline.key[:12]}"
+        found[trial.baselines[name]] = baseline
     return found
 
 
@@ -145,13 +149,14 @@ def prepare(
     *,
     baseline: bool,
 ) -> Job:
+    """Plan every trial and, with `baseline`, their baselines."""
     memory, baselines = Memory.here(), dict[str, Trial]()
-    trials = [planned(study, one, data, memory) for one in asked]
+    trials = [plan_trial(study, one, data, memory) for one in asked]
     job = Job(study, data, trials, baselines if baseline else None, memory)
     for name in scanned:
-        # Every study takes a seed, so that one scan of seeds can cover all of a preset's trials.
+        # A scan of seeds is always allowed, so that it can cover a preset's deterministic trials.
         if name != "seed":
-            _refuse_unread(job, name)
+            _refuse_idle_scan(job, name)
     for trial in trials if baseline else ():
         baselines |= add_baselines(trial, study.baselines(trial.given, trial.settings), job)
     return job

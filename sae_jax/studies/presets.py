@@ -1,4 +1,4 @@
-"""Named settings, and the trials that a command makes of them."""
+"""Presets: named sets of settings, each with one or more named trials."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,20 +10,19 @@ Changes = Mapping[str, object]
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    """`trials` holds what each row of a table changes in the `settings`."""
-
     about: str
     score: str
-    """What it measured; docs/ gives the data and the hardware."""
+    """The score that it reached. docs/ gives the data and the hardware."""
     time: str
     settings: Changes
     trials: Mapping[str, Changes] = dataclasses.field(default_factory=dict)
+    """What each named trial changes in `settings`. If this is empty, there is one trial."""
 
 
 def named_trials(
     presets: Mapping[str, Preset], preset: str | None, only: Sequence[str] = ()
 ) -> dict[str, Changes]:
-    """The settings of each named trial of a preset."""
+    """The settings of each trial of a preset, or of those in `only`, by the trial's name."""
     rows: dict[str, Changes] = {"default": {}}
     if preset is not None:
         if preset not in presets:

@@ -1,4 +1,4 @@
-"""Carry a job out into its folder, or train one model in memory."""
+"""Run a job's trials into its folder, or train one model in memory."""
 
 import contextlib
 import functools
@@ -22,19 +22,19 @@ from sae_jax.settings import Settings
 from sae_jax.storage.records import Command, RunConfig, TrialId, TrialRecord, Values
 from sae_jax.storage.registration import register
 from sae_jax.storage.runs import RunFolder
-from sae_jax.studies.evaluation import code_of_trial, store_trial
-from sae_jax.studies.jobs import Asked, Job, Memory, Trial, add_baselines, planned
+from sae_jax.studies.evaluation import code_digests, store_trial
+from sae_jax.studies.jobs import Asked, Job, Memory, Trial, add_baselines, plan_trial
 from sae_jax.studies.model import Model
 from sae_jax.studies.study import Study, TrialResult
 
 _TABLE_SECONDS = 30
 
 
-class Conditions(NamedTuple):
-    """How a job runs. None of it changes a result."""
+class RunOptions(NamedTuple):
+    """How a job runs. None of these options changes a result."""
 
-    part: JobSlice
-    options: SchedulerOptions
+    slice: JobSlice
+    scheduler: SchedulerOptions
     progress: Progress
     tensorboard: bool = False
     mix_code: bool = False
@@ -43,8 +43,8 @@ class Conditions(NamedTuple):
 def fit[S: Settings, R: TrialResult](
     study: Study[S, R], settings: S, data: Dataset
 ) -> tuple[Model, R]:
-    """One trial's model and the result of its plan, with nothing stored."""
-    resolved = planned(study, Asked("", settings), data, Memory.here()).settings
+    """Train one trial without storing anything. Return its model and its final task's result."""
+    resolved = plan_trial(study, Asked("", settings), data, Memory.here()).settings
     result = compute(study.plan(resolved, data))  # type: ignore[arg-type]
     return Model.trained(study, resolved, result, data), result
 
@@ -67,7 +67,7 @@ def _config(job: Job, command: Command) -> RunConfig:
         settings=job.trials[0].settings.values,
         data=job.data.description,
         classes=list(job.data.classes),
-        code={name: code for t in job.trials for name, code in code_of_trial(t.settings).items()},
+        code={name: code for t in job.trials for name, code in code_digests(t.settings).items()},
         versions=versions(),
         devices=[device.device_kind for device in devices()],
         trials=[
@@ -82,47 +82,64 @@ def _config(job: Job, command: Command) -> RunConfig:
     )
 
 
-def _compute(
-    job: Job, folder: RunFolder, trials: Mapping[int, Trial] | Mapping[str, Trial], how: Conditions
+def _run_trials(
+    job: Job,
+    folder: RunFolder,
+    trials: Mapping[int, Trial] | Mapping[str, Trial],
+    options: RunOptions,
 ) -> list[int]:
-    """Compute and store what the folder lacks of this job's share, whose positions it returns."""
+    """Compute and store this job's share of `trials`, except those that are stored already.
+
+    Returns the positions of that share.
+    """
     ids: list[TrialId] = [*trials]
-    listed = list(trials.values())
+    listed, progress = [*trials.values()], options.progress
     plans = [trial.plan for trial in listed]
-    share = how.part.of(sharing_order(plans))
+    share = [*options.slice.of(sharing_order(plans))]
     stored = set(filter(folder.has_trial, folder.finished(ids[i] for i in share)))
     pending = [i for i in share if ids[i] not in stored]
     scheduler = Scheduler(
-        plans, pending, store=folder.stages, options=how.options, progress=how.progress
+        plans, pending, store=folder.stages, options=options.scheduler, progress=progress
     )
     with contextlib.ExitStack() as stack:
         board = None
-        if how.tensorboard:
+        if options.tensorboard:
             board = TensorBoardLog(folder, {str(ids[i]): plans[i] for i in pending})
             stack.callback(board.close)
-        how.progress.watch, tables_due = board, time.monotonic() + _TABLE_SECONDS
+        progress.watch, tables_due = board, time.monotonic() + _TABLE_SECONDS
         for finished in scheduler:
-            number = ids[finished.position]
-            store_trial(job, folder, number, listed[finished.position], finished)
+            number, trial = ids[finished.position], listed[finished.position]
+            # Among several jobs, a baseline is left to the one job whose share it is in.
+            twins = _twin_baselines(job, folder, trial) if options.slice.count == 1 else {}
+            store_trial(job, folder, {number: trial, **twins}, finished)
             if board:
                 board.close(str(number))
             if (started := time.monotonic()) > tables_due:
                 write_results(folder, job.study.metric)
                 # The tables of a large scan are slow to write, and get a tenth of the time at most.
                 tables_due = started + max(_TABLE_SECONDS, 10 * (time.monotonic() - started))
-    return list(share)
+    return share
 
 
-def carry_out(job: Job, command: Command, folder: RunFolder, how: Conditions) -> None:
+def _twin_baselines(job: Job, folder: RunFolder, trial: Trial) -> dict[TrialId, Trial]:
+    """A trial's missing baselines that have its very tasks, and so can share its evaluation."""
+    own = {path: (job.baselines or {})[path] for path in trial.baselines.values()}
+    return {p: b for p, b in own.items() if b.key == trial.key and not folder.finished([p])}
+
+
+def run_job(job: Job, command: Command, folder: RunFolder, options: RunOptions) -> None:
+    """Register a job's trials in `folder`, run them, and then run their baselines."""
+
     def resolve(given: Values) -> Values:
-        with contextlib.suppress(UsageError):  # As when an earlier trial's plug-in is not loaded.
+        with contextlib.suppress(UsageError):  # An earlier trial's plug-in may not be loaded.
             settings: Settings = job.study.resolve(job.study.settings.of(given), job.data)
             return settings.values
         return {}
 
-    with folder.claim(how.part.index, how.part.count):
-        numbers = register(folder, _config(job, command), mix_code=how.mix_code, resolve=resolve)
-        share = _compute(job, folder, dict(zip(numbers, job.trials, strict=True)), how)
+    mix_code = options.mix_code
+    with folder.claim(options.slice.index, options.slice.count):
+        numbers = register(folder, _config(job, command), mix_code=mix_code, resolve=resolve)
+        share = _run_trials(job, folder, dict(zip(numbers, job.trials, strict=True)), options)
         if job.baselines is None:
             return
         later: dict[str, Trial] = {}
@@ -131,11 +148,12 @@ def carry_out(job: Job, command: Command, folder: RunFolder, how: Conditions) ->
                 wanted = job.study.later_baselines(trial.settings, folder.result(number)["columns"])
                 later |= add_baselines(trial, wanted, job)
         if later:
-            register(folder, _config(job, command), mix_code=how.mix_code)
-        # The trials are the user's to read and apply, whatever becomes of the baselines.
+            register(folder, _config(job, command), mix_code=mix_code)
+        # Write the tables first, so that the trials can be used even if a baseline fails.
         write_results(folder, job.study.metric)
         try:
-            _compute(job, folder, job.baselines, how)
-            _compute(job, folder, later, how._replace(part=JobSlice()))
+            _run_trials(job, folder, job.baselines, options)
+            # Other jobs do not know of these baselines, so this job runs all of them.
+            _run_trials(job, folder, later, options._replace(slice=JobSlice()))
         except UsageError as error:
             print(f"A baseline is left out. {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What a study is: all that the runner, the report and the command line may know of one."""
+"""The `Study` protocol, which is all that the runner, the report and the command line rely on."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -22,23 +22,24 @@ from sae_jax.studies.presets import Preset
 
 
 class TrialResult(Protocol):
-    """The result of a study's plan. The rest of it is the study's own."""
+    """The result of a study's final task. It may have any further fields."""
 
     @property
     def weights(self) -> object:
-        """What is saved: a named tuple of arrays."""
+        """The model to save, as a named tuple of arrays."""
 
     @property
-    def status(self) -> Status: ...
+    def status(self) -> Status:
+        """Whether training converged, stopped short or diverged."""
 
 
 class Evaluation(NamedTuple):
-    """One model on the held-out rows of its data."""
+    """One model's validation score, and its outputs on the test rows."""
 
     validation: float | None
     outputs: np.ndarray
     truth: np.ndarray
-    """What the metric compares the test rows' `outputs` with."""
+    """What the metric compares `outputs` with."""
 
 
 class ImportedModel(NamedTuple):
@@ -51,6 +52,8 @@ class ImportedModel(NamedTuple):
 
 
 class EvaluatedFold[R: TrialResult](NamedTuple):
+    """One fold's model, with its data and its evaluation."""
+
     scored: Evaluation
     data: Dataset
     result: R
@@ -58,14 +61,15 @@ class EvaluatedFold[R: TrialResult](NamedTuple):
 
 
 class HeldOutResults[R: TrialResult](NamedTuple):
-    """Every test row of a trial, from one split or from all folds."""
+    """A trial's results on all of its test rows, from one split or from every fold."""
 
     parts: Sequence[EvaluatedFold[R]]
     estimate: Estimate
     tallies: np.ndarray
-    """What each row adds to the metric's sums."""
+    """Each row's contribution to the metric's sums."""
 
     def joined(self, pick: Callable[[Evaluation, Dataset], np.ndarray]) -> np.ndarray:
+        """Concatenate the arrays that `pick` takes from each fold."""
         return np.concatenate([pick(part.scored, part.data) for part in self.parts])
 
     @property
@@ -86,107 +90,120 @@ class HeldOutResults[R: TrialResult](NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What one trial showed, beyond its scores."""
+    """What is stored of a trial, besides its model and its scores."""
 
     columns: Mapping[str, object]
-    """Cells of results.csv."""
+    """Further columns of results.csv."""
     history: Mapping[str, object]
+    """The training curves, for history.npz."""
     predictions: Mapping[str, np.ndarray]
+    """Arrays about the test rows, for predictions.npz."""
     panels: Mapping[str, Panel]
+    """The figures and tables, by file name."""
     findings: Sequence[str] = ()
+    """Sentences for the report."""
     has_interval: bool = True
-    """False where the groups of test rows turn out to depend on each other."""
+    """False if the groups of test rows proved to be dependent, which invalidates an interval."""
 
 
 class Study[S: Settings, R: TrialResult](Protocol):
-    """`S` is its settings, and `R` the result of its plan."""
+    """One kind of experiment. `S` is its settings class, and `R` the result of its final task.
+
+    The methods are listed in the order in which a run calls them. It loads the data once, resolves
+    and plans each trial, and has the engine compute the tasks. It then restores each fold's model,
+    scores it, and describes the trial. A study must define the methods that have no body here.
+    """
 
     name: str
     settings: type[S]
     presets: Mapping[str, Preset]
     metric: Metric
     sizes: tuple[str, ...]
-    """The settings to lower when memory is short."""
+    """The settings that an error message suggests lowering when memory is short."""
     task: tuple[str, ...] = ("train_size",)
     """The settings that change the problem itself. Trials that differ in one never compete."""
     paired: bool = False
     """Whether it reads more than one view."""
     adjusts: bool = False
-    """Whether its tables may be transformed, and freed of confounds."""
+    """Whether it takes `transform` and `confounds`."""
     takes_models: bool = False
-    """Whether its data may be the activations that `harvest` takes."""
+    """Whether it takes `model`, whose activations on the data are then harvested."""
     encodes_each_view: bool = False
+    """Whether its models have an encoder for each view."""
     predicts: bool = True
+    """Whether its models give predictions as well as features."""
     classifies: bool = True
-    """Whether its models predict the data's classes, if that has any."""
+    """Whether those predictions are classes, if the data has any."""
     phases: Mapping[str, tuple[str, ...]] = {}
-    """Columns of seconds, each with the names of its stages."""
+    """Timing columns of results.csv, each with the stages whose seconds it adds up."""
     checks: Mapping[str, Callable[[S, Dataset], str]] = {}
-    """Flags that check something before training. Each function's docstring is its help."""
-
-    def default_preset(self, data: Dataset) -> str | None:
-        """For a command that names none."""
-        return None
+    """Flags that print a check before training. Each function's docstring is its flag's help."""
 
     def implied(self, given: Mapping[str, object]) -> Mapping[str, object]:
-        """The given settings, with those that follow from them."""
+        """Add the settings that follow from the given ones, such as a starting model's width."""
         return given
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
-        """The data of a command that gives or scans the `named` settings."""
+        """Read and split the data. `named` lists the settings that the user gave or scans."""
+
+    def default_preset(self, data: Dataset) -> str | None:
+        """Choose a preset for this data, where the user named none."""
+        return None
 
     def resolve(self, s: S, data: Dataset) -> S:
-        """The settings with `auto` filled in for all folds, or a `UsageError`."""
-
-    def baselines(self, given: S, resolved: S) -> Mapping[str, S]:
-        """Plain methods on the same task, by name. The strongest on validation data counts."""
-
-    def later_baselines(self, s: S, columns: Mapping[str, Value]) -> Mapping[str, S]:
-        """For a trial that had none, because they depend on its results."""
-        return {}
+        """Fill in each `auto`, once for all folds. Raise `UsageError` for impossible settings."""
 
     def plan(self, s: S, data: Dataset) -> Task[R]:
-        """The work of one trial on one fold. No task may read the test targets."""
+        """Build one trial's task graph on one fold. No task may read the test targets."""
+
+    def baselines(self, given: S, resolved: S) -> Mapping[str, S]:
+        """The settings of simple methods for the same task. The one that validates best counts."""
 
     def settled(self, s: S, result: R) -> S:
-        """The settings of the model that training chose."""
+        """The settings to save with the model, which differ if training chose another method."""
         return s
 
+    def restore(self, s: S, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
+        """Build a predictor from weights in their stored form, as plain dicts and lists."""
+
     def origin(self, s: S, data: Dataset) -> Origin:
-        """Where a model's rows were harvested."""
+        """The network and the hook that the training rows were harvested from, if any."""
         return data.harvested.origin if data.harvested else {}
 
-    def restore(self, s: S, weights: Tree, schemas: Sequence[Schema]) -> Predictor: ...
-
-    def score(self, predictor: Predictor, result: R, data: Dataset) -> Evaluation: ...
+    def score(self, predictor: Predictor, result: R, data: Dataset) -> Evaluation:
+        """Run one fold's model on that fold's test rows."""
 
     def aligned(
         self, final: Predictor, parts: list[EvaluatedFold[R]], data: Dataset
     ) -> list[EvaluatedFold[R]]:
-        """The folds' outputs in the terms of the final model, where those can differ."""
+        """Match each fold's outputs to the `final` model's, where order or sign is arbitrary."""
         return parts
 
     def describe(self, s: S, result: R, data: Dataset, held_out: HeldOutResults[R]) -> Outcome:
-        """Under cross-validation, `result` is the model of all rows."""
+        """Make a trial's columns, panels and findings. `result` is that of the final model."""
 
-    def compare(self, results: Results) -> Mapping[str, Panel]:
-        """Its own figures of a whole run."""
+    def later_baselines(self, s: S, columns: Mapping[str, Value]) -> Mapping[str, S]:
+        """Baselines that depend on a trial's results, for a trial that `baselines` gave none."""
         return {}
 
     def pages(
         self, predictor: Predictor, data: Dataset, title: str, report: Report
     ) -> Mapping[str, bytes]:
-        """Files that show one model at work on the data, by name."""
+        """Render web pages that show one model on the data, by file name."""
+        return {}
+
+    def compare(self, results: Results) -> Mapping[str, Panel]:
+        """Make panels that compare the trials of a whole run."""
         return {}
 
     def export(
         self, s: S, predictor: Predictor, origin: Origin, library: str
     ) -> Mapping[str, bytes]:
-        """A model as the files of another library, by name."""
+        """Convert a model to the files that another library loads, by file name."""
         raise UsageError(f"A {self.name} model has no form that another library loads.")
 
     def adopt(self, place: Path) -> ImportedModel | None:
-        """The model in such files, if this is one."""
+        """Import the model that another library saved at `place`, if this study can read it."""
         return None
 
 

@@ -50,7 +50,7 @@ def test_text_in_the_table_is_never_a_formula(tmp_path):
 
 
 def test_the_cards_show_means_over_the_same_seeds(study):
-    small = {"layers": 6, "epochs": 3, "pretrain_epochs": 1, "labelled": 100}
+    small = {"method": "mlp", "layers": 6, "epochs": 3, "labelled": 100}
     run = study("classify", **small, scan={"seed": [0, 1, 2]}, baseline=True, report=True)
     cards = re.findall(r"<b>(.*?)</b>", (run.folder / "report.html").read_text(encoding="utf-8"))
     means = [

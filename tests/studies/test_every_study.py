@@ -106,7 +106,7 @@ def test_every_preset_fits_its_data(name, rng):
     data = study.load(Source((x, np.arange(len(x)) % 10)), 1)
     for preset in study.presets:
         for asked in trials_of(study, {}, preset):
-            assert jobs.planned(study, asked, data, jobs.Memory(16e9, 16e9)).plan
+            assert jobs.plan_trial(study, asked, data, jobs.Memory(16e9, 16e9)).plan
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class Gated(sae_jax.Learner):
 
 
 class Tracking(sae_jax.Learner):
-    """Its state, a moving mean of each unit's drive, becomes a threshold."""
+    """Its state, a moving mean of each unit's preactivation, becomes a threshold."""
 
     def start(self, params):
         return {"mean": jnp.zeros(self.hidden)}

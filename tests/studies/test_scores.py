@@ -1,11 +1,15 @@
 """Scores that find nothing where there is nothing, each beside its own baseline."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 
+import sae_jax
 from sae_jax.models.linear import logistic_path
+from sae_jax.studies import study_named
 
 
 @pytest.fixture
@@ -32,8 +36,19 @@ def test_each_trial_has_the_baseline_of_its_own_task(study, table):
     assert [row["selected"] for row in run.results] == [1, 1]
 
 
-def test_widths_of_a_code_do_not_compete(study):
-    run = study("correlate", method="cca", scan={"components": [1, 2, 3]})
+def test_a_trial_that_is_its_own_baseline_is_evaluated_once(study, monkeypatch, rng):
+    correlate = study_named("correlate")
+    monkeypatch.setattr(correlate, "describe", describe := mock.Mock(wraps=correlate.describe))
+    views = tuple(rng.normal(size=(2, 100, 4)))
+    run = study("correlate", views, method="cca", components=2, test_folds=1, baseline=True)
+    assert describe.call_count == 1
+    assert "It scores exactly as the baseline" in run.findings[0]
+    assert sae_jax.load(run.folder / "models/baseline").settings.method == "cca"
+
+
+def test_widths_of_a_code_do_not_compete(study, rng):
+    views = tuple(rng.normal(size=(2, 100, 4)))
+    run = study("correlate", views, method="cca", test_folds=1, scan={"components": [1, 2, 3]})
     assert [row["selected"] for row in run.results] == [1, 1, 1]
     assert not any("Extend" in finding for finding in run.findings)
 
@@ -59,7 +74,7 @@ def test_small_data_holds_every_row_out_and_trains_on_all(study, table, compilat
 def test_each_fold_chooses_its_own_setting_for_the_headline(study, rng):
     x, y = rng.normal(size=(60, 20)), rng.normal(size=(60, 1))
     run = study("map", (x, y), method="ridge", scan={"ridge": [0.3, 1.0, 3.0, 10.0]})
-    results = [result for setting in run.stored.settings for result in setting.results]
+    results = [result for point in run.stored.points for result in point.results]
     winners = np.argmin([result["fold_scores"] for result in results], axis=0)
     assert len(set(winners)) > 1
     errors = []
