@@ -1,4 +1,9 @@
-"""scikit-learn estimators over the studies' own code. See docs/python.md."""
+"""scikit-learn estimators that run the studies' own code.
+
+Their parameters are keywords with the names of a study's settings, and None means `auto`. After
+`fit`, `settings_` holds the values that were used. Bad parameters or data raise `UsageError`, which
+is a `ValueError`, and a fit that diverges raises `FloatingPointError`.
+"""
 
 from sae_jax.estimators.cca import CCA
 from sae_jax.estimators.mapper import Mapper

@@ -8,17 +8,9 @@ from sklearn.utils import Tags
 
 from sae_jax.data import from_arrays
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import (
-    NETWORK,
-    Transformer,
-    first_examples,
-    new_examples,
-    parameters,
-    second_view,
-)
+from sae_jax.estimators.base import NETWORK, Transformer, parameters, second_view
 from sae_jax.ops.correlation import column_correlations
 from sae_jax.optimize.process import recorded
-from sae_jax.studies import runner
 from sae_jax.studies.correlate.settings import CorrelateSettings as Settings
 from sae_jax.studies.correlate.study import STUDY
 
@@ -30,45 +22,95 @@ from sae_jax.studies.correlate.study import STUDY
     "gamma landmarks",
 )
 class CCA(Transformer[Settings]):
-    """Codes of two views that correlate: linear, kernel or deep CCA, or correlated autoencoders.
+    """Canonical correlation analysis: linear, sparse, kernel or deep.
 
-    Each view is a matrix, a data frame or images, and `y` is the second. After `fit`, `model_` is
-    the trained model and `history_` a network's learning curve.
+    It learns a code for each of two views, such that the codes of a pair correlate. Deep CCA
+    follows Andrew et al. (2013).
+
+    These are the main parameters. `help()` lists them all, and the manual's Settings page describes
+    them under `correlate`. None means that the value is chosen from the data.
+
+    Keyword Args:
+        method (str | None): "cca", "pls", "sparse", "kcca", "dcca" or "correlated_ae". The default
+            is "dcca", or "sparse" if `keep` is given.
+        components (int | None): The width of the codes.
+        ridge (float | None): The amount added to the diagonal of each scaled covariance.
+        keep (int | None): The number of columns of each view in a sparse component.
+        layers (int | tuple[int, ...] | None): The widths of the networks' hidden layers.
+        epochs (int | None): The number of passes over the data.
+        fallback (bool | None): Whether to keep linear CCA unless the network beats it on held-out
+            rows. By default this is on if no parameter of the model is given.
+        choose_epoch (bool): Whether deep CCA holds out a fifth of the rows to choose its epoch.
+        random_state (int | None): The seed of every random choice. None or a `RandomState` draws
+            one.
+
+    Attributes:
+        model_ (Model): The trained model.
+        history_ (dict): A network's training curves.
     """
 
     def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, groups: npt.ArrayLike | None = None) -> Self:
-        """Rows that share a value of `groups` are held out together."""
-        x, s = first_examples(self, X, allow_nd=True, ensure_min_samples=2), self._settings()
-        holds_out = self._switch("choose_epoch") and (s.method or "dcca", s.solver) == (
-            "dcca",
-            "minibatch",
-        )
+        """Learn the codes from pairs of examples.
+
+        Args:
+            X: The first view, as a matrix, a data frame or images.
+            y: The second view, in any of those forms, with a row for each row of `X`.
+            groups: A value for each row. Rows that share one are held out together.
+
+        Returns:
+            The fitted estimator.
+        """
+        x, s = self._training_examples(X, fewest=2), self._settings()
+        has_epochs = s.method in (None, "dcca") and s.solver == "minibatch"
+        holds_out = self._boolean("choose_epoch") and has_epochs
         data = from_arrays(
             x, second_view(y), paired=True, validation=holds_out, groups=groups, has_target=False
         )
-        model, result = runner.fit(STUDY, s, data)
-        self._accept(model.settings, result.status)
-        self.model_, self.history_ = model, recorded(result.choices.history)
+        self.history_ = recorded(self._fit_study(STUDY, s, data).choices.history)
         self._n_features_out = self.settings_.components
         return self
 
     def transform(
         self, X: npt.ArrayLike, y: npt.ArrayLike | None = None
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """The codes of `X`; with `y`, the codes of both views."""
-        x = new_examples(self, X, allow_nd=True)
+        """Compute the codes of one view or of both.
+
+        Args:
+            X: Examples of the first view.
+            y: Examples of the second view, if its codes are wanted too.
+
+        Returns:
+            The codes of `X`, as (n, components). With `y`, a pair of such arrays.
+        """
+        x = self._new_examples(X)
         codes = self.model_.features(x)
         return codes if y is None else (codes, self.model_.features(second_view(y), view=1))
 
     def fit_transform(
         self, X: npt.ArrayLike, y: npt.ArrayLike
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """The codes of both views, as scikit-learn's `CCA` gives them."""
+        """Fit, and return the codes of both views, as scikit-learn's `CCA` does.
+
+        Args:
+            X: The first view.
+            y: The second view.
+
+        Returns:
+            The codes of `X` and those of `y`. In a pipeline, this must therefore be the last step.
+        """
         return self.fit(X, y).transform(X, y)
 
     def score(self, X: npt.ArrayLike, y: npt.ArrayLike) -> float:
-        """The total correlation of these pairs under the fitted projections."""
-        x = new_examples(self, X, allow_nd=True)
+        """Measure how well the fitted codes correlate on some pairs.
+
+        Args:
+            X: Examples of the first view.
+            y: Their partners in the second view.
+
+        Returns:
+            The sum of the components' correlations, which is at most `components`.
+        """
+        x = self._new_examples(X)
         a, b = self.model_.features(x), self.model_.features(second_view(y), view=1)
         if len(a) != len(b):
             raise UsageError(f"X has {len(a):,} rows and y has {len(b):,}, but they must be pairs.")

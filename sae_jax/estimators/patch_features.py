@@ -1,4 +1,4 @@
-"""Pooled responses of filters learnt from patches."""
+"""The `features` study, up to its classifier, as a transformer of images."""
 
 from typing import Self
 
@@ -10,7 +10,7 @@ from sklearn.utils.validation import validate_data
 from sae_jax.data import from_arrays
 from sae_jax.engine.scheduler import Scheduler
 from sae_jax.errors import UsageError
-from sae_jax.estimators.base import LEARNING, Transformer, is_frame, new_examples, parameters
+from sae_jax.estimators.base import LEARNING, Transformer, is_frame, parameters
 from sae_jax.models.extraction import Extraction
 from sae_jax.optimize.process import Status, recorded
 from sae_jax.studies.features import filters
@@ -27,35 +27,73 @@ from sae_jax.studies.holdout import scaling_of, whole_part
     "map_size map_channels map_patch_size map_directions map_whiten image_shape",
 )
 class PatchFeatures(Transformer[Settings]):
-    """The `features` study up to its classifier. It needs no labels.
+    """Image features from filters that are learnt on patches, with no labels.
 
-    `X` is images, (n, height, width) or (n, height, width, channels), or flat rows with
-    `image_shape`. After `fit`, `filters_` holds the filters as images, `history_` the learner's
-    cost by step, and `measures_` its final cost, dead units and so on; all are the first layer's.
+    It samples and whitens patches, learns filters from them, convolves each image with the
+    filters, and pools the responses, as in Coates, Ng and Lee (2011).
+
+    These are the main parameters. `help()` lists them all, and the manual's Settings page describes
+    them under `features`. None means that the value is chosen from the data.
+
+    Keyword Args:
+        learner (str | type): What learns the filters, such as "sparse_ae" (the default), "kmeans"
+            or a `Learner` of your own.
+        hidden (int | tuple[int, ...]): The number of filters. A tuple gives several layers.
+        patch_size (int | None): The side of a patch.
+        patches (int): The number of patches to learn from.
+        iterations (int | None): The number of training steps.
+        encoder (str): The function from responses to features: the learner's "own", "triangle" or
+            "soft_threshold".
+        pool (int | None): The side of the grid of regions that are pooled.
+        image_shape (tuple[int, ...] | None): For flat rows, their (height, width) or (height,
+            width, channels).
+        random_state (int | None): The seed of every random choice. None or a `RandomState` draws
+            one.
+
+    Attributes:
+        filters_ (ndarray | None): The first layer's filters, as images.
+        history_ (dict): That layer's training curves.
+        measures_ (dict): Its final cost, its number of dead units and similar statistics.
     """
 
     image_shape: tuple[int, ...] | None
 
     def fit(self, X: npt.ArrayLike, y: object = None) -> Self:
+        """Learn the filters.
+
+        Args:
+            X: Images, as (n, height, width) or (n, height, width, channels), or as flat rows if
+                `image_shape` is set.
+            y: Ignored.
+
+        Returns:
+            The fitted estimator.
+        """
         images = self._images(validate_data(self, X, allow_nd=True))
         data = from_arrays(images, None, paired=False, validation=False)
         s, schema = resolve_filters(self._settings(), data.schemas[0]), data.schemas[0]
         (finished,) = Scheduler([filters.filters_tasks(s, whole_part(s, data))])
-        layers, learnt = finished.results, next(iter(finished.results), None)
+        layers = finished.results
         self._accept(s, Status.first_fault(*(layer.status for layer in layers)))
         extractor, scaling = filters.extractor_of(s, schema.shape), scaling_of(data.train.x, schema)
         self._extraction = Extraction(extractor, scaling, [layer.filters for layer in layers])
         self._schema, self._n_features_out = schema, extractor.width(schema.shape)
-        self.filters_ = filters.filter_images(s, learnt) if learnt else None
-        self.history_ = recorded(learnt.history if learnt else {})
-        self.measures_ = (
-            {n: v.item() for n, v in learnt.measures._asdict().items()} if learnt else {}
-        )
+        first = layers[0] if layers else None  # `learner="pixels"` has no layer.
+        self.filters_ = filters.filter_images(s, first) if first else None
+        self.history_ = recorded(first.history if first else {})
+        self.measures_ = {n: v.item() for n, v in first.measures._asdict().items()} if first else {}
         return self
 
     def transform(self, X: npt.ArrayLike) -> np.ndarray:
-        """The pooled features, (n, regions * filters); `soft_threshold` gives two per filter."""
-        x = new_examples(self, X, allow_nd=True)
+        """Compute the pooled features.
+
+        Args:
+            X: Images in the form of the training examples.
+
+        Returns:
+            An array of shape (n, regions * filters), or twice as wide with "soft_threshold".
+        """
+        x = self._new_examples(X)
         if hasattr(self, "feature_names_in_") and is_frame(x):
             x = _safe_indexing(x, list(self.feature_names_in_), axis=1)
         return self._extraction.extract(self._schema.convert(self._images(np.asarray(x))))

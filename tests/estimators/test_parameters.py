@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ def test_the_defaults_are_the_studys_and_each_is_documented(name):
     else:
         assert all(value == settings.spec(key).default for key, value in settings.values.items())
     assert set(inspect.signature(kind).parameters) == set(kind().get_params())
-    assert all(f"\n{parameter} : default=" in kind.__doc__ for parameter in kind().get_params())
+    assert all(f"\n    {name} (default " in kind.__doc__ for name in kind().get_params())
+    main = kind.__doc__.partition("Keyword Args:")[2].partition("Attributes:")[0]
+    assert set() < set(re.findall(r"(?m)^    (\w+) \(", main)) <= set(kind().get_params())
 
 
 def test_random_state_is_the_seed_or_draws_one():
