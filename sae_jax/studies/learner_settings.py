@@ -1,4 +1,4 @@
-"""The settings that every study of a `Learner` resolves alike."""
+"""The settings of a `Learner`'s solver, which `features` and `learn` share."""
 
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.learner import Learner
@@ -17,7 +17,7 @@ def reads_active(s: Settings, kind: type[Learner]) -> bool:
 
 
 def with_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
-    """`solver` filled in, and `iterations` for any but Adam.
+    """Fill in `solver` and, unless that is Adam, `iterations`.
 
     A learner that prefers L-BFGS gets it where a full batch of `rows` is cheap.
     """
@@ -37,9 +37,8 @@ def with_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
     return s.fill(iterations=400) if values["solver"] == "lbfgs" else s
 
 
-def _descent(s: Settings) -> MinibatchConfig:
-    """`features` has no settings for the optimiser, and takes optax's Adam as it comes."""
-    if "beta1" not in declared(type(s)):
+def _minibatch_config(s: Settings) -> MinibatchConfig:
+    if "beta1" not in declared(type(s)):  # `features` has no optimiser settings.
         return MinibatchConfig.of(
             s, optimizer="adam", beta1=None, beta2=None, precondition=False, skip=False
         )
@@ -47,8 +46,8 @@ def _descent(s: Settings) -> MinibatchConfig:
 
 
 def learning_with(s: Settings, learner: ComponentConfig[Learner], *, seed: int) -> LearnerConfig:
-    """Leaves out the settings of any solver that `learner` does not use."""
+    """Build the config that trains `learner`, without the settings of solvers that it lacks."""
     solvers, values = learner.kind.solvers, s.values
-    adam = _descent(s) if values["solver"] == "adam" and "adam" in solvers else None
+    adam = _minibatch_config(s) if values["solver"] == "adam" and "adam" in solvers else None
     iterations = values["iterations"] if solvers else None
     return LearnerConfig.of(s, learner=learner, seed=seed, iterations=iterations, adam=adam)

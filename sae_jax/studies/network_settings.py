@@ -13,8 +13,8 @@ TRAINING = (
 
 @dataclasses.dataclass(frozen=True)
 class NetworkSettings(Settings):
-    plain_method: ClassVar[str]
-    """The linear method, which a network has to beat."""
+    linear_method: ClassVar[str]
+    """The method that a network has to beat."""
 
     method: str | None = None
     fallback: bool | None = setting(
@@ -30,7 +30,7 @@ class NetworkSettings(Settings):
     )
     activation: str | None = setting(
         None,
-        "Of the hidden units; auto is relu or silu.",
+        "Activation of the hidden units; auto is relu or silu.",
         choices=("sigmoid", "relu", "tanh", "silu"),
     )
     centre: bool | None = setting(
@@ -68,13 +68,13 @@ class NetworkSettings(Settings):
 
     @classmethod
     def task_names(cls) -> list[str]:
-        """The settings that say what to solve, and not how."""
+        """Name the settings that define the problem, as opposed to the model."""
         return cls.steps["Task"].split()
 
-    def as_plain(self) -> Self:
-        """The linear method on the same task."""
+    def as_linear(self) -> Self:
+        """Return the settings of the linear method on the same task."""
         task = {name: getattr(self, name) for name in self.task_names() if name != "seed"}
-        return self.of(task | {"method": self.plain_method, "fallback": False})
+        return self.of(task | {"method": self.linear_method, "fallback": False})
 
 
 @dataclasses.dataclass(frozen=True)

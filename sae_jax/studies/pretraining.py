@@ -1,4 +1,4 @@
-"""Greedy layer-wise pre-training: one task per layer, so that trials share what they can."""
+"""Greedy layer-wise pre-training. Each layer is a task, so that trials share what they can."""
 
 from collections.abc import Sequence
 
@@ -17,10 +17,10 @@ from sae_jax.settings import Config, Scalar, not_none, traced
 from sae_jax.studies import training
 from sae_jax.studies.holdout import PaddedRows
 from sae_jax.studies.network_settings import PretrainingSettings
-from sae_jax.studies.training import OptimizerConfig, floats
+from sae_jax.studies.training import Indices, OptimizerConfig, to_float
 
 
-def resolve_pretraining[S: PretrainingSettings](s: S, rows: int, used: bool) -> S:
+def resolve_pretraining[S: PretrainingSettings](s: S, rows: int) -> S:
     """Fill in the settings of pre-training, once `layers` and `batch_size` are known."""
     s = s.fill(
         activation="sigmoid" if s.beta else "relu",
@@ -31,20 +31,44 @@ def resolve_pretraining[S: PretrainingSettings](s: S, rows: int, used: bool) -> 
             f"{s.named('corruption')} has {len(s.corruption)} values, but {s.named('layers')} has "
             f"{depth}. Give one value, or one per layer."
         )
-    if used and s.centre:
+    if s.method != "mlp" and s.centre:
         raise UsageError(f"{flag('centre')} needs a network with no pre-training.")
-    if used and s.beta and s.activation != "sigmoid":
+    if s.method != "mlp" and s.beta and s.activation != "sigmoid":
         raise UsageError(f"The KL penalty of {flag('beta')} needs {flag('activation')}=sigmoid.")
-    return training.with_usual_training(s)
+    return training.with_training_defaults(s)
 
 
-class Pretraining(Config):
-    optimising: OptimizerConfig
+class AutoencoderStack(Config):
+    """Pre-trained autoencoders, from the input up."""
+
+    activation: str
+    params: Sequence[Params] = traced()
+
+    @property
+    def encoders(self) -> list[networks.Layer]:
+        return [layer["encoder"] for layer in self.params]
+
+    @property
+    def decoders(self) -> list[networks.Layer]:
+        return [autoencoder.decoder_of(layer) for layer in reversed(self.params)]
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        return networks.encode(self.encoders, self.activation, x)
+
+    def reconstruct(self, x: jax.Array) -> jax.Array:
+        """Return the lowest decoder's output, before any activation."""
+        activation = "sigmoid" if self.activation == "sigmoid" else "linear"
+        return networks.forward(self.decoders, activation, self.encode(x))
+
+
+class PretrainConfig(Config):
+    optimizer: OptimizerConfig
     width: int
     activation: str
     tied: bool
     bounded: bool
-    purpose: int
+    """Whether the inputs lie in [0, 1]."""
+    key_stream: int
     corruption: Scalar = traced()
     rho: Scalar = traced()
     beta: Scalar = traced()
@@ -52,7 +76,8 @@ class Pretraining(Config):
 
 @kept
 @device_stage
-def pretrain(c: Pretraining, examples: PaddedRows) -> Process[Fit[Params]]:
+def pretrain(c: PretrainConfig, examples: PaddedRows) -> Process[Fit[Params]]:
+    """Train one denoising autoencoder."""
     x = examples.values
 
     def init(key: jax.Array) -> Params:
@@ -60,8 +85,8 @@ def pretrain(c: Pretraining, examples: PaddedRows) -> Process[Fit[Params]]:
             key, x.shape[1], c.width, tied=c.tied, start_for=c.activation
         )
 
-    def loss(params: Params, key: jax.Array, rows: Sequence[jax.Array]) -> Terms:
-        clean = floats(x[rows[0]])
+    def loss(params: Params, key: jax.Array, rows: Indices) -> Terms:
+        clean = to_float(x[rows[0]])
         corrupted = mask_out(key, clean, c.corruption)
         codes, outputs = autoencoder.autoencode(params, corrupted, c.activation)
         terms = {"reconstruction": autoencoder.reconstruction_loss(outputs, clean, c.bounded)}
@@ -69,21 +94,24 @@ def pretrain(c: Pretraining, examples: PaddedRows) -> Process[Fit[Params]]:
             return terms
         return terms | {"sparsity": c.beta * autoencoder.sparsity(params, corrupted, codes, c.rho)}
 
-    stream = examples.stream(c.optimising.batch_size)
-    return training.train(c.optimising, stateless(init, loss), [stream], purpose=c.purpose)
+    stream = examples.stream(c.optimizer.batch_size)
+    return training.train(c.optimizer, stateless(init, loss), [stream], key_stream=c.key_stream)
 
 
-class Units(Config):
+class ActivationConfig(Config):
     activation: str
 
 
 @device_stage
-def encode(c: Units, examples: PaddedRows, below: Fit[Params]) -> Process[PaddedRows]:
-    def codes(block: jax.Array) -> jax.Array:
-        return networks.encode([below.params["encoder"]], c.activation, floats(block))
+def encode(c: ActivationConfig, examples: PaddedRows, below: Fit[Params]) -> Process[PaddedRows]:
+    """Compute the codes that the next autoencoder trains on."""
+    x, stack = examples.values, AutoencoderStack.of(c, params=[below.params])
 
-    x = examples.values
-    return once(lambda: PaddedRows(map_blocks(codes, x, block_rows(x.shape[1])), examples.real))
+    def codes() -> PaddedRows:
+        values = map_blocks(lambda block: stack.encode(to_float(block)), x, block_rows(x.shape[1]))
+        return examples._replace(values=values)
+
+    return once(codes)
 
 
 def stack_tasks(
@@ -95,48 +123,29 @@ def stack_tasks(
     view: int = 0,
     penalised: bool,
 ) -> list[Task[Fit[Params]]]:
-    """One autoencoder per layer on `examples`, a matrix of this `shape`, in [0, 1] if `bounded`."""
+    """Plan one autoencoder per layer on `examples`, a matrix of this `shape`.
+
+    `bounded` says that the matrix lies in [0, 1], and `penalised` that `l1` and `l2` apply.
+    """
     (rows, inputs), tasks = shape, list[Task[Fit[Params]]]()
-    optimising = OptimizerConfig.of(
+    optimizer = OptimizerConfig.of(
         s, epochs=s.pretrain_epochs, learning_rate=s.pretrain_rate, weight_decay=0.0
     )
-    optimising = optimising if penalised else optimising.replace(l1=0.0, l2=0.0)
+    optimizer = optimizer if penalised else optimizer.replace(l1=0.0, l2=0.0)
     for depth, width in enumerate(not_none(s.layers)):
         if tasks:
             cost = Cost(2 * rows * inputs**2, 8 * rows * inputs)
-            examples = encode(Units.of(s), examples, tasks[-1], cost=cost)
-        config = Pretraining.of(
+            examples = encode(ActivationConfig.of(s), examples, tasks[-1], cost=cost)
+        config = PretrainConfig.of(
             s,
-            optimising=optimising,
+            optimizer=optimizer,
             width=width,
             bounded=bounded,
-            purpose=1 + 2 * depth + view,
+            key_stream=1 + 2 * depth + view,
             corruption=s.corruption[depth % len(s.corruption)],
             rho=s.rho if s.beta else PretrainingSettings.rho,
         )
-        cost = training.cost(
-            [inputs, width, inputs], rows, optimising.batch_size, optimising.epochs
-        )
+        cost = training.cost([inputs, width, inputs], rows, optimizer.batch_size, optimizer.epochs)
         tasks.append(pretrain(config, examples, cost=cost))
         inputs, bounded = width, s.activation == "sigmoid"
     return tasks
-
-
-def encoders(stack: Sequence[Params]) -> list[networks.Layer]:
-    return [params["encoder"] for params in stack]
-
-
-def decoders(stack: Sequence[Params]) -> list[networks.Layer]:
-    return [autoencoder.decoder_of(params) for params in reversed(stack)]
-
-
-def decode(stack: Sequence[Params], activation: str, codes: jax.Array) -> jax.Array:
-    """From the top codes down to the first decoder's output, before any activation."""
-    return networks.forward(
-        decoders(stack), "sigmoid" if activation == "sigmoid" else "linear", codes
-    )
-
-
-def reconstruct(model: tuple[Units, Sequence[Params]], x: jax.Array) -> jax.Array:
-    (units, stack) = model
-    return decode(stack, units.activation, networks.encode(encoders(stack), units.activation, x))

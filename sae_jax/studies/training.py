@@ -1,4 +1,4 @@
-"""Training that the studies of neural networks share."""
+"""How `classify`, `correlate` and `map` build, size and train their networks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.typing import VariableDict
 
 from sae_jax.engine.tasks import Cost
 from sae_jax.errors import UsageError, flag
@@ -23,6 +24,11 @@ _FEW_ROWS = 800
 _SAMPLED_ROWS = 2048
 _STEP_OVERHEAD_ROWS = 40
 """A step reads and writes every weight, which takes as long as this many more examples would."""
+
+type Indices = Sequence[jax.Array]
+"""The row numbers of one batch, from each stream."""
+type Statistics = VariableDict | None
+"""An encoder's variables that no gradient moves, such as those of batch normalisation."""
 
 
 class OptimizerConfig(Config):
@@ -48,25 +54,27 @@ class DropoutConfig(Config):
 def network_of(
     s: NetworkSettings, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None = None
 ) -> Network:
+    """Describe a network for examples of this `shape`. `hidden` overrides `s.layers`."""
     encoder = None if s.encoder == "none" else ENCODERS.choose(s.encoder, s.values)
     widths = (*not_none(hidden or s.layers), outputs)
     return Network(encoder=encoder, shape=shape, widths=widths, activation=not_none(s.activation))
 
 
-def has_own_network(s: NetworkSettings) -> bool:
-    """A study's quick recipe is tuned for its own layers and for Adam, and suits no others."""
+def has_custom_network(s: NetworkSettings) -> bool:
+    """Whether the user chose the network or the optimiser, which rules out the tuned defaults."""
     return s.layers is not None or s.encoder != "none" or s.optimizer != "adam"
 
 
-def with_usual_training[N: NetworkSettings](s: N) -> N:
-    """For whatever a recipe has left open."""
+def with_training_defaults[N: NetworkSettings](s: N) -> N:
+    """Fill in what the study has left on auto."""
     if s.centre and s.encoder != "none":
         raise UsageError(f"{flag('centre')} needs a network with no {flag('encoder')}.")
     return s.fill(learning_rate=0.002, weight_decay=0.0, centre=False)
 
 
-def inputs_of(x: jax.Array, *, centre: bool, bins: int = 0) -> inputs.Inputs:
-    sample = floats(x[:_SAMPLED_ROWS])
+def fit_inputs(x: jax.Array, centre: bool, bins: int = 0) -> inputs.Inputs:
+    """Fit the change of inputs that a network trains with: binning, centring or none."""
+    sample = to_float(x[:_SAMPLED_ROWS])
     if bins:
         return inputs.binned(sample, bins)
     return inputs.centred(sample) if centre else inputs.Inputs()
@@ -77,7 +85,15 @@ def refuse_encoder(s: NetworkSettings, methods: str) -> None:
         raise UsageError(f"{s.named('encoder')} needs {flag('method')}={methods}.")
 
 
-def floats(rows: jax.Array) -> jax.Array:
+def with_sparse_method[N: NetworkSettings](s: N, keep: int | None) -> N:
+    """Choose the sparse method if `keep` is given, since no other method reads it."""
+    if keep and s.method not in (None, "sparse"):
+        raise UsageError(f"{flag('keep')} needs {flag('method')}=sparse.")
+    return s.fill(method="sparse") if keep else s
+
+
+def to_float(rows: jax.Array) -> jax.Array:
+    """Scale bytes to [0, 1]. Rows of any other type are scaled already."""
     return rows.astype(float) / 255 if rows.dtype == jnp.uint8 else rows
 
 
@@ -86,12 +102,13 @@ def train[P, S, R](
     problem: minibatch.TrainingProblem[P, S, R],
     streams: Sequence[minibatch.IndexStream],
     *,
-    purpose: int = 0,
+    key_stream: int = 0,
     score: Callable[[R], jax.Array] | None = None,
     budget: minibatch.Budget = minibatch.Budget(),  # noqa: B008
 ) -> Process[Fit[R]]:
-    both = keys(config.seed, purpose)
-    params, _ = jax.eval_shape(problem.init, both[0])
+    """Minimise `problem` in minibatches. A validation `score` chooses the epoch to keep."""
+    seeds = keys(config.seed, key_stream)
+    params, _ = jax.eval_shape(problem.init, seeds[0])
     weights = sum(leaf.size for leaf in jax.tree.leaves(params))
     steps = config.epochs * streams[0].steps_per_epoch
     flops = step_flops(weights, sum(stream.batch for stream in streams))
@@ -102,17 +119,17 @@ def train[P, S, R](
         networks.decay(config.weight_decay, rates),
     )
     schedule = minibatch.Schedule(tuple(streams), steps, flops)
-    return minibatch.minimise(problem, optimizer, schedule, both, score=score, budget=budget)
+    return minibatch.minimise(problem, optimizer, schedule, seeds, score=score, budget=budget)
 
 
 def ensemble[P, S](
     one: minibatch.TrainingProblem[P, S, NetworkWeights], members: int
 ) -> minibatch.TrainingProblem[P, S, NetworkWeights]:
-    """Networks that learn apart from the same batches, and are saved as one wide network."""
+    """Train independent networks on the same batches, and save them as one wide network."""
     if members == 1:
         return one
 
-    def step(params: P, state: S, key: jax.Array, rows: Sequence[jax.Array]) -> tuple[Terms, S]:
+    def step(params: P, state: S, key: jax.Array, rows: Indices) -> tuple[Terms, S]:
         each = jax.vmap(one.step, (0, 0, 0, None))
         terms, state = each(params, state, jax.random.split(key, members), rows)
         return jax.tree.map(jnp.sum, terms), state
@@ -129,7 +146,7 @@ def step_flops(weights: int, batch: int) -> float:
 
 
 def cost(widths: Sequence[int], rows: int, batch: int, epochs: int, copies: int = 1) -> Cost:
-    """Of a task that trains `copies` networks of these widths."""
+    """Estimate the cost of training `copies` networks of these widths."""
     weights, batch = copies * networks.weight_count(widths), min(batch, rows)
     live_rows = max(4 * batch, 2048)
     return Cost(
@@ -140,18 +157,18 @@ def cost(widths: Sequence[int], rows: int, batch: int, epochs: int, copies: int 
 
 
 def epochs_for(rows: int, batch: int, steps: int, least: int) -> int:
-    """Enough epochs for about `steps` steps, or for half as many on a few hundred rows."""
+    """Return enough epochs for about `steps` steps, or for half as many on a few hundred rows."""
     steps = steps // 2 if rows < _FEW_ROWS else steps
     return max(least, math.ceil(steps / max(1, rows // batch)))
 
 
 def default_width(columns: int) -> int:
-    """A power of two near four times the inputs, from 128 to 512."""
+    """Return a power of two near four times the inputs, from 128 to 512."""
     return min(512, max(128, 2 ** round(math.log2(4 * columns))))
 
 
 def learning_curves(history: History, score: str, factor: float = 1) -> dict[str, panels.Panel]:
-    """Exhibits of the training loss and, where there is one, of the validation score."""
+    """Draw the training loss and any validation score, which is multiplied by `factor`."""
     curves, shown = recorded(history), dict[str, panels.Panel]()
     if curves:
         shown["loss"] = panels.losses("Training loss", curves)

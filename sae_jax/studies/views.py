@@ -1,103 +1,79 @@
-"""What the two studies of paired views share: their data, and the size of a correlation batch."""
+"""What `correlate` and `map` share: paired rows on the device, and warps of image halves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data import ImageSchema, Schema
+from sae_jax.data import ImageSchema, Schema, Split
 from sae_jax.engine.tasks import Cost, Task, host_stage
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.warps import warp
 from sae_jax.settings import Config, Scalar, traced
-from sae_jax.studies.holdout import (
-    PaddedRows,
-    TrainingData,
-    ViewConfig,
-    compact_rows,
-    validation_rows,
-)
+from sae_jax.studies.holdout import PaddedRows, TrainingData
+
+
+class ScaledViews(NamedTuple):
+    """One split's views, scaled and perhaps padded."""
+
+    views: list[jax.Array]
+    real_rows: jax.Array | None
+    present: jax.Array | None
+    """(rows, views): which views each row has, if some rows lack one."""
 
 
 class Pairs(NamedTuple):
-    """The only pairings that reach training, scaled."""
+    """The only paired rows that a network trains on."""
 
-    train: list[jax.Array]
-    validation: list[jax.Array]
-    units: jax.Array
-    """Each target column's scale, as a share of the largest."""
-    real: jax.Array | None
-    """How many training pairs are not padding."""
-    real_validation: jax.Array | None
-    present: list[jax.Array] | None = None
-    """Which views each training row has, and each validation row, if some lack one."""
+    train: ScaledViews
+    validation: ScaledViews
+    target_scales: jax.Array
+    """The scale of each column of the second view, as a share of the largest."""
 
 
-class FirstPairs(Config):
+class PairsConfig(Config):
     count: int | None
     padded: bool
 
 
 @host_stage
-def pairs(c: FirstPairs, _: Report, part: TrainingData, *scalings: Scaling) -> Pairs:
-    room = part.room.rows if part.room and c.padded else None
-    train, held_out = [], []
+def pairs(c: PairsConfig, _: Report, part: TrainingData, *scalings: Scaling) -> Pairs:
+    """Scale the first `count` training rows, and the validation rows."""
+    if not c.padded:
+        part = part._replace(has_refit=False, padded_rows=None, padded_labels=None)
 
-    def add(seen: np.ndarray, unseen: np.ndarray) -> None:
-        train.append(PaddedRows.padded(seen, room))
-        held_out.append(
-            validation_rows(part, unseen) if c.padded else PaddedRows.padded(unseen, None)
-        )
+    def scaled(split: Split, rows: slice, pad: Callable[[np.ndarray], PaddedRows]) -> ScaledViews:
+        views = [pad(s.rows(x[rows])) for s, x in zip(scalings, split.arrays, strict=True)]
+        present = None if split.samples.present is None else pad(split.present[rows]).values
+        return ScaledViews([view.values for view in views], views[0].real_rows, present)
 
-    for view, scaling in enumerate(scalings):
-        add(
-            scaling.rows(part.train.arrays[view][: c.count]),
-            scaling.rows(part.validation.arrays[view]),
-        )
-    present = None
-    if part.train.samples.present is not None:
-        add(part.train.present[: c.count], part.validation.present)
-        present = [train.pop().values, held_out.pop().values]
-    units = jax.device_put(scalings[1].scale / scalings[1].scale.max())
-    views = ([rows.values for rows in split] for split in (train, held_out))
-    return Pairs(next(views), next(views), units, train[0].real, held_out[0].real, present)
-
-
-@host_stage
-def unpaired(c: ViewConfig, _: Report, part: TrainingData, scaling: Scaling) -> PaddedRows:
-    """One view's examples, sorted by their bytes, so that nothing of their pairing is left."""
-    flat = np.ascontiguousarray(part.train.arrays[c.view]).reshape(len(part.train), -1)
-    rows = compact_rows(flat[np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())], scaling)
-    return PaddedRows.padded(rows, part.room.rows if part.room else None)
-
-
-def widths_of(schemas: Sequence[Schema]) -> list[int]:
-    return [math.prod(schema.shape) for schema in schemas]
-
-
-def pairs_task(
-    part: TrainingData,
-    count: int | None,
-    scalings: Sequence[Task[Scaling]],
-    *,
-    padded: bool = False,
-) -> Task[Pairs]:
-    size = ((count or len(part.train)) + len(part.validation)) * sum(widths_of(part.schemas))
-    return pairs(
-        FirstPairs(count=count, padded=padded),
-        part.task,
-        *scalings,
-        cost=Cost(400 * size, 8 * size),
+    return Pairs(
+        scaled(part.train, slice(c.count), part.pad_train),
+        scaled(part.validation, slice(None), part.pad_validation),
+        jax.device_put(scalings[1].scale / scalings[1].scale.max()),
     )
 
 
+def pairs_task(
+    part: TrainingData, count: int | None, scalings: Sequence[Task[Scaling]], *, padded: bool
+) -> Task[Pairs]:
+    """Plan `pairs`. `padded` asks for padding, which only small data gets."""
+    size = ((count or len(part.train)) + len(part.validation)) * sum(view_widths(part.schemas))
+    config = PairsConfig(count=count, padded=padded and part.has_refit)
+    return pairs(config, part.task, *scalings, cost=Cost(400 * size, 8 * size))
+
+
+def view_widths(schemas: Iterable[Schema]) -> list[int]:
+    return [math.prod(schema.shape) for schema in schemas]
+
+
 def check_correlation_batch(name: str, batch: int, rows: int, width: int) -> None:
-    """Two codes that fill a batch between them correlate perfectly, whatever the data."""
+    """Refuse too few rows: two codes that are half as wide as a batch correlate in any data."""
     if rows <= 2 * width:
         raise UsageError(
             f"{rows:,} pairs cannot estimate the correlation of codes {width} wide: that takes "
@@ -111,11 +87,12 @@ def check_correlation_batch(name: str, batch: int, rows: int, width: int) -> Non
 
 
 def are_halves(schemas: Sequence[Schema]) -> bool:
+    """Whether the views are the left and right halves of the same images."""
     return isinstance(schemas[0], ImageSchema) and schemas[0].half is not None
 
 
 class WarpConfig(Config):
-    """Distorts each whole image, and cuts both views from it."""
+    """An augmentation that joins two halves, distorts the whole image, and cuts it again."""
 
     height: int
     channels: int
@@ -127,7 +104,7 @@ class WarpConfig(Config):
         return [half.reshape(len(half), -1) for half in jnp.split(whole, [left.shape[2]], axis=2)]
 
 
-def warping(strength: float | None, schemas: Sequence[Schema]) -> WarpConfig | None:
+def warp_config(strength: float | None, schemas: Sequence[Schema]) -> WarpConfig | None:
     if not strength:
         return None
     if not are_halves(schemas):

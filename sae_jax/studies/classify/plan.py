@@ -1,4 +1,4 @@
-"""The tasks of one trial of `classify`, and the model that they leave."""
+"""The networks of `classify`, the model that a trial leaves, and the tasks that fit it."""
 
 import dataclasses
 import functools
@@ -6,58 +6,196 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy.special import softmax
 
-from sae_jax.data import UNLABELLED, Dataset, ImageSchema, JoinedSchema, Schema
-from sae_jax.engine.tasks import ABSENT, Cost, NoConfig, Task, host_stage
-from sae_jax.models import encoders, networks
+from sae_jax.data import UNLABELLED, ImageSchema, JoinedSchema
+from sae_jax.engine.tasks import (
+    ABSENT,
+    Cost,
+    NoConfig,
+    Task,
+    checkpointed,
+    device_stage,
+    host_stage,
+)
+from sae_jax.models import ladder, networks
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.encoders import Network
+from sae_jax.models.encoders import Network, NetworkWeights
 from sae_jax.models.factors import Factors
 from sae_jax.models.linear import Affine
 from sae_jax.ops.batches import Report, in_batches
+from sae_jax.ops.blocks import map_blocks
+from sae_jax.ops.compiler import is_off
 from sae_jax.ops.scaling import Scaling
-from sae_jax.optimize.process import Fit, Status
+from sae_jax.optimize.minibatch import Budget, IndexStream, TrainingProblem, stateless
+from sae_jax.optimize.process import Fit, Process, Terms
 from sae_jax.reporting.metrics import Accuracy
-from sae_jax.settings import Config, not_none
-from sae_jax.studies import pretraining, training
-from sae_jax.studies.classify import stages
+from sae_jax.settings import Config, Scalar, not_none, traced
+from sae_jax.studies import pretraining, selection, training
+from sae_jax.studies.classify import linear
+from sae_jax.studies.classify.linear import DiscriminantConfig, LabelsConfig, LinearClassifier
 from sae_jax.studies.classify.settings import LINEAR, ClassifySettings
-from sae_jax.studies.classify.stages import (
-    Classifying,
-    Denoising,
-    FineTuning,
-    FirstLabels,
-    Logistic,
-    Selecting,
-)
-from sae_jax.studies.fallback import rival_of
-from sae_jax.studies.holdout import PaddedRows, TrainingData, ViewConfig, parts, scale
+from sae_jax.studies.holdout import PaddedRows, TrainingData, ViewConfig, compact_rows, scale
 from sae_jax.studies.predictor import Predictor, ViewEncoder
-from sae_jax.studies.selection import (
-    Fitted,
-    Guide,
-    choose_and_refit,
-    choose_blend,
-    choose_sharpness,
-    cross_entropy,
-)
-from sae_jax.studies.training import DropoutConfig, OptimizerConfig
+from sae_jax.studies.training import DropoutConfig, Indices, OptimizerConfig, Statistics, to_float
+
+_NORMALISING_ROWS = 4096
 
 
-class Weights(NamedTuple):
+class TrainingLabels(NamedTuple):
+    """The only labels that a network sees: the first `labelled`, and the validation split's."""
+
+    rows: PaddedRows
+    y: jax.Array
+    validation_x: jax.Array
+    validation_y: PaddedRows
+    budget: Budget
+
+
+@host_stage
+def examples(_: NoConfig, __: Report, part: TrainingData, scaling: Scaling) -> PaddedRows:
+    return part.pad_train(compact_rows(part.train.x, scaling))
+
+
+@host_stage
+def labels(
+    c: LabelsConfig, _: Report, part: TrainingData, scaling: Scaling, budget: Budget
+) -> TrainingLabels:
+    rows = PaddedRows.of(c.rows(part.train), part.padded_labels)
+    x, y = map(part.pad_validation, (scaling.rows(part.validation.x), part.validation.y))
+    return TrainingLabels(rows, jax.device_put(part.train.y[rows.values]), x.values, y, budget)
+
+
+class ClassifierConfig(Config):
+    """What fine-tuning and the ladder share."""
+
+    network: Network
+    optimizer: OptimizerConfig
+    loss: str
+    smoothing: Scalar = traced()
+    stops_by_loss: bool
+    """Whether the validation loss chooses the epoch, since too few rows validate for accuracy."""
+
+    def losses(self, logits: jax.Array, y: jax.Array) -> jax.Array:
+        targets = jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype)
+        if not is_off(self.smoothing):
+            targets = optax.smooth_labels(targets, self.smoothing)
+        if self.loss == "squared":
+            return jnp.sum((jax.nn.softmax(logits) - targets) ** 2, axis=1)
+        return optax.softmax_cross_entropy(logits, targets)
+
+    def train[P, S](
+        self,
+        problem: TrainingProblem[P, S, NetworkWeights],
+        streams: list[IndexStream],
+        seen: TrainingLabels,
+    ) -> Process[Fit[NetworkWeights]]:
+        def score(weights: NetworkWeights) -> jax.Array:
+            forward, y = functools.partial(self.network.outputs, weights), seen.validation_y
+            logits = map_blocks(forward, seen.validation_x, self.network.block_rows)
+            if self.stops_by_loss:
+                return y.mean(-self.replace(smoothing=0.0).losses(logits, y.values))
+            return y.mean(logits.argmax(axis=1) == y.values)
+
+        scorer = score if len(seen.validation_x) else None
+        return training.train(self.optimizer, problem, streams, score=scorer, budget=seen.budget)
+
+
+class FineTuneConfig(Config):
+    classifier: ClassifierConfig
+    dropout: DropoutConfig
+    centre: bool
+    bins: int
+    members: int
+
+
+@checkpointed
+@device_stage
+def fine_tune(
+    c: FineTuneConfig, x: PaddedRows, seen: TrainingLabels, *stack: Fit[Params]
+) -> Process[Fit[NetworkWeights]]:
+    """Train a network on the labels, starting from the pre-trained `stack` if there is one."""
+    network, inputs = c.classifier.network, training.fit_inputs(x.values, c.centre, c.bins)
+    if c.bins:
+        network = network.replace(shape=(x.values.shape[1] * (c.bins + 1),))
+
+    def init(key: jax.Array) -> tuple[NetworkWeights, Statistics]:
+        weights, statistics = network.init(key)
+        *hidden, output = weights.layers
+        hidden = [fit.params["encoder"] for fit in stack] or hidden
+        return weights._replace(layers=[*hidden, jax.tree.map(jnp.zeros_like, output)]), statistics
+
+    def step(
+        weights: NetworkWeights, statistics: Statistics, key: jax.Array, rows: Indices
+    ) -> tuple[Terms, Statistics]:
+        batch, y = to_float(x.values[seen.rows.values[rows[0]]]), seen.y[rows[0]]
+        logits, statistics = network.train(weights, statistics, inputs(batch), c.dropout.noise(key))
+        return {"classification": c.classifier.losses(logits, y).mean()}, statistics
+
+    member = TrainingProblem(init, step, NetworkWeights.with_statistics)
+    problem = training.ensemble(member, c.members).then(inputs.absorbed)
+    return c.classifier.train(problem, [seen.rows.stream(c.classifier.optimizer.batch_size)], seen)
+
+
+class LadderConfig(Config):
+    classifier: ClassifierConfig
+    noise: Scalar = traced()
+    denoising: Scalar = traced()
+
+
+@checkpointed
+@device_stage
+def train_ladder(
+    c: LadderConfig, all_rows: PaddedRows, seen: TrainingLabels
+) -> Process[Fit[NetworkWeights]]:
+    """Train a ladder network, which denoises all rows while it classifies the labelled ones."""
+    x, batch_size = all_rows.values, c.classifier.optimizer.batch_size
+    network = ladder.Ladder((x.shape[1], *c.classifier.network.widths))
+    streams = [all_rows.stream(batch_size)]
+    if len(seen.y) < len(x):
+        streams.append(seen.rows.stream(max(2, batch_size // 2)))
+
+    def loss(params: ladder.Params, key: jax.Array, rows: Indices) -> Terms:
+        def noisy_pass(batch: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return network.bind({"params": params})(batch, key, c.noise)
+
+        clean, (first, second) = to_float(x[rows[0]]), jax.random.split(key)
+        logits, denoised = noisy_pass(clean, first)
+        if len(rows) > 1:
+            logits, _ = noisy_pass(to_float(x[seen.rows.values[rows[1]]]), second)
+        return {
+            "classification": c.classifier.losses(logits, seen.y[rows[-1]]).mean(),
+            "denoising": c.denoising * jnp.mean((denoised - clean) ** 2),
+        }
+
+    def export(params: ladder.Params) -> NetworkWeights:
+        return NetworkWeights(ladder.to_layers(params, to_float(x[:_NORMALISING_ROWS])))
+
+    problem = stateless(lambda key: network.init(key, to_float(x[:2]), key, 0.0)["params"], loss)
+    return c.classifier.train(problem.then(export), streams, seen)
+
+
+class ClassifyWeights(NamedTuple):
     scaling: Scaling
-    network: encoders.NetworkWeights | None = None
+    network: NetworkWeights | None = None
     linear: Affine | None = None
     linear_share: float = 0.0
     sharpness: float = 1.0
-    """What the logits are multiplied by, on their way to probabilities."""
+    """The inverse temperature of the softmax."""
     factors: Factors | None = None
-    """Of a model of several views."""
+    """These impute missing views, in a model of several views."""
+
+    def imputed(self, x: np.ndarray) -> np.ndarray:
+        return linear.impute(x, self.factors, self.scaling)
+
+    def scaled(self, x: np.ndarray) -> np.ndarray:
+        return self.scaling.rows(self.imputed(x))
 
 
-def _last_hidden(model: tuple[Network, encoders.NetworkWeights], x: jax.Array) -> jax.Array:
+def _last_hidden(model: tuple[Network, NetworkWeights], x: jax.Array) -> jax.Array:
     return model[0].last_hidden(model[1], x)
 
 
@@ -66,25 +204,22 @@ def _logits(layer: networks.Layer, features: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Classifier(Predictor):
-    """A network, logistic regression, or a weighted mean of their logits."""
+class ClassifyPredictor(Predictor):
+    """A network, a linear model, or a weighted mean of their logits."""
 
     network: Network | None
-    weights: Weights
+    weights: ClassifyWeights
 
     @property
     def shares(self) -> dict[str, float]:
         return {"linear_share": self.weights.linear_share}
 
-    def encoder(self, view: int) -> ViewEncoder[tuple[Network, encoders.NetworkWeights] | None]:
+    def encoder(self, view: int) -> ViewEncoder[tuple[Network, NetworkWeights] | None]:
         model = (self.network, not_none(self.weights.network)) if self.network else None
         return ViewEncoder(self.weights.scaling, _last_hidden if model else None, model)  # type: ignore[arg-type]
 
-    def completed(self, x: np.ndarray) -> np.ndarray:
-        return stages.completed(x, self.weights.factors, self.weights.scaling)
-
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
-        return super().features(self.completed(x), view)
+        return super().features(self.weights.imputed(x), view)
 
     def probabilities(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(self.weights.sharpness * np.float64(outputs), axis=1)
@@ -96,145 +231,123 @@ class Classifier(Predictor):
 
     def blended(self, x: np.ndarray) -> dict[str, np.ndarray]:
         w = self.weights
-        if not (w.network and w.linear):
-            return {}
-        return {"linear_share": w.linear(w.scaling.rows(self.completed(x)))}
+        return {"linear_share": w.linear(w.scaled(x))} if w.network and w.linear else {}
 
 
-class Details(NamedTuple):
+class ClassifyDetails(NamedTuple):
     stack: list[Fit[Params]]
-    by_loss: bool
-    """Whether the validation loss chose the epoch, and not the accuracy."""
+    stopped_by_loss: bool
 
 
-Trained = Fitted[Weights, Details]
+ClassifyResult = selection.Fitted[ClassifyWeights, ClassifyDetails]
 
 
-class Concluding(Config):
+class ClassifyResultConfig(Config):
     network: Network | None
     linear: float | None
-    labels: FirstLabels
+    labels: LabelsConfig
 
 
 @host_stage
 def conclude(
-    c: Concluding,
+    c: ClassifyResultConfig,
     _: Report,
     part: TrainingData,
     scaling: Scaling,
-    fit: Fit[encoders.NetworkWeights] | None,
-    logistic: Logistic | None,
+    fit: Fit[NetworkWeights] | None,
+    line: LinearClassifier | None,
     factors: Factors | None,
     *stack: Fit[Params],
-) -> Trained:
-    """Weigh the network against the linear model."""
-    weights = Weights(scaling, fit and fit.params, logistic and logistic.affine)  # type: ignore[arg-type]
-    weights = weights._replace(factors=factors)
-    choices = choose_blend(
-        Classifier(c.network, weights),
-        part.validation.x,
-        {"linear_share": c.linear},
-        functools.partial(cross_entropy, y=part.validation.y),
-        functools.partial(Accuracy().score, truth=part.validation.y),
+) -> ClassifyResult:
+    """Blend the network with the linear model, and calibrate it, on the validation rows."""
+    x, y = part.validation.x, part.validation.y
+    weights = ClassifyWeights(
+        scaling, fit.params if fit else None, line.affine if line else None, factors=factors
     )
-    if not part.is_refitted and choices.score is not None:
-        choices = choices._replace(merit=choices.score)
-    if c.network and choices.rows:  # Smoothed labels and early stopping leave it too doubtful.
-        blend = Classifier(c.network, weights._replace(linear_share=choices.shares["linear_share"]))
-        sharpness, _losses = choose_sharpness(blend.outputs(part.validation.x), part.validation.y)
-        choices = choices._replace(shares={**choices.shares, "sharpness": sharpness})
+    choices = selection.choose_blend(
+        ClassifyPredictor(c.network, weights),
+        x,
+        {"linear_share": c.linear},
+        functools.partial(selection.cross_entropy, y=y),
+        functools.partial(Accuracy().score, truth=y),
+    )
+    if not part.has_refit and choices.score is not None:
+        choices = choices._replace(criterion=choices.score)
+    if c.network and len(x):  # Label smoothing and early stopping leave a network underconfident.
+        blend = weights._replace(linear_share=choices.tuned["linear_share"])
+        sharpness = selection.choose_sharpness(ClassifyPredictor(c.network, blend).outputs(x), y)[0]
+        choices = choices._replace(tuned={**choices.tuned, "sharpness": sharpness})
     columns: dict[str, object] = {
-        "chosen_ridge": logistic.ridge if logistic else None,
-        **({"chosen_keep": logistic.keep} if logistic and logistic.keep else {}),
+        "chosen_ridge": line.ridge if line else None,
+        **({"chosen_keep": line.keep} if line and line.keep else {}),
         "training_labels": len(c.labels.rows(part.train)),
     }
-    return Fitted(
-        weights._replace(**choices.shares),  # type: ignore[arg-type]
-        Status.first_fault(*(one.status for one in (*stack, fit) if one)),
-        choices.with_network(fit),
-        columns,
-        Details([*stack], part.is_refitted),
-    )
-
-
-def widths_of(schema: Schema) -> tuple[int, ...]:
-    """Of each view."""
-    views = schema.views.values() if isinstance(schema, JoinedSchema) else [schema]
-    return tuple(math.prod(view.shape) for view in views)
+    details = ClassifyDetails([*stack], part.has_refit)
+    return selection.fitted(weights, choices, columns, details, fit, stack)
 
 
 def network_of(s: ClassifySettings, shape: tuple[int, ...], classes: int) -> Network | None:
     return None if s.method in LINEAR else training.network_of(s, shape, classes)
 
 
+def _imputed(
+    part: TrainingData, scaling: Task[Scaling], sparse: Task[object] = ABSENT
+) -> tuple[Task[TrainingData], Task[object]]:
+    """Plan the rows with their missing views filled in, and the factors that fill them."""
+    if not isinstance(part.schemas[0], JoinedSchema):
+        return part.task, ABSENT
+    factors = linear.factors(NoConfig(), part.task, scaling, sparse)
+    return linear.complete(NoConfig(), part.task, scaling, factors), factors
+
+
+def _examples_task(part: TrainingData, scaling: Task[Scaling]) -> Task[PaddedRows]:
+    cost = Cost(400 * part.train.x.size, 2 * part.train.x.nbytes)
+    return examples(NoConfig(), _imputed(part, scaling)[0], scaling, cost=cost)
+
+
 def _network_task(
-    s: ClassifySettings,
-    part: TrainingData,
-    network: Network,
-    inputs: tuple[Task[object], ...],
-) -> Task[Fit[encoders.NetworkWeights]]:
-    optimising, widths = OptimizerConfig.of(s), [math.prod(network.shape), *network.widths]
+    s: ClassifySettings, part: TrainingData, network: Network, *inputs: Task[object]
+) -> Task[Fit[NetworkWeights]]:
+    optimizer, widths = OptimizerConfig.of(s), [math.prod(network.shape), *network.widths]
     if s.method == "stacked" and s.penalise == "autoencoder":
-        optimising = optimising.replace(l1=0.0, l2=0.0)
-    classifying = Classifying.of(
-        s, network=network, optimising=optimising, by_loss=part.is_refitted
+        optimizer = optimizer.replace(l1=0.0, l2=0.0)
+    classifier = ClassifierConfig.of(
+        s, network=network, optimizer=optimizer, stops_by_loss=part.has_refit
     )
-    length = optimising.batch_size, optimising.epochs
+    batch, epochs = optimizer.batch_size, optimizer.epochs
     if s.method == "ladder":
-        cost = training.cost(widths, len(part.train), *length, copies=3)
-        return stages.train_ladder(Denoising.of(s, classifying=classifying), *inputs, cost=cost)
-    cost = training.cost(
-        widths,
-        s.labelled or int(np.sum(part.train.y != UNLABELLED)),
-        *length,
-        copies=not_none(s.members),
-    )
-    checks = 2 * min(optimising.epochs, 100) * len(part.validation) * networks.weight_count(widths)
-    config = FineTuning.of(s, classifying=classifying, dropout=DropoutConfig.of(s))
-    return stages.fine_tune(config, *inputs, cost=cost._replace(flops=cost.flops + checks))
+        cost = training.cost(widths, len(part.train), batch, epochs, copies=3)
+        return train_ladder(LadderConfig.of(s, classifier=classifier), *inputs, cost=cost)
+    rows = s.labelled or int(np.sum(part.train.y != UNLABELLED))
+    cost = training.cost(widths, rows, batch, epochs, copies=not_none(s.members))
+    validating = 2 * min(epochs, 100) * len(part.validation) * networks.weight_count(widths)
+    config = FineTuneConfig.of(s, classifier=classifier, dropout=DropoutConfig.of(s))
+    return fine_tune(config, *inputs, cost=cost._replace(flops=cost.flops + validating))
 
 
-def plan(s: ClassifySettings, data: Dataset) -> Task[Trained]:
-    first, together = parts(s, data, limited=s.labelled is not None)
-    schema = data.schemas[0]
-    width, network = math.prod(schema.shape), network_of(s, schema.shape, len(data.classes))
-    scaling, labels = scale(ViewConfig(), first.task), FirstLabels.of(s, classes=len(data.classes))
+def fit_task(s: ClassifySettings, inputs: selection.FitInputs) -> Task[ClassifyResult]:
+    part, tuning, schema = inputs.part, inputs.tuning, inputs.part.schemas[0]
+    width, network = math.prod(schema.shape), network_of(s, schema.shape, inputs.classes)
+    scaling, chosen = scale(ViewConfig(), tuning.task), LabelsConfig.of(s, classes=inputs.classes)
+    rank = min(count := len(chosen.rows(part.train)), width)
+    cost = Cost(count * width * (6 * rank + 20_000), 12 * count * width + 32 * rank**2)
 
-    def rows_of(
-        part: TrainingData, sparse: Task[object] = ABSENT
-    ) -> tuple[Task[TrainingData], Task[object]]:
-        """With every view in each row, and the factors that fill those in."""
-        if not isinstance(schema, JoinedSchema):
-            return part.task, ABSENT
-        factors = stages.factors(NoConfig(), part.task, scaling, sparse)
-        return stages.complete(NoConfig(), part.task, scaling, factors), factors
-
-    def examples(part: TrainingData) -> Task[PaddedRows]:
-        cost = Cost(400 * part.train.x.size, 2 * part.train.x.nbytes)
-        return stages.examples(NoConfig(), rows_of(part)[0], scaling, cost=cost)
-
+    fit: Task[object] = ABSENT
+    line: Task[object] = ABSENT
     stack = []
     if s.method == "stacked":
+        x, shape = _examples_task(tuning, scaling), (len(tuning.train), width)
         bounded, penalised = isinstance(schema, ImageSchema), s.penalise != "classifier"
-        shape = len(first.train), width
-        stack = pretraining.stack_tasks(s, examples(first), shape, bounded, penalised=penalised)
-
-    def fitted(part: TrainingData, guide: Guide) -> Task[Trained]:
-        fit: Task[object] = ABSENT
-        logistic: Task[object] = ABSENT
-        rank = min(count := len(labels.rows(part.train)), width)
-        cost = Cost(count * width * (6 * rank + 20_000), 12 * count * width + 32 * rank**2)
-        if s.method == "sparse":
-            selecting = Selecting(labels=labels, widths=widths_of(schema), keep=s.keep)
-            logistic = stages.fit_sparse(selecting, part.task, scaling, cost=cost)
-        rows, factors = rows_of(part, logistic)
-        if network is not None:
-            known_labels = stages.labels(labels, rows, scaling, guide.budget)
-            fit = _network_task(s, part, network, (examples(part), known_labels, *stack))
-        if s.method == "linear" or (network and s.linear != 0):
-            logistic = stages.fit_logistic(labels, rows, scaling, cost=cost)
-        config = Concluding(network=network, linear=s.linear if network else 1.0, labels=labels)
-        return conclude(config, part.task, scaling, fit, logistic, factors, *stack)
-
-    rival = rival_of(s)
-    return choose_and_refit(fitted, first, together, plan(rival, data) if rival else None)
+        stack = pretraining.stack_tasks(s, x, shape, bounded, penalised=penalised)
+    if s.method == "sparse":
+        sparse = DiscriminantConfig(labels=chosen, keep=s.keep)
+        line = linear.fit_sparse(sparse, part.task, scaling, cost=cost)
+    rows, factors = _imputed(part, scaling, line)
+    if network is not None:
+        seen = labels(chosen, rows, scaling, inputs.budget)
+        fit = _network_task(s, part, network, _examples_task(part, scaling), seen, *stack)
+    if s.method == "linear" or (network and s.linear != 0):
+        line = linear.fit_logistic(chosen, rows, scaling, cost=cost)
+    share = s.linear if network else 1.0
+    config = ClassifyResultConfig(network=network, linear=share, labels=chosen)
+    return conclude(config, part.task, scaling, fit, line, factors, *stack)

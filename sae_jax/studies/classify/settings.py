@@ -18,7 +18,7 @@ class ClassifySettings(PretrainingSettings):
         "Training": f"{TRAINING} loss smoothing",
         "Ladder": "noise denoising",
     }
-    plain_method = "linear"
+    linear_method = "linear"
 
     method: str | None = setting(
         None,
@@ -29,7 +29,9 @@ class ClassifySettings(PretrainingSettings):
     keep: int | None = setting(
         None, "Columns of each view in a sparse component; auto is chosen.", at_least=1
     )
-    loss: str = setting("cross_entropy", "Of the classifier.", choices=("cross_entropy", "squared"))
+    loss: str = setting(
+        "cross_entropy", "Loss of the classifier.", choices=("cross_entropy", "squared")
+    )
     smoothing: float | None = setting(
         None,
         "Share of each label that is spread over all classes; auto is 0 if layers is given.",
@@ -77,7 +79,7 @@ _SLIDES = {
     "layers": 1000,
     "corruption": 0.0,
 }
-_ROWS: dict[str, dict[str, object]] = {
+_SLIDE_TRIALS: dict[str, dict[str, object]] = {
     "ann100": {"method": "mlp", "layers": 100},
     "ann": {"method": "mlp"},
     "ae": {},
@@ -97,14 +99,14 @@ PRESETS = {
         "1.42% error on MNIST for sdae2",
         "about 1 hour",
         _SLIDES,
-        {name: row for name, row in _ROWS.items() if name != "ann100"},
+        {name: row for name, row in _SLIDE_TRIALS.items() if name != "ann100"},
     ),
     "mohammadi_few": Preset(
         "Mohammadi (2015), 1,000 labels",
         "8.4% error on MNIST for sdae3",
         "about 4 min",
         _SLIDES | {"labelled": 1000},
-        {name: _ROWS[name] for name in ("ann100", "ann", "dae", "dnn3", "sdae3")},
+        {name: _SLIDE_TRIALS[name] for name in ("ann100", "ann", "dae", "dnn3", "sdae3")},
     ),
     "best": Preset(
         "A ladder network",

@@ -20,7 +20,7 @@ class CorrelateSettings(NetworkSettings):
         "Training": f"{TRAINING} solver warp",
         "Kernel": "gamma landmarks",
     }
-    plain_method = "cca"
+    linear_method = "cca"
 
     method: str | None = setting(
         None,
@@ -45,7 +45,7 @@ class CorrelateSettings(NetworkSettings):
     )
     leverage: float = setting(
         1.0,
-        "Weight of the charge for outliers in a minibatch; 0 is plain DCCA.",
+        "Weight of the penalty on outliers in a minibatch; 0 is plain DCCA.",
         traced=True,
         at_least=0,
     )
@@ -86,7 +86,7 @@ PRESETS = {
         },
     ),
     "fast": Preset(
-        "Deep CCA, soon",
+        "Deep CCA, trained quickly",
         "47.1 on MNIST halves",
         "10 s",
         {"method": "dcca"},

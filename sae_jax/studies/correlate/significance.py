@@ -1,4 +1,4 @@
-"""The p-value of each component. docs/correlate.md gives the reasons for these steps."""
+"""Permutation tests of each component. docs/correlate.md gives the reasons for these steps."""
 
 import functools
 from collections.abc import Sequence
@@ -6,82 +6,80 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sae_jax.data import Dataset, Split
+from sae_jax.data import Dataset
 from sae_jax.data.schemas.adjustment import find, values_of
 from sae_jax.models import canonical
 from sae_jax.models.linear import spectrum
+from sae_jax.ops import permutations
 from sae_jax.ops.correlation import mean_correlations
 from sae_jax.ops.inference import FOLD_INFLATION
-from sae_jax.ops.permutations import (
-    Shuffles,
-    drifts,
-    group_means,
-    held_out_p_values,
-    refitted_p_value,
-)
+from sae_jax.ops.permutations import Shuffles, held_out_p_values, refitted_p_value
 from sae_jax.resources import blas_threads
-from sae_jax.studies.correlate.plan import Correlator, Trained
+from sae_jax.studies.correlate import plan
 from sae_jax.studies.correlate.settings import LINEAR, CorrelateSettings
-from sae_jax.studies.correlate.stages import scaled_views
 from sae_jax.studies.study import HeldOutResults
 
-LEVEL = 0.05
+_LEVEL = 0.05
 _TESTED_RIDGES, _TESTED_KEEPS = (0.05, 5.0), (10,)
-"""A penalty that was chosen for the true order would favour it, so a test refits at these."""
-_MOST_REFITTED_ROWS, _MOST_REFITS, _REFIT_VALUES = 1500, 1000, 5e8
-_SPARSE_COST, _TEST_ROUNDS = 20, 10
-_MOST_CHECKED_ROWS = 20_000
+"""Refits use these penalties, since one that was tuned on the true pairing would favour it."""
+_MAX_REFITTED_ROWS, _MAX_REFITS, _REFIT_VALUES = 1500, 1000, 5e8
+_SPARSE_COST, _REFIT_ROUNDS = 20, 10
+_MAX_DRIFT_ROWS = 20_000
 
 
-class Tests(NamedTuple):
+class ComponentTests(NamedTuple):
     p_values: np.ndarray
-    """NaN where there is no valid one."""
+    """All NaN if no valid test exists."""
     findings: list[str]
-    drifts: bool
-    """Whether groups of rows depend on each other."""
+    groups_drift: bool
+    """Whether groups of rows depend on each other, so that no interval is valid."""
+
+    @property
+    def significant(self) -> int | None:
+        return None if np.isnan(self.p_values).all() else int(np.sum(self.p_values < _LEVEL))
 
 
-class _Rows(NamedTuple):
-    """What a test permutes. `arrays` have these rows along their first axis."""
+class _ScoredRows(NamedTuple):
+    """The rows that a test permutes."""
 
-    arrays: Sequence[np.ndarray]
+    scores: np.ndarray
     numbers: np.ndarray
     folds: np.ndarray
+    views: Sequence[np.ndarray] = ()
+    """The scaled views, if the test refits the model."""
 
-    def changes(self) -> _Rows:
-        """From a row to the next, in pairs that share no row. A random walk's are independent."""
+    def differences(self) -> _ScoredRows:
+        """Subtract neighbours, in disjoint pairs. A random walk's differences are independent."""
         order = np.lexsort((self.numbers, self.folds))
         is_next = (np.diff(self.numbers[order]) == 1) & (np.diff(self.folds[order]) == 0)
         starts = np.flatnonzero(is_next & (self.numbers[order[:-1]] % 2 == 0))
         before, after = order[starts], order[starts + 1]
-        arrays = [x[after] - x[before] for x in self.arrays]
-        return _Rows(arrays, self.numbers[before], self.folds[before])
+        scores, *views = (x[after] - x[before] for x in (self.scores, *self.views))
+        return _ScoredRows(scores, self.numbers[before], self.folds[before], views)
+
+    def less_class_means(self, data: Dataset) -> _ScoredRows:
+        """Centre each class, so that a file that is sorted by its label is not taken for drift."""
+        column = find(data.train.samples.sheet, data.label or "")
+        if column is None or (labels := values_of(column)[self.numbers]).dtype.kind == "f":
+            return self
+        classes = np.unique_inverse(labels).inverse_indices
+        means = permutations.group_means(self.scores, classes)
+        return self._replace(scores=self.scores - means[classes])
+
+    def drift(self, groups: np.ndarray | None) -> bool:
+        """Whether neighbouring `groups` are alike or, with none given, neighbouring rows."""
+        numbers, scores = np.sort(self.numbers), self.scores[np.argsort(self.numbers)]
+        units = numbers if groups is None else groups[numbers]
+        return len(numbers) > 2 and permutations.drifts(scores, units)
 
     def shuffles(self, data: Dataset, most_rows: float = np.inf) -> Shuffles:
         samples = data.train.samples
         patterns = () if samples.present is None else samples.present.T
-        nuisances = [own[self.numbers] for own in (*samples.nuisances, *patterns)]
+        nuisances = [column[self.numbers] for column in (*samples.nuisances, *patterns)]
         return Shuffles(samples.groups[self.numbers], nuisances, most_rows)
 
 
-def _less_labels(scores: np.ndarray, data: Dataset, numbers: np.ndarray) -> np.ndarray:
-    """A file that is sorted by its label is no series."""
-    column = find(data.train.samples.sheet, data.label or "")
-    if column is None or (labels := values_of(column)[numbers]).dtype.kind == "f":
-        return scores
-    which = np.unique_inverse(labels).inverse_indices
-    return scores - group_means(scores, which)[which]
-
-
-def _drifts(rows: _Rows, data: Dataset, *, by_group: bool = True, in_changes: bool = False) -> bool:
-    rows = rows._replace(arrays=[_less_labels(rows.arrays[0], data, rows.numbers)])
-    rows = rows.changes() if in_changes else rows
-    numbers, order = np.sort(rows.numbers), np.argsort(rows.numbers)
-    groups = data.train.samples.groups[numbers] if by_group else numbers
-    return len(order) > 2 and drifts(rows.arrays[0][order], groups)
-
-
-def _strengths(
+def _first_objectives(
     views: list[np.ndarray],
     variances: list[np.ndarray],
     penalties: Sequence[float],
@@ -89,92 +87,97 @@ def _strengths(
     *,
     sparse: bool,
 ) -> np.ndarray:
-    """(penalties, orders): the objective of the first component."""
+    """Fit one component at each penalty and permutation, and return its objective in that shape."""
     each = np.tile(penalties, len(orders[0]))
     ridges = [np.inf] * len(each) if sparse else each.tolist()
-    gains = [np.float32(canonical.gains_at(own, ridges)) for own in variances]
+    gains = [np.float32(canonical.gains_at(variance, ridges)) for variance in variances]
     keep = [each.astype(int) if sparse else None] * len(views)
-    variants = canonical.Variants(
-        gains, keep, [None, *(own.repeat(len(penalties), 0) for own in orders)]
-    )
-    return canonical.alternate(views, variants, 1, _TEST_ROUNDS)[1].reshape(-1, len(penalties)).T
+    permuted = [None, *(order.repeat(len(penalties), 0) for order in orders)]
+    variants = canonical.Variants(gains, keep, permuted)
+    return canonical.alternate(views, variants, 1, _REFIT_ROUNDS)[1].reshape(-1, len(penalties)).T
 
 
-def _refitted(s: CorrelateSettings, rows: _Rows, shuffles: Shuffles) -> np.ndarray:
-    """For each component: whether the views are still related without the earlier ones.
-
-    `rows` has the model's scores, and then the scaled views.
-    """
-    scores, *views = (x[shuffles.rows] - x[shuffles.rows].mean(axis=0) for x in rows.arrays)
-    given = {"cca": s.ridge, "pls": np.inf, "sparse": s.keep}[str(s.method)]
-    is_sparse, found = s.method == "sparse", np.zeros(scores.shape[2])
-    penalties = [given] if given is not None else _TESTED_KEEPS if is_sparse else _TESTED_RIDGES
-    for done in range(len(found)):
-        rests, variances = [], []
+def _refitted_p_values(s: CorrelateSettings, rows: _ScoredRows, shuffles: Shuffles) -> np.ndarray:
+    """Test, for each component, whether the views are still related without the earlier ones."""
+    used = (x[shuffles.rows] for x in (rows.scores, *rows.views))
+    scores, *views = (x - x.mean(axis=0) for x in used)
+    given, sparse = plan.linear_penalty(s), s.method == "sparse"
+    penalties = [given] if given is not None else _TESTED_KEEPS if sparse else _TESTED_RIDGES
+    p_values = np.zeros(scores.shape[2])
+    for k in range(len(p_values)):
+        residuals, variances = [], []
         for view, x in enumerate(views):
-            axes = np.linalg.qr(scores[:, view, :done])[0]
-            rest = x - axes @ (axes.T @ x)
-            own = None if is_sparse else spectrum(rest)
-            rests.append(np.float32(own.along(rest) if own else rest))
-            variances.append(own.variances if own else np.ones(1))
+            earlier = np.linalg.qr(scores[:, view, :k])[0]
+            residual = x - earlier @ (earlier.T @ x)
+            axes = None if sparse else spectrum(residual)
+            residuals.append(np.float32(axes.along(residual) if axes else residual))
+            variances.append(axes.variances if axes else np.ones(1))
 
-        values = sum(x.size for x in rests) * (_SPARSE_COST if is_sparse else 1)
-        most = int(min(_MOST_REFITS, _REFIT_VALUES / max(1, values)))
-        strengths = functools.partial(_strengths, rests, variances, penalties, sparse=is_sparse)
-        found[done:] = max(found[done], refitted_p_value(strengths, shuffles, len(views), most))
-        if found[done] > LEVEL:
+        values = sum(x.size for x in residuals) * (_SPARSE_COST if sparse else 1)
+        refits = int(min(_MAX_REFITS, _REFIT_VALUES / max(1, values)))
+        fit = functools.partial(_first_objectives, residuals, variances, penalties, sparse=sparse)
+        p_values[k:] = max(p_values[k], refitted_p_value(fit, shuffles, len(views), refits))
+        if p_values[k] > _LEVEL:
             break
-    return found
+    return p_values
 
 
-def _all_rows(model: Correlator, splits: Sequence[Split], *, with_views: bool) -> _Rows:
-    numbers = np.concatenate([split.numbers for split in splits])
-    arrays = [np.concatenate([model.scores(split) for split in splits])]
-    arrays += scaled_views(splits[0], model.weights.scalings).arrays if with_views else []
-    return _Rows(arrays, numbers, 0 * numbers)
+def _confirmed(p_values: np.ndarray, test: _ScoredRows, data: Dataset) -> np.ndarray:
+    """Require held-out rows to agree with the refits.
+
+    A later component may hold what an imperfect first one left, so it must pass the held-out test
+    too. The first need only correlate positively.
+    """
+    if len(test.scores) <= 2:
+        return np.r_[p_values[0], np.ones_like(p_values[1:])]
+    confirmed = np.maximum(p_values, held_out_p_values(test.scores, test.shuffles(data)))
+    if mean_correlations(test.scores, np.ones(test.scores.shape[:2], bool))[0] > 0:
+        confirmed[0] = p_values[0]
+    return confirmed
 
 
-def p_values_of(
-    s: CorrelateSettings, model: Correlator, data: Dataset, held_out: HeldOutResults[Trained]
-) -> Tests:
-    """`s` and `model` are those of all rows, and `held_out` has been aligned with them."""
-    sizes, refits = (
-        [len(part.data.test) for part in held_out.parts],
-        bool(data.folds) and s.method in LINEAR,
-    )
+def component_tests(
+    s: CorrelateSettings,
+    model: plan.CorrelatePredictor,
+    data: Dataset,
+    held_out: HeldOutResults[plan.CorrelateResult],
+) -> ComponentTests:
+    """Test the components of `model`, the final one, with which `held_out` has been aligned."""
+    refits = bool(data.folds) and s.method in LINEAR
+    sizes = [len(part.data.test) for part in held_out.parts]
     numbers = held_out.joined(lambda _, fold: fold.test.numbers)
-    tested = _Rows([held_out.outputs], numbers, np.arange(len(sizes)).repeat(sizes))
-    every, said = tested, list[str]()
-    if refits or len(data.train) <= _MOST_CHECKED_ROWS:
-        every = _all_rows(model, (data.train, data.validation, data.test), with_views=refits)
-    untested = np.full(held_out.outputs.shape[2], np.nan)
-    if is_long := _drifts(every, data):
-        said.append(
+    every = test = _ScoredRows(held_out.outputs, numbers, np.arange(len(sizes)).repeat(sizes))
+    if refits or len(data.train) <= _MAX_DRIFT_ROWS:
+        splits = data.train, data.validation, data.test
+        numbers = np.concatenate([split.numbers for split in splits])
+        views = plan.scaled_views(data.train, model.weights.scalings).arrays if refits else []
+        every = _ScoredRows(np.vstack([*map(model.scores, splits)]), numbers, 0 * numbers, views)
+
+    centred, groups, findings = every.less_class_means(data), data.train.samples.groups, list[str]()
+    if groups_drift := centred.drift(groups):
+        findings.append(
             "The rows drift, or are sorted, beyond the runs that were held out. Unrelated series "
             "can then correlate strongly, so the correlations alone show no relation, and have no "
             "interval."
         )
-    # Runs were cut from a series, and those that touch are never quite independent.
-    if is_long or (not data.has_named_groups and _drifts(every, data, by_group=False)):
-        if _drifts(every, data, in_changes=True):
-            return Tests(
-                untested, [*said, "There are no p-values: the rows' changes drift too."], is_long
-            )
-        said.append("The rows are a series, so the p-values test the changes from row to row.")
-        every, tested = every.changes(), tested.changes()
-    rows, most = (every, _MOST_REFITTED_ROWS) if refits else (tested, np.inf)
+
+    def untested(reason: str) -> ComponentTests:
+        blank = np.full(test.scores.shape[2], np.nan)
+        return ComponentTests(blank, [*findings, f"There are no p-values: {reason}."], groups_drift)
+
+    # Unnamed groups are runs cut from a series, and runs that touch are never quite independent.
+    if groups_drift or (not data.has_named_groups and centred.drift(None)):
+        if centred.differences().drift(groups):
+            return untested("the rows' changes drift too")
+        findings.append("The rows are a series, so the p-values test the changes from row to row.")
+        every, test = every.differences(), test.differences()
+    rows, most = (every, _MAX_REFITTED_ROWS) if refits else (test, np.inf)
     if not (len(rows.numbers) and (shuffles := rows.shuffles(data, most)).are_enough):
-        fault = "too few independent rows or groups can change places"
-        return Tests(untested, [*said, f"There are no p-values: {fault}."], is_long)
-    (scores,) = tested.arrays
-    if not refits:
-        inflation = FOLD_INFLATION if data.folds else 1
-        return Tests(held_out_p_values(scores, shuffles, inflation), said, is_long)
-    with blas_threads(0):
-        p_values = _refitted(s, every, shuffles)
-    # A later component may hold what an imperfect first one left, so held-out rows must agree.
-    agreed, is_replicated = np.ones_like(p_values), True
-    if len(scores) > 2:
-        agreed = np.maximum(p_values, held_out_p_values(scores, tested.shuffles(data)))
-        is_replicated = mean_correlations(scores, np.ones(scores.shape[:2], bool))[0] > 0
-    return Tests(np.r_[(p_values if is_replicated else agreed)[0], agreed[1:]], said, is_long)
+        return untested("too few independent rows or groups can change places")
+    if refits:
+        with blas_threads(0):
+            p_values = _refitted_p_values(s, every, shuffles)
+        p_values = _confirmed(p_values, test, data)
+    else:
+        p_values = held_out_p_values(test.scores, shuffles, FOLD_INFLATION if data.folds else 1)
+    return ComponentTests(p_values, findings, groups_drift)

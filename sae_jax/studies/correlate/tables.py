@@ -1,4 +1,4 @@
-"""What a reader of a `correlate` run needs: each column's part, and each sample's scores."""
+"""The tables and plots of `correlate`: loadings, held-out scores, and what explains those."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,16 +11,16 @@ from sae_jax.data.spelling import name_key
 from sae_jax.models import canonical
 from sae_jax.reporting import panels
 from sae_jax.reporting.panels import Panel
-from sae_jax.studies.correlate.plan import Correlator
-from sae_jax.studies.correlate.stages import scaled_views
+from sae_jax.studies.correlate.plan import CorrelatePredictor, scaled_views
 from sae_jax.studies.holdout import resamples
 
 _LOADING_ROWS = 10_000
-_SHOWN_COMPONENTS, _SHOWN_POINTS, _MOST_COLOURS = 3, 400, 10
-_EXPLAINED, _UNLIKELY, _MOST_SAID = 0.25, 1e-3, 4
+_SHOWN_COMPONENTS, _SHOWN_POINTS, _MAX_COLOURS = 3, 400, 10
+_NOTABLE_SHARE, _NOTABLE_P_VALUE, _MAX_FINDINGS = 0.25, 1e-3, 4
 
 
 def view_names(data: Dataset) -> list[str | int]:
+    """Return the views' names, or their numbers if the user gave none."""
     names: list[str | int] = [*data.train.views]
     return [0, 1] if names == ["x", "y"] else names
 
@@ -33,22 +33,25 @@ def _stabilities(
     penalty: float,
     sparse: bool,
 ) -> list[np.ndarray] | None:
-    """The share of resamples in which each weight is not 0 and has the model's sign."""
+    """Return the share of resamples in which each weight is not 0 and has the model's sign."""
     masks = resamples(groups, 4 * sum(x.size * min(x.shape) for x in views))
-    votes = [np.zeros(own.shape) for own in weights]
+    votes = [np.zeros(w.shape) for w in weights]
     for rows in masks:
         path = canonical.CanonicalPath([x[rows] for x in views], scores.shape[2], sparse=sparse)
-        found = path.at(penalty, 2 * canonical.ROUGH)
-        again = [x @ own.projection.projection for x, own in zip(views, found, strict=True)]
-        order, correlations = canonical.matching(scores, np.stack(again, axis=1))
-        for total, own, theirs in zip(votes, weights, found, strict=True):
-            signs = np.sign(theirs.weights[:, order] * correlations)
-            total += np.where(own == 0, signs != 0, signs == np.sign(own))
+        fits = path.at(penalty, 2 * canonical.ROUGH)
+        refitted = [x @ fit.projection.projection for x, fit in zip(views, fits, strict=True)]
+        order, correlations = canonical.matching(scores, np.stack(refitted, axis=1))
+        for total, w, fit in zip(votes, weights, fits, strict=True):
+            signs = np.sign(fit.weights[:, order] * correlations)
+            total += np.where(w == 0, signs != 0, signs == np.sign(w))
     return [total / len(masks) for total in votes] if masks else None
 
 
-def loadings(model: Correlator, data: Dataset, penalty: float | None) -> Panel:
-    """On the training rows. Only a linear method has a `penalty`, and with it weights."""
+def loadings(model: CorrelatePredictor, data: Dataset, penalty: float | None) -> Panel:
+    """Tabulate each column's correlation with each component, on the training rows.
+
+    A linear method, which has a `penalty`, also gets its weights and their stability.
+    """
     train, encoders = data.train[:_LOADING_ROWS], model.weights.views
     views, scores = scaled_views(train, model.weights.scalings).arrays, model.scores(train)
     sparse, weights, stabilities = encoders[0].weights is not None, None, None
@@ -77,7 +80,7 @@ def loadings(model: Correlator, data: Dataset, penalty: float | None) -> Panel:
 
 
 def scores_table(data: Dataset, ids: np.ndarray, scores: np.ndarray, present: np.ndarray) -> Panel:
-    """As many of the leading components as a table can hold."""
+    """Tabulate the held-out scores of as many leading components as a table can hold."""
     scores = scores[..., : max(1, panels.MOST_ROWS // present.size)]
     rows, views, components = np.nonzero(np.broadcast_to(present[..., None], scores.shape))
     columns = {
@@ -89,8 +92,8 @@ def scores_table(data: Dataset, ids: np.ndarray, scores: np.ndarray, present: np
     return panels.table("Held-out scores", columns)
 
 
-def _explained(values: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The adjusted share of each score's variance that a column explains, and its F test."""
+def _regress(values: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Regress each score on one column. Return the adjusted R squared and the F test's p-value."""
     is_known = ~np.isnan(values) if values.dtype.kind == "f" else values != ""
     values, scores = values[is_known], scores[is_known]
     _, _, which, counts = np.unique_all(values)
@@ -101,58 +104,55 @@ def _explained(values: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.n
     if values.dtype.kind == "f":
         between = ((values - values.mean()) @ scores) ** 2 / (len(values) * values.var())
     else:
-        between = np.array([np.sum(np.bincount(which, own) ** 2 / counts) for own in scores.T])
+        between = np.array([np.sum(np.bincount(which, z) ** 2 / counts) for z in scores.T])
     share, rest = between / (np.sum(scores**2, axis=0) + 1e-30), len(values) - degrees - 1
-    chances = fdtrc(degrees, rest, share / np.maximum(1 - share, 1e-12) * rest / degrees)
-    return np.maximum(1 - (1 - share) * (len(values) - 1) / rest, 0), chances
+    p_values = fdtrc(degrees, rest, share / np.maximum(1 - share, 1e-12) * rest / degrees)
+    return np.maximum(1 - (1 - share) * (len(values) - 1) / rest, 0), p_values
 
 
 def sheet_effects(
     data: Dataset, numbers: np.ndarray, scores: np.ndarray
 ) -> tuple[Panel | None, list[str], str | None]:
-    """How much each column of the sheet explains of the samples' scores (rows, components).
+    """Measure how much of `scores`, (rows, components), each column of the sample sheet explains.
 
-    Returns a table, findings, and the category that explains most.
+    Returns a table, findings, and the categorical column that explains most.
     """
     found, is_category = dict[str, tuple[np.ndarray, np.ndarray]](), dict[str, bool]()
     for name, column in data.train.samples.sheet.items():
         values = values_of(column)[numbers]
-        if result := _explained(values, scores):
+        if result := _regress(values, scores):
             found[name], is_category[name] = result, values.dtype.kind != "f"
     if not found:
         return None, [], None
-    shares, chances = (np.array(part) for part in zip(*found.values(), strict=True))
+    shares, p_values = (np.array(part) for part in zip(*found.values(), strict=True))
     names, components = np.indices(shares.shape).reshape(2, -1)
     columns = {"column": np.array([*found])[names], "component": components + 1}
-    columns |= {"explained": shares.ravel().round(4), "p_value": chances.ravel()}
+    columns |= {"explained": shares.ravel().round(4), "p_value": p_values.ravel()}
     order = np.argsort(-shares.ravel(), kind="stable")
     table = panels.table("What the sheet explains", {n: c[order] for n, c in columns.items()})
-    is_clear = ((shares > _EXPLAINED) & (chances < _UNLIKELY)).ravel()
-    said, leading = list[str](), None
-    for place in order[is_clear[order]][:_MOST_SAID]:
+    is_clear = ((shares > _NOTABLE_SHARE) & (p_values < _NOTABLE_P_VALUE)).ravel()
+    findings, leading = list[str](), None
+    for place in order[is_clear[order]][:_MAX_FINDINGS]:
         name = str(columns["column"][place])
         leading = leading or (name if is_category[name] else None)
-        is_label = name_key(name) == name_key(data.label or "")
-        said.append(
-            f"The column {name} explains {shares.flat[place]:.0%} of component "
-            f"{components[place] + 1}."
-            + f" If it is of no interest, pass --confounds={name}."
-            * (not (is_label or said))
-        )
-    return table, said, leading
+        share, component = shares.flat[place], components[place] + 1
+        finding = f"The column {name} explains {share:.0%} of component {component}."
+        if not findings and name_key(name) != name_key(data.label or ""):
+            finding += f" If it is of no interest, pass --confounds={name}."
+        findings.append(finding)
+    return table, findings, leading
 
 
 def sample_plots(
     data: Dataset, numbers: np.ndarray, scores: np.ndarray, present: np.ndarray, colour: str | None
 ) -> Iterator[tuple[str, Panel]]:
-    """Held-out scores, coloured by a column if one is named and is a category."""
+    """Plot held-out scores, coloured by the column `colour` if that has few distinct values."""
     shown = np.arange(0, len(numbers), -(-len(numbers) // _SHOWN_POINTS))
     column, kinds = find(data.train.samples.sheet, colour or ""), {"": shown}
-    if (
-        column is not None
-        and len(np.unique(labels := column[numbers[shown]].texts(0))) <= _MOST_COLOURS
-    ):
-        kinds = {name or "unknown": shown[labels == name] for name in np.unique(labels).tolist()}
+    if column is not None:
+        labels = column[numbers[shown]].texts(0)
+        if len(distinct := np.unique(labels).tolist()) <= _MAX_COLOURS:
+            kinds = {name or "unknown": shown[labels == name] for name in distinct}
     names = [name if isinstance(name, str) else f"view {name}" for name in view_names(data)]
     scores = np.where(present[..., None], scores, np.nan)
     points = {
@@ -165,10 +165,6 @@ def sample_plots(
     yield "paired_scores", panels.curves(title, names[0], names[1], points, dots=True)
     if scores.shape[2] > 1 and isinstance(data.schemas[0], TableSchema):
         for view, name in enumerate(names):
-            points = {
-                k: (scores[rows, view, 0], scores[rows, view, 1]) for k, rows in kinds.items()
-            }
-            figure = panels.curves(
-                f"Samples in {name}", "component 1", "component 2", points, dots=True
-            )
-            yield f"samples_{view + 1}", figure
+            points = {k: (scores[i, view, 0], scores[i, view, 1]) for k, i in kinds.items()}
+            labelling = f"Samples in {name}", "component 1", "component 2"
+            yield f"samples_{view + 1}", panels.curves(*labelling, points, dots=True)

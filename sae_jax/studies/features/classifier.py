@@ -21,63 +21,63 @@ from sae_jax.studies.features.settings import FeaturesSettings
 GAMMAS = (0.25, 1.0, 4.0)
 _HOLD_OUT_PARTS = 5
 _EXACT_ROWS, _EXACT_VALUES = 25_000, 2**27
-"""Up to these, the whole kernel takes 2.5 GB, and the rows that its model keeps 0.5 GB."""
+"""Up to these sizes, the whole kernel takes 2.5 GB, and the rows that its model keeps 0.5 GB."""
 _LANDMARKS = 4096
 
 
-class Labelled(NamedTuple):
+class SVMInput(NamedTuple):
     """The input of `classifier_task`."""
 
     examples: svm.Examples
     scaling: Scaling
     basis: kernels.Basis | None = None
     factor: jax.Array | None = None
-    """Of Nystrom features. With a basis and no factor, the examples are the kernel itself."""
+    """The Nystrom factor. With a basis and no factor, the examples are the Gram matrix itself."""
 
 
-class Head(NamedTuple):
-    """From features to class scores."""
+class SVMHead(NamedTuple):
+    """The weights that turn features into class scores."""
 
     scaling: Scaling
     weights: jax.Array
     basis: kernels.Basis | None = None
 
 
-class Classifier(NamedTuple):
-    head: Head
+class FittedSVM(NamedTuple):
+    head: SVMHead
     solution: svm.Solution
     gamma: float | None = None
 
 
 def labelled(
     x: jax.Array | np.ndarray, labels: np.ndarray, groups: np.ndarray, scaling: Scaling
-) -> Labelled:
-    """`x` is scaled already."""
-    turn = inner_turns(groups, labels).astype(np.int32)
-    return Labelled(svm.Examples(*jax.device_put((x, labels, turn))), scaling)
+) -> SVMInput:
+    """Assign the rows to folds, and put them on the device. `x` has had `scaling` applied."""
+    folds = inner_turns(groups, labels).astype(np.int32)
+    return SVMInput(svm.Examples(*jax.device_put((x, labels, folds))), scaling)
 
 
-class Kernel(Config):
+class KernelFeaturesConfig(Config):
     classifier: str
     landmarks: int
     gamma: Scalar = traced()
 
 
 @device_stage
-def kernel_features(c: Kernel, given: Labelled) -> Process[Labelled]:
-    def embed() -> Labelled:
-        if c.landmarks >= len(given.examples.x):
-            basis = kernels.basis_of(given.examples.x, c.gamma)
-            examples = given.examples._replace(x=kernels.gram_matrix(c.classifier, basis))
-            return Labelled(examples, given.scaling, basis)
-        space = kernels.nystrom(given.examples.x, c.classifier, c.gamma, c.landmarks)
-        examples = given.examples._replace(x=space.features)
-        return Labelled(examples, given.scaling, space.basis, space.factor)
+def kernel_features(c: KernelFeaturesConfig, data: SVMInput) -> Process[SVMInput]:
+    def embed() -> SVMInput:
+        if c.landmarks >= len(data.examples.x):
+            basis = kernels.basis_of(data.examples.x, c.gamma)
+            examples = data.examples._replace(x=kernels.gram_matrix(c.classifier, basis))
+            return SVMInput(examples, data.scaling, basis)
+        space = kernels.nystrom(data.examples.x, c.classifier, c.gamma, c.landmarks)
+        examples = data.examples._replace(x=space.features)
+        return SVMInput(examples, data.scaling, space.basis, space.factor)
 
     return once(embed)
 
 
-class Margin(Config):
+class SVMConfig(Config):
     classes: int
     folds: int
     svm_c: Scalar | None = traced()
@@ -85,61 +85,61 @@ class Margin(Config):
 
 @kept
 @device_stage
-def fit_svm(c: Margin, given: Labelled) -> Process[Classifier]:
-    fold = given.examples.fold % (c.folds if c.folds > 1 else _HOLD_OUT_PARTS)
+def fit_svm(c: SVMConfig, data: SVMInput) -> Process[FittedSVM]:
+    fold = data.examples.fold % (c.folds if c.folds > 1 else _HOLD_OUT_PARTS)
 
-    def with_head(solution: svm.Solution) -> Classifier:
+    def with_head(solution: svm.Solution) -> FittedSVM:
         weights = solution.weights
-        if given.factor is not None:
-            weights = weights.at[:-1].set(kernels.to_landmark_weights(given.factor, weights[:-1]))
-        return Classifier(Head(given.scaling, weights, given.basis), solution)
+        if data.factor is not None:
+            weights = weights.at[:-1].set(kernels.to_landmark_weights(data.factor, weights[:-1]))
+        return FittedSVM(SVMHead(data.scaling, weights, data.basis), solution)
 
-    examples = given.examples._replace(fold=fold)
-    is_kernel = given.basis is not None and given.factor is None
+    examples = data.examples._replace(fold=fold)
+    is_kernel = data.basis is not None and data.factor is None
     return svm.fit(examples, c.classes, c.folds, c.svm_c, is_kernel=is_kernel).then(with_head)
 
 
-class Gammas(Config):
+class GammaSearchConfig(Config):
     values: Sequence[float]
 
 
 @host_stage
-def choose_gamma(c: Gammas, _: Report, *fits: Classifier) -> Classifier:
+def choose_gamma(c: GammaSearchConfig, _: Report, *fits: FittedSVM) -> FittedSVM:
     best = int(np.argmax([fit.solution.score for fit in fits]))
     return fits[best]._replace(gamma=c.values[best])
 
 
 def classifier_task(
-    s: FeaturesSettings, features: Task[Labelled], rows: int, width: int, classes: int
-) -> Task[Classifier]:
-    """An SVM on the (rows, width) matrix of `features`; for a kernel, the best of its gammas."""
+    s: FeaturesSettings, features: Task[SVMInput], rows: int, width: int, classes: int
+) -> Task[FittedSVM]:
+    """Plan an SVM on the (rows, width) matrix of `features`. A kernel gets its best gamma."""
 
-    def svm_on(source: Task[Labelled], width: int, size: float) -> Task[Classifier]:
+    def svm_on(source: Task[SVMInput], width: int, size: float) -> Task[FittedSVM]:
         columns, rank = (s.folds + 1) * classes, svm_spaces.rank_for(width)
         passes = 20 if s.svm_c else 60
         cost = Cost(
             flops=rows * width * (4 * passes * (columns + 40) + rank),
             memory=size + 4 * (8 * rows * columns + width * (4 * rank + 8 * columns)),
         )
-        return fit_svm(Margin.of(s, classes=classes), source, cost=cost)
+        return fit_svm(SVMConfig.of(s, classes=classes), source, cost=cost)
 
     size = matrix.resident(2 * rows * width)
     if s.classifier == "linear":
         return svm_on(features, width, size)
     is_small = rows <= _EXACT_ROWS and rows * width <= _EXACT_VALUES
-    marks = min(rows, s.landmarks or (rows if is_small else _LANDMARKS))
-    gammas, factors = GAMMAS if s.gamma is None else (s.gamma,), 3 * marks * (marks < rows)
+    landmarks = min(rows, s.landmarks or (rows if is_small else _LANDMARKS))
+    gammas, factors = GAMMAS if s.gamma is None else (s.gamma,), 3 * landmarks * (landmarks < rows)
     cost = Cost(
-        flops=rows * marks * (2 * width + factors),
-        memory=size + 4 * marks * (rows + 2 * width + factors),
+        flops=rows * landmarks * (2 * width + factors),
+        memory=size + 4 * landmarks * (rows + 2 * width + factors),
     )
-    configs = (Kernel.of(s, gamma=gamma, landmarks=marks) for gamma in gammas)
+    configs = (KernelFeaturesConfig.of(s, gamma=gamma, landmarks=landmarks) for gamma in gammas)
     spaces = (kernel_features(config, features, cost=cost) for config in configs)
-    fits = (svm_on(space, marks, 4 * rows * marks) for space in spaces)
-    return choose_gamma(Gammas(values=gammas), *fits)
+    fits = (svm_on(space, landmarks, 4 * rows * landmarks) for space in spaces)
+    return choose_gamma(GammaSearchConfig(values=gammas), *fits)
 
 
-class _Decision(Config):
+class _DecisionFunction(Config):
     classifier: str
     scaling: Scaling | None = traced()
     weights: jax.Array = traced()
@@ -152,12 +152,12 @@ class _Decision(Config):
         return svm_spaces.decision(self.weights, x)
 
 
-def svm_scores(classifier: str, head: Head, features: np.ndarray | jax.Array) -> np.ndarray:
-    """Features of JAX's own type are scaled where they are, and finer ones on the host."""
+def svm_scores(classifier: str, head: SVMHead, features: np.ndarray | jax.Array) -> np.ndarray:
+    """Compute class scores. Features more precise than JAX's floats are scaled on the host."""
     is_native = features.dtype == jnp.result_type(float)
-    decision = _Decision.of(
+    decision = _DecisionFunction.of(
         head, classifier=classifier, scaling=head.scaling if is_native else None
     )
     size = min(1024, 2 ** (23 - min(features.shape[1].bit_length(), 20)))
     prepare = None if is_native else head.scaling.rows
-    return in_batches(_Decision.__call__, decision, features, prepare=prepare, size=size)
+    return in_batches(_DecisionFunction.__call__, decision, features, prepare=prepare, size=size)

@@ -22,8 +22,8 @@ from sae_jax.ops.scaling import Scaling, fit_scaling
 from sae_jax.optimize.process import Status
 from sae_jax.settings import Config
 from sae_jax.studies.features import classifier, filters
-from sae_jax.studies.features.classifier import Classifier, Head, Labelled
-from sae_jax.studies.features.samples import Learnt
+from sae_jax.studies.features.classifier import FittedSVM, SVMHead, SVMInput
+from sae_jax.studies.features.filters import LearntLayer
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.holdout import TrainingData, ViewConfig, scale, whole_part
 from sae_jax.studies.predictor import Predictor
@@ -38,7 +38,7 @@ def extract(
     saved_parts: SavedParts,
     images: np.ndarray,
     scaling: Scaling,
-    *learnt: Learnt,
+    *learnt: LearntLayer,
 ) -> jax.Array:
     extraction = Extraction(extractor, scaling, [layer.filters for layer in learnt])
     shape = len(images), extractor.width(images.shape[1:])
@@ -59,15 +59,16 @@ def extract_training(
     part: TrainingData,
     first: jax.Array,
     scaling: Scaling,
-    *learnt: Learnt,
-) -> Labelled:
-    """Standardised as the `first` rows suggest, and only then rounded, so offsets cost no bits."""
+    *learnt: LearntLayer,
+) -> SVMInput:
+    """Extract the labelled rows' features, standardised by those of the `first` rows.
+
+    They are rounded to 16 bits only afterwards, so that a column's mean costs no precision.
+    """
     extraction = Extraction(extractor, scaling, [layer.filters for layer in learnt])
-    known = part.train.y != UNLABELLED
-    train, columns = (
-        part.train if known.all() else part.train[known],
-        fit_scaling(np.asarray(first)),
-    )
+    labelled = part.train.y != UNLABELLED
+    train = part.train if labelled.all() else part.train[labelled]
+    columns = fit_scaling(np.asarray(first))
     size, placed = extraction.batch_size(train.x.shape[1:]), jax.device_put(columns)
     held = np.asarray(first) if on_cpu() else first
 
@@ -81,35 +82,35 @@ def extract_training(
     return classifier.labelled(x, train.y, train.groups, columns)
 
 
-def training_task(
+def _training_task(
     extractor: Extractor, part: TrainingData, flops: float, *inputs: Task[object]
-) -> Task[Labelled]:
-    """`inputs` are the pixels' scaling and the layers, and `flops` is for one image."""
-    known = np.flatnonzero(part.train.y != UNLABELLED)
+) -> Task[SVMInput]:
+    """Plan the training features. `inputs` are the scaling and the layers; `flops` is per image."""
+    labelled = np.flatnonzero(part.train.y != UNLABELLED)
     width = extractor.width(part.train.x.shape[1:])
-    first = known[: max(_FEWEST_SCALING_ROWS, _SCALING_VALUES // width)]
+    first = labelled[: max(_FEWEST_SCALING_ROWS, _SCALING_VALUES // width)]
     is_prefix = first[-1] == len(first) - 1
     images = part.train.x[: len(first)] if is_prefix else part.train.x[first]
     cost = Cost(len(first) * flops, 6 * len(first) * width)
     source = given(f"{len(first)} labelled images of {part.name}", images)
     start = extract(extractor, source, *inputs, cost=cost)
-    cost = cost._replace(flops=(len(known) - len(first)) * flops + 200 * len(known) * width)
+    cost = cost._replace(flops=(len(labelled) - len(first)) * flops + 200 * len(labelled) * width)
     return extract_training(extractor, part.task, start, *inputs, cost=cost)
 
 
-class Weights(NamedTuple):
+class FeaturesWeights(NamedTuple):
     scaling: Scaling
-    svm: Head
+    svm: SVMHead
     filters: Filters | None = None
-    """Of the first layer."""
+    """The first layer's."""
     later: list[Filters] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class PatchClassifier(Predictor):
+class FeaturesPredictor(Predictor):
     extractor: Extractor
     classifier: str
-    weights: Weights
+    weights: FeaturesWeights
 
     @property
     def _extraction(self) -> Extraction:
@@ -121,7 +122,7 @@ class PatchClassifier(Predictor):
         return max(64, min(4096, _VALUES_AT_ONCE // self.weights.svm.scaling.offset.size))
 
     def encode(self, x: jax.Array, view: int) -> jax.Array:
-        return jax.tree.map(jax.numpy.asarray, self._extraction).encode(x)
+        return jax.tree.map(jnp.asarray, self._extraction).encode(x)
 
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
         return self._extraction.extract(x)
@@ -130,39 +131,44 @@ class PatchClassifier(Predictor):
         return classifier.svm_scores(self.classifier, self.weights.svm, features)
 
 
-class Trained(NamedTuple):
-    weights: Weights
+class FeaturesResult(NamedTuple):
+    weights: FeaturesWeights
     status: Status
-    classifier: Classifier
-    learnt: list[Learnt]
+    classifier: FittedSVM
+    learnt: list[LearntLayer]
     test_scores: np.ndarray
 
 
-class Deciding(Config):
+class FeaturesResultConfig(Config):
     classifier: str
 
 
 @host_stage
 def conclude(
-    c: Deciding, _: Report, fit: Classifier, test: jax.Array, scaling: Scaling, *learnt: Learnt
-) -> Trained:
+    c: FeaturesResultConfig,
+    _: Report,
+    fit: FittedSVM,
+    test: jax.Array,
+    scaling: Scaling,
+    *learnt: LearntLayer,
+) -> FeaturesResult:
     layers = [layer.filters for layer in learnt]
-    weights = Weights(scaling, fit.head, layers[0] if layers else None, layers[1:] or None)
+    weights = FeaturesWeights(scaling, fit.head, layers[0] if layers else None, layers[1:] or None)
     status = Status.first_fault(*(layer.status for layer in learnt), fit.solution.status)
     scores = classifier.svm_scores(c.classifier, fit.head, test)
-    return Trained(weights, status, fit, [*learnt], scores)
+    return FeaturesResult(weights, status, fit, [*learnt], scores)
 
 
-def plan(s: FeaturesSettings, data: Dataset) -> Task[Trained]:
+def plan(s: FeaturesSettings, data: Dataset) -> Task[FeaturesResult]:
     part, shape = whole_part(s, data), data.schemas[0].shape
     extractor = filters.extractor_of(s, shape)
     inputs = scale(ViewConfig(), part.task), *filters.filters_tasks(s, part)
     width, rows = extractor.width(shape), int(np.count_nonzero(part.train.y != UNLABELLED))
     matrix.check_room(width * max(2 * rows, 4 * len(data.test)))
     flops = filters.extraction_flops(s, extractor, shape) if extractor.layers else width
-    training = training_task(extractor, part, flops, *inputs)
+    training = _training_task(extractor, part, flops, *inputs)
     fit = classifier.classifier_task(s, training, rows, width, len(data.classes))
     images = given(f"test images of {part.name}", data.test.x)
     test = extract(extractor, images, *inputs, cost=Cost(len(data.test) * flops))
     # The SVM comes first, so that the training features are gone before the test's are made.
-    return conclude(Deciding.of(s), fit, test, *inputs)
+    return conclude(FeaturesResultConfig.of(s), fit, test, *inputs)

@@ -12,7 +12,7 @@ from sae_jax.ops.compiler import bfloat16_is_faster, in_x64
 from sae_jax.ops.pooling import regions
 from sae_jax.settings import not_none
 from sae_jax.studies import holdout
-from sae_jax.studies.features.filters import first_grid, maps_for
+from sae_jax.studies.features.filters import first_grid, map_grid
 from sae_jax.studies.features.settings import FeaturesSettings
 from sae_jax.studies.learner_settings import with_solver
 
@@ -24,7 +24,7 @@ _SAFE_EPSILON = 0.01
 
 def resolve(s: FeaturesSettings, data: Dataset) -> FeaturesSettings:
     s = resolve_filters(s, data.schemas[0])
-    labels = holdout.whole_part(s, holdout.smallest(data)).train.y
+    labels = holdout.smallest_training_split(s, data).y
     check_classifier(s, labels[labels != UNLABELLED])
     return s
 
@@ -44,13 +44,13 @@ def check_classifier(s: FeaturesSettings, labels: np.ndarray) -> None:
 
 def resolve_learner(s: FeaturesSettings) -> FeaturesSettings:
     kind = LEARNERS[s.learner]
-    s = with_solver(s, kind, rows=s.only.patches)
-    is_descent = {"adam", "lbfgs"}.intersection(kind.solvers)
-    return s.fill(iterations=2000, learning_rate=kind.rate) if is_descent else s
+    s = with_solver(s, kind, rows=s.scalars.patches)
+    uses_gradients = {"adam", "lbfgs"}.intersection(kind.solvers)
+    return s.fill(iterations=2000, learning_rate=kind.rate) if uses_gradients else s
 
 
 def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
-    """All but the classifier."""
+    """Resolve every setting except those of the classifier."""
     if not isinstance(schema, ImageSchema):
         raise UsageError(
             f"features needs images, but the data is a table of {schema.shape[0]} columns. "
@@ -66,8 +66,8 @@ def resolve_filters(s: FeaturesSettings, schema: Schema) -> FeaturesSettings:
             f"{flag('normalise')}=clip {flag('whiten')}=none."
         )
     s = s.fill(whiten_epsilon=0.1 if s.normalise in ("standardise", "keep_mean") else 1e-5)
-    gentle = s.whiten == "none" or not_none(s.whiten_epsilon) >= _SAFE_EPSILON
-    reduced = gentle and bfloat16_is_faster() and not in_x64()
+    is_well_conditioned = s.whiten == "none" or not_none(s.whiten_epsilon) >= _SAFE_EPSILON
+    reduced = is_well_conditioned and bfloat16_is_faster() and not in_x64()
     return _with_layers(s.fill(precision="bfloat16" if reduced else "full"), schema)
 
 
@@ -100,28 +100,30 @@ def _with_patch_size(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettin
 def _with_layers(s: FeaturesSettings, schema: ImageSchema) -> FeaturesSettings:
     grids, layers = [first_grid(s, schema.shape)], s.layers[:1]
     for layer in s.layers[1:]:
-        layers.append(_reading(layer, layers[-1].only.hidden, grids[-1]))
-        grids.append(maps_for(layers[-1].only, grids[-1]))
+        layers.append(_resolve_later_layer(layer, layers[-1].scalars.hidden, grids[-1]))
+        grids.append(map_grid(layers[-1].scalars, grids[-1]))
     # A layer that feeds another pools the maps that it hands on.
     pooled = [*grids[1:], grids[-1]]
     return s.with_layers([*map(resolve_learner, map(_with_pool, layers, pooled, strict=True))])
 
 
-def _reading(s: FeaturesSettings, below: int, grid: tuple[int, int]) -> FeaturesSettings:
-    """A later layer's settings, above `below` filters at the positions of `grid`."""
+def _resolve_later_layer(
+    s: FeaturesSettings, below: int, grid: tuple[int, int]
+) -> FeaturesSettings:
+    """Resolve a layer that reads the maps of `below` filters, at the positions of `grid`."""
     side, channels = math.sqrt(math.prod(grid)), below * signs_of(s.encoder)
     size = min(_LARGEST_MAP, math.ceil(side / 2 if side > 2 * s.map_patch_size else side))
     s = s.fill(map_size=size, map_channels=int(np.clip(below // 4, *_CHANNELS)))
-    # What there is to keep limits what is kept, so that one preset suits any number of filters.
-    s = s.replace(map_channels=min(s.only.map_channels, channels))
-    s = s.fill(map_directions=4 * s.only.map_channels)
-    values = s.map_patch_size**2 * s.only.map_channels
-    return s.replace(map_directions=min(s.only.map_directions, values))
+    # Counts are capped at what is available, so that one preset suits any number of filters.
+    s = s.replace(map_channels=min(s.scalars.map_channels, channels))
+    s = s.fill(map_directions=4 * s.scalars.map_channels)
+    values = s.map_patch_size**2 * s.scalars.map_channels
+    return s.replace(map_directions=min(s.scalars.map_directions, values))
 
 
 def _with_pool(s: FeaturesSettings, grid: tuple[int, int]) -> FeaturesSettings:
     s = s.fill(pool=min(2, *grid))
-    if any(a == b for n in grid for a, b in regions(n, s.only.pool, s.pool_overlap)):
+    if any(a == b for n in grid for a, b in regions(n, s.scalars.pool, s.pool_overlap)):
         raise UsageError(
             f"{s.named('pool')} is finer than the {grid[0]}x{grid[1]} positions that it would "
             f"pool. Lower {flag('pool')}, {flag('stride')} or {flag('patch_size')}."

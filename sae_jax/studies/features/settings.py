@@ -8,12 +8,12 @@ from sae_jax.models.learners import LEARNERS
 from sae_jax.settings import Settings, setting
 from sae_jax.studies.presets import Preset
 
-OF_MAPS = ("map_size", "map_channels", "map_directions")
-"""Their values start at the second layer."""
-PER_LAYER = ("patches", "solver", "iterations", "learning_rate", "threshold", "pool", *OF_MAPS)
+_OF_MAPS = ("map_size", "map_channels", "map_directions")
+"""The first value of each of these belongs to the second layer."""
+_PER_LAYER = ("patches", "solver", "iterations", "learning_rate", "threshold", "pool", *_OF_MAPS)
 
 
-class OneLayer(NamedTuple):
+class LayerSettings(NamedTuple):
     """The per-layer settings of one resolved layer."""
 
     hidden: int
@@ -79,7 +79,7 @@ class FeaturesSettings(Settings):
     )
     threshold: float | tuple[float, ...] = setting(
         0.25,
-        "Of the soft threshold, on unit-length filters; in later layers, in deviations.",
+        "The soft threshold, for unit-length filters; in later layers, in standard deviations.",
         at_least=0,
     )
     pool: int | tuple[int, ...] | None = setting(
@@ -93,7 +93,7 @@ class FeaturesSettings(Settings):
     flip: bool = setting(False, "Average the features of each image and its mirror image.")
     precision: str | None = setting(
         None,
-        "Of extraction's products; auto is bfloat16 where the hardware gains from it.",
+        "Precision of extraction; auto is bfloat16 where the hardware gains from it.",
         choices=("full", "bfloat16"),
     )
 
@@ -128,28 +128,29 @@ class FeaturesSettings(Settings):
 
     @functools.cached_property
     def layers(self) -> list[Self]:
-        """The settings of each layer alone. A single value serves all layers."""
+        """Return the settings of each layer alone. A single value serves all layers."""
         each = self.hidden if isinstance(self.hidden, tuple) else (self.hidden,)
         return [
-            self.replace(hidden=hidden, **{name: self._value(name, i) for name in PER_LAYER})
+            self.replace(hidden=hidden, **{name: self._value(name, i) for name in _PER_LAYER})
             for i, hidden in enumerate(each)
         ]
 
     def _value(self, name: str, layer: int) -> object:
-        value, place = getattr(self, name), layer - (name in OF_MAPS)
+        value, place = getattr(self, name), layer - (name in _OF_MAPS)
         return value[min(max(place, 0), len(value) - 1)] if isinstance(value, tuple) else value
 
     def with_layers(self, layers: list[Self]) -> Self:
-        """The first layer's settings, with every layer's value of those that can differ."""
+        """Join the settings of single layers. This undoes `layers`."""
         joined: dict[str, object] = {"hidden": self.hidden}
-        for name in PER_LAYER:
-            values = [getattr(layer, name) for layer in layers[name in OF_MAPS :]]
+        for name in _PER_LAYER:
+            values = [getattr(layer, name) for layer in layers[name in _OF_MAPS :]]
             joined[name] = values if len(set(values)) > 1 else (values or [getattr(self, name)])[0]
         return layers[0].replace(**joined)
 
     @property
-    def only(self) -> OneLayer:
-        return OneLayer(*(getattr(self, name) for name in OneLayer._fields))
+    def scalars(self) -> LayerSettings:
+        """Read one of `layers` with plain types, since none of its values is a tuple or auto."""
+        return LayerSettings(*(getattr(self, name) for name in LayerSettings._fields))
 
 
 _RAMESH = {
@@ -254,7 +255,7 @@ PRESETS = {
         "23 s",
         _PHOTOS,
     ),
-    "fast": Preset("Two layers of autoencoder filters, soon", "84.5% on CIFAR-10", "2 min", _FAST),
+    "fast": Preset("Two layers of autoencoder filters, fast", "84.5% on CIFAR-10", "2 min", _FAST),
     "best": Preset("The same with 512 and 8,192 filters", "87.6% on CIFAR-10", "24 min", _BEST),
     "largest": Preset(
         "The same with 1,024 and 16,384", "not measured", "needs an accelerator", _LARGEST

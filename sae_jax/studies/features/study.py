@@ -15,11 +15,11 @@ from sae_jax.optimize.process import recorded, total
 from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import Accuracy
 from sae_jax.storage.trees import Tree, named
-from sae_jax.studies.classification import with_classes
+from sae_jax.studies.classification import with_class_results
 from sae_jax.studies.features import filters, plan, resolve
 from sae_jax.studies.features.classifier import GAMMAS
-from sae_jax.studies.features.plan import PatchClassifier, Trained, Weights
-from sae_jax.studies.features.samples import Learnt
+from sae_jax.studies.features.filters import LearntLayer
+from sae_jax.studies.features.plan import FeaturesPredictor, FeaturesResult, FeaturesWeights
 from sae_jax.studies.features.settings import PRESETS, FeaturesSettings
 from sae_jax.studies.holdout import whole_part
 from sae_jax.studies.predictor import Predictor
@@ -33,11 +33,10 @@ def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
     """Compare the learner's gradient with finite differences first."""
     if s.learner == "pixels" or "lbfgs" not in LEARNERS[s.learner].solvers:
         raise UsageError(f"{s.named('learner')} has no cost for {flag('check_gradient')} to check.")
-    first = s.layers[0].only
+    first = s.layers[0].scalars
     small = s.layers[0].replace(hidden=min(first.hidden, 10), patches=min(first.patches, 100))
-    patches = compute(filters.sample_task(small, whole_part(small, data))).patches.astype(
-        np.float64
-    )
+    sample = compute(filters.sample_task(small, whole_part(small, data)))
+    patches = sample.patches.astype(np.float64)
     learner, key = filters.learner_of(small).build(), keys(s.seed)[0]
     error = check_gradient(
         lambda params: total(learner.loss(learner.constrain(params), key, patches)),
@@ -46,33 +45,33 @@ def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
     return f"Gradient check: relative error {error:.1e}; under 1e-6 is right."
 
 
-def _layer_outcome(s: FeaturesSettings, number: int, learnt: Learnt) -> Outcome:
-    """Names end in the layer's number, from the second layer on."""
-    m, history, end = learnt.measures, recorded(learnt.history), f"_{number}" * (number > 1)
+def _layer_outcome(s: FeaturesSettings, number: int, learnt: LearntLayer) -> Outcome:
+    """Describe one layer. From the second layer on, names end in its number."""
+    m, history, suffix = learnt.measures, recorded(learnt.history), f"_{number}" * (number > 1)
     shown = dict[str, panels.Panel]()
     if number == 1:
         shown["patches"] = panels.tiles("Sampled patches", learnt.shown)
         images = filters.filter_images(s, learnt, _SHOWN_FILTERS)
         shown["filters"] = panels.tiles("Filters", images, signed=True, compare=True)
     else:
-        shown[f"units{end}"] = panels.tiles(
+        shown[f"units{suffix}"] = panels.tiles(
             f"What excites the first units of layer {number}",
             learnt.shown.reshape(-1, *learnt.shown.shape[2:]),
             rows=[f"unit {unit}" for unit in range(len(learnt.shown))],
         )
     if history:
         title = "The learner's cost" + f" in layer {number}" * (number > 1)
-        shown[f"cost{end}"] = panels.losses(title, history)
+        shown[f"cost{suffix}"] = panels.losses(title, history)
     finding = f"Layer {number}. " * (len(s.layers) > 1) + (
         f"Mean activation {m.mean_activation:.3g}; {m.active_units:.1f} units active per patch; "
         f"{m.dead_units} dead units of {s.layers[number - 1].hidden}; "
         f"{m.explained_variance:.1%} of the variance explained."
     )
-    columns = {name + end: value for name, value in m._asdict().items()}
-    return Outcome(columns, {f"learner{end}": history}, {}, shown, [finding])
+    columns = {name + suffix: value for name, value in m._asdict().items()}
+    return Outcome(columns, {f"learner{suffix}": history}, {}, shown, [finding])
 
 
-class Features(Study[FeaturesSettings, Trained]):
+class Features(Study[FeaturesSettings, FeaturesResult]):
     name = "features"
     settings = FeaturesSettings
     presets = PRESETS
@@ -105,14 +104,18 @@ class Features(Study[FeaturesSettings, Trained]):
 
     def restore(self, s: FeaturesSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
         extractor = filters.extractor_of(s, schemas[0].shape)
-        return PatchClassifier(extractor, s.classifier, named(Weights, weights))
+        return FeaturesPredictor(extractor, s.classifier, named(FeaturesWeights, weights))
 
-    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Evaluation:
+    def score(self, predictor: Predictor, result: FeaturesResult, data: Dataset) -> Evaluation:
         score = float(result.classifier.solution.score)
         return Evaluation(score if np.isfinite(score) else None, result.test_scores, data.test.y)
 
     def describe(
-        self, s: FeaturesSettings, result: Trained, data: Dataset, held_out: HeldOutResults[Trained]
+        self,
+        s: FeaturesSettings,
+        result: FeaturesResult,
+        data: Dataset,
+        held_out: HeldOutResults[FeaturesResult],
     ) -> Outcome:
         fit, tried = result.classifier, recorded(result.classifier.solution.tried)
         columns: dict[str, object] = {"cost": None}
@@ -132,8 +135,8 @@ class Features(Study[FeaturesSettings, Trained]):
             shown["svm_c"] = panels.curves("Choosing C", "C", "held-out accuracy", series, log="x")
         if s.gamma is None and fit.gamma in (GAMMAS[0], GAMMAS[-1]):
             findings.append(f"The best gamma, {fit.gamma}, is at the edge of those tried. Scan it.")
-        own = Outcome(columns, histories, {}, shown, findings)
-        return with_classes(own, data, held_out)
+        outcome = Outcome(columns, histories, {}, shown, findings)
+        return with_class_results(outcome, data, held_out)
 
 
 STUDY = Features()

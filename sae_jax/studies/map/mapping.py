@@ -1,4 +1,4 @@
-"""A saved mapping: a network, a kernel or a linear map, or a blend of them."""
+"""The model that `map` leaves: a network, a kernel or a linear map, or a blend of them."""
 
 import dataclasses
 from typing import NamedTuple
@@ -8,119 +8,122 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import ImageSchema, Schema
-from sae_jax.models import encoders, networks
-from sae_jax.models.encoders import Network
+from sae_jax.models.encoders import Network, NetworkWeights
 from sae_jax.models.linear import Affine
 from sae_jax.ops import kernels
 from sae_jax.ops.batches import in_batches
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Config
 from sae_jax.studies.predictor import Predictor, ViewEncoder
+from sae_jax.studies.selection import Fitted
 
 
-class Mapping(NamedTuple):
-    """Layers, on the rows themselves or on their similarities to a kernel's landmarks."""
+class RegressorWeights(NamedTuple):
+    """Layers, which act on the rows themselves or on their similarities to a kernel's landmarks."""
 
-    network: encoders.NetworkWeights
+    network: NetworkWeights
     basis: kernels.Basis | None = None
 
 
-class Linear(NamedTuple):
-    """Ridge regression, with the scalings that suited it."""
+class RidgeWeights(NamedTuple):
+    """Ridge regression, with the scalings of both views that suited it."""
 
     scalings: list[Scaling]
     affine: Affine
 
 
-class Weights(NamedTuple):
+class MapWeights(NamedTuple):
     scalings: list[Scaling]
-    mapping: Mapping
-    linear: Linear | None = None
+    mapping: RegressorWeights
+    linear: RidgeWeights | None = None
     linear_share: float = 0.0
-    blended: Mapping | None = None
+    blended: RegressorWeights | None = None
+    """Kernel ridge regression, whose share is `blend`."""
     blend: float = 0.0
 
 
-class Form(Config):
+MapResult = Fitted[MapWeights, None]
+
+
+class RegressorConfig(Config):
     network: Network | None
     """None for the closed forms, which have one layer."""
     bounded: bool
+    """Whether the targets are pixels, in [0, 1]."""
 
-    def features(self, mapping: Mapping, x: jax.Array) -> jax.Array:
-        if self.network is not None:
-            return self.network.last_hidden(mapping.network, x)
-        return x if mapping.basis is None else kernels.similarities(x, "rbf", mapping.basis)
 
-    def head(self, layer: networks.Layer, features: jax.Array) -> jax.Array:
-        """The scaled second view. Pixels stay in [0, 1]: by a network's sigmoid, or by clipping."""
+class Regressor(NamedTuple):
+    """A function from the scaled first view to the scaled second view."""
+
+    config: RegressorConfig
+    weights: RegressorWeights
+
+    def features(self, x: jax.Array) -> jax.Array:
+        if self.config.network is not None:
+            return self.config.network.last_hidden(self.weights.network, x)
+        basis = self.weights.basis
+        return x if basis is None else kernels.similarities(x, "rbf", basis)
+
+    def head(self, features: jax.Array) -> jax.Array:
+        layer = self.weights.network.layers[-1]
         features = features @ layer["basis"] if "basis" in layer else features
         outputs = features @ layer["kernel"] + layer["bias"]
-        if not self.bounded:
+        if not self.config.bounded:
             return outputs
-        return jax.nn.sigmoid(outputs) if self.network else jnp.clip(outputs, 0, 1)
+        return jax.nn.sigmoid(outputs) if self.config.network else jnp.clip(outputs, 0, 1)
 
-    def outputs(self, mapping: Mapping, x: jax.Array) -> jax.Array:
-        return self.head(mapping.network.layers[-1], self.features(mapping, x))
-
-
-def _features(model: tuple[Form, Mapping], x: jax.Array) -> jax.Array:
-    return model[0].features(model[1], x)
+    def outputs(self, x: jax.Array) -> jax.Array:
+        return self.head(self.features(x))
 
 
-def _head(model: tuple[Form, networks.Layer], features: jax.Array) -> jax.Array:
-    return model[0].head(model[1], features)
+def _is_bytes(target: Schema) -> bool:
+    return isinstance(target, ImageSchema) and target.bytes
 
 
-def _outputs(model: tuple[Form, Mapping], x: jax.Array) -> jax.Array:
-    return model[0].outputs(model[1], x)
-
-
-def in_units(scaled: np.ndarray, scaling: Scaling, target: Schema) -> np.ndarray:
-    """Predictions in the target's units and shape, which for bytes are [0, 1]."""
-    if isinstance(target, ImageSchema):
-        scaled = scaled.clip(0, 1)
-    is_bytes = isinstance(target, ImageSchema) and target.bytes
-    return (scaled if is_bytes else scaling.restore(scaled)).reshape(len(scaled), *target.shape)
+def in_target_units(scaled: np.ndarray, scaling: Scaling, target: Schema) -> np.ndarray:
+    """Undo the target's scaling and flattening. Pixels that were bytes stay in [0, 1]."""
+    scaled = scaled.clip(0, 1) if isinstance(target, ImageSchema) else scaled
+    values = scaled if _is_bytes(target) else scaling.restore(scaled)
+    return values.reshape(len(scaled), *target.shape)
 
 
 def error_unit(scaling: Scaling, target: Schema) -> float:
-    """The squared error, in the target's units, that a network's validation score counts as 1."""
-    is_bytes = isinstance(target, ImageSchema) and target.bytes
-    return 1.0 if is_bytes else float(scaling.scale.max()) ** 2
+    """Return the squared error, in the target's units, that early stopping counts as 1."""
+    return 1.0 if _is_bytes(target) else float(scaling.scale.max()) ** 2
 
 
 def truth_of(y: np.ndarray) -> np.ndarray:
+    """Put targets in the units of the predictions."""
     return y / np.float32(255) if y.dtype == np.uint8 else y
 
 
 @dataclasses.dataclass(frozen=True)
-class Mapper(Predictor):
-    form: Form
-    weights: Weights
+class MapPredictor(Predictor):
+    config: RegressorConfig
+    weights: MapWeights
     target: Schema
 
     @property
     def shares(self) -> dict[str, float]:
         return {"linear_share": self.weights.linear_share, "blend": self.weights.blend}
 
-    def encoder(self, view: int) -> ViewEncoder[tuple[Form, Mapping]]:
-        mapping = self.weights.mapping
-        is_linear = self.form.network is None and mapping.basis is None
-        return ViewEncoder(
-            self.weights.scalings[0], None if is_linear else _features, (self.form, mapping)
-        )
+    def encoder(self, view: int) -> ViewEncoder[Regressor]:
+        model = Regressor(self.config, self.weights.mapping)
+        is_linear = self.config.network is None and model.weights.basis is None
+        function = None if is_linear else Regressor.features
+        return ViewEncoder(self.weights.scalings[0], function, model)
 
     def head(self, features: np.ndarray) -> np.ndarray:
-        scaled = in_batches(_head, (self.form, self.weights.mapping.network.layers[-1]), features)
-        return in_units(scaled, self.weights.scalings[1], self.target)
+        scaled = in_batches(Regressor.head, Regressor(self.config, self.weights.mapping), features)
+        return in_target_units(scaled, self.weights.scalings[1], self.target)
 
     def blended(self, x: np.ndarray) -> dict[str, np.ndarray]:
         w, others = self.weights, {}
         if w.linear is not None:
             scaled = w.linear.affine(w.linear.scalings[0].rows(x))
-            others["linear_share"] = in_units(scaled, w.linear.scalings[1], self.target)
+            others["linear_share"] = in_target_units(scaled, w.linear.scalings[1], self.target)
         if w.blended is not None:
-            kernel = self.form.replace(network=None), w.blended
-            scaled = in_batches(_outputs, kernel, x, prepare=w.scalings[0].rows)
-            others["blend"] = in_units(scaled, w.scalings[1], self.target)
+            kernel = Regressor(self.config.replace(network=None), w.blended)
+            scaled = in_batches(Regressor.outputs, kernel, x, prepare=w.scalings[0].rows)
+            others["blend"] = in_target_units(scaled, w.scalings[1], self.target)
         return others

@@ -1,4 +1,4 @@
-"""The stages that predict the second view in closed form."""
+"""The closed-form methods of `map`: the mean, ridge regression and kernel ridge regression."""
 
 import functools
 import itertools
@@ -8,14 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.engine.tasks import NoConfig, checkpointed, device_stage, host_stage, kept
-from sae_jax.models import encoders, landmarks
+from sae_jax.models import landmarks
+from sae_jax.models.encoders import NetworkWeights
 from sae_jax.models.linear import Affine, RidgePath
+from sae_jax.ops import kernels
 from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Fit, Process, once
 from sae_jax.settings import Config, Scalar, traced
 from sae_jax.studies.holdout import TrainingData, held_out_splits, scaling_of
-from sae_jax.studies.map.mapping import Linear, Mapping, in_units, truth_of
+from sae_jax.studies.map import mapping
+from sae_jax.studies.map.mapping import RegressorWeights, RidgeWeights
 from sae_jax.studies.selection import choose_penalty
 from sae_jax.studies.views import Pairs
 
@@ -26,81 +29,86 @@ _SCORED_ROWS = 4096
 
 
 @device_stage
-def fit_mean(_: NoConfig, pairs: Pairs) -> Process[Fit[Mapping]]:
-    x, y = pairs.train
+def fit_mean(_: NoConfig, pairs: Pairs) -> Process[Fit[RegressorWeights]]:
+    x, y = pairs.train.views
     layer = {"kernel": jnp.zeros((x.shape[1], y.shape[1])), "bias": y.mean(axis=0)}
-    return once(
-        lambda: Fit(Mapping(encoders.NetworkWeights([layer])), jnp.zeros(()), {}, jnp.int32(0))
-    )
+    weights = RegressorWeights(NetworkWeights([layer]))
+    return once(lambda: Fit(weights, jnp.zeros(()), {}, jnp.int32(0)))
 
 
-class Ridge(Config):
+def one_layer(affine: Affine, basis: kernels.Basis | None = None) -> RegressorWeights:
+    layer = {name: array for name, array in affine._asdict().items() if array is not None}
+    return RegressorWeights(NetworkWeights([layer]), basis)
+
+
+def _squared_error(part: TrainingData, target: Scaling, scaled: np.ndarray, y: np.ndarray) -> float:
+    """Sum the squared errors of `scaled` predictions, in the target's own units."""
+    errors = mapping.in_target_units(scaled, target, part.schemas[1]) - mapping.truth_of(y)
+    return float(np.sum(errors**2, dtype=float))
+
+
+class RidgeConfig(Config):
     labelled: int | None
     ridge: Scalar | None = traced()
 
 
-class LinearFit(NamedTuple):
-    linear: Linear
+class RidgeFit(NamedTuple):
+    weights: RidgeWeights
     ridge: float
 
 
 @kept
 @host_stage
-def fit_ridge(c: Ridge, report: Report, part: TrainingData) -> LinearFit:
-    """Where a view has strays or heavy tails, held-out rows say whether to compress them."""
+def fit_ridge(c: RidgeConfig, report: Report, part: TrainingData) -> RidgeFit:
+    """Fit ridge regression. Held-out rows choose the ridge, and whether to compress outliers."""
     options = []
     for x, schema in zip(part.train.arrays, part.schemas, strict=True):
         bent = scaling_of(x, schema)
         options.append([scaling_of(x, schema, bend=False), bent] if bent.bends else [bent])
+    candidates = list(itertools.product(*options))
 
-    # Only the latest is kept, which is usually the only one.
+    # Only the latest path is kept, and there is usually only one.
     @functools.lru_cache(maxsize=1)
-    def on_all_rows(first: int, second: int) -> RidgePath:
-        x, y = part.train[: c.labelled].arrays
-        return RidgePath(options[0][first].rows(x), options[1][second].rows(y))
+    def on_all_rows(candidate: int) -> RidgePath:
+        views = part.train[: c.labelled].arrays
+        return RidgePath(*map(Scaling.rows, candidates[candidate], views, strict=True))
 
-    def tuned(choice: tuple[int, ...]) -> tuple[float, float, tuple[int, ...]]:
-        """The least held-out error with these scalings, and its ridge."""
-        first, second = options[0][choice[0]], options[1][choice[1]]
+    def tune(candidate: int) -> tuple[float, int, float]:
+        source, target = candidates[candidate]
         train, validation = (
-            split.with_views(first.rows(split.x))
+            split.with_views(source.rows(split.x))
             for split in (part.train[: c.labelled], part.validation[:_SCORED_ROWS])
         )
         paths, truths = [], []
         for fit, held in held_out_splits(train, validation):
-            path = on_all_rows(*choice) if fit is train else RidgePath(fit.x, second.rows(fit.y))
+            path = on_all_rows(candidate) if fit is train else RidgePath(fit.x, target.rows(fit.y))
             paths.append(path.predictions(held.x[:_SCORED_ROWS]))
-            truths.append(truth_of(held.y[:_SCORED_ROWS]))
+            truths.append(held.y[:_SCORED_ROWS])
 
         def error(predictions: list[np.ndarray]) -> float:
-            misses = (
-                in_units(scaled, second, part.schemas[1]) - y
-                for scaled, y in zip(predictions, truths, strict=True)
-            )
-            return sum(float(np.sum(miss**2, dtype=float)) for miss in misses)
+            each = functools.partial(_squared_error, part, target)
+            return sum(map(each, predictions, truths, strict=True))
 
         ridges = _RIDGES if c.ridge is None else [float(c.ridge)]
-        ridge, loss = choose_penalty(ridges, paths, error, report, patience=len(ridges))
-        return loss, float(ridge), choice
+        ridge, loss = choose_penalty(ridges, paths, error, report)
+        return loss, candidate, float(ridge)
 
-    choices = list(itertools.product(*(range(len(own)) for own in options)))
-    if c.ridge is not None and len(choices) == 1:
-        ridge, choice = float(c.ridge), choices[0]
+    if c.ridge is not None and len(candidates) == 1:
+        best, ridge = 0, float(c.ridge)
     else:
-        _, ridge, choice = min(map(tuned, choices), key=lambda found: found[0])
-    scalings = [own[index] for own, index in zip(options, choice, strict=True)]
-    return LinearFit(Linear(scalings, on_all_rows(*choice).at(ridge)), ridge)
+        _, best, ridge = min(map(tune, range(len(candidates))))
+    return RidgeFit(RidgeWeights([*candidates[best]], on_all_rows(best).at(ridge)), ridge)
 
 
-class Kernel(Config):
+class KernelRidgeConfig(Config):
     labelled: int | None
     landmarks: int
     gamma: Scalar | None = traced()
     ridge: Scalar | None = traced()
 
 
-class KernelFit(NamedTuple):
-    mapping: Mapping
+class KernelRidgeFit(NamedTuple):
+    weights: RegressorWeights
     gamma: float
     ridge: float
 
@@ -108,35 +116,36 @@ class KernelFit(NamedTuple):
 @checkpointed
 @host_stage
 def fit_kernel_ridge(
-    c: Kernel, report: Report, part: TrainingData, guide: list[float] | None, *scalings: Scaling
-) -> KernelFit:
-    """With a `guide`, the gamma and the ridge that it chose on fewer rows."""
+    c: KernelRidgeConfig,
+    report: Report,
+    part: TrainingData,
+    earlier: mapping.MapResult | None,
+    *scalings: Scaling,
+) -> KernelRidgeFit:
+    """Fit kernel ridge regression. A refit takes the gamma and ridge that `earlier` chose."""
+    if earlier:
+        c = c.replace(gamma=earlier.columns["chosen_gamma"], ridge=earlier.columns["chosen_ridge"])
     x, y = map(Scaling.rows, scalings, part.train[: c.labelled].arrays, strict=True)
-    held, (given_gamma, given_ridge) = part.validation[:_SCORED_ROWS], guide or (c.gamma, c.ridge)
-    gammas = [float(given_gamma)] if given_gamma else _GAMMAS if len(held) else [1.0]
+    held = part.validation[:_SCORED_ROWS]
+    gammas = [float(c.gamma)] if c.gamma else _GAMMAS if len(held) else [1.0]
 
-    def tuned(number: int, gamma: float) -> tuple[float, KernelFit]:
+    def tune(number: int, gamma: float) -> tuple[float, KernelRidgeFit]:
         def progress(fraction: float) -> None:
             report((number + fraction) / len(gammas))
 
         span = landmarks.Span(x, gamma, c.landmarks)
         path, loss = landmarks.ridge_path(span, y, progress), 0.0
         # The grid is in units of the variance that the kernel sees.
-        ridges = _KERNEL_RIDGES * max(1 - span.gram.mean(), 1e-3)
-        ridges = ridges if given_ridge is None else np.array([given_ridge])
+        grid = _KERNEL_RIDGES * max(1 - span.gram.mean(), 1e-3)
+        ridges = [*grid] if c.ridge is None else [np.float64(c.ridge)]
         ridge = ridges[len(ridges) // 2]
         if len(held) and len(ridges) * len(gammas) > 1:
-            values, truth = span.values(scalings[0].rows(held.x)), truth_of(held.y)
+            values = span.values(scalings[0].rows(held.x))
 
             def error(maps: list[Affine]) -> float:
-                guess = in_units(maps[0](values), scalings[1], part.schemas[1])
-                return float(np.sum((guess - truth) ** 2, dtype=float))
+                return _squared_error(part, scalings[1], maps[0](values), held.y)
 
-            ridge, loss = choose_penalty(
-                [*ridges], [path], error, lambda _: progress(1), patience=4
-            )
-        kernel, bias, _ = path(ridge)
-        mapping = Mapping(encoders.NetworkWeights([{"kernel": kernel, "bias": bias}]), span.basis)  # type: ignore[dict-item]
-        return loss, KernelFit(mapping, gamma, float(ridge))
+            ridge, loss = choose_penalty(ridges, [path], error, lambda _: progress(1), patience=4)
+        return loss, KernelRidgeFit(one_layer(path(ridge), span.basis), gamma, float(ridge))
 
-    return min(itertools.starmap(tuned, enumerate(gammas)), key=lambda found: found[0])[1]
+    return min(itertools.starmap(tune, enumerate(gammas)), key=lambda found: found[0])[1]

@@ -23,7 +23,7 @@ class MapSettings(PretrainingSettings):
         "Training": TRAINING,
         "Loss and augmentation": "loss warp mixup",
     }
-    plain_method = "ridge"
+    linear_method = "ridge"
 
     method: str | None = setting(
         None,
@@ -31,7 +31,7 @@ class MapSettings(PretrainingSettings):
         choices=(*CLOSED_FORM, "mlp", "ae", *CORRELATED),
     )
     labelled_halves: int | None = setting(
-        None, "On the halves of images, the most pairs that labelled takes by itself.", at_least=1
+        None, "The default of labelled, but only for the halves of images.", at_least=1
     )
     loss: str | None = setting(
         "squared",
@@ -67,7 +67,9 @@ class MapSettings(PretrainingSettings):
     )
     correlation_batch: int = setting(1000, "Pairs in one estimate of correlation.", at_least=2)
     correlation_steps: int = setting(500, "Adam steps of the correlation stage.", at_least=1)
-    correlation_rate: float = setting(0.003, "Their peak rate.", traced=True, above=0)
+    correlation_rate: float = setting(
+        0.003, "Peak rate of the correlation stage.", traced=True, above=0
+    )
     correlate_all_pairs: bool = setting(
         False, "Let the correlation stage see every pairing, beyond labelled."
     )

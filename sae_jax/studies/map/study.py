@@ -6,23 +6,22 @@ import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema, Schema, Source, TableSchema, load_paired
 from sae_jax.errors import UsageError, flag
+from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import SquaredError
 from sae_jax.settings import not_none
 from sae_jax.storage.trees import Tree, named
-from sae_jax.studies import holdout, pretraining, training, views
-from sae_jax.studies.fallback import NetworkStudy, resolve_fallback, with_verdict
+from sae_jax.studies import holdout, pretraining, selection, training, views
 from sae_jax.studies.map import plan
-from sae_jax.studies.map.mapping import Mapper, Weights, error_unit, truth_of
-from sae_jax.studies.map.plan import Trained
+from sae_jax.studies.map.mapping import MapPredictor, MapResult, MapWeights, error_unit, truth_of
 from sae_jax.studies.map.settings import CLOSED_FORM, CORRELATED, PRESETS, MapSettings
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import Evaluation, HeldOutResults, Outcome
 
 _SHOWN_EXAMPLES, _SHOWN_COLUMNS, _SHOWN_POINTS = 16, 4, 400
 _MANY_PAIRS = 20_000
-_MOST_OF_THE_ERROR = 0.8
+_DOMINANT_ERROR_SHARE = 0.8
 _SAMPLED_IMAGES, _INK_SHARE = 100, 0.75
 
 
@@ -33,20 +32,21 @@ def _is_ink(data: Dataset) -> bool:
     return bool(np.mean(np.abs(pixels - 0.5) > 0.45) > _INK_SHARE)
 
 
-def _quick_recipe(s: MapSettings, pairs: int) -> MapSettings:
-    """Deep, narrow layers take large steps. They lose on few pairs, and on photographs."""
+def _with_tuned_mlp(s: MapSettings, pairs: int) -> MapSettings:
+    """Fill in deep, narrow layers and a high rate. These lose on few pairs, and on photographs."""
     s = s.fill(layers=(192,) * 3, activation="silu", batch_size=256)
     epochs = training.epochs_for(pairs, not_none(s.batch_size), steps=1100, least=6)
     return s.fill(epochs=epochs, learning_rate=0.013, weight_decay=0.12, centre=True)
 
 
 def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
-    s = resolve_fallback(s, data).fill(method="mlp")
-    rows = len(holdout.whole_part(s, holdout.smallest(data)).train)
+    s = selection.resolve_fallback(s, data).fill(method="mlp")
+    rows = len(holdout.smallest_training_split(s, data))
     holdout.check_limit("labelled", s.labelled, rows, "training pairs")
     if s.labelled_halves and views.are_halves(data.schemas) and s.labelled_halves < rows:
         s = s.fill(labelled=s.labelled_halves)
-    s, pairs = s if holdout.is_small(data) else s.fill(labelled=rows), s.labelled or rows
+    pairs = s.labelled or rows
+    s = s if holdout.is_small(data) else s.fill(labelled=rows)
     if s.method != "mlp":
         training.refuse_encoder(s, "mlp")
     if s.method in CLOSED_FORM:
@@ -60,12 +60,12 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
     s = s.fill(loss="cross_entropy" if is_ink else "squared")
     if s.method == "mlp" and not any(images):
         s = s.fill(activation="silu")
-    has_much_ink = is_ink and images[0] and pairs > _MANY_PAIRS
-    if s.method == "mlp" and has_much_ink and not training.has_own_network(s):
-        s = _quick_recipe(s, pairs)
+    has_many_drawings = is_ink and images[0] and pairs > _MANY_PAIRS
+    if s.method == "mlp" and has_many_drawings and not training.has_custom_network(s):
+        s = _with_tuned_mlp(s, pairs)
     if any(images) or holdout.is_small(data) or not len(data.validation):
         s = s.fill(dropout=0.0)
-    width = training.default_width(max(views.widths_of(data.schemas)))
+    width = training.default_width(max(views.view_widths(data.schemas)))
     code = max(1, min(100, pairs // 10)) if s.method in CORRELATED else width
     s = s.fill(
         layers=(width, width) if s.method == "mlp" else (code,),
@@ -79,15 +79,13 @@ def _resolve(s: MapSettings, data: Dataset) -> MapSettings:
     strength = (1.2 if is_ink else 0.6) * (1000 / max(pairs, 1000)) ** 0.3
     s = s.fill(warp=round(strength, 2) * views.are_halves(data.schemas))
     if s.method in CORRELATED:
-        seen = rows if s.correlate_all_pairs else pairs
-        views.check_correlation_batch(
-            "correlation_batch", s.correlation_batch, seen, not_none(s.layers)[-1]
-        )
-    return pretraining.resolve_pretraining(s, rows, used=s.method != "mlp")
+        seen, code = rows if s.correlate_all_pairs else pairs, not_none(s.layers)[-1]
+        views.check_correlation_batch("correlation_batch", s.correlation_batch, seen, code)
+    return pretraining.resolve_pretraining(s, rows)
 
 
 def _in_columns(values: np.ndarray, own: Schema, wanted: Schema) -> np.ndarray:
-    """A fold's training rows may lack a rare category of the target, which is then 0."""
+    """Put a fold's columns in the `wanted` order, with 0 for a rare category that it lacks."""
     if not isinstance(own, TableSchema) or not isinstance(wanted, TableSchema):
         return values
     places = {name: place for place, name in enumerate(own.names)}
@@ -95,25 +93,20 @@ def _in_columns(values: np.ndarray, own: Schema, wanted: Schema) -> np.ndarray:
 
 
 def _scatter(
-    schema: TableSchema, weights: Weights, truth: np.ndarray, guess: np.ndarray
+    schema: TableSchema, scaling: Scaling, truth: np.ndarray, guess: np.ndarray
 ) -> panels.Panel:
-    step, one = -(-len(truth) // _SHOWN_POINTS), len(schema.names) == 1
-    truth, guess = (
-        y[::step] if one else weights.scalings[1].rows(y[::step]) for y in (truth, guess)
-    )
-    series = {
-        name: (truth[:, c], guess[:, c]) for c, name in enumerate(schema.names[:_SHOWN_COLUMNS])
-    }
-    title = "Predictions" if one else "Predictions, standardised"
+    step, title = -(-len(truth) // _SHOWN_POINTS), "Predictions"
+    x, y = truth[::step], guess[::step]
+    if len(schema.names) > 1:
+        x, y, title = scaling.rows(x), scaling.rows(y), "Predictions, standardised"
+    series = {name: (x[:, c], y[:, c]) for c, name in enumerate(schema.names[:_SHOWN_COLUMNS])}
     return panels.curves(title, "truth", "prediction", series, dots=True)
 
 
 def explained(truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    """R squared of each column, or NaN for one that does not vary."""
-    errors, variances = (
-        np.mean((truth - guess) ** 2, axis=0, dtype=float),
-        truth.var(axis=0, dtype=float),
-    )
+    """Return the R squared of each column, or NaN for one that does not vary."""
+    errors = np.mean((truth - guess) ** 2, axis=0, dtype=float)
+    variances = truth.var(axis=0, dtype=float)
     return 1 - errors / np.where(variances > 0, variances, np.nan)
 
 
@@ -122,23 +115,23 @@ def mean_explained(r2: np.ndarray) -> float:
 
 
 def _by_target(names: list[str], truth: np.ndarray, guess: np.ndarray) -> Outcome:
+    """Break the error down by target column."""
     errors, r2 = np.mean((truth - guess) ** 2, axis=0, dtype=float), explained(truth, guess)
     shares, mean = errors / (errors.sum() or 1), mean_explained(r2)
     order = np.argsort(-shares, kind="stable")
     columns = {"target": np.array(names), "r2": r2, "mse": errors, "share_of_mse": shares}
     table = panels.table("Targets", {name: cells[order] for name, cells in columns.items()})
     finding = f"The {'mean ' * (len(names) > 1)}R squared is {mean:.3f}."
-    if len(names) > 3 and (share := shares[order[:2]].sum()) > _MOST_OF_THE_ERROR:
+    if len(names) > 3 and (share := shares[order[:2]].sum()) > _DOMINANT_ERROR_SHARE:
         first, second = (names[j] for j in order[:2])
         finding += f" {first} and {second} make up {share:.1%} of the MSE; see targets.csv."
     return Outcome({"test_r2": mean}, {}, {}, {"targets": table}, [finding])
 
 
-def _pictures(weights: Weights, scored: Evaluation, data: Dataset) -> panels.Panel:
-    (x, y), (first, second) = (
-        (view[:_SHOWN_EXAMPLES] for view in data.test.arrays),
-        weights.scalings,
-    )
+def _pictures(weights: MapWeights, scored: Evaluation, data: Dataset) -> panels.Panel:
+    """Show predicted and true images, each beside its input if their heights match."""
+    x, y = (view[:_SHOWN_EXAMPLES] for view in data.test.arrays)
+    first, second = weights.scalings
     guess = scored.outputs[: len(y)] * (255 if y.dtype == np.uint8 else 1)
     rows = {
         "prediction": second.rows(guess).reshape(y.shape),
@@ -151,7 +144,7 @@ def _pictures(weights: Weights, scored: Evaluation, data: Dataset) -> panels.Pan
     return panels.tiles("Predictions", np.concatenate([*rows.values()]), rows=[*rows], compare=True)
 
 
-class Map(NetworkStudy[MapSettings, Weights, None]):
+class Map(selection.NetworkStudy[MapSettings, MapWeights, None]):
     name = "map"
     settings = MapSettings
     presets = PRESETS
@@ -159,59 +152,50 @@ class Map(NetworkStudy[MapSettings, Weights, None]):
     baseline_name = "ridge"
     sizes = ("layers", "landmarks", "batch_size", "train_size")
     task = ("train_size", "labelled")
-    paired = True
-    resolve, plan = staticmethod(_resolve), staticmethod(plan.plan)
+    resolve, fit_task = staticmethod(_resolve), staticmethod(plan.fit_task)
 
     def load(self, source: Source, test_folds: int | None, named: Collection[str] = ()) -> Dataset:
         return load_paired(source, test_folds=test_folds)
 
     def restore(self, s: MapSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
-        return Mapper(plan.form_of(s, schemas), named(Weights, weights), schemas[1])
-
-    def score(self, predictor: Predictor, result: Trained, data: Dataset) -> Evaluation:
-        return Evaluation(
-            result.choices.score, predictor.outputs(data.test.x), truth_of(data.test.y)
+        return MapPredictor(
+            plan.regressor_config(s, schemas), named(MapWeights, weights), schemas[1]
         )
+
+    def score(self, predictor: Predictor, result: MapResult, data: Dataset) -> Evaluation:
+        outputs = predictor.outputs(data.test.x)
+        return Evaluation(result.choices.score, outputs, truth_of(data.test.y))
 
     def describe(
-        self, s: MapSettings, result: Trained, data: Dataset, held_out: HeldOutResults[Trained]
+        self, s: MapSettings, result: MapResult, data: Dataset, held_out: HeldOutResults[MapResult]
     ) -> Outcome:
         target, weights = data.schemas[1], result.weights
-        guess = held_out.joined(
-            lambda scored, fold: _in_columns(scored.outputs, fold.schemas[1], target)
-        )
+        guess = held_out.joined(lambda e, fold: _in_columns(e.outputs, fold.schemas[1], target))
         if isinstance(target, TableSchema):
-            truth = held_out.joined(
-                lambda scored, fold: _in_columns(scored.truth, fold.schemas[1], target)
-            )
-            comparison = _scatter(target, weights, truth, guess)
-            each = _by_target(target.names, truth, guess)
+            truth = held_out.joined(lambda e, fold: _in_columns(e.truth, fold.schemas[1], target))
+            comparison = _scatter(target, weights.scalings[1], truth, guess)
+            by_target = _by_target(target.names, truth, guess)
         else:
-            each = Outcome({}, {}, {}, {})
+            by_target = Outcome({}, {}, {}, {})
             comparison = _pictures(weights, *held_out.parts[0][:2])
-        units = error_unit(weights.scalings[1], target)
-        shown = {
-            **each.panels,
-            "predictions": comparison,
-            **training.learning_curves(result.choices.history, "MSE", -units),
-        }
-        saw_all = s.correlate_all_pairs and s.method in CORRELATED
-        findings = [
-            "The correlation stage saw every training pair, not only the labelled ones."
-        ] * saw_all
+        history, unit = result.choices.history, error_unit(weights.scalings[1], target)
+        shown = {**by_target.panels, "predictions": comparison}
+        shown |= training.learning_curves(history, "MSE", -unit)
+        findings = [*by_target.findings]
+        if s.correlate_all_pairs and s.method in CORRELATED:
+            findings.append(
+                "The correlation stage saw every training pair, not only the labelled ones."
+            )
         columns = {
-            **each.columns,
+            **by_target.columns,
             "best_epoch": result.choices.epoch,
             **result.columns,
             "validation_pairs": result.choices.rows,
             "linear_share": 1.0 if s.method == "ridge" else weights.linear_share,
             "kernel_share": weights.blend,
         }
-        history = recorded(result.choices.history)
-        outcome = Outcome(
-            columns, history, {"predictions": guess}, shown, [*each.findings, *findings]
-        )
-        return with_verdict(outcome, s, held_out, result)
+        outcome = Outcome(columns, recorded(history), {"predictions": guess}, shown, findings)
+        return selection.with_chosen_method(outcome, s, held_out, result)
 
 
 STUDY = Map()
