@@ -23,18 +23,10 @@ def test_labels_beyond_the_limit_change_no_weight(run, digits, tmp_path, rng, me
             for kind, array in (("images-idx3", x[rows]), ("labels-idx1", labels[rows])):
                 header = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
                 (folder / f"{split}-{kind}-ubyte").write_bytes(header + np.uint8(array).tobytes())
-        runs.append(
-            run(
-                f"{SMALL} {flags} --method={method} --data={folder}",
-                f"{name}-run",
-            )
-        )
+        runs.append(run(f"{SMALL} {flags} --method={method} --data={folder}", f"{name}-run"))
     runs[0].assert_same_weights(runs[1])
     assert runs[1].column("test_accuracy")[0] < 0.2 < 0.5 < runs[0].column("test_accuracy")[0]
-    assert (runs[0].rows[0]["training_labels"], runs[0].rows[0]["validation_labels"]) == (
-        "100",
-        "300",
-    )
+    assert runs[0].column("training_labels") + runs[0].column("validation_labels") == [100, 300]
 
 
 @pytest.mark.slow

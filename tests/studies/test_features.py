@@ -43,15 +43,14 @@ def test_the_default_run_beats_95_percent_and_its_baseline(run, capsys):
 
 
 def test_a_scan_over_c_learns_and_extracts_once(run, extracted, compilations):
-    calls = extracted
     first = run(f"{SMALL} --scan=svm_c=1e-5,0.1 --hidden=15")
-    assert sorted(calls) == [359, 1438]
+    assert sorted(extracted) == [359, 1438]
     assert first.column("selected") == [0, 1]
     before, learnt = first.rows, next(first.path.glob("stages/learn_filters-*")).stat().st_mtime_ns
     compilations.clear()
 
     assert run(f"{SMALL} --scan=svm_c=1e-5,0.1 --hidden=15").rows == before
-    assert (len(calls), compilations) == (2, [])
+    assert (len(extracted), compilations) == (2, [])
     extended = run(f"{SMALL} --scan=svm_c=1e-6,1e-5,0.1 --hidden=15")
     assert extended.rows[:2] == before
     assert extended.column("svm_c") == [1e-5, 0.1, 1e-6]
@@ -100,20 +99,27 @@ def test_ramesh_presets_learn_stripes(run, save, rng, preset):
 TINY = {"learner": "random_patches", "hidden": 16, "patches": 2000, "svm_c": 0.1, "folds": 1}
 
 
-@pytest.fixture
-def in_small_steps(monkeypatch):
+def extract_in_small_steps(monkeypatch):
     monkeypatch.setattr(Extraction, "batch_size", lambda *_: 100)
     monkeypatch.setattr(plan, "_SCALING_VALUES", 0)
     monkeypatch.setattr(plan, "_FEWEST_SCALING_ROWS", 300)
 
 
-@pytest.mark.usefixtures("in_small_steps")
-def test_extraction_goes_on_from_where_it_was_stopped(study, extracted, monkeypatch, tmp_path):
-    whole, stop, counting = (
-        study("features", out="whole", **TINY),
-        threading.Event(),
-        Extraction.blocks,
-    )
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """The SVM's weights from a run that is never stopped and keeps its features in memory."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        extract_in_small_steps(monkeypatch)
+        out = tmp_path_factory.mktemp("run")
+        run = sae_jax.run("features", out=out, baseline=False, report=False, **TINY)
+    return run.model.weights["svm"]["weights"]
+
+
+def test_extraction_goes_on_from_where_it_was_stopped(
+    study, undisturbed, extracted, monkeypatch, tmp_path
+):
+    extract_in_small_steps(monkeypatch)
+    stop, counting = threading.Event(), Extraction.blocks
 
     def stopping(extraction, images):
         for number, block in enumerate(counting(extraction, images)):
@@ -127,27 +133,26 @@ def test_extraction_goes_on_from_where_it_was_stopped(study, extracted, monkeypa
     extracted.clear()
     resumed = study("features", **TINY)
     assert extracted == [1438 - 300 - 500, 359]
-    np.testing.assert_array_equal(*(r.model.weights["svm"]["weights"] for r in (whole, resumed)))
+    np.testing.assert_array_equal(resumed.model.weights["svm"]["weights"], undisturbed)
     assert not [*tmp_path.glob("run/stages/**/part-*")]
 
 
-@pytest.mark.usefixtures("in_small_steps")
-def test_features_take_two_bytes_and_train_from_a_file(study, monkeypatch):
-    whole, made, empty = study("features", out="whole", **TINY), [], matrix._empty
+def test_features_take_two_bytes_and_train_from_a_file(study, undisturbed, monkeypatch):
+    extract_in_small_steps(monkeypatch)
+    made, empty = [], matrix._empty
     monkeypatch.setattr(matrix, "_SHARE", 0)
     monkeypatch.setattr(matrix, "_empty", lambda *a: made.append(empty(*a)) or made[-1])
     spilt = study("features", **TINY)
     assert (type(made[1]), made[1].nbytes) == (np.memmap, 2 * 1438 * 64)
     assert jax.device_put(made[1]).unsafe_buffer_pointer() == made[1].ctypes.data
-    np.testing.assert_array_equal(*(r.model.weights["svm"]["weights"] for r in (whole, spilt)))
+    np.testing.assert_array_equal(spilt.model.weights["svm"]["weights"], undisturbed)
 
 
-@pytest.mark.usefixtures("in_small_steps")
-def test_a_matrix_filled_on_the_device_is_the_same(study, monkeypatch):
-    whole = study("features", out="whole", **TINY)
+def test_a_matrix_filled_on_the_device_is_the_same(study, undisturbed, monkeypatch):
+    extract_in_small_steps(monkeypatch)
     monkeypatch.setattr(matrix, "on_cpu", lambda: False)
     there = study("features", checkpoint_seconds=0, **TINY)
-    np.testing.assert_array_equal(*(r.model.weights["svm"]["weights"] for r in (whole, there)))
+    np.testing.assert_array_equal(there.model.weights["svm"]["weights"], undisturbed)
 
 
 def test_features_with_no_room_anywhere_are_refused_at_once(study):

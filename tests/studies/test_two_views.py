@@ -1,13 +1,17 @@
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
+from scipy.linalg import subspace_angles
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge, RidgeCV
 
 import sae_jax
 from sae_jax.data import Source, from_arrays, load_paired
+from sae_jax.engine.tasks import walk
 from sae_jax.studies import runner
+from sae_jax.studies.correlate.study import STUDY as CORRELATE
 from sae_jax.studies.map.study import STUDY as MAP
 
 
@@ -30,24 +34,14 @@ def test_nonlinear_methods_beat_linear_cca(run, save, sensors):
     )
     linear, kernel, deep = finished.column("test_correlation")
     assert linear < 1.4 < 2.7 < min(kernel, deep) <= 3
-    assert (
-        run(f"correlate {flags} --solver=lbfgs --objective=sum --outputs=4", "lbfgs").column(
-            "test_correlation"
-        )[0]
-        > 2.7
-    )
+    full_batch = run(f"correlate {flags} --solver=lbfgs --objective=sum --outputs=4", "lbfgs")
+    assert full_batch.column("test_correlation")[0] > 2.7
 
 
 def test_scores_are_held_out(run, save, rng):
     data = save("noise", x=rng.normal(size=(300, 40)), y=rng.normal(size=(300, 30)))
-    assert (
-        abs(
-            run(f"correlate --data={data} --method=cca --components=20").column("test_correlation")[
-                0
-            ]
-        )
-        < 2
-    )
+    finished = run(f"correlate --data={data} --method=cca --components=20")
+    assert abs(finished.column("test_correlation")[0]) < 2
 
 
 @pytest.mark.slow
@@ -145,13 +139,8 @@ def test_ridge_and_cca_are_exact_on_collinear_spectra(study, rng):
     peak = 3e-4 * amount * np.exp(-(((band - 0.6) / 0.1) ** 2))
     x = 3 + rng.normal(size=(600, 1)) + peak + 1e-5 * rng.normal(size=(600, 100))
     data = {"x_train": x[:400], "y_train": amount[:400], "x_test": x[400:], "y_test": amount[400:]}
-    peer = np.mean(
-        (
-            RidgeCV(np.logspace(-12, 0)).fit(x[:400], amount[:400, 0]).predict(x[400:])
-            - amount[400:, 0]
-        )
-        ** 2
-    )
+    reference = RidgeCV(np.logspace(-12, 0)).fit(x[:400], amount[:400, 0])
+    peer = np.mean((reference.predict(x[400:]) - amount[400:, 0]) ** 2)
     assert study("map", data, method="ridge").results[0]["test_mse"] < 1.2 * peer < 2e-4
     assert study("correlate", data, out="cca", method="cca").results[0]["test_correlation"] > 0.9999
 
@@ -172,12 +161,15 @@ def test_ridge_finds_a_plain_line_whatever_the_columns(study, rng, fault):
     )
 
 
-@pytest.mark.slow
-def test_plain_minibatch_dcca_has_the_published_cost_alone(study, tmp_path):
-    small = {"layers": 8, "components": 3, "epochs": 1, "objective": "sum"}
-    study("correlate", **small, scan={"leverage": [0.0]})
-    study("correlate", **small, out="guarded")
-    plain, guarded = (
-        set(np.load(tmp_path / n / "models/0/history.npz")) for n in ("run", "guarded")
-    )
-    assert guarded - plain == {"correlation", "leverage"}
+@pytest.mark.parametrize("leverage", [0.0, 1.0])
+def test_plain_minibatch_dcca_has_the_published_cost_alone(sensors, leverage):
+    data = from_arrays(*sensors, paired=True, validation=True)
+    s = CORRELATE.settings(layers=8, components=4, objective="sum", ridge=1e-6, leverage=leverage)
+    tasks = walk([CORRELATE.plan(CORRELATE.resolve(s, data), data)])
+    (model,) = (task.config.model for task in tasks if task.stage.name == "deep_cca")
+    codes = [np.float32(view[:200, :4] - view[:200, :4].mean(axis=0)) for view in sensors]
+    terms = jax.jit(lambda codes: model.loss([], codes, codes))(codes)
+    assert terms.keys() - {"correlation"} == ({"leverage"} if leverage else set())
+    # The canonical correlations are the cosines of the angles between the codes' spans.
+    expected = np.cos(subspace_angles(*codes)).sum()
+    assert terms["correlation"] == pytest.approx(4 - expected, abs=5e-3)
