@@ -1,5 +1,8 @@
-"""The process that holds the model. JAX and PyTorch each bring their own CUDA libraries and their
-own threads, and a stop need not wait for a forward pass."""
+"""Call functions in a second process, which holds the PyTorch model.
+
+It is separate because JAX and PyTorch each bring their own CUDA libraries and threads, and so that
+a stop need not wait for a forward pass.
+"""
 
 import atexit
 import contextlib
@@ -19,21 +22,21 @@ from sae_jax.errors import UsageError, flag, naming_flags
 
 _POLL_SECONDS = 0.2
 _running: list[subprocess.Popen[bytes]] = []
-_one_at_a_time = threading.Lock()
+_lock = threading.Lock()
 
 
-def leave_room() -> None:
-    """JAX would take most of a card at its first use, and leave none for the model."""
+def disable_preallocation() -> None:
+    """Keep JAX from taking most of a GPU's memory at its first use, since the model needs some."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def start() -> subprocess.Popen[bytes]:
-    """It imports PyTorch at once, and ends when this process does, since its input then closes."""
+    """Start the model's process unless it is running. It ends when its input closes, at exit."""
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise UsageError(
             "Running a model needs PyTorch and transformers: pip install '.[harvest]'."
         )
-    leave_room()
+    disable_preallocation()
     if not _running:
         code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve()"
         command, pipe = [sys.executable, "-c", code], subprocess.PIPE
@@ -45,7 +48,7 @@ def start() -> subprocess.Popen[bytes]:
 
 @atexit.register
 def stop() -> None:
-    """Ends the process, which frees the model's memory. The next call starts another."""
+    """End the process, which frees the model's memory. The next call starts another."""
     while _running:
         with contextlib.suppress(BrokenPipeError), _running.pop() as child:
             child.kill()
@@ -60,9 +63,10 @@ def _send(pipe: IO[bytes] | None, message: object) -> None:
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a library prints must not pass for an answer.
-    with contextlib.suppress(Exception):  # The first request meets the fault again, and reports it.
-        importlib.import_module("sae_jax.harvesting.network")
+    os.dup2(2, 1)  # What a library prints must not be read as an answer.
+    # PyTorch is imported ahead of time. If that fails, the first request reports the same error.
+    with contextlib.suppress(Exception):
+        importlib.import_module("sae_jax.harvesting.hooked_model")
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             folder, is_command, function, arguments = pickle.load(sys.stdin.buffer)
@@ -84,8 +88,8 @@ def stream[*Arguments, R](
     *arguments: *Arguments,
     heed: Callable[[], None] = lambda: None,
 ) -> Generator[R]:
-    """What `function` yields in the model's process. `heed` may raise at any time to end it."""
-    with _one_at_a_time, futures.ThreadPoolExecutor(1) as reader:
+    """Yield what `function` yields in the model's process. `heed` may raise to stop it."""
+    with _lock, futures.ThreadPoolExecutor(1) as reader:
         child, kind, value = start(), "item", None
         assert child.stdout is not None
         try:
@@ -103,7 +107,7 @@ def stream[*Arguments, R](
                 f"The model's process ended with status {child.wait()}. It may need more memory."
             ) from None
         finally:
-            if kind == "item":  # It is still at work on a request that nobody waits for.
+            if kind == "item":  # The process is still at work on a request that was abandoned.
                 child.kill()
                 reader.shutdown()
                 stop()
@@ -112,6 +116,6 @@ def stream[*Arguments, R](
 
 
 def call[*Arguments, R](function: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
-    """`function(*arguments)` in the model's process."""
+    """Return `function(*arguments)`, computed in the model's process."""
     (result,) = stream(function, *arguments)  # type: ignore[arg-type,var-annotated]
     return result

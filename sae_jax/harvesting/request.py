@@ -1,4 +1,4 @@
-"""What a harvest is asked for, and what it turns out to need."""
+"""What a harvest asks of the model's process, and the plan that it answers with."""
 
 import dataclasses
 import numbers
@@ -36,6 +36,6 @@ class HarvestPlan(NamedTuple):
     rows: int
     tokens: int
     size: int
-    """Of all shards, in bytes."""
+    """The bytes of all shards."""
     device: str
     revision: str | None

@@ -1,4 +1,4 @@
-"""From the models and hooks that `learn` is given to views of harvested rows."""
+"""Harvest the models and hooks that `learn` is given, and make a view of each."""
 
 import dataclasses
 import os
@@ -14,20 +14,20 @@ from sae_jax.harvesting.harvest import harvest
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
-class _Place(NamedTuple):
+class _HookPoint(NamedTuple):
     model: str | None
     hook: str | None
-    """None is the model's usual one."""
+    """None stands for the model's default hook."""
 
 
-def _listed(names: Names) -> list[str]:
+def _as_list(names: Names) -> list[str]:
     if isinstance(names, str | os.PathLike):
         return [os.fspath(names)] if Path(names).is_dir() else os.fspath(names).split(",")
     return [os.fspath(name) for name in names or ()]
 
 
-def _places(models: list[str], hooks: list[str], target: str | None) -> dict[str, _Place]:
-    """By the names of their views."""
+def _hook_points(models: list[str], hooks: list[str], target: str | None) -> dict[str, _HookPoint]:
+    """Each view's model and hook, by the view's name."""
     if target is not None:
         if len(models) > 1 or len(hooks) > 1 or hooks == [target]:
             raise UsageError(
@@ -39,15 +39,15 @@ def _places(models: list[str], hooks: list[str], target: str | None) -> dict[str
         if len({*hooks}) < len(hooks):
             raise UsageError(f"{flag('hook')} names a module twice.")
         model = next(iter(models), None)
-        return {hook: _Place(model, hook) for hook in hooks} or {"x": _Place(model, None)}
+        return {hook: _HookPoint(model, hook) for hook in hooks} or {"x": _HookPoint(model, None)}
     if len(hooks) not in (0, 1, len(models)):
         raise UsageError(f"Give one {flag('hook')} for all {len(models)} models, or one for each.")
-    found = dict[str, _Place]()
+    found = dict[str, _HookPoint]()
     for number, text in enumerate(models):
         name, model = (None, text) if Path(text).is_dir() else split_name(text)
         name = name or Path(model).resolve().name
-        name += f"_{number + 1}" * (name in found)
-        found[name] = _Place(model, hooks[number % len(hooks)] if hooks else None)
+        name = f"{name}_{number + 1}" if name in found else name
+        found[name] = _HookPoint(model, hooks[number % len(hooks)] if hooks else None)
     return found
 
 
@@ -61,9 +61,9 @@ def harvested(
     target: str | None = None,
     **harvesting: object,
 ) -> Source:
-    """The source of the activations. With no `model`, the hooks choose among those in the data."""
-    hooks = hook.split(",") if isinstance(hook, str) else _listed(hook)
-    places = _places(_listed(model), hooks, target)
+    """Return a source of activations. With no `model`, hooks choose among the data's columns."""
+    hooks = hook.split(",") if isinstance(hook, str) else _as_list(hook)
+    points = _hook_points(_as_list(model), hooks, target)
     if source.data2 is not None or source.views:
         raise UsageError(
             f"{flag('model')} and {flag('hook')} give the views. Omit {flag('data2')} and "
@@ -75,15 +75,16 @@ def harvested(
             raise UsageError(f"{flag(unused[0])} is for harvesting. Give {flag('model')} too.")
         shards[None] = source.data
     reading = {name: getattr(source, name) for name in ("columns", "encoding", "header")}
-    are_several = len({place.model for place in places.values()}) > 1
-    for name, (own, _) in places.items():
-        if own is not None and own not in shards:
-            wanted = [place.hook for place in places.values() if place.model == own and place.hook]
+    are_several = len({point.model for point in points.values()}) > 1
+    for name, (model_name, _) in points.items():
+        if model_name is not None and model_name not in shards:
+            wanted = [h for m, h in points.values() if m == model_name and h]
             out = Path(folder, name) if folder and are_several else folder
             given = {"hook": wanted, "heed": heed, **reading, **harvesting}
-            shards[own] = harvest(own, source.data, out, **given)  # type: ignore[arg-type]
-    views = {n: SelectedArray(shards[m], h) if h else shards[m] for n, (m, h) in places.items()}  # type: ignore[arg-type]
+            shards[model_name] = harvest(model_name, source.data, out, **given)  # type: ignore[arg-type]
+    views = {n: SelectedArray(shards[m], h) if h else shards[m] for n, (m, h) in points.items()}  # type: ignore[arg-type]
     source = dataclasses.replace(source, columns=(), encoding=None, header=None)
     if len(views) > 1 and target is None:
+        # `data` goes back to its default, as `views` requires.
         return dataclasses.replace(source, data="digits", views=views)
     return dataclasses.replace(source, **dict(zip(("data", "data2"), views.values(), strict=False)))  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from PIL import Image
 import sae_jax
 from sae_jax import UsageError
 from sae_jax.data import Source, load_unlabelled
-from sae_jax.harvesting import corpus, shards
+from sae_jax.harvesting import corpus, hooked_model, shards
 from sae_jax.harvesting.request import HarvestRequest
 
 
@@ -55,11 +55,8 @@ def test_tokens_have_the_activations_of_a_plain_hook(models, reviews, tmp_path, 
 @pytest.mark.parametrize(("model", "hook"), [("vit", None), ("resnet", "encoder.stages.0")])
 def test_patches_have_the_activations_of_a_plain_hook(models, photos, tmp_path, model, hook):
     table = table_in(sae_jax.harvest(models[model], photos, tmp_path, hook=hook or ()))
-    hook, prepare = (
-        table.column_names[-1],
-        transformers.AutoImageProcessor.from_pretrained(models[model]),
-    )
-    files = table["id"].to_pylist()
+    prepare = transformers.AutoImageProcessor.from_pretrained(models[model])
+    hook, files = table.column_names[-1], table["id"].to_pylist()
     inputs = [prepare(Image.open(photos / name), return_tensors="pt") for name in files]
     for found, plain in zip(
         table[hook].to_pylist(), hooked(models[model], hook, inputs), strict=True
@@ -139,7 +136,7 @@ def test_the_size_is_told_beforehand_and_later_layers_never_run(
 ):
     plan = next(steps := _written(models["causal"], [*reviews.review], tmp_path, hook=("h.0",)))
     assert not [*tmp_path.iterdir()]
-    later = shards.network.load(str(models["causal"]), None, of_images=False).module("h.1")
+    later = hooked_model.load(str(models["causal"]), None, of_images=False).module("h.1")
     with later.register_forward_pre_hook(lambda *_: pytest.fail("It ran past the hook.")):
         assert sum(steps) == plan.rows == sum(len(text.split()) for text in reviews.review)
     assert sum(f.stat().st_size for f in tmp_path.iterdir()) == pytest.approx(plan.size, rel=0.1)
@@ -147,6 +144,13 @@ def test_the_size_is_told_beforehand_and_later_layers_never_run(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(UsageError, match="tokens below"):
         next(_written(models["causal"], [*reviews.review], tmp_path / "other", hook=("h.0",)))
+
+
+def test_a_log_gets_the_size_and_the_progress(models, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sae_jax.engine.progress._LOG_SECONDS", -1)
+    sae_jax.harvest(models["causal"], ["w1 w2 w3"], tmp_path)
+    first, last = capsys.readouterr().err.splitlines()
+    assert first.startswith("Taking 3 rows at h.1") and last.startswith("100% take activations")
 
 
 def test_values_past_the_range_of_float16_are_kept(models, tmp_path):

@@ -1,11 +1,13 @@
-"""A learnt dictionary at work: codes of examples, and examples from codes."""
+"""A trained dictionary, which encodes examples and decodes codes."""
 
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.dictionary import filters_only
@@ -20,16 +22,13 @@ from sae_jax.studies.learn.settings import BASELINES, PCA, LearnSettings
 from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.predictor import Predictor, ViewEncoder
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
-_CODES_AT_ONCE, _SPARSE_AT_ONCE = 2**25, 2**22
-Coding = tuple[ComponentConfig[Learner], Params, np.ndarray]
+_CODES_AT_ONCE, _CODES_PER_SPARSE_BATCH = 2**25, 2**22
+SHARED_UNIT, RARE_UNIT = -1, -2
 
 
 @dataclasses.dataclass(frozen=True)
-class _PrincipalComponents(Learner):
-    """The baseline: the best code that uses the same few directions for every row."""
+class _PCABaseline(Learner):
+    """PCA, which is the best code that uses the same few directions for every row."""
 
     solvers = ()
 
@@ -41,8 +40,8 @@ class _PrincipalComponents(Learner):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ridge(Learner):
-    """A transcoder's baseline: the skip path alone, beside one unit that never fires."""
+class _RidgeBaseline(Learner):
+    """Ridge regression as a transcoder: a skip path, beside one unit that never fires."""
 
     solvers = ()
 
@@ -50,92 +49,94 @@ class _Ridge(Learner):
 def learner_of(s: LearnSettings, target_width: int | None = None) -> ComponentConfig[Learner]:
     if s.learner not in BASELINES:
         return learner_named(s.learner, not_none(s.hidden), s.values, target_width)
-    kind, fixed = _PrincipalComponents if s.learner == PCA else _Ridge, (("hidden", s.hidden),)
+    kind, fixed = _PCABaseline if s.learner == PCA else _RidgeBaseline, (("hidden", s.hidden),)
     return ComponentConfig[Learner](name=s.learner, code="", kind=kind, fixed=fixed, varied={})
 
 
 class Sharing(NamedTuple):
-    """How each unit of a crosscoder divides among the views."""
+    """Which views each unit of a crosscoder belongs to."""
 
     norms: np.ndarray
-    """(hidden, views): the lengths of its direction's parts, whose squares sum to 1."""
+    """(hidden, views): the length of the unit's direction in each view. The squares sum to 1."""
     ratios: np.ndarray
-    """(hidden, 2): how much it explains of another view's reconstruction, and of that view's
-    error, as a share of what it explains in the view where it is longest."""
+    """(hidden, 2): the reconstruction ratio and the error ratio of latent scaling."""
     only_in: np.ndarray
-    """The view that it belongs to, or `SHARED_UNIT`, or `RARE_UNIT` if that cannot be told."""
-
-
-SHARED_UNIT, RARE_UNIT = -1, -2
+    """The number of the unit's only view, or `SHARED_UNIT`, or `RARE_UNIT` if it rarely fires."""
 
 
 class Weights(NamedTuple):
+    """What a model of `learn` saves."""
+
     params: Params
     scaling: Scaling
-    """From a row in the data's units to what `params` act on."""
+    """Converts a row in the data's units to an input of `params`."""
     gain: np.ndarray = np.array(1.0, np.float32)
-    """What the learner's codes are multiplied by, so that directions have unit length."""
+    """Multiplies the learner's codes, so that the directions have unit length."""
     target: Scaling | None = None
     """The scaling of a transcoder's target."""
     sharing: Sharing | None = None
 
     @property
-    def outputs(self) -> Scaling:
-        """The scaling of what it predicts."""
+    def output_scaling(self) -> Scaling:
         return self.target or self.scaling
 
+    def rescaled(self, inputs: Scaling, outputs: Scaling) -> Params:
+        """Equivalent parameters, in float64, for inputs and outputs with other scalings."""
 
-def in_units(weights: Weights, inputs: Scaling, outputs: Scaling) -> Params:
-    """The parameters, in float64, for rows and predictions that have these scalings."""
+        def conversion(old: Scaling, new: Scaling) -> tuple[np.ndarray, np.ndarray]:
+            return new.scale / old.scale, (new.offset - old.offset) / old.scale
 
-    def change(old: Scaling, new: Scaling) -> tuple[np.ndarray, np.ndarray]:
-        return new.scale / old.scale, (new.offset - old.offset) / old.scale
-
-    (ratio, shift), (gain, level) = (
-        change(weights.scaling, inputs),
-        change(weights.outputs, outputs),
-    )
-    params = jax.tree.map(np.float64, weights.params)
-    encoder, decoder, ratio = params["encoder"], decoder_of(params), np.reshape(ratio, (-1, 1))
-    bias = decoder.get("bias", 0) - level
-    if "skip" in params:
-        bias = bias + shift @ params["skip"]["kernel"]
-        params["skip"] = {"kernel": params["skip"]["kernel"] * ratio / gain}
-    moved = {
-        "kernel": encoder["kernel"] * ratio,
-        "bias": encoder["bias"] + shift @ encoder["kernel"],
-    }
-    return params | {
-        "encoder": encoder | moved,
-        "decoder": {"kernel": decoder["kernel"] / gain, "bias": bias / gain},
-    }
+        in_ratio, in_shift = conversion(self.scaling, inputs)
+        out_ratio, out_shift = conversion(self.output_scaling, outputs)
+        params, in_ratio = jax.tree.map(np.float64, self.params), np.reshape(in_ratio, (-1, 1))
+        encoder, decoder = params["encoder"], decoder_of(params)
+        bias = decoder.get("bias", 0) - out_shift
+        if "skip" in params:
+            bias = bias + in_shift @ params["skip"]["kernel"]
+            params["skip"] = {"kernel": params["skip"]["kernel"] * in_ratio / out_ratio}
+        params["decoder"] = {"kernel": decoder["kernel"] / out_ratio, "bias": bias / out_ratio}
+        encoder["bias"] = encoder["bias"] + in_shift @ encoder["kernel"]
+        encoder["kernel"] = encoder["kernel"] * in_ratio
+        return params
 
 
-def _encode(coding: Coding, rows: jax.Array) -> jax.Array:
-    return coding[0].build().encode(coding[1], rows) * coding[2]
+class _Codec(NamedTuple):
+    """The part of a coder that is compiled. It works on scaled rows."""
+
+    learner: ComponentConfig[Learner]
+    params: Params
+    gain: np.ndarray
+
+    def encode(self, rows: jax.Array) -> jax.Array:
+        return self.learner.build().encode(self.params, rows) * self.gain
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        return self.learner.build().decode(self.params, codes / self.gain)
+
+    def predict(self, rows: jax.Array) -> jax.Array:
+        return self.decode(self.encode(rows)) + skip_path(self.params, rows)
+
+    def encode_and_decode(self, rows: jax.Array) -> jax.Array:
+        return jnp.hstack([codes := self.encode(rows), self.decode(codes)])
 
 
-def _decode(coding: Coding, codes: jax.Array) -> jax.Array:
-    return coding[0].build().decode(coding[1], codes / coding[2])
-
-
-def _rebuild(coding: Coding, rows: jax.Array) -> jax.Array:
-    return _decode(coding, _encode(coding, rows)) + skip_path(coding[1], rows)
+def _to_sparse(codes: np.ndarray) -> sparse.csr_array:
+    """Several times faster than SciPy's own conversion."""
+    rows, units = np.int32(np.divmod(np.flatnonzero(codes != 0), codes.shape[1]))
+    return sparse.csr_array((codes[rows, units], (rows, units)), codes.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Coder(Predictor):
-    """An image's features are the codes of its tiles, in reading order."""
+    """Works in the data's units. An image's features are its tiles' codes, in reading order."""
 
     learner: ComponentConfig[Learner]
     weights: Weights
     tiling: Tiling
-    shape: tuple[int, ...]
-    """Of what it predicts for one example."""
 
     @property
-    def _coding(self) -> Coding:
-        return self.learner, self.weights.params, self.weights.gain
+    def _codec(self) -> _Codec:
+        return _Codec(self.learner, self.weights.params, self.weights.gain)
 
     @property
     def _hidden(self) -> int:
@@ -157,10 +158,10 @@ class Coder(Predictor):
     def dictionary(self) -> np.ndarray:
         directions = decoder_of(self.weights.params)["kernel"]
         gain = np.reshape(self.weights.gain, (-1, 1))
-        return np.asarray(directions * self.weights.outputs.scale / gain, directions.dtype)
+        return np.asarray(directions * self.weights.output_scaling.scale / gain, directions.dtype)
 
-    def encoder(self, view: int) -> ViewEncoder[Coding]:
-        return ViewEncoder(self.weights.scaling, _encode, self._coding)
+    def encoder(self, view: int) -> ViewEncoder[_Codec]:
+        return ViewEncoder(self.weights.scaling, _Codec.encode, self._codec)
 
     def encode(self, x: jax.Array, view: int) -> jax.Array:
         return super().encode(self.tiling.rows(x), view).reshape(len(x), self._width)
@@ -168,45 +169,45 @@ class Coder(Predictor):
     def features(self, x: np.ndarray, view: int) -> np.ndarray:
         return super().features(self.tiling.rows(x), view).reshape(len(x), self._width)
 
-    def sparse_codes(self, rows: np.ndarray) -> csr_array:
-        """Of rows in the data's units. Only a batch of codes is ever held with its zeros."""
-        from scipy.sparse import csr_array
-
-        size, scale = (
-            int(np.clip(_SPARSE_AT_ONCE // self._hidden, 64, 1024)),
-            self.weights.scaling.rows,
-        )
-        values, units, counts = [np.empty(0, "f4")], [np.empty(0, "i4")], [np.zeros(1, int)]
-        for codes in (
-            batches(_encode, self._coding, rows, prepare=scale, size=size) if len(rows) else ()
-        ):
-            codes = np.asarray(codes)
-            own_rows, own_units = np.divmod(places := np.flatnonzero(codes != 0), self._hidden)
-            values.append(codes.ravel()[places])
-            units.append(own_units.astype("i4"))
-            counts.append(np.bincount(own_rows, minlength=len(codes)))
-        starts = np.cumsum(np.concatenate(counts), dtype="i4")
-        return csr_array((*map(np.concatenate, (values, units)), starts), (len(rows), self._hidden))
-
     def outputs(self, x: np.ndarray, features: np.ndarray | None = None) -> np.ndarray:
-        if features is None or self.tiling.target:  # A skip path needs more than the codes.
+        if features is None or self.tiling.target:  # A skip path needs the rows too.
             rows = self.rebuilt(self.tiling.rows(x))
         else:
             rows = self.decoded(features.reshape(-1, self._hidden))
-        examples = rows if self.tiling.target else self.tiling.examples(rows)
-        return examples.reshape(len(x), *self.shape)
+        return rows if x.ndim == 2 else self.tiling.join_tiles(rows)
 
     def decoded(self, codes: np.ndarray) -> np.ndarray:
-        return self._restored(in_batches(_decode, self._coding, codes))
+        return self._unscale(in_batches(_Codec.decode, self._codec, codes))
 
     def rebuilt(self, rows: np.ndarray) -> np.ndarray:
-        """The rows, or their targets, through the codes, of which only a batch is held at once."""
+        """Reconstruct the rows or predict their targets, holding one batch of codes at a time."""
         scale = self.weights.scaling.rows
-        return self._restored(in_batches(_rebuild, self._coding, rows, prepare=scale))
+        return self._unscale(in_batches(_Codec.predict, self._codec, rows, prepare=scale))
 
-    def _restored(self, rows: np.ndarray) -> np.ndarray:
-        scaling = self.weights.outputs
+    def sparse_codes(self, rows: np.ndarray) -> sparse.csr_array:
+        """Encode the rows, holding one batch of dense codes at a time."""
+        if not len(rows):
+            return sparse.csr_array((0, self._hidden), dtype="f4")
+        return sparse.vstack([*map(_to_sparse, self._batches(_Codec.encode, rows))])
+
+    def encode_and_decode(self, rows: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+        """The sparse codes and what they decode to, from one pass through the encoder."""
+        codes, decoded = [], []
+        for batch in self._batches(_Codec.encode_and_decode, rows):
+            codes.append(_to_sparse(batch[:, : self._hidden]))
+            decoded.append(self._unscale(batch[:, self._hidden :]))
+        return sparse.vstack(codes), np.vstack(decoded)
+
+    def _batches(
+        self, function: Callable[[_Codec, jax.Array], jax.Array], rows: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        size = int(np.clip(_CODES_PER_SPARSE_BATCH // self._hidden, 64, 1024))
+        scale = self.weights.scaling.rows
+        return map(np.asarray, batches(function, self._codec, rows, prepare=scale, size=size))
+
+    def _unscale(self, rows: np.ndarray) -> np.ndarray:
+        scaling = self.weights.output_scaling
         # Single precision cannot hold a small spread about a large offset.
-        exact = (np.abs(scaling.offset) > 1e3 * scaling.scale).any()
-        kind = np.float64 if exact else rows.dtype
-        return Scaling(*(np.asarray(part, kind) for part in scaling)).restore(rows)
+        has_large_offset = (np.abs(scaling.offset) > 1e3 * scaling.scale).any()
+        dtype = np.float64 if has_large_offset else rows.dtype
+        return Scaling(*(np.asarray(part, dtype) for part in scaling)).restore(rows)

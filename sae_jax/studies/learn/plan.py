@@ -1,6 +1,6 @@
-"""The stages of `learn`: sample and scale, feed, train, and survey the validation rows."""
+"""The stages of `learn`: scale a sample of the rows, train, and measure on validation rows."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,9 @@ import numpy as np
 from sae_jax.data import Dataset, Split
 from sae_jax.data.lazy import LazyArray, widened
 from sae_jax.data.shuffle import ReadAhead, Shuffle
-from sae_jax.engine.tasks import (
-    ABSENT,
-    BatchSource,
-    Cost,
-    NoConfig,
-    Task,
-    device_stage,
-    given,
-    host_stage,
-    kept,
-)
+from sae_jax.engine import tasks
+from sae_jax.engine.tasks import ABSENT, BatchSource, Cost, NoConfig, Task, device_stage, host_stage
+from sae_jax.errors import UsageError, flag
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner
@@ -31,36 +23,40 @@ from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
 from sae_jax.optimize.process import Fit, History, Process, Status, Terms, once
 from sae_jax.settings import ComponentConfig, Config, not_none
-from sae_jax.studies.learn import sharing, starting
+from sae_jax.studies.learn import sharing, warm_start
 from sae_jax.studies.learn.coder import Coder, Weights, learner_of
 from sae_jax.studies.learn.exchange import unit_gains
 from sae_jax.studies.learn.settings import BASELINES, RIDGE, LearnSettings
 from sae_jax.studies.learn.tiling import Tiling
 from sae_jax.studies.learner_settings import learning_with
 
-_STARTING_ROWS = 8192
-_HELD_VALUES = 2**25
+_SAMPLED_ROWS, _VALUES_IN_MEMORY = 8192, 2**25
 _RIDGES = np.logspace(2, -6, 9)
 
 
-def most_held(width: int) -> int:
-    """How many rows to keep in memory for one purpose, such as validation."""
-    return max(_STARTING_ROWS, _HELD_VALUES // width)
-
-
-class Cutting(Config):
+class TilingConfig(Config):
     tiling: Tiling
     rows: int | None = None
+    """The most rows to take."""
 
 
-class Sampling(Config):
+class RowSampleConfig(Config):
+    tiling: Tiling
     rows: int
     scale: str
+
+
+class RowStreamConfig(Config):
+    rows_per_round: int
+
+
+class CoderConfig(Config):
+    learner: ComponentConfig[Learner]
     tiling: Tiling
 
 
 class Sample(NamedTuple):
-    """Scaled training rows in random order, with a transcoder's targets."""
+    """Scaled training rows in random order, with a transcoder's targets and their scaling."""
 
     rows: np.ndarray
     scaling: Scaling
@@ -68,37 +64,24 @@ class Sample(NamedTuple):
     target: Scaling | None = None
 
 
-class HeldOut(NamedTuple):
+class ValidationRows(NamedTuple):
     """Scaled validation rows, with a transcoder's targets."""
 
     rows: np.ndarray
     targets: np.ndarray | None
     scale: np.ndarray
-    """Takes each predicted column to the units in which errors are pooled."""
+    """Multiplies the error of each column before the errors are pooled."""
 
 
-class Feeding(Config):
-    rows_a_round: int
-
-
-class Round(NamedTuple):
-    """Training rows beside any targets, and the scaling that is still to be done."""
+class StreamedRows(NamedTuple):
+    """One round's training rows, beside any targets. The device applies the offset and scale."""
 
     rows: np.ndarray
     offset: np.ndarray
     scale: np.ndarray
 
 
-class Surveying(Config):
-    learner: ComponentConfig[Learner]
-
-
-class Gathering(Config):
-    learner: ComponentConfig[Learner]
-    tiling: Tiling
-
-
-class Trained(NamedTuple):
+class LearnResult(NamedTuple):
     weights: Weights
     status: Status
     history: History
@@ -106,214 +89,231 @@ class Trained(NamedTuple):
     """None where there are no validation rows."""
 
 
+def rows_in_memory(width: int) -> int:
+    """How many rows to keep in memory for one purpose, such as validation."""
+    return max(_SAMPLED_ROWS, _VALUES_IN_MEMORY // width)
+
+
+def validation_examples(data: Dataset, tiling: Tiling) -> Split:
+    return data.validation[: max(1, rows_in_memory(tiling.width) // tiling.tiles)]
+
+
 @host_stage
-def training_rows(c: Cutting, _: Report, train: Split) -> LazyArray:
+def training_rows(c: TilingConfig, _: Report, train: Split) -> LazyArray:
     return c.tiling.training_rows(train)
 
 
-def _scaling_of(rows: np.ndarray, c: Sampling) -> Scaling:
-    fit = fit_scaling if c.scale == "columns" else shared_scaling
-    if not c.tiling.views:
-        return fit(rows)
-    # No view may count for more because its units are smaller, or its columns more.
-    scaling = Scaling.beside([*map(fit, c.tiling.apart(rows))])
-    return scaling.times(c.tiling.balance(scaling.rows(rows)))
-
-
 @host_stage
-def sample_rows(c: Sampling, _: Report, training: LazyArray) -> Sample:
+def sample_rows(c: RowSampleConfig, _: Report, training: LazyArray) -> Sample:
     chosen = host_generator(0, "sample").choice(len(training), c.rows, replace=False)
     rows, targets = np.split(widened(training[chosen]), [c.tiling.width], axis=1)
-    scaling = _scaling_of(rows, c)
+    fit = fit_scaling if (by_column := c.scale == "columns") else shared_scaling
+    if c.tiling.views:
+        # No view may count for more because of its units or its width.
+        scaling = Scaling.beside([*map(fit, c.tiling.split_views(rows))])
+        scaling = scaling.times(c.tiling.view_weights(scaling.rows(rows)))
+    else:
+        scaling = fit(rows)
     if not c.tiling.target:
         return Sample(scaling.rows(rows), scaling)
-    is_mixed = c.scale == "columns"
-    target = fit_scaling(targets, bend=False).unbounded() if is_mixed else shared_scaling(targets)
+    target = fit_scaling(targets, bend=False).unbounded() if by_column else shared_scaling(targets)
     return Sample(scaling.rows(rows), scaling, target.rows(targets), target)
 
 
 @host_stage
-def feed_rows(c: Feeding, _: Report, training: LazyArray, sample: Sample) -> BatchSource:
+def stream_rows(c: RowStreamConfig, _: Report, training: LazyArray, sample: Sample) -> BatchSource:
     shuffle = Shuffle(training)
     scaling = Scaling.beside([sample.scaling, sample.target]) if sample.target else sample.scaling
 
-    def read(number: int) -> Round:
-        rows = shuffle.read(number * c.rows_a_round, c.rows_a_round)
-        # The host is slow to widen and scale rows, so it does only what a device cannot.
+    def read(round_number: int) -> StreamedRows:
+        rows = shuffle.read(round_number * c.rows_per_round, c.rows_per_round)
+        # Scaling is slow on the host, so it is left to the device unless it clips or needs float64.
         if rows.itemsize <= 4 and not np.isfinite(scaling.high).any():
-            return Round(rows, scaling.offset, scaling.scale)
-        return Round(scaling.rows(rows), np.array(0.0), np.array(1.0))
+            return StreamedRows(rows, scaling.offset, scaling.scale)
+        return StreamedRows(scaling.rows(rows), np.array(0.0), np.array(1.0))
 
     return BatchSource(ReadAhead(in_this_context(read)))
 
 
-def _surveyed(learner: ComponentConfig[Learner], params: Params, held_out: HeldOut) -> FeatureStats:
-    rows, scale = jnp.asarray(held_out.rows), jnp.asarray(held_out.scale)
-    truth = rows if held_out.targets is None else jnp.asarray(held_out.targets)
+@host_stage
+def scale_held_out(c: TilingConfig, _: Report, split: Split, sample: Sample) -> ValidationRows:
+    rows = c.tiling.input_rows(split)[: c.rows]
+    if sample.target is None:
+        scale = sample.scaling.scale * c.tiling.view_weights(rows)
+        return ValidationRows(sample.scaling.rows(rows), None, scale)
+    targets = sample.target.rows(not_none(c.tiling.target_rows(split))[: c.rows])
+    return ValidationRows(sample.scaling.rows(rows), targets, sample.target.scale)
+
+
+def _validate(learner: Learner, params: Params, validation: ValidationRows) -> FeatureStats:
+    rows, targets, scale = jax.tree.map(jnp.asarray, validation)
     with jax.default_matmul_precision("highest"):
-        return feature_stats(learner.build(), params, rows, truth, scale)
+        return feature_stats(learner, params, rows, rows if targets is None else targets, scale)
 
 
-@kept
-@device_stage
-def train_on_feed(
-    c: LearnerConfig, sample: Sample, fed: Round, watched: HeldOut | None, start: Fit[Params] | None
-) -> Process[Fit[Params]]:
-    def batch(numbers: jax.Array) -> list[jax.Array]:
-        both = (jnp.asarray(fed.rows)[numbers].astype(float) - fed.offset) / fed.scale
-        return [both] if targets is None else jnp.split(both, [rows.shape[1]], axis=1)
-
-    def watch(params: Params) -> Terms:
-        found = _surveyed(c.learner, params, not_none(watched))
-        dead = jnp.sum(found.density == 0)
-        return {"val_fvu": found.fvu, "l0": found.density.sum(), "dead_units": dead}
-
-    rows, saved = jnp.asarray(sample.rows), start and start.params
-    targets = None if sample.targets is None else jnp.asarray(sample.targets)
-    return learning.learn(c, rows, targets, fed=batch, watch=watched and watch, saved=saved)
+def _as_fit(params: Params) -> Fit[Params]:
+    """The result of a stage that finds parameters without training."""
+    params = jax.tree.map(lambda array: np.asarray(array, jnp.result_type(float)), params)
+    return Fit(params, jnp.zeros(()), {}, jnp.int32(Status.OK))
 
 
 @host_stage
 def start_from(_: NoConfig, __: Report, weights: Weights, sample: Sample) -> Fit[Params]:
-    params = starting.rescaled(weights, sample.scaling, sample.target)
-    return Fit(params, jnp.zeros(()), {}, jnp.int32(Status.OK))
+    if sample.scaling.bends:
+        raise UsageError(
+            f"{flag('init')} cannot follow compressed tails. Give {flag('scale')}=shared."
+        )
+    return _as_fit(weights.rescaled(sample.scaling, sample.target or sample.scaling))
 
 
-@kept
+@tasks.kept
+@device_stage
+def train_on_stream(
+    c: LearnerConfig,
+    sample: Sample,
+    streamed: StreamedRows,
+    validation: ValidationRows | None,
+    start: Fit[Params] | None,
+) -> Process[Fit[Params]]:
+    rows, targets = jax.tree.map(jnp.asarray, (sample.rows, sample.targets))
+
+    def batch(numbers: jax.Array) -> list[jax.Array]:
+        x = (jnp.asarray(streamed.rows)[numbers].astype(float) - streamed.offset) / streamed.scale
+        return [x] if targets is None else jnp.split(x, [rows.shape[1]], axis=1)
+
+    def watch(params: Params) -> Terms:
+        stats = _validate(c.learner.build(), params, not_none(validation))
+        dead = jnp.sum(stats.density == 0)
+        return {"val_fvu": stats.fvu, "l0": stats.density.sum(), "dead_units": dead}
+
+    saved = start and start.params
+    return learning.learn(c, rows, targets, fed=batch, watch=validation and watch, saved=saved)
+
+
+@tasks.kept
 @device_stage
 def train_on_sample(c: LearnerConfig, sample: Sample) -> Process[Fit[Params]]:
     learner, rows = c.learner.build(), jnp.asarray(sample.rows)
 
-    def with_best_gain(fit: Fit[Params]) -> Fit[Params]:
-        some = rows[:_STARTING_ROWS]
-        rebuilt = learner.decode(fit.params, learner.encode(fit.params, some))
-        gain = jnp.sum(rebuilt * some) / (jnp.sum(rebuilt**2) + 1e-30)
+    def scale_decoder(fit: Fit[Params]) -> Fit[Params]:
+        """Fit one gain by least squares, for a learner whose training makes no decoder."""
+        x = rows[:_SAMPLED_ROWS]
+        rebuilt = learner.decode(fit.params, learner.encode(fit.params, x))
+        gain = jnp.sum(rebuilt * x) / (jnp.sum(rebuilt**2) + 1e-30)
         decoder = {name: gain * part for name, part in decoder_of(fit.params).items()}
         return fit._replace(params=fit.params | {"decoder": decoder})
 
     process = learning.learn(c, rows)
-    return process if learner.decodes else process.then(with_best_gain)
+    return process if learner.decodes else process.then(scale_decoder)
 
 
 @host_stage
-def fit_ridge(_: NoConfig, __: Report, sample: Sample, held_out: HeldOut) -> Fit[Params]:
-    path, truth = RidgePath(sample.rows, not_none(sample.targets)), not_none(held_out.targets)
-    predict = path.predictions(held_out.rows)
-    best = min(_RIDGES, key=lambda ridge: np.sum(((predict(ridge) - truth) * held_out.scale) ** 2))
+def fit_ridge(_: NoConfig, __: Report, sample: Sample, validation: ValidationRows) -> Fit[Params]:
+    path, (rows, truth, scale) = RidgePath(sample.rows, not_none(sample.targets)), validation
+    predict = path.predictions(rows)
+    best = min(_RIDGES, key=lambda ridge: np.sum(((predict(ridge) - not_none(truth)) * scale) ** 2))
     kernel, bias, basis = path.at(best)
-    silent = {"kernel": np.zeros((sample.rows.shape[1], 1)), "bias": np.zeros(1)}
     params = {
-        "encoder": silent,
+        "encoder": {"kernel": np.zeros((rows.shape[1], 1)), "bias": np.zeros(1)},
         "decoder": {"kernel": np.zeros((1, len(bias))), "bias": bias},
         "skip": {"kernel": kernel if basis is None else basis @ kernel},
     }
-    params = jax.tree.map(lambda array: array.astype(sample.rows.dtype), params)
-    return Fit(params, jnp.zeros(()), {}, jnp.int32(Status.OK))
-
-
-@host_stage
-def scale_held_out(c: Cutting, _: Report, split: Split, sample: Sample) -> HeldOut:
-    rows = c.tiling.input_rows(split)[: c.rows]
-    if sample.target is None:
-        scale = sample.scaling.scale * c.tiling.balance(rows)
-        return HeldOut(sample.scaling.rows(rows), None, scale)
-    targets = sample.target.rows(not_none(c.tiling.target_rows(split))[: c.rows])
-    return HeldOut(sample.scaling.rows(rows), targets, sample.target.scale)
+    return _as_fit(cast(Params, params))
 
 
 @device_stage
-def survey_units(c: Surveying, fit: Fit[Params], held_out: HeldOut) -> Process[FeatureStats]:
-    return once(lambda: _surveyed(c.learner, fit.params, held_out))
+def measure_units(c: CoderConfig, fit: Fit[Params], rows: ValidationRows) -> Process[FeatureStats]:
+    return once(lambda: _validate(c.learner.build(), fit.params, rows))
 
 
 @host_stage
-def gather(
-    c: Gathering,
+def finish_model(
+    c: CoderConfig,
     report: Report,
     training: LazyArray,
     sample: Sample,
     fit: Fit[Params],
-    surveyed: FeatureStats | None,
-) -> Trained:
-    history = {name: curve for name, curve in fit.history.items() if name != "epoch"}
-    weights, status = (
-        Weights(fit.params, sample.scaling, target=sample.target),
-        Status(int(fit.status)),
-    )
-    # With one scale, codes are in the data's units, and equal those of the export.
-    gains = unit_gains(c.learner.build(), weights) if weights.outputs.scale.ndim == 0 else None
+    stats: FeatureStats | None,
+) -> LearnResult:
+    weights = Weights(fit.params, sample.scaling, target=sample.target)
+    # Where all columns share one scale, a gain makes the codes equal to those of the export.
+    has_one_scale = weights.output_scaling.scale.ndim == 0
+    gains = unit_gains(c.learner.build(), weights) if has_one_scale else None
     if gains is not None and np.isfinite(gains).all():
         weights = weights._replace(gain=gains.astype(sample.rows.dtype))
-        surveyed = surveyed and surveyed._replace(peaks=surveyed.peaks * gains[:, None])
+        stats = stats and stats._replace(peaks=stats.peaks * gains[:, None])
+    status = Status(int(fit.status))
     if c.tiling.views and c.learner.name not in BASELINES and status != Status.DIVERGED:
-        coder = Coder(c.learner, weights, c.tiling, (c.tiling.width,))
+        coder = Coder(c.learner, weights, c.tiling)
         weights = weights._replace(sharing=sharing.compare_views(coder, training, report))
-    return Trained(weights, status, history, surveyed)
+    history = {name: curve for name, curve in fit.history.items() if name != "epoch"}
+    return LearnResult(weights, status, history, stats)
 
 
-def validation_examples(data: Dataset, tiling: Tiling) -> Split:
-    return data.validation[: max(1, most_held(tiling.width) // tiling.tiles)]
-
-
-def _held_out(
-    data: Dataset, tiling: Tiling, sample: Task[Sample], most: int | None = None
-) -> Task[HeldOut]:
-    examples = validation_examples(data, tiling)[:most]
+def _validation_task(
+    data: Dataset, tiling: Tiling, sample: Task[Sample], rows: int | None = None
+) -> Task[ValidationRows]:
+    examples = validation_examples(data, tiling)[:rows]
     name = f"{data.description['fingerprint']}, {len(examples)} of validation"
-    return scale_held_out(Cutting(tiling=tiling, rows=most), given(name, examples), sample)
+    config = TilingConfig(tiling=tiling, rows=rows)
+    return scale_held_out(config, tasks.given(name, examples), sample)
 
 
 def learning_of(s: LearnSettings, target_width: int | None = None) -> LearnerConfig:
-    seed = s.seed * (s.learner not in BASELINES)
+    seed = 0 if s.learner in BASELINES else s.seed
     return learning_with(s, learner_of(s, target_width), seed=seed)
 
 
 def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[Fit[Params]]]:
+    """The task that samples and scales the rows, and the task that fits the parameters."""
     tiling = Tiling.for_data(data, s.patch_size)
-    config = learning_of(s, tiling.target)
-    train, width, hidden = data.train[: s.train_size], tiling.width, not_none(s.hidden)
-    examples = given(f"{data.description['fingerprint']}, {s.train_size} examples", train)
-    source, steps = training_rows(Cutting(tiling=tiling), examples), config.iterations or 1
-    count = max(_STARTING_ROWS, hidden) if config.adam else 2 * most_held(width)
-    count, both = min(count, len(train) * tiling.patches), width + (tiling.target or 0)
-    sampling = Sampling(rows=count, scale=not_none(s.scale), tiling=tiling)
-    sample = sample_rows(sampling, source, cost=Cost(100 * count * both, 12 * count * both))
+    config, train = learning_of(s, tiling.target), data.train[: s.train_size]
+    examples = tasks.given(f"{data.description['fingerprint']}, {s.train_size} examples", train)
+    training = training_rows(TilingConfig(tiling=tiling), examples)
+
+    width, hidden, steps = tiling.width, not_none(s.hidden), config.iterations or 1
+    count = max(_SAMPLED_ROWS, hidden) if config.adam else 2 * rows_in_memory(width)
+    count, columns = min(count, len(train) * tiling.patches), width + (tiling.target or 0)
+    sampling = RowSampleConfig(tiling=tiling, rows=count, scale=not_none(s.scale))
+    sample = sample_rows(sampling, training, cost=Cost(100 * count * columns, 12 * count * columns))
     if s.learner == RIDGE:
-        cost = Cost(4 * count * width * both, 12 * count * both + 32 * min(count, width) * both)
-        return sample, fit_ridge(NoConfig(), sample, _held_out(data, tiling, sample), cost=cost)
+        cost = Cost(4 * count * width * columns, (12 * count + 32 * min(count, width)) * columns)
+        validating = _validation_task(data, tiling, sample)
+        return sample, fit_ridge(NoConfig(), sample, validating, cost=cost)
+
     start: Task[Fit[Params]] | Task[None] = ABSENT
     if s.init:
-        start = start_from(NoConfig(), given(s.init, starting.coder_of(s).weights), sample)
+        saved = cast(Coder, warm_start.load_model(s.init).predictor).weights
+        start = start_from(NoConfig(), tasks.given(s.init, saved), sample)
         if s.iterations == 0:
             return sample, start
     if config.adam is None:
-        live = count if s.solver == "lbfgs" else min(count, _STARTING_ROWS)
-        memory = 4 * count * width + 12 * live * hidden + 16 * width * (width + hidden)
+        coded_rows = count if s.solver == "lbfgs" else min(count, _SAMPLED_ROWS)
+        memory = 4 * count * width + 12 * coded_rows * hidden + 16 * width * (width + hidden)
         cost = Cost(6 * steps * count * width * hidden, memory / s.devices, s.devices)
         return sample, train_on_sample(config, sample, cost=cost)
+
     batch = config.adam.batch_size
-    schedule = learning.fed_schedule(steps, batch, width, hidden)
-    feed = feed_rows(Feeding(rows_a_round=schedule.round_steps * batch), source, sample)
-    # Two matrices with their moments, gradients and kept copies; then scores and dense codes.
-    codes = 2 + config.learner.build().decodings
+    round_rows = batch * learning.fed_schedule(steps, batch, width, hidden).round_steps
+    stream = stream_rows(RowStreamConfig(rows_per_round=round_rows), training, sample)
     skip = width * not_none(tiling.target) if s.skip else 0
-    weights = hidden * (width + (tiling.target or width)) + skip
-    divided = (40 * weights + 8 * codes * batch * hidden) / s.devices
-    held = divided + 8 * both * (count + schedule.round_steps * batch)
-    cost = Cost(4 * steps * batch * (width * hidden + skip), held, s.devices, gathers=True)
-    watched = _held_out(data, tiling, sample, count) if len(data.validation) else ABSENT
-    return sample, train_on_feed(config, sample, feed, watched, start, cost=cost)
+    parameters = hidden * (width + (tiling.target or width)) + skip
+    codes = (2 + config.learner.build().decodings) * batch * hidden
+    # Devices divide the parameters (with their moments, gradients and saved copies) and the dense
+    # codes among them. Each holds all the rows.
+    memory = (40 * parameters + 8 * codes) / s.devices + 8 * columns * (count + round_rows)
+    cost = Cost(4 * steps * batch * (width * hidden + skip), memory, s.devices, gathers=True)
+    validation = _validation_task(data, tiling, sample, count) if len(data.validation) else ABSENT
+    return sample, train_on_stream(config, sample, stream, validation, start, cost=cost)
 
 
-def plan(s: LearnSettings, data: Dataset) -> Task[Trained]:
+def plan(s: LearnSettings, data: Dataset) -> Task[LearnResult]:
     (sample, fit), tiling = training_tasks(s, data), Tiling.for_data(data, s.patch_size)
-    learner = learner_of(s, tiling.target)
-    surveyed: Task[FeatureStats] | Task[None] = ABSENT
+    config = CoderConfig(learner=learner_of(s, tiling.target), tiling=tiling)
+    stats: Task[FeatureStats] | Task[None] = ABSENT
     if len(data.validation):
         rows = len(validation_examples(data, tiling)) * tiling.tiles
         size = tiling.width * not_none(s.hidden)
         cost = Cost(4 * rows * size, 4 * rows * tiling.width + 16 * size)
-        held_out = _held_out(data, tiling, sample)
-        surveyed = survey_units(Surveying(learner=learner), fit, held_out, cost=cost)
-    gathering = Gathering(learner=learner, tiling=tiling)
-    return gather(gathering, *sample.inputs, sample, fit, surveyed)
+        stats = measure_units(config, fit, _validation_task(data, tiling, sample), cost=cost)
+    return finish_model(config, *sample.inputs, sample, fit, stats)

@@ -13,8 +13,8 @@ from sae_jax.settings import Settings, setting
 from sae_jax.studies.presets import Preset
 
 BASELINES = PCA, RIDGE = "pca", "ridge"
-SHARED = ("active", "tied", "revival", "k_anneal", "l1")
-"""Learners declare these too, with defaults that suit the patches of `features`."""
+OVERRIDDEN = ("active", "tied", "revival", "k_anneal", "l1")
+"""Learners declare these too, with defaults that suit `features`. Here they default to auto."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class LearnSettings(Settings):
         "topk_ae", "What learns the dictionary.", choices=BASELINES, among=LEARNERS
     )
     hidden: int | None = setting(
-        None, "Number of units; auto is 8 an input, or fewer if rows are few.", at_least=1
+        None, "Number of units; auto is 8 for each input, or fewer if rows are few.", at_least=1
     )
     active: int | None = setting(
         None,
@@ -62,14 +62,17 @@ class LearnSettings(Settings):
         None, f"{K_ANNEAL} Auto is up to 2.", traced=True, at_least=1, at_most=8
     )
     l1: float | None = setting(
-        None, "Weight of l1_ae's penalty; auto steers it to `active`.", traced=True, at_least=0
+        None,
+        "Weight of l1_ae's penalty; auto adjusts it to reach `active`.",
+        traced=True,
+        at_least=0,
     )
-    skip: bool | None = setting(
-        None, "Give a transcoder a linear path beside its code; auto is true."
-    )
+    skip: bool | None = setting(None, "Give a transcoder a linear skip connection; auto is true.")
 
     solver: str | None = setting(
-        None, "Auto is adam: minibatches, which alone are streamed.", choices=("adam", "lbfgs")
+        None,
+        "Auto is adam, which streams all rows; lbfgs trains on a sample.",
+        choices=("adam", "lbfgs"),
     )
     iterations: int | None = setting(
         None, "Steps; auto suits the dictionary, and 0 only judges `init`.", at_least=0
@@ -86,10 +89,14 @@ class LearnSettings(Settings):
         None, "Auto suits the learner and the steps.", traced=True, above=0
     )
     beta1: float | None = setting(
-        None, "Memory of the mean gradient; auto is 0.6 for Adam.", traced=True, at_least=0, below=1
+        None, "Decay of the mean gradient; auto is 0.6 for Adam.", traced=True, at_least=0, below=1
     )
     beta2: float | None = setting(
-        None, "Memory of its square; auto is 0.9 for Adam.", traced=True, at_least=0, below=1
+        None,
+        "Decay of the mean squared gradient; auto is 0.9 for Adam.",
+        traced=True,
+        at_least=0,
+        below=1,
     )
     precondition: bool | None = setting(
         None, "Train the encoder on partly whitened rows; auto is true for a wide sparse coder."
@@ -97,14 +104,16 @@ class LearnSettings(Settings):
     devices: int = setting(1, "Devices that each trial is divided among.", at_least=1)
     judged_tokens: int = setting(
         4096,
-        "Test tokens on which harvested rows are judged in their model; 0 for none.",
+        "Test tokens on which the reconstruction is spliced into the model; 0 for none.",
         at_least=0,
     )
 
     @classmethod
     def of(cls, values: Mapping[str, object]) -> Self:
-        others = super().of({name: value for name, value in values.items() if name not in SHARED})
-        return dataclasses.replace(others, **{name: values.get(name) for name in SHARED})  # type: ignore[arg-type]
+        others = super().of(
+            {name: value for name, value in values.items() if name not in OVERRIDDEN}
+        )
+        return dataclasses.replace(others, **{name: values.get(name) for name in OVERRIDDEN})  # type: ignore[arg-type]
 
 
 _SPARSE = ("topk_ae", "batch_topk_ae", "jumprelu_ae", "matryoshka_ae", "l1_ae")

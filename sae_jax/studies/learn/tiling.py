@@ -1,4 +1,4 @@
-"""From the examples of a data set to the rows that a dictionary reads and predicts."""
+"""How the examples of a data set become the rows that a dictionary reads and predicts."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from sae_jax.data.lazy import LazyArray
 
 
 class Tiling(NamedTuple):
-    """An example as a grid of rows that cover it once. Past an image's edge, the edge repeats.
+    """Cuts an image into a grid of tiles, each of which is one row. A table's row is one tile.
 
-    The views of a crosscoder lie side by side in one row.
+    Where a tile reaches past the image, the edge pixels repeat. The views of a crosscoder lie side
+    by side in one row.
     """
 
     example: tuple[int, ...]
+    """(height, width, channels), as is `tile`."""
     tile: tuple[int, ...]
     views: tuple[int, ...] = ()
     """The widths of a crosscoder's views."""
@@ -51,8 +53,13 @@ class Tiling(NamedTuple):
     def tiles(self) -> int:
         return math.prod(self.grid)
 
+    @property
+    def patches(self) -> int:
+        """The number of training rows in an example. Training takes a patch at every position."""
+        return math.prod(n - side + 1 for n, side in zip(self.example, self.tile, strict=True))
+
     def rows[Array: (np.ndarray, jax.Array)](self, x: Array) -> Array:
-        """(examples * tiles, width)."""
+        """Cut examples into a matrix of shape (examples * tiles, width)."""
         if self.tiles == 1:
             return x.reshape(len(x), self.width)
         (down, across), (height, width, channels) = self.grid, self.tile
@@ -61,8 +68,15 @@ class Tiling(NamedTuple):
         tiles = x.reshape(len(x), down, height, across, width, channels).swapaxes(2, 3)
         return tiles.reshape(-1, self.width)
 
+    def join_tiles(self, rows: np.ndarray) -> np.ndarray:
+        """Undo `rows` for images."""
+        (down, across), (height, width, channels) = self.grid, self.tile
+        tiles = rows.reshape(-1, down, across, height, width, channels).swapaxes(2, 3)
+        images = tiles.reshape(-1, down * height, across * width, channels)
+        return images[:, : self.example[0], : self.example[1]]
+
     def inputs(self, split: Split) -> lazy.Array:
-        """Its examples, as the dictionary's model takes them."""
+        """The split's examples without any target, and with a crosscoder's views joined."""
         return lazy.beside([*split.views.values()][: len(self.views) or 1])
 
     def input_rows(self, split: Split) -> np.ndarray:
@@ -71,43 +85,32 @@ class Tiling(NamedTuple):
     def target_rows(self, split: Split) -> np.ndarray | None:
         return lazy.widened([*split.views.values()][1]) if self.target else None
 
-    def apart(self, rows: np.ndarray) -> list[np.ndarray]:
-        """The columns of each view."""
+    def split_views(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.split(rows, np.cumsum(self.views[:-1], dtype=int), axis=-1)
 
-    def balance(self, rows: np.ndarray) -> np.ndarray:
-        """For each column, the factor that gives all views of these rows one total variance."""
+    def view_weights(self, rows: np.ndarray) -> np.ndarray:
+        """A factor for each column that gives every view of these rows the same total variance."""
         if not self.views:
             return np.array(1.0)
-        totals = np.array([view.var(axis=0, dtype=float).sum() for view in self.apart(rows)])
-        return np.repeat(
-            (self.width / len(totals) / np.where(totals, totals, 1)) ** 0.5, self.views
-        )
-
-    def examples(self, rows: np.ndarray) -> np.ndarray:
-        (down, across), (height, width, channels) = self.grid, self.tile
-        tiles = rows.reshape(-1, down, across, height, width, channels).swapaxes(2, 3)
-        whole = tiles.reshape(-1, down * height, across * width, channels)
-        return whole[:, : self.example[0], : self.example[1]]
-
-    @property
-    def patches(self) -> int:
-        """How many rows an example gives training, which takes a patch at every position."""
-        return math.prod(n - side + 1 for n, side in zip(self.example, self.tile, strict=True))
+        totals = np.array([view.var(axis=0, dtype=float).sum() for view in self.split_views(rows)])
+        factors = (self.width / len(totals) / np.where(totals, totals, 1)) ** 0.5
+        return np.repeat(factors, self.views)
 
     def training_rows(self, split: Split) -> LazyArray:
-        """With any targets beside them. The order is quick to read, and the same whether rows are
-        read now or later."""
+        """Every patch of the images, or every row with any target beside it.
+
+        Rows keep the order of their files, which is quick to read and the same for rows in memory.
+        """
         x = lazy.beside([*split.views.values()])
         if x.ndim == 2:
-            places = np.full(split.numbers.max() + 1, -1)  # Quicker than sorting them.
+            places = np.full(split.numbers.max() + 1, -1)  # This is quicker than an argsort.
             places[split.numbers] = np.arange(len(x))
             order = places[places >= 0]
             return LazyArray(lambda numbers: np.asarray(x[order[numbers]]), x.shape, x.dtype)
         windows = np.lib.stride_tricks.sliding_window_view(split.x, (1, *self.tile))[:, :, :, 0, 0]
 
         def read(numbers: np.ndarray) -> np.ndarray:
-            """Neighbouring numbers are in different images."""
+            # In Fortran order, consecutive numbers come from different images.
             places = np.unravel_index(numbers, windows.shape[:3], order="F")
             return windows[places].reshape(len(numbers), -1)
 
