@@ -32,6 +32,7 @@ def models(tmp_path_factory):
     import transformers as t
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # Threads only slow such tiny models, and the other test workers.
     root, words = tmp_path_factory.mktemp("models"), len(SPECIAL) + len(WORDS)
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
     sizes |= {"initializer_range": 0.3}

@@ -24,23 +24,23 @@ def scan(models, reviews, tmp_path_factory):
     return sae_jax.run("learn", reviews, scan={"active": [2, 6]}, out=out, **given, **SMALL)
 
 
-def ids_of(model, text):
-    return torch.tensor(
-        [[2, *transformers.AutoTokenizer.from_pretrained(model)(text)["input_ids"]]]
-    )
+def held_out_ids(run, model, reviews):
+    """The token ids of each test text."""
+    tested = np.load(run.folder / "models/0/predictions.npz")["ids"]
+    texts = [reviews.review[n - 1] for n in {int(name.split("[")[0]) for name in tested}]
+    ids = transformers.AutoTokenizer.from_pretrained(model)(texts)["input_ids"]
+    return [torch.tensor([[2, *own]]) for own in ids]
+
+
+def log_probabilities(network, inputs):
+    return torch.cat([network(ids).logits[0, 1:-1] for ids in inputs]).log_softmax(1)
 
 
 @torch.no_grad()
 def test_each_trial_is_judged_as_a_plain_splice_would(scan, models, reviews):
     network = transformers.AutoModelForCausalLM.from_pretrained(models["causal"]).eval()
-    tested = np.load(scan.folder / "models/0/predictions.npz")["ids"]
-    texts = [reviews.review[n - 1] for n in {int(name.split("[")[0]) for name in tested}]
-    inputs = [ids_of(models["causal"], text) for text in texts]
-
-    def logs():
-        return torch.cat([network(ids).logits[0, 1:-1] for ids in inputs]).log_softmax(1)
-
-    intact, targets = logs(), torch.cat([ids[0, 2:] for ids in inputs])
+    inputs = held_out_ids(scan, models["causal"], reviews)
+    intact, targets = log_probabilities(network, inputs), torch.cat([ids[0, 2:] for ids in inputs])
     for row in scan.results:
         model = sae_jax.load(scan.folder, trial=row["trial"])
 
@@ -48,11 +48,12 @@ def test_each_trial_is_judged_as_a_plain_splice_would(scan, models, reviews):
             return torch.cat([output[:, :1], torch.tensor(model.predict(output[:, 1:].numpy()))], 1)
 
         with network.transformer.h[0].register_forward_hook(splice):
-            spliced = logs()
+            spliced = log_probabilities(network, inputs)
         losses = [torch.nn.functional.nll_loss(own, targets).item() for own in (intact, spliced)]
         kl = torch.nn.functional.kl_div(spliced, intact, reduction="batchmean", log_target=True)
         assert row["test_ce_increase"] == pytest.approx(losses[1] - losses[0], abs=1e-4)
         assert row["test_kl"] == pytest.approx(kl.item(), rel=1e-3)
+        assert row["test_ce"] == pytest.approx(losses[1], abs=1e-4)
         assert 0 < row["test_kl_low"] < row["test_kl"] < row["test_kl_high"]
     assert "test_kl" in str(scan) and "trades sparsity against accuracy" in str(scan)
     assert (scan.folder / "figures/frontier_kl.png").exists()
@@ -228,20 +229,16 @@ def test_a_transcoder_is_judged_in_its_modules_place_and_exported(models, review
     given = {"model": models["causal"], "target": "h.1.mlp", "judged_tokens": 10**6}
     run = study("learn", reviews, learner="batch_topk_ae", active=4, **given, **SMALL)
     network = transformers.AutoModelForCausalLM.from_pretrained(models["causal"]).eval()
-    tested = np.load(run.folder / "models/0/predictions.npz")["ids"]
-    texts = [reviews.review[n - 1] for n in {int(name.split("[")[0]) for name in tested}]
-    inputs, seen = [ids_of(models["causal"], text) for text in texts], []
-
-    def logs():
-        return torch.cat([network(ids).logits[0, 1:-1] for ids in inputs]).log_softmax(1)
+    inputs, seen = held_out_ids(run, models["causal"], reviews), []
 
     def replace(_, given, output):
         seen.append(given[0][0, 1:].numpy())
         return torch.cat([output[:, :1], torch.tensor(run.model.predict(seen[-1]))[None]], 1)
 
-    intact = logs()
+    intact = log_probabilities(network, inputs)
     with network.transformer.h[1].mlp.register_forward_hook(replace):
-        kl = torch.nn.functional.kl_div(logs(), intact, reduction="batchmean", log_target=True)
+        spliced = log_probabilities(network, inputs)
+    kl = torch.nn.functional.kl_div(spliced, intact, reduction="batchmean", log_target=True)
     assert run.results[0]["test_kl"] == pytest.approx(kl.item(), rel=1e-3)
 
     run.model.export(tmp_path / "lens")
@@ -258,9 +255,8 @@ def test_a_transcoder_is_judged_in_its_modules_place_and_exported(models, review
     np.testing.assert_allclose(outputs, run.model.predict(x), atol=1e-3)
 
     # Its shards serve another run, without the model's name.
-    again = study("learn", f"{run.folder}-shards", target="h.1.mlp", out="again", **SMALL)
-    with pytest.raises(UsageError, match="would read a TopK"):
-        again.model.export(tmp_path / "tracer", to="circuit-tracer")
+    again = study("learn", f"{run.folder}-shards", target="h.1.mlp", learner="ridge", out="again")
+    assert again.model.origin == run.model.origin
     with pytest.raises(UsageError, match=r"but none in h\.2"):
         study("learn", f"{run.folder}-shards", hook="h.2", out="wrong")
 

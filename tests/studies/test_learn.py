@@ -28,7 +28,9 @@ from sae_jax.estimators import SparseAutoencoder
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.learning import fed_schedule
 from sae_jax.optimize import minibatch, optimizers
-from sae_jax.studies.learn import study as learn
+from sae_jax.studies.learn.resolve import default_steps
+from sae_jax.studies.learn.settings import LearnSettings
+from sae_jax.studies.learn.study import STUDY
 
 SHARDS, SHARD_ROWS = 4, 3000
 _rng = np.random.default_rng(0)
@@ -87,7 +89,7 @@ def test_the_planted_directions_are_found_at_the_planted_sparsity(run):
 
 
 def test_a_frontier_is_one_training_program(scanned):
-    # Training and the survey once each, and both for each of the three baselines.
+    # Training and validation compile once each, and both for each of the three baselines.
     assert scanned[1] == 2 + 2 * 3
 
 
@@ -133,16 +135,16 @@ def test_seeds_are_compared_by_their_best_match(run):
     assert found == pytest.approx(matched_cosine(first, second), abs=1e-4)
 
 
+@pytest.mark.parametrize("is_transcoder", [False, True])
 @pytest.mark.slow
-def test_a_run_that_loses_a_shard_resumes_to_the_same_weights(shards, run, tmp_path, monkeypatch):
+def test_a_run_that_loses_a_shard_resumes_to_the_same_weights(
+    shards, run, tmp_path, monkeypatch, is_transcoder
+):
     monkeypatch.setattr("sae_jax.models.learning._ROUND_VALUES", 128 * 32 * 50)
     programs._program.cache_clear()
-    settings, positions, read = (
-        SMALL | QUIET | {"scan": {"seed": [0, 1]}, "chunk": 2},
-        [],
-        Shuffle.read,
-    )
-    lost = []
+    two_trials = {"scan": {"seed": [0, 1]}, "chunk": 2}
+    settings = SMALL | QUIET | ({"data2": shards} if is_transcoder else two_trials)
+    positions, lost, read = [], [], Shuffle.read
 
     def watched(self, position, count):
         positions.append(position)
@@ -152,9 +154,10 @@ def test_a_run_that_loses_a_shard_resumes_to_the_same_weights(shards, run, tmp_p
 
     monkeypatch.setattr(Shuffle, "read", watched)
     whole = sae_jax.run("learn", shards, out=tmp_path / "whole", **settings)
-    assert len(set(positions)) == len(positions) >= 12  # One read feeds both trials.
-    alone = [row["val_fvu"] for row in run.results if row["active"] == 3]
-    assert [row["val_fvu"] for row in whole.results] == pytest.approx(alone, rel=0.05)
+    assert len(set(positions)) == len(positions) >= 12  # Trials share each read.
+    if not is_transcoder:
+        alone = [row["val_fvu"] for row in run.results if row["active"] == 3]
+        assert [row["val_fvu"] for row in whole.results] == pytest.approx(alone, rel=0.05)
     lost.append(True)
     with pytest.raises(UsageError, match="shard"):
         sae_jax.run("learn", shards, out=tmp_path / "broken", **settings)
@@ -162,7 +165,7 @@ def test_a_run_that_loses_a_shard_resumes_to_the_same_weights(shards, run, tmp_p
     resumed = sae_jax.run("learn", shards, out=tmp_path / "broken", **settings)
     programs._program.cache_clear()
     assert 128 * 300 in positions and 128 * 200 not in positions
-    np.testing.assert_array_equal(resumed.model.dictionary, whole.model.dictionary)
+    jax.tree.map(np.testing.assert_array_equal, resumed.model.weights, whole.model.weights)
 
 
 @pytest.mark.parametrize("learner", ["jumprelu_ae", "matryoshka_ae", "l1_ae"])
@@ -329,7 +332,7 @@ def test_one_trial_is_divided_among_devices(shards, run, tmp_path):
 
 
 _MESSAGES = """
-import math, re, sys
+import math, re
 import jax, numpy as np
 from sae_jax.data import Source
 from sae_jax.engine.programs import Layout, program_for
@@ -339,37 +342,35 @@ from sae_jax.studies.learn.study import STUDY
 inputs, hidden, batch = 1152, 32768, 2048
 data = STUDY.load(Source(np.random.default_rng(0).random((4000, inputs), "f4")), None)
 sizes = {"hidden": hidden, "active": 32, "batch_size": batch, "iterations": 9, "devices": 4}
-s = STUDY.resolve(STUDY.settings.of(sizes | {"learner": sys.argv[1]}), data)
-task = plan.training_tasks(s, data)[1]
 rows = np.zeros((3 * batch, inputs), "f4")
 sample = plan.Sample(rows, plan.shared_scaling(rows))
-fed = plan.Round(rows, *sample.scaling[:2])
-watched = plan.HeldOut(rows, None, np.array(1.0))
-given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, fed, watched, None]
-program, given = program_for(task, Layout(shares=4)), dict(enumerate(given))
-start = program.init.jitted.lower({}, given).compile()
-state = jax.tree.map(
-    lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
-    jax.eval_shape(program.init, {}, given)[0], start.output_shardings[0],
-)
-step = program.advance.jitted.lower({}, given, state, np.int32(0)).compile()
-lines = re.findall(r"= (.*) (?:all-[a-z-]+|collective-permute)\\(", step.as_text())
-shapes = re.findall(r"\\[([\\d,]+)\\]", " ".join(lines))
-largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
-memory = step.memory_analysis()
-used = memory.temp_size_in_bytes + memory.argument_size_in_bytes
-print(largest / (batch * inputs), used / task.cost.memory)
+streamed = plan.StreamedRows(rows, *sample.scaling[:2])
+validation = plan.ValidationRows(rows, None, np.array(1.0))
+for learner in ("topk_ae", "jumprelu_ae", "matryoshka_ae"):
+    s = STUDY.resolve(STUDY.settings.of(sizes | {"learner": learner}), data)
+    task = plan.training_tasks(s, data)[1]
+    given = [*map(np.asarray, jax.tree.leaves(task.config)), sample, streamed, validation, None]
+    program, given = program_for(task, Layout(shares=4)), dict(enumerate(given))
+    start = program.init.jitted.lower({}, given).compile()
+    state = jax.tree.map(
+        lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
+        jax.eval_shape(program.init, {}, given)[0], start.output_shardings[0],
+    )
+    step = program.advance.jitted.lower({}, given, state, np.int32(0)).compile()
+    lines = re.findall(r"= (.*) (?:all-[a-z-]+|collective-permute)\\(", step.as_text())
+    shapes = re.findall(r"\\[([\\d,]+)\\]", " ".join(lines))
+    largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
+    assert largest <= 4 * batch * inputs, (learner, largest)
+    memory = step.memory_analysis()
+    used = memory.temp_size_in_bytes + memory.argument_size_in_bytes
+    assert used <= task.cost.memory, (learner, used)
 """
 
 
-@pytest.mark.parametrize("learner", ["topk_ae", "jumprelu_ae", "matryoshka_ae"])
 @pytest.mark.slow
-def test_a_divided_trial_sends_a_few_batches_and_stays_within_its_plan(learner):
+def test_a_divided_trial_sends_a_few_batches_and_stays_within_its_plan():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    said = subprocess.check_output([sys.executable, "-c", _MESSAGES, learner], env=environment)
-    batches, share_of_plan = map(float, said.split())
-    assert batches <= 4
-    assert share_of_plan <= 1
+    subprocess.run([sys.executable, "-c", _MESSAGES], env=environment, check=True)
 
 
 @pytest.mark.parametrize(
@@ -395,31 +396,29 @@ def test_what_cannot_work_is_refused_before_anything_is_written(shards, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("rows", "hidden", "steps"),
+    ("rows", "width", "hidden", "steps"),
     [
-        (10**6, 64, 1000),
-        (10**5, 64, 500),
-        (10**6, 2048, 1500),
-        (10**5, 16384, 2500),
-        (2000, 2048, 1000),
+        (10**6, 256, 64, 1000),
+        (10**5, 256, 64, 500),
+        (10**6, 256, 2048, 1500),
+        (10**6, 64, 2048, 4400),  # The same code is denser in fewer inputs.
+        (10**5, 256, 16384, 2500),
+        (2000, 256, 2048, 1000),
     ],
 )
-def test_training_lasts_as_long_as_the_dictionary_needs_and_the_rows_allow(rows, hidden, steps):
-    settings = learn.LearnSettings(hidden=hidden, active=16, batch_size=1024)
-    assert learn._steps(settings, rows, 256, are_patches=False) == steps
+def test_training_lasts_as_long_as_the_dictionary_needs_and_the_rows_allow(
+    rows, width, hidden, steps
+):
+    settings = LearnSettings(hidden=hidden, active=16, batch_size=1024)
+    assert default_steps(settings, rows, width, are_patches=False) == steps
 
 
 @pytest.mark.parametrize(("active", "k_anneal"), [(4, 2), (12, 1.33), (24, 1)])
 def test_annealing_starts_no_denser_than_the_inputs_allow(rng, active, k_anneal):
-    data = learn.STUDY.load(Source(rng.normal(size=(500, 96))), None)
+    data = STUDY.load(Source(rng.normal(size=(500, 96))), None)
     given = {"active": active, "hidden": 256, "batch_size": 300}
-    assert learn.resolve(learn.LearnSettings.of(given), data).k_anneal == k_anneal
-    assert learn.resolve(learn.LearnSettings.of(given | {"k_anneal": 3}), data).k_anneal == 3
-
-
-def test_crowded_rows_train_for_longer():
-    settings = learn.LearnSettings(hidden=2048, active=16, batch_size=1024)
-    assert learn._steps(settings, 10**6, 64, are_patches=False) == 4400
+    assert STUDY.resolve(LearnSettings.of(given), data).k_anneal == k_anneal
+    assert STUDY.resolve(LearnSettings.of(given | {"k_anneal": 3}), data).k_anneal == 3
 
 
 def test_a_prime_number_of_steps_still_gets_long_rounds(monkeypatch):

@@ -31,7 +31,6 @@ _Z = (X - 40) / 3
 Y = np.maximum(_Z @ _rng.normal(size=(12, 8)) - 3, 0) @ _rng.normal(size=(8, 5))
 Y = np.float32(50 * (Y + 0.5 * _Z @ _rng.normal(size=(12, 5))) - 200)
 SMALL = {"hidden": 32, "active": 4, "batch_size": 128, "iterations": 400}
-QUIET = {"baseline": False, "report": False}
 KIND = crosscoders.Kind((24, 40), 28, 10, 12_000, 3, 0.2, 0.01)
 PLANTED, OWNERS, VIEWS = crosscoders.generate(KIND)
 CROSS = {"hidden": 48, "active": 3, "batch_size": 256, "iterations": 800}
@@ -71,10 +70,7 @@ def test_a_transcoders_fvu_is_its_targets_and_beats_ridge(transcoder):
     np.testing.assert_allclose(np.linalg.norm(transcoder.model.dictionary, axis=1), 1, rtol=1e-4)
 
 
-def test_without_a_skip_path_the_code_alone_predicts(study, transcoder):
-    model = study("learn", X, data2=Y, skip=False, **SMALL).model
-    rest = model.predict(X) - model.features(X) @ model.dictionary
-    assert np.ptp(rest, axis=0).max() < 0.01
+def test_the_skip_path_is_linear(transcoder):
     rest = transcoder.model.predict(X) - transcoder.model.features(X) @ transcoder.model.dictionary
     assert rest.std() > 10
     assert fvu(rest, LinearRegression().fit(X, rest).predict(X)) < 1e-6
@@ -107,9 +103,14 @@ def test_an_npz_and_shards_that_are_read_later_give_the_same_transcoder(
         pytest.param({"learner": "l1_ae"}, "skip_transcoder", marks=pytest.mark.slow),
     ],
 )
-def test_an_export_follows_saelenss_equations_and_opens_again(study, tmp_path, given, architecture):
-    run = study("learn", X, data2=Y, **SMALL, **given)
+def test_an_export_follows_saelenss_equations_and_opens_again(
+    study, transcoder, tmp_path, given, architecture
+):
+    run = study("learn", X, data2=Y, **SMALL, **given) if given else transcoder
     assert run.results[0]["test_fvu"] < 0.15
+    if "skip" not in architecture:  # The code alone predicts.
+        rest = run.model.predict(X) - run.model.features(X) @ run.model.dictionary
+        assert np.ptp(rest, axis=0).max() < 0.01
     run.model.export(out := tmp_path / "exported")
     config = json.loads((out / "cfg.json").read_text())
     w = safetensors.numpy.load_file(out / "sae_weights.safetensors")
@@ -122,6 +123,12 @@ def test_an_export_follows_saelenss_equations_and_opens_again(study, tmp_path, g
     for model in (run.model, sae_jax.load(out)):
         np.testing.assert_allclose(model.features(X[:200]), codes, atol=0.02)
         np.testing.assert_allclose(model.predict(X[:200]), outputs, atol=0.05)
+
+
+def test_circuit_tracer_gets_no_topk_transcoder(transcoder):
+    model, origin = transcoder.model, {"hook": "h.1.mlp:input", "target": "h.1.mlp"}
+    with pytest.raises(UsageError, match="would read a TopK"):
+        STUDY.export(model.settings, model.predictor, origin, "circuit-tracer")
 
 
 def test_a_transcoder_starts_from_another_in_other_units(study, transcoder):
@@ -237,7 +244,7 @@ def test_a_short_decoder_is_not_enough_to_mark_a_unit(rng, is_rotated):
     scaling = sae_jax.ops.scaling.Scaling(np.zeros(12), np.ones(12))
     learner = learner_of(LearnSettings.of({"learner": "l1_ae", "hidden": 4, "active": 1}))
     tiling = Tiling((1, 1, 12), (1, 1, 12), (6, 6))
-    coder = Coder(learner, Weights(params, scaling), tiling, (12,))
+    coder = Coder(learner, Weights(params, scaling), tiling)
     found = sharing.compare_views(coder, rows, lambda _: None)
     assert found.norms.max(axis=1).tolist() == [1, 1, 1, 1]
     assert found.only_in.tolist() == [SHARED_UNIT] * 3 + [1]
