@@ -28,7 +28,7 @@ from experiments.benchmarks import (
     scans,
 )
 from experiments.benchmarks.harness import Data, product_rate
-from sae_jax.ops.compiler import cores, on_cpu
+from sae_jax.kernels.compiler import cores, on_cpu
 
 GROUPS = {
     group.__name__: group

@@ -18,7 +18,7 @@ import pandas as pd
 
 import sae_jax
 from sae_jax.data import Dataset, Source, Split
-from sae_jax.ops.correlation import pair_correlations
+from sae_jax.models.dcca import pair_correlations
 from sae_jax.studies import runner
 from sae_jax.studies.correlate.study import STUDY
 

@@ -43,7 +43,7 @@ def sentences(path: str) -> None:
         is_paired = np.isin(whole.train.groups, spoken[:count])
         data = dataclasses.replace(whole, train=whole.train[np.argsort(~is_paired, kind="stable")])
         shared = {"labelled": int(is_paired.sum()), "linear": 0.0}
-        asked = [jobs.Asked(m, STUDY.settings(method=m, **shared)) for m in METHODS]
+        asked = [jobs.TrialRequest(m, STUDY.settings(method=m, **shared)) for m in METHODS]
         trials = jobs.prepare(STUDY, data, asked, [], baseline=False).trials
         scores = {}
         for position, (result,), _ in Scheduler([trial.plan for trial in trials]):

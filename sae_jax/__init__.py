@@ -10,7 +10,7 @@ _EXPORTS = {
     "UsageError": "sae_jax.errors",
     "setting": "sae_jax.settings",
     "kl_sparsity": "sae_jax.models.autoencoder",
-    "total_correlation": "sae_jax.ops.correlation",
+    "total_correlation": "sae_jax.models.dcca",
     "check_gradient": "sae_jax.optimize.gradient_check",
     "sparse_cost": "sae_jax.models.autoencoder",
     "sparse_cost_and_grad": "sae_jax.models.autoencoder",
@@ -18,13 +18,13 @@ _EXPORTS = {
     "Learner": "sae_jax.models.learner",
     "Export": "sae_jax.models.learner",
     "unitwise": "sae_jax.models.learner",
-    "Objective": "sae_jax.models.objectives",
+    "Objective": "sae_jax.models.dcca",
     "Model": "sae_jax.studies.model",
     "load": "sae_jax.studies.model",
     "Run": "sae_jax.studies.runs",
     "run": "sae_jax.studies.runs",
     "open_run": "sae_jax.studies.runs",
-    "train": "sae_jax.studies.custom",
+    "train": "sae_jax.studies.custom_training",
     "harvest": "sae_jax.harvesting.harvest",
 }
 __all__ = [*_EXPORTS]
@@ -36,14 +36,14 @@ if TYPE_CHECKING:
     from sae_jax.models.autoencoder import kl_sparsity as kl_sparsity
     from sae_jax.models.autoencoder import sparse_cost as sparse_cost
     from sae_jax.models.autoencoder import sparse_cost_and_grad as sparse_cost_and_grad
+    from sae_jax.models.dcca import Objective as Objective
+    from sae_jax.models.dcca import total_correlation as total_correlation
     from sae_jax.models.learner import Export as Export
     from sae_jax.models.learner import Learner as Learner
     from sae_jax.models.learner import unitwise as unitwise
-    from sae_jax.models.objectives import Objective as Objective
-    from sae_jax.ops.correlation import total_correlation as total_correlation
     from sae_jax.optimize.gradient_check import check_gradient as check_gradient
     from sae_jax.settings import setting as setting
-    from sae_jax.studies.custom import train as train
+    from sae_jax.studies.custom_training import train as train
     from sae_jax.studies.model import Model as Model
     from sae_jax.studies.model import load as load
     from sae_jax.studies.runs import Run as Run

@@ -90,7 +90,7 @@ def blas_threads(flops: float) -> AbstractContextManager[object]:
     return _limit_blas(1 if flops < _THREADED_FLOPS else cores())
 
 
-def factoring(side: int) -> AbstractContextManager[object]:
+def factorisation_threads(side: int) -> AbstractContextManager[object]:
     """Limit BLAS's threads for the factorisation of a matrix that is `side` wide.
 
     Its threads synchronise at every column. If another job holds one of their cores, they spin
@@ -124,7 +124,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sae-jax"
 
 
-def trim(entries: Iterable[Path], most_bytes: int) -> None:
+def trim_cache(entries: Iterable[Path], most_bytes: int) -> None:
     """Delete the files of a cache that have gone unused for longest, until the rest fit."""
     stats = ((path, path.stat()) for path in entries)
     found = [(max(stat.st_atime, stat.st_mtime), stat.st_size, path) for path, stat in stats]

@@ -14,7 +14,7 @@ from sae_jax.cli import flags, main
 from sae_jax.engine import grid
 from sae_jax.settings.components import plug_in
 from sae_jax.studies import study_named
-from sae_jax.studies.runs import trials_of
+from sae_jax.studies.runs import expand_trials
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -23,7 +23,9 @@ TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
 BLOCKS = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 # The flags that make a long tutorial's commands quick. They come last, so they win.
 SHORTENED = {
-    "language_model.md": {"learn": "--tokens=4000 --hidden=128 --iterations=20 --judged_tokens=256"},
+    "language_model.md": {
+        "learn": "--tokens=4000 --hidden=128 --iterations=20 --judged_tokens=256"
+    },
     "source_studies.md": {
         "features": "--data=digits --train_size=500 --patch_size=4 --stride=2 --iterations=5",
         "classify": "--data=digits --labelled=100 --layers=16 --epochs=2 --pretrain_epochs=1",
@@ -96,4 +98,4 @@ def test_flagfiles_give_trials(path):
     values = flags.define({**flags.run_groups(study), **flags.setting_groups(study)})
     assert flags.parse(values, [f"--flagfile={path}"]) == []
     given, scan = flags.given_settings(study, values), grid.split_scans(values.scan)
-    assert trials_of(study, given, values.preset, values.only, scan)
+    assert expand_trials(study, given, values.preset, values.only, scan)

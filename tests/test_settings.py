@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from sae_jax import UsageError
-from sae_jax.settings import Spec, provenance, show
+from sae_jax.settings import SettingSpec, provenance, show
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.classify.settings import ClassifySettings
-from sae_jax.studies.runs import trials_of
+from sae_jax.studies.runs import expand_trials
 
 
 @pytest.mark.parametrize("study", [*map(study_named, SUMMARIES)], ids=SUMMARIES)
@@ -16,7 +16,7 @@ def test_defaults_survive_the_command_line_and_json(study):
     for spec in study.settings.specs().values():
         assert spec.parse(show(spec.default)) == spec.default
     for preset in study.presets:
-        for trial in trials_of(study, {}, preset):
+        for trial in expand_trials(study, {}, preset):
             assert (
                 study.settings.of(json.loads(json.dumps(trial.settings.values))) == trial.settings
             )
@@ -56,7 +56,7 @@ def test_numpy_values_become_plain_ones():
 
 def test_scans_override_flags_and_flags_override_presets():
     given, scan = {"layers": 7, "epochs": 2}, {"epochs": [3]}
-    (trial,) = trials_of(study_named("classify"), given, "mohammadi", ["dnn2"], scan)
+    (trial,) = expand_trials(study_named("classify"), given, "mohammadi", ["dnn2"], scan)
     assert (trial.settings.layers, trial.settings.epochs, trial.settings.batch_size) == (
         (7,),
         3,
@@ -66,7 +66,9 @@ def test_scans_override_flags_and_flags_override_presets():
 
 def test_random_points_follow_the_seed():
     def drawn(seed):
-        trials = trials_of(study_named("map"), {"seed": seed}, scan={"l2": "log(1e-6,1)"}, random=3)
+        trials = expand_trials(
+            study_named("map"), {"seed": seed}, scan={"l2": "log(1e-6,1)"}, random=3
+        )
         return [trial.settings.l2 for trial in trials]
 
     assert drawn(1) == drawn(1)
@@ -75,7 +77,7 @@ def test_random_points_follow_the_seed():
 
 @pytest.mark.parametrize("text", ["Qwen/Qwen2.5", "h.2.MLP:input"])
 def test_free_text_is_kept_as_it_is_typed(text):
-    assert Spec("model", "", str).parse(text) == text
+    assert SettingSpec("model", "", str).parse(text) == text
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,6 @@ def test_free_text_is_kept_as_it_is_typed(text):
 def test_an_edit_that_could_change_a_score_is_other_code(part, is_other, tmp_path, monkeypatch):
     shutil.copytree(provenance._PACKAGE, copy := tmp_path / "sae_jax")
     monkeypatch.setattr(provenance, "_PACKAGE", copy)
-    before = provenance.package_code.__wrapped__()
+    before = provenance.package_digest.__wrapped__()
     (copy / part).write_text((copy / part).read_text() + "EDITED = 1\n")
-    assert (provenance.package_code.__wrapped__() != before) == is_other
+    assert (provenance.package_digest.__wrapped__() != before) == is_other

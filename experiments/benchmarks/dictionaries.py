@@ -14,13 +14,13 @@ from experiments.benchmarks.harness import Data, Row, cold, timed
 from experiments.benchmarks.peers import DEVICE
 from sae_jax.data import Dataset, SelectedArray, Source, Split
 from sae_jax.engine.scheduler import compute
+from sae_jax.kernels.compiler import bfloat16_is_faster
 from sae_jax.models.autoencoder import Params
-from sae_jax.ops.compiler import bfloat16_is_faster
 from sae_jax.ops.scaling import shared_scaling
 from sae_jax.optimize.process import Fit
 from sae_jax.storage import trees
-from sae_jax.studies.learn.coder import Weights
-from sae_jax.studies.learn.plan import Sample, training_tasks
+from sae_jax.studies.learn.coder import CoderWeights
+from sae_jax.studies.learn.plan import TrainingSample, training_tasks
 from sae_jax.studies.learn.settings import LearnSettings
 from sae_jax.studies.learn.study import STUDY
 
@@ -55,8 +55,8 @@ TRANSCODERS = [
 ]
 
 
-def fvu_on_test(s: LearnSettings, data: Dataset, sample: Sample, fit: Fit[Params]) -> float:
-    weights = trees.plain(Weights(fit.params, sample.scaling, target=sample.target))
+def fvu_on_test(s: LearnSettings, data: Dataset, sample: TrainingSample, fit: Fit[Params]) -> float:
+    weights = trees.plain(CoderWeights(fit.params, sample.scaling, target=sample.target))
     rebuilt = STUDY.restore(s, weights, data.schemas).rebuilt(data.test.x)
     return STUDY.metric.score(rebuilt[:, None], data.test.arrays[-1][:, None])
 

@@ -58,9 +58,9 @@ def one_layer(s: Any, layers: list[Filters], dtype: torch.dtype, convolve: bool 
 
 
 def _gaussians(length: int, count: int, overlap: float) -> np.ndarray:
-    from sae_jax.ops.pooling import bells
+    from sae_jax.ops.pooling import gaussian_windows
 
-    side, weights = bells(length, count, overlap)
+    side, weights = gaussian_windows(length, count, overlap)
     return np.float32(weights.repeat(side, axis=1)[:, :length])
 
 

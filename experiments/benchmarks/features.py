@@ -22,36 +22,36 @@ from experiments.benchmarks.harness import (
 from experiments.benchmarks.peers import tensor
 from sae_jax.engine.tasks import Task
 from sae_jax.estimators import SVM
-from sae_jax.models.extraction import Extraction
-from sae_jax.ops.compiler import on_cpu
+from sae_jax.kernels.compiler import on_cpu
+from sae_jax.models.extraction import FeatureExtractor
 from sae_jax.ops.random import keys
-from sae_jax.ops.scaling import between, fit_scaling
+from sae_jax.ops.scaling import fit_scaling, pixel_scaling
 from sae_jax.studies.features import filters
 from sae_jax.studies.features.study import STUDY
-from sae_jax.studies.holdout import whole_part
-from sae_jax.studies.runs import trials_of
+from sae_jax.studies.holdout import training_data
+from sae_jax.studies.runs import expand_trials
 
 
 def settings(data: Data, preset: str, **changes: Any) -> Any:
-    return STUDY.resolve(trials_of(STUDY, changes, preset)[0].settings, data.cifar)
+    return STUDY.resolve(expand_trials(STUDY, changes, preset)[0].settings, data.cifar)
 
 
 def filters_task(s: Any, data: Data) -> Task:
-    return filters.filters_tasks(s, whole_part(s, data.cifar))[0]
+    return filters.layer_tasks(s, training_data(s, data.cifar))[0]
 
 
 def patches(s: Any, data: Data) -> np.ndarray:
-    return compute([filters.sample_task(s, whole_part(s, data.cifar))])[0].patches
+    return compute([filters.sample_task(s, training_data(s, data.cifar))])[0].patches
 
 
 def start_of(s: Any, x: Any) -> dict[str, Any]:
     return filters.learner_of(s).build().init(keys(s.seed)[0], x)
 
 
-def extraction_of(s: Any, data: Data) -> Extraction:
-    layers = compute(filters.filters_tasks(s, whole_part(s, data.cifar)))
+def extraction_of(s: Any, data: Data) -> FeatureExtractor:
+    layers = compute(filters.layer_tasks(s, training_data(s, data.cifar)))
     extractor = filters.extractor_of(s, data.cifar.schemas[0].shape)
-    return Extraction(extractor, between(0, 255), [layer.filters for layer in layers])
+    return FeatureExtractor(extractor, pixel_scaling(0, 255), [layer.filters for layer in layers])
 
 
 @torch.inference_mode()

@@ -19,7 +19,7 @@ from experiments.benchmarks.peers import DEVICE
 from sae_jax.data import Dataset, Source, load_labelled, load_paired
 from sae_jax.engine.scheduler import Scheduler
 from sae_jax.engine.tasks import Task, given, walk
-from sae_jax.ops.compiler import compile_program, on_cpu
+from sae_jax.kernels.compiler import compile_program, on_cpu
 
 
 class Row(NamedTuple):

@@ -17,9 +17,9 @@ from experiments.benchmarks.harness import (
     timed,
     with_inputs_ready,
 )
+from sae_jax.kernels.compiler import OptimizationLevel, compile_program, on_cpu
 from sae_jax.models import learning
 from sae_jax.models.learners import LEARNERS
-from sae_jax.ops.compiler import OptimizationLevel, compile_program, on_cpu
 from sae_jax.studies.features import filters
 
 _ODD_SHAPE = {"patch_size": 7, "patches": 30_011, "hidden": 333, "solver": "adam"}
@@ -50,9 +50,11 @@ def _row(data: Data, name: str) -> Row:
     is_lloyd = "lloyd" in LEARNERS[name].solvers
     iterations = 40 if is_lloyd else 600
     s = features.settings(data, "coates", **_ODD_SHAPE, learner=name, iterations=iterations)
-    x, config = jax.device_put(features.patches(s, data)), filters.learning_of(s)
-    effort = OptimizationLevel.TRAINING if on_cpu() else OptimizationLevel.FULL
-    learn = compile_program(lambda x: learning.learn(config, x).run().params, effort=effort)
+    x, config = jax.device_put(features.patches(s, data)), filters.layer_learner_config(s)
+    optimization = OptimizationLevel.TRAINING if on_cpu() else OptimizationLevel.FULL
+    learn = compile_program(
+        lambda x: learning.learn(config, x).run().params, optimization=optimization
+    )
     first, _ = cold(lambda: learn(x))
     ours, own = timed(lambda: learn(x))
     given = features.start_of(s, x), peers.tensor(x)
@@ -64,7 +66,7 @@ def _row(data: Data, name: str) -> Row:
     peer = fastest(ways, s.replace(iterations=iterations // 10))
     theirs, found = timed(lambda: ways[peer](s))
     found = config.learner.build().constrain(jax.tree.map(peers.array, found))
-    measure = compile_program(lambda params, x: learning.measure(config, params, x).cost)
+    measure = compile_program(lambda params, x: learning.code_metrics(config, params, x).cost)
     quality = f"Cost {measure(own, x):.3f}, {measure(found, x):.3f}; {first:.1f} s cold"
     length = "passes" if is_lloyd else "steps"
     return Row(f"`{name}`, {iterations} {length}", ours, peer, theirs, quality)

@@ -16,7 +16,7 @@ from sae_jax.data import Dataset, Split
 from sae_jax.engine.tasks import Task
 from sae_jax.settings import show
 from sae_jax.studies import runner, study_named
-from sae_jax.studies.runs import trials_of
+from sae_jax.studies.runs import expand_trials
 from sae_jax.studies.study import AnyStudy
 
 _CHECKED_ROWS = 4096
@@ -34,7 +34,7 @@ def labelled(split: Split, count: int | None = None) -> list[torch.Tensor]:
 def slides(data: Dataset, trial: str, **changes: Any) -> tuple[Any, Task]:
     """The settings and the plan of one row of the slides' table."""
     settings = CLASSIFY.resolve(
-        trials_of(CLASSIFY, changes, "mohammadi", [trial])[0].settings, data
+        expand_trials(CLASSIFY, changes, "mohammadi", [trial])[0].settings, data
     )
     return settings, CLASSIFY.plan(settings, data)
 

@@ -13,7 +13,7 @@ from pyarrow import csv
 
 from experiments.benchmarks.harness import Data, Row, timed
 from sae_jax.data import Source, load_labelled
-from sae_jax.ops.compiler import cores
+from sae_jax.kernels.compiler import cores
 
 
 def _row(work: str, source: Source, peer: str, read: Callable[[], np.ndarray]) -> Row:

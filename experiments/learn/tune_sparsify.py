@@ -10,7 +10,7 @@ from pathlib import Path
 from experiments.benchmarks import dictionary_peers as peers
 from experiments.benchmarks.dictionaries import ACTIVE, BATCH, in_memory, shards_of
 from experiments.benchmarks.harness import timed
-from sae_jax.ops.compiler import bfloat16_is_faster
+from sae_jax.kernels.compiler import bfloat16_is_faster
 
 
 def main(shards: str, hidden: str, *candidates: str) -> None:

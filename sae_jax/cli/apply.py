@@ -13,7 +13,7 @@ import numpy as np
 from sae_jax.data import NewExamples, Source, TableSchema, read_inputs
 from sae_jax.errors import UsageError, printable
 from sae_jax.storage import files
-from sae_jax.studies import outside
+from sae_jax.studies import external_test
 from sae_jax.studies.model import Model
 
 _CELLS_AT_ONCE = 2**18
@@ -24,7 +24,7 @@ def _output_blocks(model: Model, inputs: NewExamples, view: int) -> Iterator[dic
         arrays = {"features": model.predictor.features(x, view)}
         if model.predicts:
             scores = model.predictor.outputs(x, arrays["features"])
-            arrays["predictions"] = model.decide(scores, sheet)
+            arrays["predictions"] = model.to_predictions(scores, sheet)
             if model.classes:
                 arrays |= {"scores": scores, "probabilities": model.predictor.probabilities(scores)}
         yield arrays | {"ids": ids} | ({} if inputs.files is None else {"files": ids})
@@ -59,11 +59,11 @@ def _write_csv(model: Model, inputs: NewExamples, view: int, path: Path) -> list
             values = model.predictor.outputs(x) if has_target else model.predictor.features(x, view)
             leading, values = {"id": ids}, values.reshape(len(x), np.prod(values.shape[1:]))
             if model.classes:
-                leading["prediction"] = model.decide(values, sheet)
+                leading["prediction"] = model.to_predictions(values, sheet)
                 names = [f"{kind}_{c}" for kind in ("score", "probability") for c in model.classes]
                 values = np.c_[values, model.predictor.probabilities(values).astype(values.dtype)]
             elif isinstance(target := model.target, TableSchema):
-                names, values = target.names, model.decide(values, sheet)
+                names, values = target.names, model.to_predictions(values, sheet)
             else:
                 kind = "pixel" if has_target else "feature"
                 names = [f"{kind}_{n + 1}" for n in range(values.shape[1])]
@@ -119,7 +119,7 @@ def apply(model: Model, source: Source, output: str, view: int) -> None:
     with jax.enable_x64(model.x64), files.output_file(target) as scratch:
         model.check_range(inputs.x, view, inputs.ids)
         is_tested = source.label is not None or source.data2 is not None
-        findings = outside.score(model, source, inputs) if is_tested else []
+        findings = external_test.score(model, source, inputs) if is_tested else []
         written = printable(", ".join(write(model, inputs, view, scratch)))
     print(f"Wrote {written} for {len(inputs.x):,} examples to {output}")
     for finding in findings:

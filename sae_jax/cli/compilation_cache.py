@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from sae_jax import cli
-from sae_jax.ops.executables import Executable
-from sae_jax.resources import cache_folder, cores, trim
+from sae_jax.kernels.compiler import Executable
+from sae_jax.resources import cache_folder, cores, trim_cache
 from sae_jax.settings import Registry
-from sae_jax.settings.provenance import package_code
+from sae_jax.settings.provenance import package_digest
 from sae_jax.studies.runner import versions
 
 _MOST_BYTES = 2**30
@@ -28,7 +28,7 @@ def enable() -> None:
         jax.config.update("jax_compilation_cache_dir", folder := str(cache_folder()))
         # JAX's own limit takes a lock for each read, and fails on entries written without it.
         with contextlib.suppress(OSError):
-            trim(Path(folder).glob("*-cache"), _MOST_BYTES)
+            trim_cache(Path(folder).glob("*-cache"), _MOST_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     _delete_unreadable_entries(Path(folder))
     if cli.owns_process:
@@ -43,14 +43,14 @@ def _keep_executables() -> None:
     if not is_ordinary or any(registry.plugged for registry in Registry.every):
         return
     facts = (
-        package_code(),
+        package_digest(),
         versions(),
         (platform.node(), cores(), np.show_config(mode="dicts")["SIMD Extensions"]),
         sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_"))),
     )
     with contextlib.suppress(OSError):
         (folder := cache_folder() / "programs").mkdir(0o700, parents=True, exist_ok=True)
-        trim(filter(Path.is_file, folder.iterdir()), _MOST_BYTES)
+        trim_cache(filter(Path.is_file, folder.iterdir()), _MOST_BYTES)
         Executable.cache = folder, repr(facts)
 
 

@@ -6,7 +6,7 @@ from absl import flags
 
 from sae_jax.cli.help import Flag, Groups
 from sae_jax.errors import UsageError
-from sae_jax.settings import Spec, Value, show
+from sae_jax.settings import SettingSpec, Value, show
 from sae_jax.studies.study import AnyStudy
 
 PLUGIN = Flag("plugin", "A Python file with your own learners, objectives or encoders.", tuple)
@@ -81,15 +81,15 @@ def run_groups(study: AnyStudy) -> Groups:
     """The flags that are not settings."""
     checks = [Flag(name, str(check.__doc__), bool, False) for name, check in study.checks.items()]
     return {
-        "Data": [_SOURCE, *_VIEWS * study.paired, *_DATA, *_ADJUSTING * study.adjusts],
-        **({"Activations": [*HARVESTING, *_LEARN_ONLY]} if study.takes_models else {}),
+        "Data": [_SOURCE, *_VIEWS * study.paired, *_DATA, *_ADJUSTING * study.takes_confounds],
+        **({"Activations": [*HARVESTING, *_LEARN_ONLY]} if study.reads_activations else {}),
         "Trials": [Flag("preset", f"One of {', '.join(study.presets)}."), *_TRIALS, *checks],
         "Output": _OUTPUT,
         "Devices and jobs": _JOBS,
     }
 
 
-def _setting_flag(spec: Spec) -> Flag:
+def _setting_flag(spec: SettingSpec) -> Flag:
     about = spec.help + (f" One of {', '.join(spec.choices)}." if spec.choices else "")
     if spec.kind is bool:
         return Flag(spec.name, about, bool, None if spec.default is None else bool(spec.default))

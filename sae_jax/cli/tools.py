@@ -20,7 +20,7 @@ from sae_jax.storage import files
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.model import Model, load
-from sae_jax.studies.runs import conclude, open_run, which_trial
+from sae_jax.studies.runs import open_run, trial_title, write_outputs
 
 _VIEW = Flag("view", "The view that a correlate model encodes, by name or from 0.", str, "0")
 _TRIAL = Flag("trial", "The trial of a run to take, in place of the selected one.", int)
@@ -72,7 +72,7 @@ def _harvest(values: FlagValues, stop: threading.Event) -> int:
 
     if not values.data:
         raise UsageError("Give --data: the texts or images for the model to read.")
-    folder = harvest(**values.flag_values_dict(), heed=Progress(stop=stop).raise_if_stopped)
+    folder = harvest(**values.flag_values_dict(), check_stop=Progress(stop=stop).raise_if_stopped)
     print(f"The shards are in {printable(str(folder))}. Give that folder to learn, as --data.")
     return 0
 
@@ -85,7 +85,7 @@ def _open_model(path: str, values: FlagValues) -> tuple[Model, Results | None, s
         return model, None, f"The dictionary in {path}."
     results = open_run(path).stored
     others = " --trial=N takes another." * (len(results.config["trials"]) > 1)
-    print(printable(title := which_trial(results, values.trial)) + others, file=sys.stderr)
+    print(printable(title := trial_title(results, values.trial)) + others, file=sys.stderr)
     return model, results, title
 
 
@@ -107,7 +107,7 @@ def _source(data: Data, values: FlagValues, given: Sequence[Flag]) -> Source:
 
 def _browse(path: str, values: FlagValues) -> None:
     model, run, title = _open_model(path, values)
-    if not (study := study_named(model.study)).takes_models:
+    if not (study := study_named(model.study)).reads_activations:
         raise UsageError(f"A {model.study} model has no units to browse.")
     if not (place := values.data or (run and run.config["data"]["source"])) or place == "the data":
         raise UsageError("Give --data: the rows to show the units on.")
@@ -155,7 +155,7 @@ def run_tool(name: str, operands: str, arguments: Sequence[str]) -> int:
             stopped = "Stopped. The same command continues the harvest."
             return run_until_signal(lambda stop: _harvest(values, stop), stopped)
         case "report":
-            return print_results(conclude(RunFolder(words[0]), report=True), has_report=True)
+            return print_results(write_outputs(RunFolder(words[0]), report=True), has_report=True)
         case "presets":
             _list_presets()
         case "browse":

@@ -5,7 +5,7 @@
 """
 
 from sae_jax.data.arrays import as_examples
-from sae_jax.data.dataset import UNLABELLED, Dataset, Description, NewExamples, Samples, Split
+from sae_jax.data.dataset import UNLABELLED, DataDescription, Dataset, NewExamples, Samples, Split
 from sae_jax.data.loading import (
     from_arrays,
     load_labelled,
@@ -19,8 +19,8 @@ from sae_jax.data.source import Data, SelectedArray, Source
 __all__ = [
     "UNLABELLED",
     "Data",
+    "DataDescription",
     "Dataset",
-    "Description",
     "ImageSchema",
     "JoinedSchema",
     "NewExamples",

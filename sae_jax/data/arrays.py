@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sae_jax.data.lazy import Array, spans
+from sae_jax.data.lazy import Array, row_blocks
 from sae_jax.data.limits import allocate, check_size
 from sae_jax.errors import UsageError
 
@@ -53,7 +53,7 @@ def is_tabular(raw: object) -> bool:
 def check_finite(x: np.ndarray, what: str) -> None:
     """Raises on an infinity, or on a NaN in images. In a table, NaN is a missing value."""
     is_good = np.isfinite if x.ndim == 4 else lambda block: ~np.isinf(block)
-    if x.dtype.kind == "f" and not all(is_good(x[span]).all() for span in spans(x)):
+    if x.dtype.kind == "f" and not all(is_good(x[span]).all() for span in row_blocks(x)):
         row = is_good(x).reshape(len(x), -1).all(axis=1).argmin()
         raise UsageError(
             f"{what} has {'a NaN or ' * (x.ndim == 4)}an infinity in example {row} (counting from "

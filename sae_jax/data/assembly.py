@@ -9,14 +9,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sae_jax.data.dataset import UNLABELLED, Classes, Dataset, Description, Samples, Split
+from sae_jax.data.dataset import UNLABELLED, Classes, DataDescription, Dataset, Samples, Split
 from sae_jax.data.groups import find_groups
 from sae_jax.data.id_columns import drop_id_columns
 from sae_jax.data.lazy import Array, LazyArray, widened
 from sae_jax.data.limits import check_size
-from sae_jax.data.readers.contents import TRAIN, VALIDATION, RawView
+from sae_jax.data.readers.raw_view import TRAIN, VALIDATION, RawView
 from sae_jax.data.schemas import ImageSchema, JoinedSchema, Schema, TableSchema
-from sae_jax.data.schemas.adjustment import Adjustment, Confound, find, log_totals, values_of
+from sae_jax.data.schemas.adjustment import (
+    Adjustment,
+    Confound,
+    column_values,
+    find_column,
+    log_totals,
+)
 from sae_jax.data.schemas.table import SAMPLE_ROWS
 from sae_jax.data.screening import cached
 from sae_jax.data.source import Source
@@ -82,7 +88,7 @@ class JoinedViews:
         def build(rows: SplitRows, fold: int | None) -> Dataset:
             every, schemas, lines = self._encode(rows, samples, in_place=fold is None)
             splits = self._cut(every, rows, config.train_size)
-            description = Description(
+            description = DataDescription(
                 source=printable(self.source.name),
                 # Each fold has its own fingerprint, so that no stored result serves two of them.
                 fingerprint=_digest([], [fingerprint, len(folds), fold]) if folds else fingerprint,
@@ -204,11 +210,11 @@ class JoinedViews:
         """The values of each confound, and then the log totals of each view of counts."""
         found = list[np.ndarray]()
         for name in self.source.confounds:
-            if (column := find(self.views[0].sheet, name)) is None:
+            if (column := find_column(self.views[0].sheet, name)) is None:
                 raise UsageError(
                     f"--confounds: {name!r} names the samples, or is a view's vectors."
                 )
-            found.append(values_of(column))
+            found.append(column_values(column))
         for view in itertools.compress(self.views, self._transforms):
             numeric = [j for j, column in enumerate(view.coding.columns) if not column.levels]
             if (totals := log_totals(np.asarray(view.x)[:, numeric])) is not None:
@@ -280,7 +286,7 @@ class JoinedViews:
         The rows of `features` are the `samples` in this `order`.
         """
         x, names = np.asarray(features), self.source.confounds
-        sheet = {name: find(samples.sheet, name)[order] for name in names}  # type: ignore[index]
+        sheet = {name: find_column(samples.sheet, name)[order] for name in names}  # type: ignore[index]
         confounds = [
             Confound.fitted(name, values[order[seen]])
             for name, values in zip(names, samples.nuisances, strict=False)

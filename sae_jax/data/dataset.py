@@ -8,7 +8,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from sae_jax.data.harvested import Harvested, Origin
+from sae_jax.data.harvested import HarvestedShards, Origin
 from sae_jax.data.lazy import Array, widened
 from sae_jax.data.schemas import Schema
 from sae_jax.data.schemas.adjustment import Sheet
@@ -111,7 +111,7 @@ class Split:
         return Split(self.samples, np.append(self.numbers, other.numbers), views)
 
 
-class Description(TypedDict):
+class DataDescription(TypedDict):
     """What a run records of its data."""
 
     source: str
@@ -131,7 +131,7 @@ class Dataset:
     test: Split
     schemas: tuple[Schema, ...]
     classes: Classes
-    description: Description
+    description: DataDescription
     folds: tuple[Dataset, ...] = ()
     """If the data is cross-validated, these hold the held-out rows, and `train` has every row."""
     whole: Split | None = None
@@ -140,7 +140,7 @@ class Dataset:
     """Whether the data itself set the validation rows aside."""
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """How many rows are in no split because they are `padding` or `huge`."""
-    harvested: Harvested | None = None
+    harvested: HarvestedShards | None = None
     """The shards of the first view, if `harvest` wrote them."""
     origins: tuple[Origin, ...] = ()
     """The model and layer of each view. It is empty for a view that was not harvested."""

@@ -41,7 +41,7 @@ class Origin(TypedDict, total=False):
     """The origin of each view of a crosscoder, which has no other field."""
 
 
-class Record(TypedDict):
+class ShardMetadata(TypedDict):
     """A shard's metadata."""
 
     origins: dict[str, Origin]
@@ -50,15 +50,15 @@ class Record(TypedDict):
     """The number of shards in the whole harvest."""
 
 
-class Harvested:
+class HarvestedShards:
     """A harvest's shards, in order. A record is one sequence or image, and may have many rows."""
 
-    def __init__(self, files: Sequence[Path], column: str, record: Record) -> None:
+    def __init__(self, files: Sequence[Path], column: str, record: ShardMetadata) -> None:
         self._files, self._column = files, column
         self.origin, self.missing = record["origins"][column], record["shards"] - len(files)
 
     @classmethod
-    def of(cls, files: Sequence[Path], column: str) -> Harvested | None:
+    def of(cls, files: Sequence[Path], column: str) -> HarvestedShards | None:
         """Returns None unless `harvest` wrote all the files, from one module of one model."""
         if not all(file.suffix == ".arrow" for file in files):
             return None
@@ -101,7 +101,7 @@ class Harvested:
             return [pc.utf8_slice_codeunits(table[TEXT], 0, _COMPARED_CHARACTERS)]
         return [table[TEXT], table[TOKEN_ENDS]]
 
-    def has_inputs_of(self, other: Harvested) -> bool:
+    def has_inputs_of(self, other: HarvestedShards) -> bool:
         return self._files == other._files or self._input_signature() == other._input_signature()
 
     def inputs(self, records: np.ndarray) -> pa.Table:
@@ -129,12 +129,12 @@ def records_of(rows: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
     return rows if starts is None else np.searchsorted(starts, rows, "right") - 1
 
 
-def cut(text: str, ends: Sequence[int]) -> list[str]:
+def cut_into_tokens(text: str, ends: Sequence[int]) -> list[str]:
     """Cuts a text into tokens, given the offset at which each token ends."""
     return [text[a:b] for a, b in zip([0, *ends], ends, strict=False)]
 
 
-def pieces(inputs: pa.Table) -> list[list[str]]:
+def token_texts(inputs: pa.Table) -> list[list[str]]:
     """Returns the text of each record, cut into its tokens."""
     pairs = zip(inputs[TEXT].to_pylist(), inputs[TOKEN_ENDS].to_pylist(), strict=True)
-    return [cut(text, ends) for text, ends in pairs]
+    return [cut_into_tokens(text, ends) for text, ends in pairs]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sae_jax.data.groups import find_originals, sample_cells
-from sae_jax.data.readers.contents import IdCandidates, RawView
+from sae_jax.data.readers.raw_view import IdCandidates, RawView
 from sae_jax.data.screening import scan_rows
 from sae_jax.data.tables import keys
 from sae_jax.errors import UsageError, flag

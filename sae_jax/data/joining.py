@@ -11,7 +11,7 @@ from sae_jax.data import readers
 from sae_jax.data.groups import Groups
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import roles
-from sae_jax.data.readers.contents import RawView, ReadRequest
+from sae_jax.data.readers.raw_view import RawView, ReadRequest
 from sae_jax.data.source import name_of
 from sae_jax.data.spelling import listed, name_key
 from sae_jax.data.tables import keys

@@ -211,7 +211,7 @@ def _read_into(out: np.ndarray, block: Array) -> None:
         out[:] = block
 
 
-def beside(parts: Sequence[Array]) -> Array:
+def side_by_side(parts: Sequence[Array]) -> Array:
     """Joins matrices side by side, as their rows are read."""
     if len(parts) == 1:
         return parts[0]
@@ -228,7 +228,7 @@ def _block_rows(row: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
     return max(1, _BLOCK_BYTES // max(1, math.prod(row) * dtype.itemsize))
 
 
-def spans(x: Array) -> list[slice]:
+def row_blocks(x: Array) -> list[slice]:
     """Consecutive blocks of rows, so that work on them needs only small temporaries."""
     step = _block_rows(x.shape[1:], x.dtype)
     return [slice(start, start + step) for start in range(0, len(x), step)]

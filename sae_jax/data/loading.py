@@ -10,7 +10,7 @@ from sae_jax.data.arrays import without_index
 from sae_jax.data.assembly import JoinedViews
 from sae_jax.data.dataset import UNLABELLED, Dataset, NewExamples
 from sae_jax.data.joining import SampleSheet, check_shared_columns, join_partial_views, join_views
-from sae_jax.data.readers.contents import RawView, ReadRequest, are_classes
+from sae_jax.data.readers.raw_view import RawView, ReadRequest, are_classes
 from sae_jax.data.schemas import JoinedSchema, Schema, TableSchema
 from sae_jax.data.source import Data, SelectedArray, Source
 from sae_jax.data.spelling import listed, name_key
@@ -126,7 +126,7 @@ def from_arrays(
     validation: bool,
     groups: Data | None = None,
     has_target: bool = True,
-    screens: bool = False,
+    drops_outliers: bool = False,
 ) -> Dataset:
     """Splits arrays or data frames as a file would be split, but with an empty test split.
 
@@ -148,8 +148,10 @@ def from_arrays(
     if paired and y is not None:
         joined = _read_paired(source, halves=False, has_target=has_target)
     else:
-        views = _read_views(ReadRequest(source, "unlabelled" if screens else "first view"), most=1)
-        joined = JoinedViews(source, views, drops_outliers=screens)
+        views = _read_views(
+            ReadRequest(source, "unlabelled" if drops_outliers else "first view"), most=1
+        )
+        joined = JoinedViews(source, views, drops_outliers=drops_outliers)
     if numbers is not None:
         joined.labels = numbers.astype(np.int32)
         joined.classes = tuple(range(max(1, numbers.max() + 1)))

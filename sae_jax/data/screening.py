@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sae_jax.data.lazy import Array, spans, widened
+from sae_jax.data.lazy import Array, row_blocks, widened
 from sae_jax.errors import UsageError
-from sae_jax.resources import cache_folder, cores, trim
+from sae_jax.resources import cache_folder, cores, trim_cache
 
 _CENTRE_ROWS = 2000
 _OUTLIER_DISTANCE = 5
@@ -28,7 +28,7 @@ _SETTLED_SECONDS = 2
 _MAX_CACHE_BYTES = 2**33
 
 
-def are_far(squares: np.ndarray) -> np.ndarray:
+def are_outliers(squares: np.ndarray) -> np.ndarray:
     """Marks the rows that are far out, given each row's squared distance from the centre."""
     median = np.median(squares) if len(squares) else 0
     return (squares > _OUTLIER_DISTANCE**2 * median) & (median > 0)
@@ -50,7 +50,7 @@ class RowStats(NamedTuple):
         """Rows far from all the rest, if they are few and yet hold much of the variance."""
         squares = self.squares[is_real := ~(self.is_blank | self.is_padding)]
         is_far = is_real.copy()
-        is_far[is_real] = are_far(squares)
+        is_far[is_real] = are_outliers(squares)
         are_few = is_far.sum() <= _MAX_OUTLIER_SHARE * len(squares)
         far, total = self.squares[is_far].sum(dtype=float), squares.sum(dtype=float)
         return is_far & (are_few and far >= _MIN_OUTLIER_VARIANCE * total)
@@ -106,7 +106,7 @@ def scan_rows(
             found.squares[span] = np.einsum("ij,ij->i", shifted := rows - centre, shifted)
 
     with ThreadPoolExecutor(min(cores(), 8)) as threads:
-        list(threads.map(visit, spans(x)))  # After an error, `map` cancels the rest.
+        list(threads.map(visit, row_blocks(x)))  # After an error, `map` cancels the rest.
     return found
 
 
@@ -124,9 +124,9 @@ def cached(
     is_small = sum(stamp[0] for stamp in stamps) < MIN_CACHED_BYTES
     if is_small or not stamps or now - max(stamp[1] for stamp in stamps) / 1e9 < _SETTLED_SECONDS:
         return find()
-    from sae_jax.settings.provenance import package_code  # Small data needs no JAX.
+    from sae_jax.settings.provenance import package_digest  # Small data needs no JAX.
 
-    name = hashlib.sha256(repr((package_code(), key, stamps)).encode()).hexdigest()
+    name = hashlib.sha256(repr((package_digest(), key, stamps)).encode()).hexdigest()
     entry = cache_folder() / "passes" / f"{name}.npz"
     # A cache that is missing, damaged, full or read-only only means another pass.
     with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
@@ -137,7 +137,9 @@ def cached(
     found = [*find()]
     with contextlib.suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        trim(entry.parent.glob("*.npz"), _MAX_CACHE_BYTES - sum(array.nbytes for array in found))
+        trim_cache(
+            entry.parent.glob("*.npz"), _MAX_CACHE_BYTES - sum(array.nbytes for array in found)
+        )
         with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
             np.savez(scratch := Path(folder, entry.name), *found)
             scratch.replace(entry)

@@ -136,7 +136,7 @@ class Splitter:
         return np.delete(rows, leaving), rows[leaving]
 
 
-def inner_turns(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def inner_fold_ranks(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """`Splitter.group_ranks` for folds within the training rows. A lone group is divided."""
     rows = np.arange(len(groups))
     splitter = Splitter(np.maximum(labels, 0), groups if np.ptp(groups) else rows)

@@ -15,7 +15,7 @@ from sae_jax.engine.programs import Arguments, arguments, program_for
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import BatchSource, Task, digest
 from sae_jax.errors import UsageError
-from sae_jax.ops.compiler import in_this_context
+from sae_jax.kernels.compiler import in_this_context
 from sae_jax.storage.stages import Store
 
 type ReadResult = Callable[[Task[object]], object]

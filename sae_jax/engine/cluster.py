@@ -20,7 +20,6 @@ from typing import override
 
 import jax
 
-from sae_jax.engine.placement import keep_cpu_backend
 from sae_jax.engine.progress import Interrupted
 from sae_jax.errors import UsageError, flag
 from sae_jax.storage.runs import RunFolder
@@ -175,7 +174,7 @@ class DistributedWorker(Worker):
 
 
 @contextlib.contextmanager
-def joined(
+def join_cluster(
     index: int | None,
     count: int | None,
     distributed: bool,
@@ -183,7 +182,6 @@ def joined(
     stop: threading.Event,
 ) -> Iterator[Worker]:
     """Set JAX up for this job, and join the other hosts if there are any."""
-    keep_cpu_backend()
     if distributed or coordinator:
         if not jax.distributed.is_initialized():
             _connect(coordinator, index, count)

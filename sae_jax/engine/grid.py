@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sae_jax.errors import UsageError, flag
 from sae_jax.ops.random import host_generator
-from sae_jax.settings import Settings, Spec, Value
+from sae_jax.settings import Settings, SettingSpec, Value
 
 _MOST_TRIALS = 100_000
 _RANGE = re.compile(r"(lin|log|range)\((.*)\)")
@@ -17,7 +17,7 @@ _RANGE = re.compile(r"(lin|log|range)\((.*)\)")
 class ScanInterval(NamedTuple):
     """Numbers from `low` to `high`, evenly spread on a linear or a logarithmic scale."""
 
-    spec: Spec
+    spec: SettingSpec
     low: float
     high: float
     logarithmic: bool
@@ -42,7 +42,7 @@ def _check_size(trials: int) -> None:
         )
 
 
-def _parse_range(spec: Spec, kind: str, arguments: str) -> Axis:
+def _parse_range(spec: SettingSpec, kind: str, arguments: str) -> Axis:
     usage = UsageError(
         f"{flag('scan')}={spec.name}={kind}({arguments}) is not possible. For a numeric "
         "setting, write range(STOP), range(START,STOP), lin(LOW,HIGH,COUNT) or "
@@ -70,7 +70,7 @@ def _parse_range(spec: Spec, kind: str, arguments: str) -> Axis:
     return [interval.at(index / max(count - 1, 1)) for index in range(count)]
 
 
-def _axis(spec: Spec, values: str | Iterable[object]) -> Axis:
+def _axis(spec: SettingSpec, values: str | Iterable[object]) -> Axis:
     axis: Axis
     if not isinstance(values, str):
         axis = [spec.check(v) for v in (values if isinstance(values, Iterable) else [values])]

@@ -14,13 +14,13 @@ from sae_jax import resources
 from sae_jax.engine import placement
 from sae_jax.engine.saved_parts import PART_BYTES, SavedParts
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.compiler import Device, compile_program, devices, on_cpu
+from sae_jax.kernels.compiler import Device, compile_program, devices, on_cpu
 
 _SHARE = 0.65
 """A matrix may take this share of the free memory. The rest is for the work on it."""
 
 
-def resident(size: float) -> float:
+def resident_bytes(size: float) -> float:
     """How many of a matrix's bytes to plan for on the device."""
     return min(size, placement.total_memory() / 2)
 

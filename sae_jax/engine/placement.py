@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sae_jax import resources
 from sae_jax.engine.tasks import Cost
 from sae_jax.errors import UsageError
-from sae_jax.ops.compiler import cores, devices, on_cpu
+from sae_jax.kernels.compiler import cores, devices, on_cpu
 
 TRIALS, SHARES = "trials", "shares"
 """The names of a mesh's axis: over trials, or over the shards of one trial."""

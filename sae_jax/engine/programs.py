@@ -13,8 +13,7 @@ from jax.sharding import PartitionSpec
 
 from sae_jax.engine.placement import TRIALS, Layout
 from sae_jax.engine.tasks import Cost, Stage, Task
-from sae_jax.ops.compiler import OptimizationLevel, compile_program, on_cpu
-from sae_jax.ops.executables import Executable
+from sae_jax.kernels.compiler import Executable, OptimizationLevel, compile_program, on_cpu
 from sae_jax.optimize.process import History, Process
 from sae_jax.settings import Config
 
@@ -106,7 +105,7 @@ def program_for(
 
 def _optimization_levels(cost: Cost) -> tuple[OptimizationLevel, OptimizationLevel]:
     """For `advance`, and for the rest. They affect rounding, so a scan's size has no say."""
-    if not on_cpu() or (cost.gathers and cost.flops > _LONG_FLOPS):
+    if not on_cpu() or (cost.uses_sparse_products and cost.flops > _LONG_FLOPS):
         return OptimizationLevel.FULL, OptimizationLevel.FULL
     if 0 < cost.memory < _SMALL_MEMORY:
         return OptimizationLevel.TRAINING, OptimizationLevel.LEAST

@@ -11,7 +11,7 @@ from typing import NoReturn
 import tqdm
 
 from sae_jax.engine.tasks import Task
-from sae_jax.ops.compiler import in_this_context
+from sae_jax.kernels.compiler import in_this_context
 from sae_jax.optimize.process import History
 
 _LOG_SECONDS = 30

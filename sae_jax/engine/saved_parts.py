@@ -63,4 +63,4 @@ def resumable_stage[C: Config, R](
     function: Callable[Concatenate[C, SavedParts, ...], R],
 ) -> Stage[C, R]:
     """Mark a host stage that takes `SavedParts` in place of `report`. It must report often."""
-    return Stage(function, on_host=True, has_journal=True)
+    return Stage(function, on_host=True, is_resumable=True)

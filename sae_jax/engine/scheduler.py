@@ -18,7 +18,7 @@ from sae_jax.engine.progress import Progress
 from sae_jax.engine.saved_parts import SavedParts
 from sae_jax.engine.tasks import BatchSource, Task, walk
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.compiler import Device, devices, in_this_context
+from sae_jax.kernels.compiler import Device, devices, in_this_context
 from sae_jax.resources import blas_threads
 from sae_jax.storage.stages import MemoryStore, Store
 
@@ -162,9 +162,9 @@ class Scheduler[R]:
         while self._spent_checkpoints:
             self._store.drop(self._spent_checkpoints.pop())
         for task in walk(plan):
-            if task.stage.has_journal and not self._readers[task.key]:
+            if task.stage.is_resumable and not self._readers[task.key]:
                 self._saved_parts(task).drop()
-            elif task.stage.is_provisional and not self._readers[task.key]:
+            elif task.stage.is_temporary and not self._readers[task.key]:
                 self._store.drop(task.stored_as)
 
     def _compute(self, task: Task[object]) -> None:
@@ -239,14 +239,14 @@ class Scheduler[R]:
         saved_parts.report(0.0)
         started = time.monotonic()
         inputs = [self._read(parent).result for parent in task.inputs]
-        reporter = saved_parts if task.stage.has_journal else saved_parts.report
+        reporter = saved_parts if task.stage.is_resumable else saved_parts.report
 
         def work() -> object:
             # The limit is set in the stage's own thread, since no other thread may change it.
             with blas_threads(task.cost.flops):
                 return jax.block_until_ready(task.stage.function(task.config, reporter, *inputs))
 
-        result = work() if task.stage.has_journal else self._progress.unless_stopped(work)
+        result = work() if task.stage.is_resumable else self._progress.unless_stopped(work)
         self._finish(task, result, time.monotonic() - started)
 
     def _run_chunks(self, chunks: list[Chunk]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, NamedTuple
 import jax
 import numpy as np
 
-from sae_jax.ops.batches import Report
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.optimize.process import Process
 from sae_jax.settings import Config
 
@@ -26,7 +26,7 @@ class Cost(NamedTuple):
     """How many devices the task's arrays are sharded over."""
     step_flops: float = np.inf
     """Operations in one step. Trials with tiny steps run faster vmapped, even on a CPU."""
-    gathers: bool = False
+    uses_sparse_products: bool = False
     """Whether its time goes to sparse products, which gain from full compiler optimisation."""
     is_network: bool = False
     """Whether it trains a network. BLAS then gets one thread, or idle ones spin on XLA's cores."""
@@ -56,8 +56,8 @@ class Stage[C: Config, R]:
     function: Callable[..., Any]
     on_host: bool
     keep: bool = False
-    has_journal: bool = False
-    is_provisional: bool = False
+    is_resumable: bool = False
+    is_temporary: bool = False
 
     @property
     def name(self) -> str:
@@ -78,7 +78,9 @@ def device_stage[C: Config, R](function: Callable[Concatenate[C, ...], Process[R
     return Stage(function, on_host=False)
 
 
-def host_stage[C: Config, R](function: Callable[Concatenate[C, Report, ...], R]) -> Stage[C, R]:
+def host_stage[C: Config, R](
+    function: Callable[Concatenate[C, ProgressCallback, ...], R],
+) -> Stage[C, R]:
     """Mark `function(config, report, *inputs) -> result`, which runs as plain Python."""
     return Stage(function, on_host=True)
 
@@ -90,7 +92,7 @@ def kept[C: Config, R](stage: Stage[C, R]) -> Stage[C, R]:
 
 def checkpointed[C: Config, R](stage: Stage[C, R]) -> Stage[C, R]:
     """Store a stage's results only until their trials are stored, so that a stop loses no fold."""
-    return dataclasses.replace(stage, keep=True, is_provisional=True)
+    return dataclasses.replace(stage, keep=True, is_temporary=True)
 
 
 def digest(*parts: object) -> str:
@@ -111,7 +113,7 @@ class Task[R]:
 
     @property
     def stored_as(self) -> str:
-        return f"checkpoint-{self.key}" if self.stage.is_provisional else self.key
+        return f"checkpoint-{self.key}" if self.stage.is_temporary else self.key
 
     @functools.cached_property
     def _static(self) -> str:
@@ -135,7 +137,7 @@ class _Given(Config):
 
 
 @host_stage
-def _given(config: _Given, _: Report) -> object:
+def _given(config: _Given, _: ProgressCallback) -> object:
     return config.value
 
 

@@ -21,11 +21,14 @@ from sae_jax.optimize.process import Status
 from sae_jax.settings import Settings, Value
 from sae_jax.settings.components import plug_in
 from sae_jax.studies import runner
-from sae_jax.studies.network_settings import TRAINING
+from sae_jax.studies.network_settings import TRAINING_SETTINGS
 from sae_jax.studies.study import Study, TrialResult
 
 # The names of the parameters that several estimators have.
-NETWORK = f"random_state fallback layers encoder activation centre {TRAINING} choose_epoch options"
+NETWORK = (
+    "random_state fallback layers encoder activation centre "
+    f"{TRAINING_SETTINGS} choose_epoch options"
+)
 PRETRAINING = f"{NETWORK} labelled linear pretrain_epochs pretrain_rate corruption tied rho beta"
 LEARNING = (
     "random_state learner hidden rho beta weight_decay l1 corruption active solver iterations "

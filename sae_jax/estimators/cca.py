@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 from sae_jax.data import from_arrays
 from sae_jax.errors import UsageError
 from sae_jax.estimators.base import NETWORK, Transformer, parameters, second_view
-from sae_jax.ops.correlation import column_correlations
+from sae_jax.models.dcca import column_correlations
 from sae_jax.optimize.process import recorded
 from sae_jax.studies.correlate.settings import CorrelateSettings as Settings
 from sae_jax.studies.correlate.study import STUDY

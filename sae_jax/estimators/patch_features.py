@@ -11,12 +11,12 @@ from sae_jax.data import from_arrays
 from sae_jax.engine.scheduler import Scheduler
 from sae_jax.errors import UsageError
 from sae_jax.estimators.base import LEARNING, Transformer, is_frame, parameters
-from sae_jax.models.extraction import Extraction
+from sae_jax.models.extraction import FeatureExtractor
 from sae_jax.optimize.process import Status, recorded
 from sae_jax.studies.features import filters
 from sae_jax.studies.features.resolve import resolve_filters
 from sae_jax.studies.features.settings import FeaturesSettings as Settings
-from sae_jax.studies.holdout import scaling_of, whole_part
+from sae_jax.studies.holdout import scaling_of, training_data
 
 
 @parameters(
@@ -72,11 +72,11 @@ class PatchFeatures(Transformer[Settings]):
         images = self._images(validate_data(self, X, allow_nd=True))
         data = from_arrays(images, None, paired=False, validation=False)
         s, schema = resolve_filters(self._settings(), data.schemas[0]), data.schemas[0]
-        (finished,) = Scheduler([filters.filters_tasks(s, whole_part(s, data))])
+        (finished,) = Scheduler([filters.layer_tasks(s, training_data(s, data))])
         layers = finished.results
         self._accept(s, Status.first_fault(*(layer.status for layer in layers)))
         extractor, scaling = filters.extractor_of(s, schema.shape), scaling_of(data.train.x, schema)
-        self._extraction = Extraction(extractor, scaling, [layer.filters for layer in layers])
+        self._extraction = FeatureExtractor(extractor, scaling, [layer.filters for layer in layers])
         self._schema, self._n_features_out = schema, extractor.width(schema.shape)
         first = layers[0] if layers else None  # `learner="pixels"` has no layer.
         self.filters_ = filters.filter_images(s, first) if first else None

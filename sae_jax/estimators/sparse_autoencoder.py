@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 from sae_jax.data import Dataset, ImageSchema, Source, from_arrays
 from sae_jax.errors import UsageError
 from sae_jax.estimators.base import FLOATS, LEARNING, Transformer, parameters
+from sae_jax.kernels.compiler import compile_program
 from sae_jax.models import learning
 from sae_jax.models.learners import LEARNERS
-from sae_jax.ops.compiler import compile_program
 from sae_jax.optimize.process import recorded
 from sae_jax.settings import not_none
 from sae_jax.studies.features.settings import FeaturesSettings
@@ -22,14 +22,14 @@ from sae_jax.studies.learn.coder import Coder
 from sae_jax.studies.learn.plan import learning_of
 from sae_jax.studies.learn.settings import LearnSettings as Settings
 from sae_jax.studies.learn.study import STUDY
-from sae_jax.studies.learner_settings import with_solver
+from sae_jax.studies.learner_settings import resolve_solver
 
 _DEFAULTS = {"scale": "columns"} | {
     name: FeaturesSettings.spec(name).default
     for name in ("learner", "hidden", "l1", "active", "batch_size")
 }
 """`learn`'s own defaults are for activations, and scikit-learn's users mostly have small tables."""
-_measure = compile_program(learning.measure)
+_measure = compile_program(learning.code_metrics)
 
 
 @parameters(
@@ -74,7 +74,7 @@ class SparseAutoencoder(Transformer[Settings]):
     def _data(self, X: npt.ArrayLike | os.PathLike[str]) -> Dataset:
         if not isinstance(X, str | os.PathLike):
             x = self._training_examples(X, fewest=2)
-            return from_arrays(x, None, paired=False, validation=False, screens=True)
+            return from_arrays(x, None, paired=False, validation=False, drops_outliers=True)
         data = STUDY.load(Source(os.fspath(X)), None)
         if isinstance(data.schemas[0], ImageSchema):
             raise UsageError(f'{X} holds images. Use PatchFeatures, or sae_jax.run("learn", ...).')
@@ -96,7 +96,7 @@ class SparseAutoencoder(Transformer[Settings]):
         if s.learner not in decoding:
             raise UsageError(f"learner={s.learner} has no decoder. Use {', '.join(decoding)}.")
         data = self._data(X)
-        s = with_solver(s, LEARNERS[s.learner], rows=len(data.train))
+        s = resolve_solver(s, LEARNERS[s.learner], rows=len(data.train))
         result = self._fit_study(STUDY, s, data)
         self.dictionary_, self.history_ = self.model_.dictionary, recorded(result.history)
         self.params_, self.scaling_ = result.weights.params, result.weights.scaling

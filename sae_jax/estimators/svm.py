@@ -63,7 +63,7 @@ class SVM(ClassifierMixin, Estimator[Settings]):
         data = from_arrays(x, numbers, paired=False, validation=False, groups=groups)
         train, unchanged = data.train, Scaling(np.zeros(()), np.ones(()))
         scaling = fit_scaling(train.x) if self._boolean("standardise") else unchanged
-        rows = classifier.labelled(scaling.rows(train.x), train.y, train.groups, unchanged)
+        rows = classifier.svm_input(scaling.rows(train.x), train.y, train.groups, unchanged)
         sizes = len(train), train.x.shape[1], len(classes)
         fit = compute(classifier.classifier_task(s, given("rows", rows), *sizes))
         self._accept(s, Status(int(fit.solution.status)))

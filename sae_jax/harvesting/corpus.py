@@ -15,7 +15,7 @@ from sae_jax.buckets.copies import local_input
 from sae_jax.data import Source, lazy, readers
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import folders, pixels
-from sae_jax.data.readers.contents import TRAIN, ReadRequest
+from sae_jax.data.readers.raw_view import TRAIN, ReadRequest
 from sae_jax.data.spelling import listed
 from sae_jax.data.tables import frames
 from sae_jax.data.tables.table import Table
@@ -111,8 +111,10 @@ def _from_tables(parts: Sequence[object], splits: Sequence[int], source: Source)
     return Corpus(texts, pa.table(metadata), row_splits, of_images=False)
 
 
-def _from_files(root: Path, found: list[folders.Parts], source: Source, *, images: bool) -> Corpus:
-    places = dict.fromkeys(found, (TRAIN, "")) | folders.places_of(found)
+def _from_files(
+    root: Path, found: list[folders.PathParts], source: Source, *, images: bool
+) -> Corpus:
+    places = dict.fromkeys(found, (TRAIN, "")) | folders.splits_and_classes(found)
     splits, labels = zip(*places.values(), strict=True)
     if not images and not any(splits):
         splits = tuple(folders.shard_splits(root, found))

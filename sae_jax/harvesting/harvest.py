@@ -8,18 +8,19 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import filelock
 from tqdm import tqdm
 
-from sae_jax.data import Data, Source
+from sae_jax.data import Data, SelectedArray, Source
+from sae_jax.data.source import split_name
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.tasks import Cost, NoConfig, host_stage
 from sae_jax.errors import UsageError, flag, printable
 from sae_jax.harvesting import corpus, process, remote
 from sae_jax.harvesting.request import HarvestPlan, HarvestRequest
-from sae_jax.ops.batches import Report
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.storage import files
 
 _RECORD, _LOCK = "harvest.json", ".lock"
@@ -55,7 +56,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @host_stage
-def take_activations(_: NoConfig, __: Report) -> None:
+def take_activations(_: NoConfig, __: ProgressCallback) -> None:
     """Labels the progress bar. The work itself is done in the model's process."""
 
 
@@ -82,7 +83,7 @@ def harvest(
     pool: str | None = None,
     dtype: str | None = None,
     verbose: bool = True,
-    heed: Callable[[], None] = lambda: None,
+    check_stop: Callable[[], None] = lambda: None,
     **reading: object,
 ) -> Path:
     """Run a Hugging Face model on texts or images, and save its activations for `learn`.
@@ -104,7 +105,7 @@ def harvest(
         pool: `"mean"` or `"first"`, to save one row for each text or image and not for each token.
         dtype: `"float16"` or `"float32"`. The default is float16, but float32 for pooled rows.
         verbose: Whether to show the size of the shards, and progress.
-        heed: A function that is called several times a second. It may raise to stop the harvest.
+        check_stop: A function that is called several times a second, and may raise to stop.
         **reading: How to read the data, such as `columns=["review"]` or `encoding="cp1252"`. These
             are the fields of `sae_jax.data.Source`.
 
@@ -130,7 +131,9 @@ def harvest(
         if record.get("shards") == len([*folder.glob("*.arrow")]):
             return folder
         files.remove_leftovers(folder)
-        work = process.stream(remote.write_shards, request, documents, folder.resolve(), heed=heed)
+        work = process.stream(
+            remote.write_shards, request, documents, folder.resolve(), check_stop=check_stop
+        )
         with contextlib.closing(work):
             plan = cast(HarvestPlan, next(work))
             if record.get("revision", plan.revision) != plan.revision:
@@ -141,3 +144,82 @@ def harvest(
         record["shards"] = len([*folder.glob("*.arrow")])
         files.write_text(folder / _RECORD, files.to_json(record))
     return folder
+
+
+Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
+
+class _HookPoint(NamedTuple):
+    model: str | None
+    hook: str | None
+    """None stands for the model's default hook."""
+
+
+def _as_list(names: Names) -> list[str]:
+    if isinstance(names, str | os.PathLike):
+        return [os.fspath(names)] if Path(names).is_dir() else os.fspath(names).split(",")
+    return [os.fspath(name) for name in names or ()]
+
+
+def _hook_points(models: list[str], hooks: list[str], target: str | None) -> dict[str, _HookPoint]:
+    """Each view's model and hook, by the view's name."""
+    if target is not None:
+        if len(models) > 1 or len(hooks) > 1 or hooks == [target]:
+            raise UsageError(
+                f"A transcoder predicts its {flag('target')} from one other {flag('hook')} of one "
+                f"{flag('model')}."
+            )
+        hooks = [*(hooks or [f"{target}:input"]), target]
+    if len(models) < 2:
+        if len({*hooks}) < len(hooks):
+            raise UsageError(f"{flag('hook')} names a module twice.")
+        model = next(iter(models), None)
+        return {hook: _HookPoint(model, hook) for hook in hooks} or {"x": _HookPoint(model, None)}
+    if len(hooks) not in (0, 1, len(models)):
+        raise UsageError(f"Give one {flag('hook')} for all {len(models)} models, or one for each.")
+    found = dict[str, _HookPoint]()
+    for number, text in enumerate(models):
+        name, model = (None, text) if Path(text).is_dir() else split_name(text)
+        name = name or Path(model).resolve().name
+        name = f"{name}_{number + 1}" if name in found else name
+        found[name] = _HookPoint(model, hooks[number % len(hooks)] if hooks else None)
+    return found
+
+
+def harvested(
+    source: Source,
+    folder: str | os.PathLike[str] | None,
+    check_stop: Callable[[], None],
+    *,
+    model: Names = None,
+    hook: Names = None,
+    target: str | None = None,
+    **harvesting: object,
+) -> Source:
+    """Return a source of activations. With no `model`, hooks choose among the data's columns."""
+    hooks = hook.split(",") if isinstance(hook, str) else _as_list(hook)
+    points = _hook_points(_as_list(model), hooks, target)
+    if source.data2 is not None or source.views:
+        raise UsageError(
+            f"{flag('model')} and {flag('hook')} give the views. Omit {flag('data2')} and "
+            f"{flag('views')}."
+        )
+    shards = dict[str | None, Data | SelectedArray]()
+    if not model:
+        if unused := [n for n, value in harvesting.items() if value and n != "verbose"]:
+            raise UsageError(f"{flag(unused[0])} is for harvesting. Give {flag('model')} too.")
+        shards[None] = source.data
+    reading = {name: getattr(source, name) for name in ("columns", "encoding", "header")}
+    are_several = len({point.model for point in points.values()}) > 1
+    for name, (model_name, _) in points.items():
+        if model_name is not None and model_name not in shards:
+            wanted = [h for m, h in points.values() if m == model_name and h]
+            out = Path(folder, name) if folder and are_several else folder
+            given = {"hook": wanted, "check_stop": check_stop, **reading, **harvesting}
+            shards[model_name] = harvest(model_name, source.data, out, **given)  # type: ignore[arg-type]
+    views = {n: SelectedArray(shards[m], h) if h else shards[m] for n, (m, h) in points.items()}  # type: ignore[arg-type]
+    source = dataclasses.replace(source, columns=(), encoding=None, header=None)
+    if len(views) > 1 and target is None:
+        # `data` goes back to its default, as `views` requires.
+        return dataclasses.replace(source, data="digits", views=views)
+    return dataclasses.replace(source, **dict(zip(("data", "data2"), views.values(), strict=False)))  # type: ignore[arg-type]

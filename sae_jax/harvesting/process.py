@@ -86,9 +86,9 @@ def _serve() -> None:
 def stream[*Arguments, R](
     function: Callable[[*Arguments], Iterator[R]],
     *arguments: *Arguments,
-    heed: Callable[[], None] = lambda: None,
+    check_stop: Callable[[], None] = lambda: None,
 ) -> Generator[R]:
-    """Yield what `function` yields in the model's process. `heed` may raise to stop it."""
+    """Yield what `function` yields in the model's process. `check_stop` may raise to stop it."""
     with _lock, futures.ThreadPoolExecutor(1) as reader:
         child, kind, value = start(), "item", None
         assert child.stdout is not None
@@ -96,9 +96,9 @@ def stream[*Arguments, R](
             _send(child.stdin, (os.getcwd(), bool(flag("")), function, arguments))
             while kind == "item":
                 answer = reader.submit(pickle.load, child.stdout)
-                heed()
+                check_stop()
                 while not futures.wait([answer], _POLL_SECONDS).done:
-                    heed()
+                    check_stop()
                 kind, value = answer.result()
                 if kind == "item":
                     yield value

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sae_jax.data.harvested import Origin, cut
+from sae_jax.data.harvested import Origin, cut_into_tokens
 from sae_jax.errors import UsageError
 from sae_jax.harvesting.request import HarvestPlan, HarvestRequest
 
@@ -63,7 +63,7 @@ def rows_of_text(origin: Origin, text: str) -> tuple[list[str], np.ndarray]:
     for ids, part, ends in sequences:
         ((_, batch),) = tokeniser.batches([ids])
         rows.append(net.activations(batch, [hook], pool)[hook][0].float().cpu().numpy())
-        tokens += [part] if pool else cut(part, ends)
+        tokens += [part] if pool else cut_into_tokens(part, ends)
     return tokens, np.concatenate(rows)
 
 

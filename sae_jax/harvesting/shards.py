@@ -204,7 +204,7 @@ class _Harvester:
             per_shard = min(per_shard, images * self._image_tokens)
         lengths = [np.unique_counts(np.cumsum(split) // per_shard).counts for split in counts]
         origins = {hook: self._origin(hook) for hook in self._hooks}
-        meta = json.dumps(harvested.Record(origins=origins, shards=sum(map(len, lengths))))
+        meta = json.dumps(harvested.ShardMetadata(origins=origins, shards=sum(map(len, lengths))))
         rows = records if self._request.pool else tokens
         yield HarvestPlan(self._hooks, rows, tokens, size, DEVICE.type, self._net.revision)
 

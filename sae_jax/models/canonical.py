@@ -11,21 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sae_jax.models.linear import PrincipalAxes, cross_covariance, leading_pairs, spectrum
-from sae_jax.ops.correlation import Projection
+from sae_jax.models.dcca import Projection
+from sae_jax.models.linear import PrincipalAxes, cross_covariance, fit_pca, leading_pairs
 from sae_jax.ops.random import host_generator
-from sae_jax.resources import blas_threads, factoring
+from sae_jax.resources import blas_threads, factorisation_threads
 
-ROUGH = 16
+ROUGH_ITERATIONS = 16
 """Enough iterations to compare penalties or resamples."""
-EXACT = 300
+FULL_ITERATIONS = 300
 """Enough iterations to converge."""
 _STARTING_COLUMNS, _STARTING_ROUNDS, _NOISE_DEVIATIONS = 1000, 8, 2.5
 _KEEPS = (2, 3, 5, 8, 12, 20, 32, 50, 100, 250)
 _TOLERANCE = 1e-6
 
 
-class Variants(NamedTuple):
+class ProblemBatch(NamedTuple):
     """A batch of problems on the same views. Each array has a row for each problem."""
 
     gains: Sequence[np.ndarray]
@@ -91,7 +91,7 @@ def _sparse_start(views: Sequence[np.ndarray], links: np.ndarray) -> list[np.nda
 
 def alternate(
     views: Sequence[np.ndarray],
-    variants: Variants,
+    variants: ProblemBatch,
     components: int,
     rounds: int,
     links: np.ndarray | None = None,
@@ -200,7 +200,7 @@ class CanonicalPath:
     ) -> None:
         self._components, self._degrees = components, max(len(views[0]) - 1, 1)
         self._means = [x.mean(axis=0, dtype=float) for x in views]
-        self._spectra = [] if sparse else [*map(spectrum, views)]
+        self._spectra = [] if sparse else [*map(fit_pca, views)]
         self._cross: np.ndarray | None = None
         if len(self._spectra) == 2:
             (first, second), (a, b) = self._spectra, views
@@ -218,7 +218,7 @@ class CanonicalPath:
     def _solve_two_views(self, cross: np.ndarray, ridge: float) -> list[ViewSolution]:
         """Solve two dense views in closed form, by the SVD to which `alternate` would converge."""
         gains, found = [gains_at(own.variances, [ridge])[0] ** 0.5 for own in self._spectra], []
-        with factoring(len(cross)):
+        with factorisation_threads(len(cross)):
             pairs = leading_pairs(gains[0][:, None] * cross * gains[1], self._components)
         for own, gain, vectors in zip(self._spectra, gains, pairs, strict=True):
             weights = gain * vectors.T
@@ -233,14 +233,14 @@ class CanonicalPath:
         count, unset = len(self._rows), [None] * len(self._rows)
         if self._spectra:
             gains = [gains_at(own.variances, penalties) for own in self._spectra]
-            variants = Variants(gains, unset, unset)
+            variants = ProblemBatch(gains, unset, unset)
         else:
             ones = np.ones((len(penalties), 1))
-            variants = Variants([ones] * count, [np.array(penalties, int)] * count, unset)
+            variants = ProblemBatch([ones] * count, [np.array(penalties, int)] * count, unset)
         with blas_threads(0):
             return alternate(self._rows, variants, self._components, rounds)[0]
 
-    def at(self, penalty: float, rounds: int = EXACT) -> list[ViewComponents]:
+    def at(self, penalty: float, rounds: int = FULL_ITERATIONS) -> list[ViewComponents]:
         found = []
         for view, (weights, maps) in enumerate(self._solve([penalty], rounds)):
             kernel = maps[0].T * self._degrees**0.5
@@ -254,10 +254,10 @@ class CanonicalPath:
     ) -> Callable[[float], np.ndarray]:
         """Return a function from one of `penalties` to these rows' (rows, views, components)."""
         rows = [x * self._degrees**0.5 for x in self._coordinates(views)]
-        together = None if self._cross is not None else self._solve(penalties, ROUGH)
+        together = None if self._cross is not None else self._solve(penalties, ROUGH_ITERATIONS)
 
         def scores(penalty: float) -> np.ndarray:
-            solved = together or self._solve([penalty], ROUGH)
+            solved = together or self._solve([penalty], ROUGH_ITERATIONS)
             variant = [*penalties].index(penalty) if together else 0
             each = [x @ own.maps[variant].T for x, own in zip(rows, solved, strict=True)]
             return np.stack(each, axis=1)
@@ -270,12 +270,12 @@ def _compress_rows(views: list[np.ndarray]) -> list[np.ndarray]:
     ends = np.cumsum([x.shape[1] for x in views])
     if len(views[0]) <= 1.5 * ends[-1]:
         return views
-    with factoring(int(ends[-1])):
+    with factorisation_threads(int(ends[-1])):
         squares, axes = np.linalg.eigh((joined := np.hstack(views)).T @ joined)
     return np.split((axes * np.sqrt(squares.clip(0))).T, ends[:-1], axis=1)
 
 
-def matching(reference: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def match_components(reference: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pair each component of `reference` with one of `scores`. Return those and the correlations.
 
     Both are (rows, views, components). A negative correlation means that the sign has flipped.
@@ -289,7 +289,7 @@ def matching(reference: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.
     return places[1], correlations[places]
 
 
-def filled(x: np.ndarray, is_present: np.ndarray) -> np.ndarray:
+def fill_absent_rows(x: np.ndarray, is_present: np.ndarray) -> np.ndarray:
     """Put the mean in the absent rows, so that they add nothing to any covariance."""
     if is_present.all():
         return x

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from sae_jax.kernels.blocks import block_rows, sum_blocks
+from sae_jax.kernels.sparse_products import best_units, segment_sum
 from sae_jax.models.autoencoder import Params, decoder_of
-from sae_jax.ops.blocks import block_rows, sum_blocks
-from sae_jax.ops.sparse_products import best_units, segment_sum
 
 Elementwise = Callable[[jax.Array], jax.Array]
 

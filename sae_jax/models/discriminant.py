@@ -29,7 +29,7 @@ def sparse_maps(
     views.append((one_hot - one_hot.mean(axis=0)) / (one_hot.std(axis=0) + 1e-30))
     links = _LINK * (1 - np.eye(len(views)))
     links[-1, :-1] = links[:-1, -1] = 1
-    variants = canonical.Variants(
+    variants = canonical.ProblemBatch(
         [np.ones((len(keeps), 1))] * len(views),
         [*[np.array(keeps)] * len(widths), None],
         [None] * len(views),

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax.typing import VariableDict
 
+from sae_jax.kernels.blocks import block_rows
 from sae_jax.models import networks
-from sae_jax.models.networks import Layer, Noise
-from sae_jax.ops.blocks import block_rows
+from sae_jax.models.networks import DropoutNoise, Layer
 from sae_jax.settings import ComponentConfig, Config, Registry, not_none
 
 ENCODERS = Registry[nn.Module]("encoder", nn.Module)
@@ -29,7 +29,7 @@ class NetworkWeights(NamedTuple):
         return self._replace(statistics=statistics)
 
 
-class Network(Config):
+class NetworkArchitecture(Config):
     """A network's architecture: an optional encoder, and then dense layers.
 
     The encoder is given examples in their own `shape`, and `training` if it takes that argument.
@@ -69,7 +69,11 @@ class Network(Config):
         return NetworkWeights(layers, encoder), statistics
 
     def train(
-        self, weights: NetworkWeights, statistics: VariableDict | None, x: jax.Array, noise: Noise
+        self,
+        weights: NetworkWeights,
+        statistics: VariableDict | None,
+        x: jax.Array,
+        noise: DropoutNoise,
     ) -> tuple[jax.Array, VariableDict | None]:
         """The outputs of a training pass, and the statistics after it."""
         if self.encoder is not None:

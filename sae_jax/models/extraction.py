@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sae_jax.kernels.batches import batches, in_batches
+from sae_jax.kernels.compiler import on_cpu
 from sae_jax.models.convolution import ConvolutionConfig, Filters, Shape, respond
 from sae_jax.ops import patches as patch_ops
-from sae_jax.ops.batches import batches, in_batches
-from sae_jax.ops.compiler import on_cpu
-from sae_jax.ops.pooling import Pooling
+from sae_jax.ops.pooling import PoolingConfig
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Config, not_none, traced
 
@@ -22,12 +22,12 @@ _CPU_CALL = 2**25, 2**22
 _ACCELERATOR_CALL = 2**30, 2**27
 
 
-class Extractor(Config):
+class ExtractorConfig(Config):
     grayscale: bool
     flip: bool
     layers: tuple[ConvolutionConfig, ...] = traced()
     """Without any, the features are the pixels."""
-    poolings: tuple[Pooling, ...]
+    poolings: tuple[PoolingConfig, ...]
 
     def width(self, shape: Shape) -> int:
         """The number of features of an image of this shape."""
@@ -46,10 +46,10 @@ class Extractor(Config):
         return [(1 + self.flip) * c.hidden * math.prod(grid) for c, grid in grids]
 
 
-class Extraction(NamedTuple):
+class FeatureExtractor(NamedTuple):
     """A trained feature extractor: its layout, the scaling of pixels and each layer's filters."""
 
-    extractor: Extractor
+    extractor: ExtractorConfig
     scaling: Scaling
     filters: list[Filters]
 
@@ -94,11 +94,13 @@ class Extraction(NamedTuple):
         """The features of one batch after another, on the device that computed them."""
         if len(images):
             size = self.batch_size(images.shape[1:])
-            yield from batches(Extraction.encode, self, images, size=size)
+            yield from batches(FeatureExtractor.encode, self, images, size=size)
 
     def extract(self, images: np.ndarray) -> np.ndarray:
         """`encode` for any number of images, which stay on the host in their own type."""
-        return in_batches(Extraction.encode, self, images, size=self.batch_size(images.shape[1:]))
+        return in_batches(
+            FeatureExtractor.encode, self, images, size=self.batch_size(images.shape[1:])
+        )
 
 
 def to_pixels(images: jax.Array, scaling: Scaling, grayscale: bool) -> jax.Array:

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sae_jax.models.linear import spectrum
+from sae_jax.models.linear import fit_pca
 
 _MOST_FACTORS, _ROWS_PER_FACTOR, _MOST_ROWS = 32, 4, 2000
 _ROUNDS, _LEAST_NOISE = 4, 0.05
 
 
-class Factors(NamedTuple):
+class FactorModel(NamedTuple):
     """A row is mean + z W, plus noise in each column, for standard normal factors z."""
 
     mean: np.ndarray
@@ -32,7 +32,7 @@ class Factors(NamedTuple):
         return x
 
 
-def fit_factors(x: np.ndarray, used: np.ndarray | None = None) -> Factors:
+def fit_factors(x: np.ndarray, used: np.ndarray | None = None) -> FactorModel:
     """Fit by PCA and imputation in turn. `x` is scaled, with NaN where a value is missing.
 
     The model reads and fills only the `used` columns.
@@ -42,7 +42,7 @@ def fit_factors(x: np.ndarray, used: np.ndarray | None = None) -> Factors:
     gaps, count = np.isnan(x), min(_MOST_FACTORS, len(x) // _ROWS_PER_FACTOR, used.sum() - 1)
     rows = np.where(gaps, mean, x)
     for _ in range(_ROUNDS if gaps.any() else 1):
-        pca = spectrum(rows[:, used])
+        pca = fit_pca(rows[:, used])
         kept = np.arange(len(pca.variances))[::-1][:count]
         axes = pca.to_columns(np.eye(len(pca.variances))[:, kept])
         noise = (pca.variances.sum() - pca.variances[kept].sum()) / max(used.sum() - len(kept), 1)
@@ -50,6 +50,6 @@ def fit_factors(x: np.ndarray, used: np.ndarray | None = None) -> Factors:
         loadings[:, used] = (axes * np.sqrt(np.maximum(pca.variances[kept] - noise, 0))).T
         variances = rows.var(axis=0)
         unexplained = np.maximum(variances - np.sum(loadings**2, axis=0), _LEAST_NOISE * variances)
-        found = Factors(mean, loadings, used / np.where(unexplained > 0, unexplained, np.inf))
+        found = FactorModel(mean, loadings, used / np.where(unexplained > 0, unexplained, np.inf))
         rows = found.completed(x)
     return found

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.compiler import exact_dot
 from sae_jax.models.encoders import NetworkWeights
 from sae_jax.models.networks import Layer
-from sae_jax.ops.compiler import exact_dot
 
 
-class Inputs(NamedTuple):
+class InputTransform(NamedTuple):
     """Computes `relu(hinges(x)) @ mixing - centre`, skipping any part that is None."""
 
     centre: jax.Array | None = None
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
             x = exact_dot(hinged, self.mixing)
         return x if self.centre is None else x - self.centre
 
-    def absorbed(self, weights: NetworkWeights) -> NetworkWeights:
+    def fold_into(self, weights: NetworkWeights) -> NetworkWeights:
         """Fold this transform into weights that were trained on it. Hinges need a ReLU network."""
         first, *others = weights.layers
         if self.centre is not None:
@@ -34,12 +34,12 @@ class Inputs(NamedTuple):
         return weights._replace(layers=[self.hinges, first, *others])
 
 
-def centred(x: jax.Array) -> Inputs:
+def centred(x: jax.Array) -> InputTransform:
     """Subtract the mean. With a large shared mean, Adam could take only small steps."""
-    return Inputs(x.mean(axis=0))
+    return InputTransform(x.mean(axis=0))
 
 
-def binned(x: jax.Array, bins: int) -> Inputs:
+def binned(x: jax.Array, bins: int) -> InputTransform:
     """Each column, and beside it a ramp from 0 to 1 across each of its quantile bins.
 
     A network then finds steps and bends in one column as readily as a tree does. See Gorishniy
@@ -55,5 +55,5 @@ def binned(x: jax.Array, bins: int) -> Inputs:
     }
     below, above, *steps = jnp.split(jnp.eye(len(hinges["bias"])), bins + 3, axis=1)
     ramps = (jnp.hstack(steps[:-1]) - jnp.hstack(steps[1:])) * slopes
-    inputs = Inputs(None, hinges, jnp.hstack([above - below, ramps]))
+    inputs = InputTransform(None, hinges, jnp.hstack([above - below, ramps]))
     return inputs._replace(centre=inputs(x).mean(axis=0))

@@ -10,27 +10,27 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from sae_jax.kernels.batches import ProgressCallback, in_batches
+from sae_jax.models.dcca import Projection
 from sae_jax.models.linear import Affine, leading_pairs
-from sae_jax.ops import kernels
-from sae_jax.ops.batches import Report, in_batches
-from sae_jax.ops.correlation import Projection
+from sae_jax.ops import nystrom
 
 _BLOCK_ROWS = 8192
 _LEAST_RIDGE = 1e-8
 """With the jitter of G, this covers the rounding of a covariance."""
 
 
-def _rbf(basis: kernels.Basis, x: jax.Array) -> jax.Array:
-    return kernels.similarities(x, "rbf", basis)
+def _rbf(basis: nystrom.KernelBasis, x: jax.Array) -> jax.Array:
+    return nystrom.similarities(x, "rbf", basis)
 
 
-class Span:
+class LandmarkKernel:
     """An RBF kernel whose landmarks are the first rows of `x`."""
 
     def __init__(self, x: np.ndarray, gamma: float, landmarks: int) -> None:
-        self.x, self.basis = x, kernels.basis_of(x[:landmarks], np.array(gamma, x.dtype))  # type: ignore[arg-type]
+        self.x, self.basis = x, nystrom.basis_of(x[:landmarks], np.array(gamma, x.dtype))  # type: ignore[arg-type]
         self.gram = self.values(x[:landmarks]).astype(float)
-        self.gram[np.diag_indices_from(self.gram)] += kernels.jitter(self.gram, np.float32)
+        self.gram[np.diag_indices_from(self.gram)] += nystrom.jitter(self.gram, np.float32)
 
     def values(self, x: np.ndarray) -> np.ndarray:
         """Return the kernel between these rows and the landmarks."""
@@ -51,7 +51,7 @@ def _moments(
     views: Sequence[Callable[[slice], np.ndarray]],
     rows: int,
     pairs: list[tuple[int, int]],
-    report: Report,
+    report: ProgressCallback,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each view's mean, and the covariance of each of these pairs of views."""
     sums, products = [np.zeros(1)] * len(views), [np.zeros(1)] * len(pairs)
@@ -66,7 +66,9 @@ def _moments(
     return [total / rows for total in sums], products
 
 
-def ridge_path(span: Span, y: np.ndarray, report: Report) -> Callable[[float], Affine]:
+def ridge_path(
+    span: LandmarkKernel, y: np.ndarray, report: ProgressCallback
+) -> Callable[[float], Affine]:
     """Return a solver that, given a ridge, minimises mean |f(x) - y|^2 + ridge |f|^2."""
     from scipy.linalg import cho_solve
 
@@ -81,7 +83,7 @@ def ridge_path(span: Span, y: np.ndarray, report: Report) -> Callable[[float], A
 
 
 def kernel_cca(
-    spans: list[Span], components: int, ridge: float, report: Report
+    spans: list[LandmarkKernel], components: int, ridge: float, report: ProgressCallback
 ) -> list[Projection]:
     """Each view's map from the kernel's values to its leading canonical variates."""
     from scipy.linalg import solve_triangular

@@ -8,9 +8,9 @@ from typing import ClassVar, Literal, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.dense import product
 from sae_jax.models.autoencoder import Params, decoder_of, init_autoencoder, squared_error
 from sae_jax.models.networks import Layer
-from sae_jax.ops.dense import product
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Value
 

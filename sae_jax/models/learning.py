@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sae_jax.errors import UsageError
+from sae_jax.kernels.blocks import block_rows
+from sae_jax.kernels.compiler import exact_dot, on_cpu
+from sae_jax.kernels.sparse_products import take
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import PROGRESS, Learner, LearnerState, Solver, skip_path, takes_targets
-from sae_jax.ops.blocks import block_rows
-from sae_jax.ops.compiler import exact_dot, on_cpu
 from sae_jax.ops.random import keys
-from sae_jax.ops.sparse_products import take
 from sae_jax.ops.whitening import half_whitening
 from sae_jax.optimize import lbfgs, minibatch, optimizers
 from sae_jax.optimize.process import (
@@ -32,7 +32,7 @@ from sae_jax.settings import ComponentConfig, Config, Scalar, not_none, traced
 
 MEASURED_ROWS = 50_000
 _ROUND_VALUES = 2**24
-EXAMPLES = 6
+PEAKS_PER_UNIT = 6
 """How many of its strongest rows are kept for each unit."""
 _SKIP_SCALE = 3.0
 """The skip term is multiplied by this over the square root of the inputs, so that one learning rate
@@ -59,7 +59,7 @@ class LearnerConfig(Config):
     seed: int = traced()
     iterations: int | None
     """None for a learner that keeps its initial parameters."""
-    adam: MinibatchConfig | None
+    minibatch: MinibatchConfig | None
     """How to train on minibatches, by any optimiser. None selects the full-batch solver."""
 
 
@@ -108,7 +108,7 @@ def solvers_of(kind: type[Learner]) -> list[Solver]:
     return [solver for solver in kind.solvers if solver != "lbfgs" or has_cost]
 
 
-def fed_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minibatch.Schedule:
+def streaming_schedule(steps: int, batch_size: int, inputs: int, hidden: int) -> minibatch.Schedule:
     """Plan rounds of streamed rows that are short enough to fit in memory and to stop promptly."""
     flops = 4 * batch_size * inputs * hidden * on_cpu()
     # An accelerator waits for the host between rounds, so its own are longer.
@@ -122,32 +122,35 @@ def learn(
     x: jax.Array,
     y: jax.Array | None = None,
     *,
-    fed: Callable[[jax.Array], Sequence[jax.Array]] | None = None,
+    read_batch: Callable[[jax.Array], Sequence[jax.Array]] | None = None,
     watch: Callable[[Params], Terms] | None = None,
     saved: Params | None = None,
 ) -> Process[Fit[Params]]:
     """Train a learner to reconstruct the rows `x` or, on minibatches, to predict the targets `y`.
 
-    For streamed data, `fed` maps row numbers within a round of `fed_schedule` to those rows and any
-    targets. `x` and `y` are then only a sample to initialise from. `watch` computes metrics
-    whenever the curves are drawn. `saved` holds an earlier model's parameters to continue from.
+    For streamed data, `read_batch` maps row numbers within a round of `streaming_schedule` to those
+    rows and any targets. `x` and `y` are then only a sample to initialise from. `watch` computes
+    metrics whenever the curves are drawn. `saved` holds an earlier model's parameters to continue
+    from.
     """
     learner, (init_key, key) = config.learner.build(), keys(config.seed)
     views, skip_scale = (x,) if y is None else (x, y), _SKIP_SCALE / x.shape[1] ** 0.5
-    if y is not None and not (config.adam and takes_targets(learner)):
+    if y is not None and not (config.minibatch and takes_targets(learner)):
         raise UsageError(
             f"{config.learner.name} cannot predict targets. That needs an untied learner, trained "
             "by minibatches, whose `step` or `loss` takes `y`."
         )
 
     def init(key: jax.Array) -> tuple[Params, TrainingState]:
-        whitening = half_whitening(x) if config.adam and config.adam.precondition else None
+        whitening = (
+            half_whitening(x) if config.minibatch and config.minibatch.precondition else None
+        )
         if saved is not None:
             params, skip = _split_skip(saved, 1 / skip_scale)
             params = learner.unconstrain(params)
         else:
             params, skip = learner.init(key, x if whitening is None else x @ whitening), Params()
-            if y is not None and not_none(config.adam).skip:
+            if y is not None and not_none(config.minibatch).skip:
                 skip["skip"] = {"kernel": jnp.zeros((x.shape[1], y.shape[1]))}
         state = learner.start(params)
         # At progress 0 JumpReLU sets the scale of its thresholds, which a saved model has already.
@@ -159,7 +162,7 @@ def learn(
         params: Params, training: TrainingState, key: jax.Array, rows: Sequence[jax.Array]
     ) -> tuple[Terms, TrainingState]:
         (state, whitening), (numbers,) = training, rows
-        batch = fed(numbers) if fed else [take(view, numbers) for view in views]
+        batch = read_batch(numbers) if read_batch else [take(view, numbers) for view in views]
         if whitening is not None:  # Only the input is whitened, so it needs a separate target.
             batch = [batch[0] @ whitening, batch[-1]]
         if "skip" in params:
@@ -182,15 +185,15 @@ def learn(
     if not (learner.solvers and config.iterations):
         return once(lambda: Fit(export(*init(init_key)), jnp.zeros(()), {}, jnp.int32(0)))
     steps, flops = not_none(config.iterations), 10 * x.shape[1] * learner.hidden
-    if (adam := config.adam) is not None:
-        if fed:
-            schedule = fed_schedule(steps, adam.batch_size, x.shape[1], learner.hidden)
+    if (training := config.minibatch) is not None:
+        if read_batch:
+            schedule = streaming_schedule(steps, training.batch_size, x.shape[1], learner.hidden)
         else:
-            stream = minibatch.IndexStream(len(x), adam.batch_size)
+            stream = minibatch.IndexStream(len(x), training.batch_size)
             schedule = minibatch.Schedule((stream,), steps, flops * stream.batch)
-        peak = 1.0 if adam.learning_rate is None else adam.learning_rate
+        peak = 1.0 if training.learning_rate is None else training.learning_rate
         rates = minibatch.rate_schedule(peak, "decay", steps)
-        optimizer = optimizers.named(adam.optimizer, rates, adam.beta1, adam.beta2)
+        optimizer = optimizers.named(training.optimizer, rates, training.beta1, training.beta2)
         problem = minibatch.TrainingProblem(init, step, export)
         return minibatch.minimise(problem, optimizer, schedule, (init_key, key), watch=watch)
     if "lloyd" in learner.solvers:
@@ -247,12 +250,12 @@ def _scan_codes(
             active=jnp.sum(sizes > active_above, dtype=float),
             firings=jnp.sum(sizes > firing_above, axis=0),
         )
-        peaks, places = jax.lax.top_k(jnp.hstack([peaks, sizes.T]), EXAMPLES)
-        earlier = jnp.take_along_axis(peak_rows, places.clip(max=EXAMPLES - 1), axis=1)
-        peak_rows = jnp.where(places < EXAMPLES, earlier, start + places - EXAMPLES)
+        peaks, places = jax.lax.top_k(jnp.hstack([peaks, sizes.T]), PEAKS_PER_UNIT)
+        earlier = jnp.take_along_axis(peak_rows, places.clip(max=PEAKS_PER_UNIT - 1), axis=1)
+        peak_rows = jnp.where(places < PEAKS_PER_UNIT, earlier, start + places - PEAKS_PER_UNIT)
         return (jax.tree.map(jnp.add, sums, block), peaks, peak_rows), None
 
-    zero, peaks = jnp.zeros(()), jnp.zeros((learner.hidden, EXAMPLES))
+    zero, peaks = jnp.zeros(()), jnp.zeros((learner.hidden, PEAKS_PER_UNIT))
     first = _CodeSums(zero, zero, zero, zero, zero, peaks[:, 0]), peaks, peaks.astype(jnp.int32)
     return jax.lax.scan(add, first, jnp.arange(0, len(x), size, dtype=jnp.int32))[0]
 
@@ -265,7 +268,7 @@ class CodeMetrics(NamedTuple):
     explained_variance: jax.Array
 
 
-def measure(config: LearnerConfig, params: Params, x: jax.Array) -> CodeMetrics:
+def code_metrics(config: LearnerConfig, params: Params, x: jax.Array) -> CodeMetrics:
     """Return the final cost and a summary of the whole code, on the first rows of `x`.
 
     A dense code has no exact zeros, so sizes are compared with a row's typical largest code. A

@@ -15,10 +15,10 @@ import numpy as np
 from jax.scipy.linalg import cho_factor, cho_solve
 from scipy import special
 
+from sae_jax.kernels.compiler import exact_dot
 from sae_jax.models.networks import Layer
-from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.whitening import covariance
-from sae_jax.resources import blas_threads, cores, factoring
+from sae_jax.resources import blas_threads, cores, factorisation_threads
 
 _BLOCK_ROWS = 4096
 _NEGLIGIBLE = 1e-14
@@ -82,12 +82,12 @@ def _covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return sums / max(len(a) - 1, 1)
 
 
-def spectrum(x: np.ndarray) -> PrincipalAxes:
+def fit_pca(x: np.ndarray) -> PrincipalAxes:
     """Run PCA, on the covariance or on the Gram matrix, whichever is smaller."""
     mean, degrees = x.mean(axis=0, dtype=float), max(len(x) - 1, 1)
     centred = x - mean if x.shape[1] > len(x) else None
     matrix = _covariance(x, x) if centred is None else centred @ centred.T / degrees
-    with factoring(len(matrix)):
+    with factorisation_threads(len(matrix)):
         variances, vectors = np.linalg.eigh(matrix)
     kept = variances > _NEGLIGIBLE * variances[-1]
     variances, vectors = variances[kept], vectors[:, kept]
@@ -97,7 +97,7 @@ def spectrum(x: np.ndarray) -> PrincipalAxes:
 
 def narrowed(x: np.ndarray) -> np.ndarray:
     """Rotate a wide table into at most as many columns as rows. A ridge fit is unchanged."""
-    return spectrum(x).components.astype(x.dtype) if x.shape[1] > len(x) else x
+    return fit_pca(x).components.astype(x.dtype) if x.shape[1] > len(x) else x
 
 
 def cross_covariance(x: np.ndarray, axes: PrincipalAxes, y: np.ndarray) -> np.ndarray:
@@ -111,7 +111,7 @@ class RidgePath:
     """The map that minimises mean |x W + b - y|^2 + ridge |W|^2, at any ridge."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
-        self._axes = spectrum(x)
+        self._axes = fit_pca(x)
         self._cross, self._y_mean = cross_covariance(x, self._axes, y), y.mean(axis=0, dtype=float)
 
     def at(self, ridge: float) -> Affine:
@@ -161,7 +161,7 @@ def logistic_path(x: np.ndarray, labels: np.ndarray, classes: int) -> Callable[.
     """
     from scipy.optimize import minimize
 
-    axes = spectrum(x)
+    axes = fit_pca(x)
     z = np.ones((len(x), len(axes.variances) + 1), np.float32)
     if axes.centred is None:
         z[:, :-1] = (x - axes.mean.astype(x.dtype)) @ axes.vectors.astype(x.dtype)

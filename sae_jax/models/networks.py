@@ -12,8 +12,8 @@ import optax
 from jax.scipy.linalg import block_diag
 from jax.typing import ArrayLike
 
-from sae_jax.ops.compiler import is_off
-from sae_jax.ops.dense import product
+from sae_jax.kernels.compiler import is_off
+from sae_jax.kernels.dense import product
 from sae_jax.ops.random import mask_out
 
 Layer = dict[str, jax.Array]
@@ -48,7 +48,7 @@ def dense(
     )
 
 
-class Noise(NamedTuple):
+class DropoutNoise(NamedTuple):
     """The dropout of a training pass. The rates may be traced."""
 
     key: jax.Array
@@ -68,7 +68,7 @@ class MLP(nn.Module):
     activation: str
 
     @nn.compact
-    def __call__(self, x: jax.Array, noise: Noise | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, noise: DropoutNoise | None = None) -> jax.Array:
         for index, width in enumerate(self.widths):
             if index:
                 x = ACTIVATIONS[self.activation](x)
@@ -86,7 +86,7 @@ def init_layers(key: jax.Array, widths: Sequence[int], activation: str) -> list[
 
 
 def forward(
-    layers: Sequence[Layer], activation: str, x: jax.Array, noise: Noise | None = None
+    layers: Sequence[Layer], activation: str, x: jax.Array, noise: DropoutNoise | None = None
 ) -> jax.Array:
     """The last layer's output, before any activation."""
     network = MLP([len(layer["bias"]) for layer in layers], activation)
@@ -95,7 +95,7 @@ def forward(
 
 
 def encode(
-    layers: Sequence[Layer], activation: str, x: jax.Array, noise: Noise | None = None
+    layers: Sequence[Layer], activation: str, x: jax.Array, noise: DropoutNoise | None = None
 ) -> jax.Array:
     """The last layer's activations."""
     return ACTIVATIONS[activation](forward(layers, activation, x, noise))

@@ -7,13 +7,13 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.compiler import is_off
+from sae_jax.kernels.dense import amplified, unit_rows
+from sae_jax.kernels.sparse_codes import threshold_for
+from sae_jax.kernels.sparse_products import top_k
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.dictionary import filters_only, noisy_rows, unit_columns, with_scaled_codes
 from sae_jax.models.learner import Learner, LearnerState
-from sae_jax.ops.compiler import is_off
-from sae_jax.ops.dense import amplified, unit_rows
-from sae_jax.ops.sparse_codes import threshold_for
-from sae_jax.ops.sparse_products import top_k
 from sae_jax.ops.whitening import whitening_matrix
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting

@@ -25,7 +25,7 @@ def _strata(members: np.ndarray, keys: np.ndarray) -> Iterator[np.ndarray]:
         yield from _strata(half, keys)
 
 
-class Shuffles:
+class GroupPermutations:
     """Permutations of rows that are as likely as the true order, if the views are unrelated.
 
     Whole groups change places, and only within a stratum. A stratum's groups share every
@@ -74,7 +74,9 @@ class Shuffles:
         return (starts[partners] - starts).repeat(self._lengths, axis=1) + np.arange(len(self.rows))
 
 
-def held_out_p_values(scores: np.ndarray, shuffles: Shuffles, inflation: float = 1) -> np.ndarray:
+def held_out_p_values(
+    scores: np.ndarray, shuffles: GroupPermutations, inflation: float = 1
+) -> np.ndarray:
     """Return a p-value for each component of held-out `scores` (rows, views, components).
 
     To correct for their number, each is compared with the largest permuted statistic among itself
@@ -99,7 +101,10 @@ def held_out_p_values(scores: np.ndarray, shuffles: Shuffles, inflation: float =
 
 
 def refitted_p_value(
-    strengths: Callable[[list[np.ndarray]], np.ndarray], shuffles: Shuffles, views: int, most: int
+    strengths: Callable[[list[np.ndarray]], np.ndarray],
+    shuffles: GroupPermutations,
+    views: int,
+    most: int,
 ) -> float:
     """Return the p-value of a test that refits the model for each permutation.
 

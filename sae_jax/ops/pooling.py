@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.ops.images import batched_product, cell_sums
+from sae_jax.kernels.images import batched_product, cell_sums
 from sae_jax.settings import Config
 
 Regions = tuple[tuple[int, int], ...]
@@ -52,7 +52,7 @@ def pool(activations: jax.Array, rows: Regions, columns: Regions, by: str) -> ja
     return jnp.stack([region(*spans) for spans in itertools.product(rows, columns)], axis=-2)
 
 
-def bells(length: int, count: int, overlap: float) -> tuple[int, np.ndarray]:
+def gaussian_windows(length: int, count: int, overlap: float) -> tuple[int, np.ndarray]:
     """Approximate `count` Gaussian windows along an axis by steps that are one cell wide.
 
     Return the side of a cell, and the weights (count, cells). The centres are evenly spaced, and
@@ -69,7 +69,7 @@ def bells(length: int, count: int, overlap: float) -> tuple[int, np.ndarray]:
 def gaussian_pool(activations: jax.Array, count: int, overlap: float) -> jax.Array:
     """Pool by Gaussian-weighted sums, in the layout of `pool`. Summing cells first saves work."""
     images, height, width, units = activations.shape
-    (down, rows), (across, columns) = (bells(n, count, overlap) for n in (height, width))
+    (down, rows), (across, columns) = (gaussian_windows(n, count, overlap) for n in (height, width))
     weights = np.kron(rows, columns).astype(activations.dtype)
     return batched_product(weights, cell_sums(activations, down, across).reshape(images, -1, units))
 
@@ -77,7 +77,9 @@ def gaussian_pool(activations: jax.Array, count: int, overlap: float) -> jax.Arr
 def gaussian_downsample(activations: jax.Array, height: int, width: int) -> jax.Array:
     """Return Gaussian-weighted means on a coarser grid, as (n, height, width, units)."""
     sizes = zip(activations.shape[1:3], (height, width), strict=True)
-    (down, rows), (across, columns) = (bells(n, count, _MAP_OVERLAP) for n, count in sizes)
+    (down, rows), (across, columns) = (
+        gaussian_windows(n, count, _MAP_OVERLAP) for n, count in sizes
+    )
     sums = cell_sums(activations, down, across)
     rows, columns = (
         (weights / (side * weights.sum(axis=1, keepdims=True))).astype(sums.dtype)
@@ -95,7 +97,7 @@ def signed_power(x: jax.Array, power: float) -> jax.Array:
     return jnp.sign(x) * (jnp.sqrt(size) if power == 0.5 else size**power)
 
 
-class Pooling(Config):
+class PoolingConfig(Config):
     pool: int
     pool_overlap: float
     pool_by: str

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-from sae_jax.ops.compiler import is_off
+from sae_jax.kernels.compiler import is_off
 
 _GOLDEN = np.uint32(0x9E3779B9)
 _SHUFFLE_ROUNDS = 32

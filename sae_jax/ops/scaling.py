@@ -35,7 +35,7 @@ class Scaling(NamedTuple):
     knee: np.ndarray = np.array(np.inf)
 
     @property
-    def bends(self) -> bool:
+    def is_compressed(self) -> bool:
         """Whether any column is compressed, so that the scaling is not affine."""
         return bool(np.isfinite(self.knee).any())
 
@@ -78,7 +78,7 @@ class Scaling(NamedTuple):
     def restore(self, z: np.ndarray) -> np.ndarray:
         """Map scaled rows back to the data's own units."""
         z = np.clip(z, self.low, self.high)
-        if self.bends:
+        if self.is_compressed:
             unit = np.where(np.isfinite(self.knee), self.knee / _KNEE, 1)
             excess = np.maximum(np.abs(z) - self.knee, 0)
             z = z + np.sign(z) * (unit * np.expm1(excess / unit) - excess)
@@ -96,7 +96,7 @@ def _blocks(x: np.ndarray) -> Iterator[np.ndarray]:
     return (x[start : start + rows] for start in range(0, len(x), rows))
 
 
-def between(low: float, high: float) -> Scaling:
+def pixel_scaling(low: float, high: float) -> Scaling:
     """Map pixels from this range to [0, 1], and clip outliers such as hot pixels to [-1, 2]."""
     return Scaling(
         np.array(float(low)), np.array(float(high - low) or 1.0), np.array(-1.0), np.array(2.0)

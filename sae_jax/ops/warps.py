@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from sae_jax.ops.images import bilinear_samples
+from sae_jax.kernels.images import bilinear_samples
 
 _KNOTS = 4
 _AFFINE, _ELASTIC = 0.1, 0.06

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from sae_jax.ops.blocks import block_rows, sum_blocks, unpack
-from sae_jax.ops.compiler import exact_dot
-from sae_jax.ops.dense import transposed
+from sae_jax.kernels.blocks import block_rows, sum_blocks, unpack
+from sae_jax.kernels.compiler import exact_dot
+from sae_jax.kernels.dense import transposed
 from sae_jax.ops.random import keys
 
 _WIDE = 512

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from sae_jax.ops.compiler import suits_a_loop
+from sae_jax.kernels.compiler import suits_a_loop
 from sae_jax.ops.random import shuffled
 from sae_jax.optimize.process import (
     ROUND_FLOPS,
@@ -190,7 +190,7 @@ class StepInfo:
 
 class LoopState[P, S, R](NamedTuple):
     info: StepInfo
-    moving: StepState[P, S]
+    step_state: StepState[P, S]
     step: jax.Array
     best: BestCheck[R]
     scores: jax.Array
@@ -200,7 +200,7 @@ class LoopState[P, S, R](NamedTuple):
     """The check after which training ends. A budget or early stopping lowers it."""
 
 
-class Budget(NamedTuple):
+class TrainingBudget(NamedTuple):
     """How much of its schedule a model may use."""
 
     share: ArrayLike = 1.0
@@ -229,7 +229,7 @@ def minimise[P, S, R](
     keys: tuple[jax.Array, jax.Array],
     *,
     score: Callable[[R], jax.Array] | None = None,
-    budget: Budget = Budget(),  # noqa: B008
+    budget: TrainingBudget = TrainingBudget(),  # noqa: B008
     watch: Callable[[R], Terms] | None = None,
 ) -> Process[Fit[R]]:
     """Minimise the sum of the problem's loss terms.
@@ -292,17 +292,17 @@ def minimise[P, S, R](
             )
 
         if not info.runs_in_loop:
-            return step(jnp.int32(0), loop.moving)
+            return step(jnp.int32(0), loop.step_state)
         count = per_round if schedule.has_full_rounds else stop - first
-        return jax.lax.fori_loop(0, count, step, loop.moving)
+        return jax.lax.fori_loop(0, count, step, loop.step_state)
 
     def check(state: LoopState[P, S, R], number: jax.Array) -> LoopState[P, S, R]:
         """Score the model, and update the best result, divergence and early stopping."""
-        candidate = problem.export(state.moving.params, state.moving.state)
+        candidate = problem.export(state.step_state.params, state.step_state.state)
         value = jnp.zeros(()) if score is None else score(candidate).astype(float)
-        sums = state.moving.sums.reshape(schedule.checks, -1)[number]
+        sums = state.step_state.sums.reshape(schedule.checks, -1)[number]
         mean_loss = sums.sum() / (state.step - number * period)
-        is_bounded = mean_loss <= _DIVERGENCE_RATIO * (jnp.abs(state.moving.first_loss) + 1)
+        is_bounded = mean_loss <= _DIVERGENCE_RATIO * (jnp.abs(state.step_state.first_loss) + 1)
         in_budget = number <= state.last_check
         diverged = state.diverged | (
             in_budget & ~(is_bounded & all_finite((candidate, mean_loss, value)))
@@ -329,15 +329,20 @@ def minimise[P, S, R](
         check_number, part = jnp.divmod(number, -(-period // per_round))
         first, end = check_number * period + part * per_round, end_of_check[check_number]
         stop = jnp.minimum(first + per_round, end).astype(jnp.int32)
-        moving = train(state, first, stop)
-        went_infinite = (check_number <= state.last_check) & ~all_finite(moving.sums)
-        state = state._replace(moving=moving, step=stop, diverged=state.diverged | went_infinite)
+        step_state = train(state, first, stop)
+        went_infinite = (check_number <= state.last_check) & ~all_finite(step_state.sums)
+        state = state._replace(
+            step_state=step_state, step=stop, diverged=state.diverged | went_infinite
+        )
         return jax.lax.cond(stop == end, check, lambda state, _: state, state, check_number)
 
     def history(state: LoopState[P, S, R]) -> History:
         counts, names = np.diff(schedule.point_ends, prepend=0), state.info.terms
         filled = np.flatnonzero(counts)
-        ends, means = schedule.point_ends[filled], state.moving.sums[filled] / counts[filled, None]
+        ends, means = (
+            schedule.point_ends[filled],
+            state.step_state.sums[filled] / counts[filled, None],
+        )
         curves = {"loss": means.sum(axis=1)}
         curves |= dict(zip(names, means.T, strict=True)) if len(names) > 1 else {}
         if score is not None:
@@ -354,7 +359,9 @@ def minimise[P, S, R](
         curves = history(state)
         if watch is None:
             return curves
-        now = watch(problem.export(state.moving.params, state.moving.state)) | {"step": state.step}
+        now = watch(problem.export(state.step_state.params, state.step_state.state)) | {
+            "step": state.step
+        }
         blank = jnp.full(len(curves["step"]), UNRECORDED)
         return {
             name: jnp.append(curves.get(name, blank), now.get(name, UNRECORDED))

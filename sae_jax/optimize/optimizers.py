@@ -10,8 +10,8 @@ import optax
 from jax.typing import ArrayLike
 
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.dense import row_dots
-from sae_jax.settings.provenance import code_of
+from sae_jax.kernels.dense import row_dots
+from sae_jax.settings.provenance import code_digest
 
 OptimizerFactory = Callable[..., optax.GradientTransformation]
 """Makes a transformation from a schedule of learning rates, as `optax.adam` does."""
@@ -69,7 +69,7 @@ def name_of(given: object) -> object:
     """
     if not (callable(given) or isinstance(given, optax.GradientTransformation)):
         return given
-    name = f"{getattr(given, '__name__', 'given').strip('<>')}_{code_of(given)[:8]}"
+    name = f"{getattr(given, '__name__', 'given').strip('<>')}_{code_digest(given)[:8]}"
     _USER_OPTIMIZERS[name] = given
     return name
 

@@ -143,7 +143,7 @@ def _sparsity_trade_off(results: Results, best: ScanPoint) -> Iterator[str]:
     ]
     if not traded or len(frontier) < 2:
         return
-    complete = (c for c in reversed(results.in_model) if all(p.numbers(c) for p in frontier))
+    complete = (c for c in reversed(results.optional_scores) if all(p.numbers(c) for p in frontier))
     column = next(complete, results.test)
     frontier.sort(key=lambda point: point.mean("l0") or 0)
     listed = "; ".join(

@@ -25,7 +25,7 @@ class Metric(Protocol):
     """1 if a higher score is better, and -1 if a lower one is."""
     beside: tuple[str, ...] = ()
     """Columns that the summary shows beside the score, such as the sparsity that it came at."""
-    in_model: tuple[str, ...] = ()
+    optional_scores: tuple[str, ...] = ()
     """Columns of further scores, which the summary shows if the run has them."""
     traded: tuple[str, ...] = ()
     """Settings that trade sparsity for a better score, so that a scan of one has no winner."""

@@ -126,10 +126,6 @@ class Results:
                 task_names.append(name)
         return [self._point(numbers, task_names) for numbers in groups.values()]
 
-    @property
-    def settings(self) -> list[ScanPoint]:
-        return self.points
-
     def _point(self, numbers: list[int], task_names: list[str]) -> ScanPoint:
         resolved = self.finished[numbers[0]]["settings"]
         places = [self._trials[number]["baselines"] for number in numbers]
@@ -167,9 +163,9 @@ class Results:
         return self.selected[-1] if self.selected else None
 
     @functools.cached_property
-    def in_model(self) -> list[str]:
+    def optional_scores(self) -> list[str]:
         """Those of the metric's optional scores that this run has."""
-        return [c for c in self.metric.in_model if any(p.numbers(c) for p in self.points)]
+        return [c for c in self.metric.optional_scores if any(p.numbers(c) for p in self.points)]
 
     @functools.cached_property
     def has_mixed_code(self) -> bool:

@@ -116,7 +116,7 @@ def _text_columns(results: Results) -> dict[str, Callable[[SeedGroup], str]]:
         **{column: partial(number, column) for column in metric.beside},
         **{column: partial(score, column) for column in (results.validation, results.test)},
         "95% interval": interval,
-        **{column: partial(score, column) for column in results.in_model},
+        **{column: partial(score, column) for column in results.optional_scores},
         "baseline": lambda s: score(results.test, s.baseline) if isinstance(s, ScanPoint) else "",
         "seconds": lambda seeds: f"{seeds.seconds:.1f}",
     }

@@ -2,15 +2,15 @@
 
 from sae_jax.settings.base import Config, Scalar, Settings, not_none, traced
 from sae_jax.settings.components import ComponentConfig, Registry
-from sae_jax.settings.spec import Spec, Value, setting, show
+from sae_jax.settings.spec import SettingSpec, Value, setting, show
 
 __all__ = [
     "ComponentConfig",
     "Config",
     "Registry",
     "Scalar",
+    "SettingSpec",
     "Settings",
-    "Spec",
     "Value",
     "not_none",
     "setting",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import jax
 
 from sae_jax.errors import UsageError, flag
-from sae_jax.settings.spec import Spec, Value, declared, setting, show
+from sae_jax.settings.spec import SettingSpec, Value, declared_settings, setting, show
 
 Scalar = float | jax.Array
 """A traced setting: a number while planning, and a JAX scalar inside a compiled program."""
@@ -35,7 +35,7 @@ class Settings:
     train_size: int | None = setting(None, "Use only the first N training examples.", at_least=2)
 
     def __post_init__(self) -> None:
-        for name, spec in declared(type(self)).items():
+        for name, spec in declared_settings(type(self)).items():
             object.__setattr__(self, name, spec.check(getattr(self, name)))
 
     if not TYPE_CHECKING:
@@ -46,18 +46,18 @@ class Settings:
             raise AttributeError(f"There is no setting named {name!r}.")
 
     @classmethod
-    def specs(cls) -> dict[str, Spec]:
+    def specs(cls) -> dict[str, SettingSpec]:
         """The study's own settings, and then those of every component that it can use."""
-        found = dict(declared(cls))
-        for chooser in declared(cls).values():
+        found = dict(declared_settings(cls))
+        for chooser in declared_settings(cls).values():
             for specs in chooser.component_specs.values():
                 found |= {name: spec for name, spec in specs.items() if name not in found}
         return found
 
     @classmethod
-    def by_step(cls) -> dict[str, list[Spec]]:
+    def by_step(cls) -> dict[str, list[SettingSpec]]:
         """The settings by step. Those of components come last, and name the ones that use them."""
-        own = declared(cls)
+        own = declared_settings(cls)
         steps = {step: [own[name] for name in names.split()] for step, names in cls.steps.items()}
         for chooser in own.values():
             components = chooser.component_specs
@@ -70,8 +70,8 @@ class Settings:
         return steps
 
     @classmethod
-    def spec(cls, name: str) -> Spec:
-        specs = declared(cls) if name in declared(cls) else cls.specs()
+    def spec(cls, name: str) -> SettingSpec:
+        specs = declared_settings(cls) if name in declared_settings(cls) else cls.specs()
         if name not in specs:
             close = difflib.get_close_matches(name, specs, n=1)
             hint = f"Did you mean {close[0]}?" if close else "The reference lists them."
@@ -81,7 +81,7 @@ class Settings:
     @classmethod
     def of(cls, values: Mapping[str, object]) -> Self:
         """Make settings from values by name. A component shares a name that the study also has."""
-        own, theirs = declared(cls), dict[str, Spec]()
+        own, theirs = declared_settings(cls), dict[str, SettingSpec]()
         for name, chooser in own.items():
             if chooser.among:
                 choice = chooser.check(values.get(name, chooser.default))
@@ -96,7 +96,9 @@ class Settings:
 
     @property
     def values(self) -> dict[str, Value]:
-        return {name: getattr(self, name) for name in declared(type(self))} | dict(self.options)
+        return {name: getattr(self, name) for name in declared_settings(type(self))} | dict(
+            self.options
+        )
 
     def replace(self, **changes: object) -> Self:
         return self.of({**self.values, **changes})

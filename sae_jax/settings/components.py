@@ -11,8 +11,8 @@ from typing import ClassVar
 
 from sae_jax.errors import UsageError
 from sae_jax.settings.base import Config, traced
-from sae_jax.settings.provenance import code_of
-from sae_jax.settings.spec import Spec, Value, declared
+from sae_jax.settings.provenance import code_digest
+from sae_jax.settings.spec import SettingSpec, Value, declared_settings
 
 Plugin = str | os.PathLike[str] | type
 """A Python file, or one class."""
@@ -69,15 +69,15 @@ class Registry[T]:
             raise UsageError(f"There is a built-in {self.noun} named {name}. Rename your class.")
         if "__dataclass_fields__" not in vars(kind):
             dataclasses.dataclass(frozen=True)(kind)
-        self.plugged[name] = kind, code_of(kind)
+        self.plugged[name] = kind, code_digest(kind)
         return name
 
-    def specs(self, name: str) -> dict[str, Spec]:
+    def specs(self, name: str) -> dict[str, SettingSpec]:
         """A component's own settings."""
         if name not in self.names:
             return {}
-        inherited = declared(self.base) if dataclasses.is_dataclass(self.base) else {}
-        specs = declared(self[name]).items()
+        inherited = declared_settings(self.base) if dataclasses.is_dataclass(self.base) else {}
+        specs = declared_settings(self[name]).items()
         return {key: spec for key, spec in specs if key not in (*inherited, "name", "parent")}
 
     def choose(
@@ -86,7 +86,7 @@ class Registry[T]:
         """The component with its settings from `values`, and the fields that a study supplies."""
         specs = self.specs(name)
         own = {key: spec.check(values.get(key, spec.default)) for key, spec in specs.items()}
-        names = [key for key, spec in declared(self[name]).items() if spec.traced]
+        names = [key for key, spec in declared_settings(self[name]).items() if spec.traced]
         static = own | supplied
         varied = {key: static.pop(key) for key in names if key in static}
         code, fixed = self.code(name), tuple(static.items())

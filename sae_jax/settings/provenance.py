@@ -35,14 +35,14 @@ def _digest(parts: Iterator[bytes]) -> str:
 
 
 @functools.cache
-def package_code() -> str:
+def package_digest() -> str:
     """A digest of this package's source."""
     files = sorted(_PACKAGE.rglob("*.py"))
     kept = (file for file in files if file.relative_to(_PACKAGE).parts[0] not in _FRONT_ENDS)
     return _digest(file.read_text(encoding="utf-8").encode() for file in kept)
 
 
-def code_of(*things: object) -> str:
+def code_digest(*things: object) -> str:
     """A digest of classes and functions, with the user's own functions and values that they use.
 
     It follows bytecode, not files: that works in a notebook, and a comment or a longer scan in

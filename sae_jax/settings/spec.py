@@ -35,7 +35,7 @@ class ComponentChoices(Protocol):
     @property
     def names(self) -> tuple[str, ...]: ...
     def add(self, kind: type) -> str: ...
-    def specs(self, name: str) -> Mapping[str, Spec]: ...
+    def specs(self, name: str) -> Mapping[str, SettingSpec]: ...
 
 
 def setting(
@@ -72,7 +72,7 @@ def setting(
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class SettingSpec:
     """One setting's name, type and declaration. It parses and checks the setting's values."""
 
     name: str
@@ -94,7 +94,7 @@ class Spec:
         return (*(self.among.names if self.among else ()), *self.own_choices)
 
     @property
-    def component_specs(self) -> dict[str, Mapping[str, Spec]]:
+    def component_specs(self) -> dict[str, Mapping[str, SettingSpec]]:
         """The settings of each component that this setting can name."""
         return {name: self.among.specs(name) for name in self.among.names} if self.among else {}
 
@@ -155,7 +155,7 @@ class Spec:
         return UsageError(f"{flag(self.name)}={text} is not possible: give {self.allowed}{own}.")
 
 
-def _spec_of(field: dataclasses.Field[Value]) -> Spec | None:
+def _spec_of(field: dataclasses.Field[Value]) -> SettingSpec | None:
     if (default := field.default) is dataclasses.MISSING:
         return None
     kind: object = field.type
@@ -171,16 +171,16 @@ def _spec_of(field: dataclasses.Field[Value]) -> Spec | None:
     if not isinstance(kind, type) or kind not in _ACCEPTED:
         return None
     declaration = field.metadata.get("setting", {})
-    return Spec(field.name, default, kind, per_layer, optional, allows_single, **declaration)
+    return SettingSpec(field.name, default, kind, per_layer, optional, allows_single, **declaration)
 
 
-def _declared(kind: type) -> dict[str, Spec]:
+def _declared(kind: type) -> dict[str, SettingSpec]:
     """The settings of a dataclass: its fields that have a default and a plain type."""
     found = filter(None, map(_spec_of, dataclasses.fields(kind)))
     return {spec.name: spec for spec in found}
 
 
-declared: Callable[[type], dict[str, Spec]] = functools.cache(_declared)
+declared_settings: Callable[[type], dict[str, SettingSpec]] = functools.cache(_declared)
 
 
 def show(value: object) -> str:

@@ -63,14 +63,14 @@ def model_of_format_1(record: Tree, weights: Tree) -> tuple[ModelRecord, Tree]:
         study=record["study"],
         settings=settings,
         classes=record["classes"],
-        schemas=schemas_of(record),
+        schemas=schemas_of_format_1(record),
         plugins={},
         x64=record["x64"],
     )
     return upgraded, weights
 
 
-def schemas_of(record: Tree) -> list[Tree]:
+def schemas_of_format_1(record: Tree) -> list[Tree]:
     """The schema of each view of a format 1 model, as JSON. It reads inputs as format 1 did."""
     return [
         (_image_schema if len(view["shape"]) == 3 else _table_schema)(view, record["reading"], i)

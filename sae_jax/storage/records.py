@@ -2,7 +2,7 @@
 
 from typing import NotRequired, TypedDict
 
-from sae_jax.data import Description
+from sae_jax.data import DataDescription
 from sae_jax.data.harvested import Origin
 from sae_jax.settings import Value
 
@@ -28,7 +28,7 @@ class TrialRecord(TypedDict):
     """By name, the folder below `models/` of each of its baselines."""
 
 
-class Command(TypedDict):
+class CommandRecord(TypedDict):
     """What the user asked for."""
 
     preset: str | None
@@ -36,7 +36,7 @@ class Command(TypedDict):
     scanned: list[str]
 
 
-class RunConfig(Command):
+class RunConfig(CommandRecord):
     """config.json."""
 
     study: str
@@ -46,7 +46,7 @@ class RunConfig(Command):
     """The settings that decide which problem a trial solves."""
     test_folds: int
     settings: Values
-    data: Description
+    data: DataDescription
     classes: list[str | int | bool]
     code: Code
     versions: dict[str, str]

@@ -9,13 +9,34 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from sae_jax.buckets.addresses import Address, locate
+from sae_jax.buckets.copies import local_copy
 from sae_jax.errors import UsageError, flag
-from sae_jax.settings.provenance import package_code
+from sae_jax.settings.provenance import package_digest
 from sae_jax.storage import files, migrations, trees
-from sae_jax.storage.models import MODEL, WEIGHTS
 from sae_jax.storage.records import FORMAT_VERSION, ModelRecord, ResultRecord, RunConfig, TrialId
 from sae_jax.storage.stages import FolderStore
 from sae_jax.storage.volumes import BucketVolume, Volume
+
+MODEL, WEIGHTS = "model.json", "weights.npz"
+_BEST = "models/best"
+
+
+def local_model(place: str | os.PathLike[str]) -> Path:
+    """A model's or a run's folder. From a bucket, only what `read_model` needs is copied."""
+    if isinstance(found := locate(place), Path):
+        return found
+    return local_copy(found, [f"{_BEST}/{MODEL}", f"{_BEST}/{WEIGHTS}"], top_files=True)
+
+
+def read_model(folder: Path) -> tuple[ModelRecord, trees.Tree] | None:
+    """The record and weights in a model's folder, or of the selected model in a run's folder."""
+    for candidate in (folder, folder / _BEST):
+        if (candidate / MODEL).is_file():
+            version, record = migrations.read_versioned(candidate / MODEL)
+            stored = record, trees.read_tree(candidate / WEIGHTS)
+            return migrations.model_of_format_1(*stored) if version == 1 else stored
+    return None
+
 
 _CONFIG, _RESULT = "config.json", "result.json"
 _REQUIRED = (MODEL, WEIGHTS, _RESULT)
@@ -32,7 +53,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = locate(path)
         self.volume = Volume(self.path) if isinstance(self.path, Path) else BucketVolume(self.path)
-        self.stages = FolderStore(self.volume, package_code())
+        self.stages = FolderStore(self.volume, package_digest())
         self._deferred: dict[str, OSError] = {}
 
     @property
@@ -58,7 +79,7 @@ class RunFolder:
         self.volume.refresh()
         self.refuse_foreign_folder()
         with self.volume.claim(task_index, task_count):
-            self.stages = FolderStore(self.volume, package_code(), task_index, task_count)
+            self.stages = FolderStore(self.volume, package_digest(), task_index, task_count)
             yield
 
     def refuse_foreign_folder(self) -> None:

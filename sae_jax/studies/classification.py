@@ -5,7 +5,7 @@ from pathlib import PurePath
 import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema
-from sae_jax.ops.scaling import between
+from sae_jax.ops.scaling import pixel_scaling
 from sae_jax.reporting import panels
 from sae_jax.studies.study import HeldOutResults, Outcome, TrialResult
 
@@ -32,7 +32,7 @@ def _mistakes[R: TrialResult](data: Dataset, held_out: HeldOutResults[R]) -> pan
     captions = [
         f"{a} \u2192 {b}\n{name}" for a, b, name in zip(*labels.values(), names, strict=True)
     ]
-    pixels = between(schema.low, schema.high).rows(images).reshape(images.shape)
+    pixels = pixel_scaling(schema.low, schema.high).rows(images).reshape(images.shape)
     title = "Worst mistakes: truth \u2192 prediction"
     return panels.tiles(title, pixels, captions=captions[:_SHOWN_MISTAKES])
 

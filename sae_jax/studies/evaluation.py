@@ -13,7 +13,7 @@ from sae_jax.ops.inference import jackknife
 from sae_jax.optimize.process import Status
 from sae_jax.reporting.metrics import Estimate
 from sae_jax.settings import Settings
-from sae_jax.settings.provenance import package_code
+from sae_jax.settings.provenance import package_digest
 from sae_jax.storage.records import Cell, Code, ResultRecord, TrialId
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.jobs import Job, Trial
@@ -23,7 +23,7 @@ from sae_jax.studies.study import EvaluatedFold, HeldOutResults, Outcome, TrialR
 
 def code_digests(settings: Settings) -> Code:
     """Digests of the code that a trial runs: this package and its plug-ins."""
-    return {"sae-jax": package_code(), **plugin_digests(settings)}
+    return {"sae-jax": package_digest(), **plugin_digests(settings)}
 
 
 def _cell(value: object) -> Cell:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, JoinedSchema, Schema, Split
-from sae_jax.data.splitter import inner_turns
+from sae_jax.data.splitter import inner_fold_ranks
 from sae_jax.engine.tasks import Task, given, host_stage
 from sae_jax.errors import UsageError, flag
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.models.linear import narrowed
-from sae_jax.ops.batches import Report
 from sae_jax.ops.random import host_generator
-from sae_jax.ops.scaling import Scaling, between, fit_scaling
+from sae_jax.ops.scaling import Scaling, fit_scaling, pixel_scaling
 from sae_jax.optimize.minibatch import IndexStream
 from sae_jax.settings import Config, Settings
 
@@ -80,7 +80,7 @@ class TrainingData(NamedTuple):
         return PaddedRows.of(values, self.padded_labels and self.padded_labels // 3)
 
 
-def whole_part(s: Settings, data: Dataset) -> TrainingData:
+def training_data(s: Settings, data: Dataset) -> TrainingData:
     """Take the first `train_size` training rows, and all validation rows."""
     check_limit("train_size", s.train_size, len(data.train), "training examples")
     name = f"{data.description['fingerprint']}, {s.train_size} and {len(data.validation)} rows"
@@ -93,7 +93,7 @@ def smallest_fold(data: Dataset) -> Dataset:
 
 
 def smallest_training_split(s: Settings, data: Dataset) -> Split:
-    return whole_part(s, smallest_fold(data)).train
+    return training_data(s, smallest_fold(data)).train
 
 
 def tuning_and_refit_data(
@@ -108,7 +108,7 @@ def tuning_and_refit_data(
         held = np.isin(data.train.groups, data.folds[0].test.groups)
         scored = held & (data.train.y != UNLABELLED) if data.classes else held
         split = dataclasses.replace(data, train=data.train[~held], validation=data.train[scored])
-    tuning = whole_part(s, split)
+    tuning = training_data(s, split)
     if limited or s.train_size is not None or not is_small(data):
         return tuning, None
     both = data.train if data.folds else data.train.joined(data.validation)
@@ -142,7 +142,7 @@ def held_out_splits(
     """
     if len(validation) > 1:
         return [(train, validation)]
-    folds = inner_turns(train.groups, train.labels) % _INNER_FOLDS
+    folds = inner_fold_ranks(train.groups, train.labels) % _INNER_FOLDS
     train = train.with_views(*map(narrowed, train.arrays[:narrow]))
     names, sizes = np.unique(folds, return_counts=True)
     enough = 1 + np.searchsorted(sizes.cumsum(), _ENOUGH_HELD_OUT_ROWS)
@@ -165,7 +165,7 @@ def resamples(groups: np.ndarray, flops: float) -> list[np.ndarray]:
 def scaling_of(x: np.ndarray, schema: Schema, *, bend: bool = True) -> Scaling:
     """Fit a scaling. Images go to [0, 1] as a whole, and a table is scaled column by column."""
     if isinstance(schema, ImageSchema):
-        return between(schema.low, schema.high)
+        return pixel_scaling(schema.low, schema.high)
     if isinstance(schema, JoinedSchema):  # A view that a sample lacks is NaN.
         views = schema.apart(x).values()
         return Scaling.beside([fit_scaling(v[~np.isnan(v[:, 0])], bend=bend) for v in views])
@@ -179,7 +179,7 @@ class ViewConfig(Config):
 
 
 @host_stage
-def scale(config: ViewConfig, _: Report, part: TrainingData) -> Scaling:
+def scale(config: ViewConfig, _: ProgressCallback, part: TrainingData) -> Scaling:
     """Fit one view's scaling on the training rows that have that view."""
     x, schema = part.train.arrays[config.view], part.schemas[config.view]
     is_present = part.train.present[:, config.view]

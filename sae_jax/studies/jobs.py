@@ -35,7 +35,7 @@ class Memory(NamedTuple):
         return max(rooms, key=lambda pair: pair[0].cost.memory / pair[1])
 
 
-class Asked(NamedTuple):
+class TrialRequest(NamedTuple):
     """A trial as the user asked for it, before `auto` is filled in."""
 
     name: str
@@ -79,7 +79,7 @@ class Job:
     memory: Memory
 
 
-def plan_trial(study: AnyStudy, asked: Asked, data: Dataset, memory: Memory) -> Trial:
+def plan_trial(study: AnyStudy, asked: TrialRequest, data: Dataset, memory: Memory) -> Trial:
     """Resolve and plan a trial. Raise `UsageError` if a task cannot fit in `memory`."""
     settings = study.resolve(asked.settings, data)
     plan = [study.plan(settings, fold) for fold in (data, *data.folds)]
@@ -98,7 +98,7 @@ def _changes_work(job: Job, name: str, values: Sequence[Value]) -> Iterator[bool
     """For each trial and each other value of a setting, whether that value changes the tasks."""
     for trial, value in itertools.product(job.trials, values):
         try:
-            changed = Asked(trial.name, trial.given.replace(**{name: value}))
+            changed = TrialRequest(trial.name, trial.given.replace(**{name: value}))
             other = plan_trial(job.study, changed, job.data, Memory())
         except UsageError:
             yield True
@@ -127,7 +127,7 @@ def add_baselines(trial: Trial, wanted: Mapping[str, Settings], job: Job) -> dic
     found = {}
     for name, settings in wanted.items():
         try:
-            baseline = plan_trial(job.study, Asked(name, settings), job.data, job.memory)
+            baseline = plan_trial(job.study, TrialRequest(name, settings), job.data, job.memory)
         except UsageError as error:
             trial.notes.append(f"The baseline ({name}) cannot run. {error}")
             continue
@@ -144,7 +144,7 @@ def add_baselines(trial: Trial, wanted: Mapping[str, Settings], job: Job) -> dic
 def prepare(
     study: AnyStudy,
     data: Dataset,
-    asked: Sequence[Asked],
+    asked: Sequence[TrialRequest],
     scanned: Sequence[str],
     *,
     baseline: bool,

@@ -5,18 +5,18 @@ from sae_jax.models.learner import Learner
 from sae_jax.models.learners import own_settings
 from sae_jax.models.learning import LearnerConfig, MinibatchConfig, solvers_of
 from sae_jax.settings import ComponentConfig, Settings
-from sae_jax.settings.spec import declared
+from sae_jax.settings.spec import declared_settings
 
 _FULL_BATCH_ACTIVATIONS = 2e7
 
 
 def reads_active(s: Settings, kind: type[Learner]) -> bool:
     """Whether `active` sets the learner's sparsity. A given L1 penalty, for one, overrides it."""
-    own = own_settings(declared(kind), s.values)
+    own = own_settings(declared_settings(kind), s.values)
     return "active" in own and "active" not in kind.derived(1, own)
 
 
-def with_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
+def resolve_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
     """Fill in `solver` and, unless that is Adam, `iterations`.
 
     A learner that prefers L-BFGS gets it where a full batch of `rows` is cheap.
@@ -38,16 +38,16 @@ def with_solver[S: Settings](s: S, kind: type[Learner], *, rows: float) -> S:
 
 
 def _minibatch_config(s: Settings) -> MinibatchConfig:
-    if "beta1" not in declared(type(s)):  # `features` has no optimiser settings.
+    if "beta1" not in declared_settings(type(s)):  # `features` has no optimiser settings.
         return MinibatchConfig.of(
             s, optimizer="adam", beta1=None, beta2=None, precondition=False, skip=False
         )
     return MinibatchConfig.of(s, skip=bool(s.values["skip"]))
 
 
-def learning_with(s: Settings, learner: ComponentConfig[Learner], *, seed: int) -> LearnerConfig:
+def learner_config(s: Settings, learner: ComponentConfig[Learner], *, seed: int) -> LearnerConfig:
     """Build the config that trains `learner`, without the settings of solvers that it lacks."""
     solvers, values = learner.kind.solvers, s.values
     adam = _minibatch_config(s) if values["solver"] == "adam" and "adam" in solvers else None
     iterations = values["iterations"] if solvers else None
-    return LearnerConfig.of(s, learner=learner, seed=seed, iterations=iterations, adam=adam)
+    return LearnerConfig.of(s, learner=learner, seed=seed, iterations=iterations, minibatch=adam)

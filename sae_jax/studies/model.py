@@ -18,14 +18,13 @@ from sae_jax.data.lazy import Array
 from sae_jax.data.schemas.adjustment import Sheet
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError
-from sae_jax.ops.compiler import in_x64
+from sae_jax.kernels.compiler import in_x64
 from sae_jax.settings import Registry, Settings
 from sae_jax.settings.components import Plugin, plug_in
-from sae_jax.settings.spec import declared
+from sae_jax.settings.spec import declared_settings
 from sae_jax.storage import files, trees
-from sae_jax.storage.models import local_model, read_model
 from sae_jax.storage.records import Code, ModelRecord
-from sae_jax.storage.runs import RunFolder
+from sae_jax.storage.runs import RunFolder, local_model, read_model
 from sae_jax.studies import SUMMARIES, study_named
 from sae_jax.studies.predictor import Predictor, warn_if_far
 from sae_jax.studies.study import AnyStudy, TrialResult
@@ -34,7 +33,7 @@ from sae_jax.studies.study import AnyStudy, TrialResult
 def plugin_digests(settings: Settings) -> Code:
     """A digest of the code of each plug-in that the settings choose, keyed by "SETTING NAME"."""
     found = {}
-    for name, spec in declared(type(settings)).items():
+    for name, spec in declared_settings(type(settings)).items():
         if isinstance(spec.among, Registry) and (code := spec.among.code(getattr(settings, name))):
             found[f"{name} {getattr(settings, name)}"] = code
     return found
@@ -76,7 +75,7 @@ class Model:
     x64: bool = False
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
     views: Sequence[str] = ()
-    knows_its_data: bool = dataclasses.field(default=True, repr=False)
+    has_training_statistics: bool = dataclasses.field(default=True, repr=False)
     predictor: Predictor = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -88,7 +87,7 @@ class Model:
         cls, study: AnyStudy, settings: Settings, result: TrialResult, data: Dataset
     ) -> Model:
         """The model in the result of a study's final task."""
-        settings = study.settled(settings, result)
+        settings = study.final_settings(settings, result)
         return cls(
             study.name,
             settings,
@@ -216,7 +215,7 @@ class Model:
     def check_range(self, examples: Array, view: int = 0, ids: Array | None = None) -> None:
         """Warn if converted examples are far from those that the model was trained on."""
         schema = self.schema(view)
-        if self.knows_its_data and isinstance(schema, TableSchema) and len(examples):
+        if self.has_training_statistics and isinstance(schema, TableSchema) and len(examples):
             warn_if_far(examples, ids, schema, self.predictor.encoder(view).scaling)
 
     def _apply(
@@ -345,13 +344,13 @@ class Model:
             raise UsageError(f"A {self.study} model gives features, not predictions.")
         sheet: Sheet = {}
         if isinstance(schema := self.schema(), TableSchema) and self.target:
-            sheet = schema.sheet_in(x, confounds)
+            sheet = schema.confound_columns(x, confounds)
         found = self._apply(
-            x, 0, lambda rows: self.decide(self.predictor.outputs(rows), sheet), confounds
+            x, 0, lambda rows: self.to_predictions(self.predictor.outputs(rows), sheet), confounds
         )
         return self._joined_schema.apart(found) if self.predictor.joins_views else found
 
-    def decide(self, outputs: np.ndarray, sheet: Sheet) -> np.ndarray:
+    def to_predictions(self, outputs: np.ndarray, sheet: Sheet) -> np.ndarray:
         """Turn outputs into labels, or add the effect of the confounds in `sheet` to a target."""
         if isinstance(target := self.target, TableSchema) and target.adjustment:
             return target.adjustment.with_confounds(outputs, sheet)
@@ -364,7 +363,9 @@ def _import_model(folder: Path) -> Model | None:
         if found := study.adopt(folder):
             settings, weights, schemas, origin = found
             tree = trees.plain(weights)
-            return Model(study.name, settings, tree, schemas, origin=origin, knows_its_data=False)
+            return Model(
+                study.name, settings, tree, schemas, origin=origin, has_training_statistics=False
+            )
     return None
 
 

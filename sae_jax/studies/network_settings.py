@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 from sae_jax.models.encoders import ENCODERS
 from sae_jax.settings import Settings, setting
 
-TRAINING = (
+TRAINING_SETTINGS = (
     "epochs batch_size optimizer learning_rate schedule weight_decay dropout input_dropout l1 l2"
 )
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from sae_jax.data import TableSchema
-from sae_jax.data.lazy import Array, spans
+from sae_jax.data.lazy import Array, row_blocks
 from sae_jax.data.spelling import listed
-from sae_jax.ops.batches import in_batches
+from sae_jax.kernels.batches import in_batches
 from sae_jax.ops.scaling import Scaling
 
 # These limits apply to scaled rows, whose root mean square is about 1 in training.
@@ -97,7 +97,7 @@ def warn_if_far(x: Array, ids: Array | None, schema: TableSchema, scaling: Scali
     """Warn if `scaling` clips some rows, or if the rows are unlike those it was fitted on."""
     unclipped, columns = scaling.unbounded(), np.zeros(x.shape[1], bool)
     is_clipped, sizes, spreads = np.zeros(len(x), bool), np.zeros(len(x), np.float32), []
-    for span in spans(x):
+    for span in row_blocks(x):
         z = unclipped.rows(np.asarray(x[span]))
         sizes[span] = np.einsum("ij,ij->i", z, z) / z.shape[1]
         if np.isfinite(scaling.high).any():

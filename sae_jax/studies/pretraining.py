@@ -6,10 +6,10 @@ import jax
 
 from sae_jax.engine.tasks import Cost, Task, device_stage, kept
 from sae_jax.errors import UsageError, flag
+from sae_jax.kernels.blocks import block_rows, map_blocks
+from sae_jax.kernels.compiler import is_off
 from sae_jax.models import autoencoder, networks
 from sae_jax.models.autoencoder import Params
-from sae_jax.ops.blocks import block_rows, map_blocks
-from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import mask_out
 from sae_jax.optimize.minibatch import stateless
 from sae_jax.optimize.process import Fit, Process, Terms, once

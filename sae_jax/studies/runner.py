@@ -16,14 +16,14 @@ from sae_jax.engine.progress import Progress
 from sae_jax.engine.scheduler import Scheduler, SchedulerOptions, compute, sharing_order
 from sae_jax.engine.tensorboard import TensorBoardLog
 from sae_jax.errors import UsageError
-from sae_jax.ops.compiler import devices, in_x64
+from sae_jax.kernels.compiler import devices, in_x64
 from sae_jax.reporting.tables import write_results
 from sae_jax.settings import Settings
-from sae_jax.storage.records import Command, RunConfig, TrialId, TrialRecord, Values
+from sae_jax.storage.records import CommandRecord, RunConfig, TrialId, TrialRecord, Values
 from sae_jax.storage.registration import register
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies.evaluation import code_digests, store_trial
-from sae_jax.studies.jobs import Asked, Job, Memory, Trial, add_baselines, plan_trial
+from sae_jax.studies.jobs import Job, Memory, Trial, TrialRequest, add_baselines, plan_trial
 from sae_jax.studies.model import Model
 from sae_jax.studies.study import Study, TrialResult
 
@@ -44,7 +44,7 @@ def fit[S: Settings, R: TrialResult](
     study: Study[S, R], settings: S, data: Dataset
 ) -> tuple[Model, R]:
     """Train one trial without storing anything. Return its model and its final task's result."""
-    resolved = plan_trial(study, Asked("", settings), data, Memory.here()).settings
+    resolved = plan_trial(study, TrialRequest("", settings), data, Memory.here()).settings
     result = compute(study.plan(resolved, data))  # type: ignore[arg-type]
     return Model.trained(study, resolved, result, data), result
 
@@ -56,7 +56,7 @@ def versions() -> dict[str, str]:
     return own | {name: importlib.metadata.version(name) for name in libraries}
 
 
-def _config(job: Job, command: Command) -> RunConfig:
+def _config(job: Job, command: CommandRecord) -> RunConfig:
     return RunConfig(
         study=job.study.name,
         **command,
@@ -127,7 +127,7 @@ def _twin_baselines(job: Job, folder: RunFolder, trial: Trial) -> dict[TrialId, 
     return {p: b for p, b in own.items() if b.key == trial.key and not folder.finished([p])}
 
 
-def run_job(job: Job, command: Command, folder: RunFolder, options: RunOptions) -> None:
+def run_job(job: Job, command: CommandRecord, folder: RunFolder, options: RunOptions) -> None:
     """Register a job's trials in `folder`, run them, and then run their baselines."""
 
     def resolve(given: Values) -> Values:

@@ -14,18 +14,19 @@ import jax
 from sae_jax.buckets.addresses import Address
 from sae_jax.data import Data, Dataset, Source
 from sae_jax.engine import grid
-from sae_jax.engine.cluster import joined
+from sae_jax.engine.cluster import join_cluster
+from sae_jax.engine.placement import keep_cpu_backend
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import SchedulerOptions
 from sae_jax.engine.tasks import digest
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.batches import Report
-from sae_jax.ops.compiler import devices, in_x64
+from sae_jax.kernels.batches import ProgressCallback
+from sae_jax.kernels.compiler import devices, in_x64
 from sae_jax.reporting import tables
 from sae_jax.reporting.findings import findings, verdicts
 from sae_jax.reporting.results import Results
 from sae_jax.settings.components import Plugin, plug_in
-from sae_jax.storage.records import Command
+from sae_jax.storage.records import CommandRecord
 from sae_jax.storage.runs import RunFolder
 from sae_jax.studies import jobs, runner, study_named
 from sae_jax.studies.evaluation import code_digests
@@ -100,7 +101,7 @@ def open_run(folder: str | os.PathLike[str], plugins: Plugin | Iterable[Plugin] 
     return Run(Results(stored, study.metric))
 
 
-def which_trial(results: Results, trial: int | None = None) -> str:
+def trial_title(results: Results, trial: int | None = None) -> str:
     """A sentence that identifies a trial, by default the one in `models/best`.
 
     It reads no other trial's result, which would be slow for a large run or one in a bucket.
@@ -114,17 +115,17 @@ def which_trial(results: Results, trial: int | None = None) -> str:
     return f"Trial {number}{label} of {folder.path}{why}."
 
 
-def conclude(
+def write_outputs(
     folder: RunFolder,
     *,
     report: bool,
     is_shared: bool = False,
     data: Dataset | None = None,
-    heed: Report = lambda _: None,
+    check_stop: ProgressCallback = lambda _: None,
 ) -> Run:
     """Bring a run's tables, and with `report` its figures and pages, up to date.
 
-    The pages that show the selected model on the data need `data`, and call `heed` as they go.
+    The pages that show the selected model on the data need `data`, and call `check_stop` often.
     If the run `is_shared` among several jobs, only a job that finds it complete draws it.
     """
     study = study_named(folder.config()["study"])
@@ -132,23 +133,25 @@ def conclude(
     if report and not (is_shared and (results.missing or results.missing_baselines)):
         from sae_jax.reporting.page import write_report
 
-        if data and results.best and study.takes_models:
-            title = which_trial(results, int(results.best.first["trial"]))
-            for name, page in study.pages(Run(results).model.predictor, data, title, heed).items():
+        if data and results.best and study.reads_activations:
+            title = trial_title(results, int(results.best.first["trial"]))
+            for name, page in study.pages(
+                Run(results).model.predictor, data, title, check_stop
+            ).items():
                 folder.write_derived(name, page)
         write_report(results, study.compare)
     folder.raise_deferred()
     return Run(results)
 
 
-def trials_of(
+def expand_trials(
     study: AnyStudy,
     given: Mapping[str, object],
     preset: str | None = None,
     only: Sequence[str] = (),
     scan: Scan | None = None,
     random: int | None = None,
-) -> list[jobs.Asked]:
+) -> list[jobs.TrialRequest]:
     """Cross a preset's trials with the points of a scan.
 
     A scanned value overrides a given setting, which overrides the preset.
@@ -160,7 +163,7 @@ def trials_of(
         given = {"fallback": False, **given}
     points = grid.points(axes, random, times=len(rows), seed=int(str(seed)))
     return [
-        jobs.Asked(name, study.settings.of({**row, **given, **point}))
+        jobs.TrialRequest(name, study.settings.of({**row, **given, **point}))
         for name, row in rows.items()
         for point in points
     ]
@@ -186,7 +189,7 @@ def _announce(job: jobs.Job, folder: RunFolder) -> None:
     print("\n".join(lines), file=sys.stderr, flush=True)
 
 
-def _default_folder(job: jobs.Job, command: Command) -> RunFolder:
+def _default_folder(job: jobs.Job, command: CommandRecord) -> RunFolder:
     """A folder named by the command, the data and the code, so that a repeated command resumes."""
     asked = command["preset"], sorted(command["flags"].items()), command["scanned"], in_x64()
     code = code_digests(job.trials[0].settings)
@@ -264,10 +267,11 @@ def run(
         UsageError: If the settings or the data cannot be used, or `out` holds a different run.
         Interrupted: If `stop` was set. The work so far is saved.
     """
+    keep_cpu_backend()
     chosen, source = study_named(study), _source(data, keywords)
-    if (source.confounds or source.transform) and not chosen.adjusts:
+    if (source.confounds or source.transform) and not chosen.takes_confounds:
         raise UsageError(f"{study} takes no {flag('confounds')} and no {flag('transform')}.")
-    harvesting = {n: keywords.pop(n, None) for n in _HARVEST_KEYWORDS if chosen.takes_models}
+    harvesting = {n: keywords.pop(n, None) for n in _HARVEST_KEYWORDS if chosen.reads_activations}
     checks = [check for name, check in chosen.checks.items() if keywords.pop(name, False)]
     folder = RunFolder(out) if out else None
     scan = {
@@ -279,7 +283,7 @@ def run(
     plug_in([value for value in [*keywords.values(), *scanned] if isinstance(value, type)])
     keywords = dict(chosen.implied(keywords))
     only, named = [only] if isinstance(only, str) else only, [*keywords, *scan]
-    asked = trials_of(chosen, keywords, preset, only, scan, random)
+    asked = expand_trials(chosen, keywords, preset, only, scan, random)
     if chunk is not None and chunk < 1:
         raise UsageError(f"{flag('chunk')} must be at least 1.")
     flags = {
@@ -288,10 +292,10 @@ def run(
         if name not in scan
     }
     progress = Progress(verbose, stop)
-    peers = joined(task_index, task_count, distributed, coordinator, progress.stop)
+    peers = join_cluster(task_index, task_count, distributed, coordinator, progress.stop)
 
     if any(value not in (None, [], ()) for value in harvesting.values()):
-        from sae_jax.harvesting.views import harvested
+        from sae_jax.harvesting.harvest import harvested
 
         beside = f"{folder.path}-shards" if folder and isinstance(folder.path, Path) else None
         shards, harvesting["verbose"] = harvesting.pop("shards") or beside, progress.is_visible
@@ -300,9 +304,9 @@ def run(
     with peers as team, jax.enable_x64(x64 or in_x64()):
         loaded = progress.unless_stopped(lambda: chosen.load(source, test_folds, named))
         if preset is None and (preset := chosen.default_preset(loaded)):
-            asked = trials_of(chosen, keywords, preset, (), scan, random)
+            asked = expand_trials(chosen, keywords, preset, (), scan, random)
             loaded.description["notes"].append(f"These are run with {flag('preset')}={preset}.")
-        command = Command(preset=preset, flags=flags, scanned=list(scan))
+        command = CommandRecord(preset=preset, flags=flags, scanned=list(scan))
         job = progress.unless_stopped(
             lambda: jobs.prepare(chosen, loaded, asked, list(scan), baseline=baseline)
         )
@@ -318,14 +322,14 @@ def run(
             runner.run_job(job, command, folder, options)
         except Interrupted, KeyboardInterrupt:
             with contextlib.suppress(OSError):
-                conclude(folder, report=False)
+                write_outputs(folder, report=False)
             raise
-        finished = conclude(
+        finished = write_outputs(
             folder,
             report=report,
             is_shared=is_shared,
             data=loaded,
-            heed=lambda _: progress.raise_if_stopped(),
+            check_stop=lambda _: progress.raise_if_stopped(),
         )
     # Other jobs may have finished while this one waited.
     return Run(Results(folder, chosen.metric).read()) if is_shared else finished

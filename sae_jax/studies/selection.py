@@ -14,10 +14,10 @@ from scipy.special import log_softmax
 from sae_jax.data import Dataset, ImageSchema
 from sae_jax.engine.tasks import ABSENT, NoConfig, Task, host_stage
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.batches import Report
-from sae_jax.optimize.minibatch import Budget
+from sae_jax.kernels.batches import ProgressCallback
+from sae_jax.optimize.minibatch import TrainingBudget
 from sae_jax.optimize.process import Fit, History, Status
-from sae_jax.settings.spec import declared
+from sae_jax.settings.spec import declared_settings
 from sae_jax.studies import holdout
 from sae_jax.studies.holdout import TrainingData
 from sae_jax.studies.network_settings import NetworkSettings, PretrainingSettings
@@ -87,26 +87,26 @@ class FitInputs(NamedTuple):
     """The rows of the tuning fit. A refit can reuse their scaling and pre-training."""
     earlier: Task[object]
     """The tuning fit if this is the refit, and otherwise `ABSENT`."""
-    budget: Task[Budget]
+    budget: Task[TrainingBudget]
     classes: int
 
 
 @host_stage
 def budget[W, D](
-    _: NoConfig, __: Report, earlier: Fitted[W, D] | None, linear: Fitted[W, D] | None
-) -> Budget:
+    _: NoConfig, __: ProgressCallback, earlier: Fitted[W, D] | None, linear: Fitted[W, D] | None
+) -> TrainingBudget:
     """Stop a tuning fit that cannot catch up with `linear`, and a refit at the chosen epoch."""
     share, to_beat = 1.0, linear.score_to_beat if linear and not earlier else -np.inf
     if earlier and not earlier.beats(linear):
         share = 0.0
     elif earlier and earlier.choices.epoch is not None:
         share = earlier.choices.epoch / float(earlier.choices.history["epoch"][-1])
-    return Budget(np.float32(share), np.float32(to_beat))
+    return TrainingBudget(np.float32(share), np.float32(to_beat))
 
 
 @host_stage
 def refitted[W, D](
-    _: NoConfig, __: Report, tuning: Fitted[W, D], refit: Fitted[W, D]
+    _: NoConfig, __: ProgressCallback, tuning: Fitted[W, D], refit: Fitted[W, D]
 ) -> Fitted[W, D]:
     """Join the refit's weights to the choices of the tuning fit."""
     weights = refit.weights._replace(**tuning.choices.tuned)  # type: ignore[attr-defined]
@@ -116,7 +116,7 @@ def refitted[W, D](
 
 @host_stage
 def winner[W, D](
-    _: NoConfig, __: Report, network: Fitted[W, D], linear: Fitted[W, D]
+    _: NoConfig, __: ProgressCallback, network: Fitted[W, D], linear: Fitted[W, D]
 ) -> Fitted[W, D]:
     return network if network.beats(linear) else linear._replace(is_fallback=True)
 
@@ -126,7 +126,7 @@ class NetworkStudy[S: NetworkSettings, W, D](Study[S, Fitted[W, D]], Protocol):
 
     baseline_name: str
     paired: bool = True
-    adjusts: bool = True
+    takes_confounds: bool = True
 
     def fit_task(self, s: S, inputs: FitInputs) -> Task[Fitted[W, D]]:
         """Plan one fit of the method that `s` names."""
@@ -149,7 +149,7 @@ class NetworkStudy[S: NetworkSettings, W, D](Study[S, Fitted[W, D]], Protocol):
     def baselines(self, given: S, resolved: S) -> Mapping[str, S]:
         return {self.baseline_name: resolved.as_linear()}
 
-    def settled(self, s: S, result: Fitted[W, D]) -> S:
+    def final_settings(self, s: S, result: Fitted[W, D]) -> S:
         return s.replace(method=s.linear_method) if result.is_fallback else s
 
 
@@ -165,7 +165,11 @@ def _is_small_and_wide(s: NetworkSettings, data: Dataset) -> bool:
 
 def resolve_fallback[S: NetworkSettings](s: S, data: Dataset) -> S:
     """Fill in `fallback`. A user who gives any setting of the model has asked for that model."""
-    given = {name for name, spec in declared(type(s)).items() if getattr(s, name) != spec.default}
+    given = {
+        name
+        for name, spec in declared_settings(type(s)).items()
+        if getattr(s, name) != spec.default
+    }
     may_choose = given <= {*s.task_names(), "fallback"} and s.fallback is not False
     if may_choose and _is_small_and_wide(s, data):
         return s.replace(method=s.linear_method, fallback=True)
@@ -238,7 +242,7 @@ def choose_penalty[M](
     penalties: Sequence[float],
     paths: Sequence[Callable[[float], M]],
     loss: Callable[[list[M]], float],
-    report: Report,
+    report: ProgressCallback,
     patience: float = np.inf,
 ) -> tuple[float, float]:
     """Return the penalty with the least held-out loss, and that loss.

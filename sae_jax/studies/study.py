@@ -10,7 +10,7 @@ from sae_jax.data import Dataset, Schema, Source
 from sae_jax.data.harvested import Origin
 from sae_jax.engine.tasks import Task
 from sae_jax.errors import UsageError
-from sae_jax.ops.batches import Report
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.optimize.process import Status
 from sae_jax.reporting.metrics import Estimate, Metric
 from sae_jax.reporting.panels import Panel
@@ -124,9 +124,9 @@ class Study[S: Settings, R: TrialResult](Protocol):
     """The settings that change the problem itself. Trials that differ in one never compete."""
     paired: bool = False
     """Whether it reads more than one view."""
-    adjusts: bool = False
+    takes_confounds: bool = False
     """Whether it takes `transform` and `confounds`."""
-    takes_models: bool = False
+    reads_activations: bool = False
     """Whether it takes `model`, whose activations on the data are then harvested."""
     encodes_each_view: bool = False
     """Whether its models have an encoder for each view."""
@@ -159,7 +159,7 @@ class Study[S: Settings, R: TrialResult](Protocol):
     def baselines(self, given: S, resolved: S) -> Mapping[str, S]:
         """The settings of simple methods for the same task. The one that validates best counts."""
 
-    def settled(self, s: S, result: R) -> S:
+    def final_settings(self, s: S, result: R) -> S:
         """The settings to save with the model, which differ if training chose another method."""
         return s
 
@@ -187,7 +187,7 @@ class Study[S: Settings, R: TrialResult](Protocol):
         return {}
 
     def pages(
-        self, predictor: Predictor, data: Dataset, title: str, report: Report
+        self, predictor: Predictor, data: Dataset, title: str, report: ProgressCallback
     ) -> Mapping[str, bytes]:
         """Render web pages that show one model on the data, by file name."""
         return {}

@@ -12,7 +12,7 @@ from flax.typing import VariableDict
 from sae_jax.engine.tasks import Cost
 from sae_jax.errors import UsageError, flag
 from sae_jax.models import inputs, networks
-from sae_jax.models.encoders import ENCODERS, Network, NetworkWeights
+from sae_jax.models.encoders import ENCODERS, NetworkArchitecture, NetworkWeights
 from sae_jax.ops.random import keys
 from sae_jax.optimize import minibatch, optimizers
 from sae_jax.optimize.process import Fit, History, Process, Terms, recorded
@@ -47,17 +47,19 @@ class DropoutConfig(Config):
     dropout: Scalar = traced()
     input_dropout: Scalar = traced()
 
-    def noise(self, key: jax.Array) -> networks.Noise:
-        return networks.Noise(key, self.dropout, self.input_dropout)
+    def noise(self, key: jax.Array) -> networks.DropoutNoise:
+        return networks.DropoutNoise(key, self.dropout, self.input_dropout)
 
 
 def network_of(
     s: NetworkSettings, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None = None
-) -> Network:
+) -> NetworkArchitecture:
     """Describe a network for examples of this `shape`. `hidden` overrides `s.layers`."""
     encoder = None if s.encoder == "none" else ENCODERS.choose(s.encoder, s.values)
     widths = (*not_none(hidden or s.layers), outputs)
-    return Network(encoder=encoder, shape=shape, widths=widths, activation=not_none(s.activation))
+    return NetworkArchitecture(
+        encoder=encoder, shape=shape, widths=widths, activation=not_none(s.activation)
+    )
 
 
 def has_custom_network(s: NetworkSettings) -> bool:
@@ -72,12 +74,12 @@ def with_training_defaults[N: NetworkSettings](s: N) -> N:
     return s.fill(learning_rate=0.002, weight_decay=0.0, centre=False)
 
 
-def fit_inputs(x: jax.Array, centre: bool, bins: int = 0) -> inputs.Inputs:
+def fit_inputs(x: jax.Array, centre: bool, bins: int = 0) -> inputs.InputTransform:
     """Fit the change of inputs that a network trains with: binning, centring or none."""
     sample = to_float(x[:_SAMPLED_ROWS])
     if bins:
         return inputs.binned(sample, bins)
-    return inputs.centred(sample) if centre else inputs.Inputs()
+    return inputs.centred(sample) if centre else inputs.InputTransform()
 
 
 def refuse_encoder(s: NetworkSettings, methods: str) -> None:
@@ -104,7 +106,7 @@ def train[P, S, R](
     *,
     key_stream: int = 0,
     score: Callable[[R], jax.Array] | None = None,
-    budget: minibatch.Budget = minibatch.Budget(),  # noqa: B008
+    budget: minibatch.TrainingBudget = minibatch.TrainingBudget(),  # noqa: B008
 ) -> Process[Fit[R]]:
     """Minimise `problem` in minibatches. A validation `score` chooses the epoch to keep."""
     seeds = keys(config.seed, key_stream)

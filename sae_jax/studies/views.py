@@ -11,7 +11,7 @@ import numpy as np
 from sae_jax.data import ImageSchema, Schema, Split
 from sae_jax.engine.tasks import Cost, Task, host_stage
 from sae_jax.errors import UsageError, flag
-from sae_jax.ops.batches import Report
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.warps import warp
 from sae_jax.settings import Config, Scalar, traced
@@ -42,7 +42,7 @@ class PairsConfig(Config):
 
 
 @host_stage
-def pairs(c: PairsConfig, _: Report, part: TrainingData, *scalings: Scaling) -> Pairs:
+def pairs(c: PairsConfig, _: ProgressCallback, part: TrainingData, *scalings: Scaling) -> Pairs:
     """Scale the first `count` training rows, and the validation rows."""
     if not c.padded:
         part = part._replace(has_refit=False, padded_rows=None, padded_labels=None)

@@ -9,13 +9,13 @@ from PIL import Image
 
 from sae_jax.data import read_inputs, schema_from_json
 from sae_jax.errors import UsageError
-from sae_jax.storage.migrations import schemas_of
+from sae_jax.storage.migrations import schemas_of_format_1
 
 
 def schemas(*shapes, bytes=False, **reading):
     views = [{"shape": shape, "bytes": bytes} for shape in shapes]
     card = {"views": views, "reading": {"shape": shapes[0]} | reading, "classes": []}
-    found = [schema_from_json(view) for view in json.loads(json.dumps(schemas_of(card)))]
+    found = [schema_from_json(view) for view in json.loads(json.dumps(schemas_of_format_1(card)))]
     assert [list(schema.shape) for schema in found] == list(shapes)
     return found
 

@@ -6,7 +6,7 @@ import sae_jax
 from sae_jax.data import Source, load_labelled, read_inputs
 from sae_jax.data.schemas.image import working_size
 from sae_jax.studies import study_named
-from sae_jax.studies.runs import trials_of
+from sae_jax.studies.runs import expand_trials
 
 
 def photograph(path, height, width, stretch=1.0, turned=False):
@@ -84,7 +84,7 @@ def test_photographs_get_the_recipe_for_photographs(study, mixed):
 def test_a_setting_changes_only_itself_in_the_recipe_for_photographs(mixed, given):
     study = study_named("features")
     data = study.load(Source(mixed), 1, given)
-    (asked,) = trials_of(study, given, study.default_preset(data))
+    (asked,) = expand_trials(study, given, study.default_preset(data))
     resolved = study.resolve(asked.settings, data)
     assert data.schemas[0].shape == (55, 74, 3)
     assert (resolved.learner, resolved.encoder) == ("l1_ae", "soft_threshold")

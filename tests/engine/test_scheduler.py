@@ -17,7 +17,6 @@ import scipy.linalg
 import sae_jax
 from sae_jax.engine import chunks
 from sae_jax.engine.chunks import Chunk
-from sae_jax.engine.cluster import joined
 from sae_jax.engine.placement import Layout
 from sae_jax.engine.progress import Interrupted, Progress
 from sae_jax.engine.scheduler import Scheduler, SchedulerOptions
@@ -277,7 +276,8 @@ def test_a_job_starts_the_cpu_beside_the_platforms_that_were_named(named, starte
     before = jax.config.jax_platforms
     jax.config.update("jax_platforms", named)
     try:
-        with joined(None, None, False, None, threading.Event()):
-            assert jax.config.jax_platforms == started
+        with pytest.raises(sae_jax.UsageError):
+            sae_jax.run("map", no_such_setting=1)
+        assert jax.config.jax_platforms == started
     finally:
         jax.config.update("jax_platforms", before)

@@ -5,11 +5,10 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import sae_jax
-from sae_jax.models.convolution import Filters
-from sae_jax.models.extraction import Extraction
-from sae_jax.models.patch_codes import Whitening
+from sae_jax.models.convolution import Filters, Whitening
+from sae_jax.models.extraction import FeatureExtractor
 from sae_jax.ops.pooling import gaussian_pool
-from sae_jax.ops.scaling import between
+from sae_jax.ops.scaling import pixel_scaling
 from sae_jax.studies.features.filters import extractor_of
 from sae_jax.studies.features.settings import FeaturesSettings
 
@@ -94,8 +93,8 @@ CASES = {
 def extract(e, w, images, *later):
     params = {"encoder": {name: w[name] for name in ("kernel", "bias", "cut") if name in w}}
     filters = Filters(w["deviation"], Whitening(w["mean"], w["whitening"]), params)
-    return Extraction(
-        extractor_of(e, images.shape[1:]), between(0, 255), [filters, *later]
+    return FeatureExtractor(
+        extractor_of(e, images.shape[1:]), pixel_scaling(0, 255), [filters, *later]
     ).extract(images)
 
 

@@ -8,12 +8,12 @@ import pytest
 from sklearn.cluster import KMeans
 
 from sae_jax import Learner, UsageError
+from sae_jax.kernels.sparse_products import best_units
 from sae_jax.models import ladder, learning, networks
 from sae_jax.models.learners import LEARNERS, learner_named
 from sae_jax.ops.random import keys
-from sae_jax.ops.sparse_products import best_units
 from sae_jax.settings import ComponentConfig
-from sae_jax.studies.features.filters import learning_of
+from sae_jax.studies.features.filters import layer_learner_config
 from sae_jax.studies.features.resolve import resolve_learner
 from sae_jax.studies.features.settings import FeaturesSettings
 
@@ -27,7 +27,7 @@ def patches(rng):
 
 def config(name, **changes):
     values = {"learner": name, "hidden": 12, "rho": 0.1, "l1": 0.3, "active": 2}
-    return learning_of(resolve_learner(FeaturesSettings.of(values | changes)))
+    return layer_learner_config(resolve_learner(FeaturesSettings.of(values | changes)))
 
 
 @pytest.mark.parametrize("name", [name for name in LEARNERS.names if LEARNERS[name].solvers])
@@ -35,7 +35,7 @@ def config(name, **changes):
 def test_every_learner_finds_planted_atoms(name, patches):
     @jax.jit
     def learn(c, patches):
-        return learning.measure(c, learning.learn(c, patches).run().params, patches)
+        return learning.code_metrics(c, learning.learn(c, patches).run().params, patches)
 
     assert 0.75 < learn(config(name, iterations=1000), patches).explained_variance < 1
 
@@ -65,7 +65,7 @@ def test_a_dead_unit_is_counted(patches):
     c = config("sparse_ae")
     params = jax.tree.map(np.array, jax.jit(c.learner.build().init)(keys(0)[0], patches))
     params["encoder"]["bias"][:2] = -30
-    assert jax.jit(learning.measure)(c, params, patches).dead_units == 2
+    assert jax.jit(learning.code_metrics)(c, params, patches).dead_units == 2
 
 
 def test_both_measures_count_each_row_once_when_the_last_block_is_partial(
@@ -83,11 +83,11 @@ def test_both_measures_count_each_row_once_when_the_last_block_is_partial(
     errors = np.mean((rebuilt - patches) ** 2, axis=0)
     assert stats.fvu == pytest.approx(scale**2 @ errors / (scale**2 @ patches.var(0)), rel=1e-4)
     np.testing.assert_allclose(stats.density, np.mean(codes > 0, axis=0), rtol=1e-5)
-    strongest = -np.sort(-codes.T)[:, : learning.EXAMPLES]
+    strongest = -np.sort(-codes.T)[:, : learning.PEAKS_PER_UNIT]
     np.testing.assert_allclose(stats.peaks, strongest, atol=1e-5)
     np.testing.assert_allclose(np.take_along_axis(codes.T, stats.peak_rows, 1), strongest, 1e-5)
 
-    found = jax.jit(learning.measure)(c, params, patches)
+    found = jax.jit(learning.code_metrics)(c, params, patches)
     _, (error,), *_ = np.linalg.lstsq(rebuilt.reshape(-1, 1), patches.ravel())
     active = np.sum(codes > codes.max(axis=1).mean() / 10) / 600
     np.testing.assert_allclose(found[:3], [error / 1200, codes.mean(), active], rtol=1e-3)
@@ -113,7 +113,7 @@ def _to_targets(learner):
     descent = learning.MinibatchConfig(
         batch_size=64, optimizer="adam", learning_rate=0.01, beta1=0.6, beta2=0.9
     )
-    return learning.LearnerConfig(learner=learner, seed=0, iterations=400, adam=descent)
+    return learning.LearnerConfig(learner=learner, seed=0, iterations=400, minibatch=descent)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,8 +49,8 @@ def test_cca_solves_the_generalised_eigenproblem_whichever_side_is_smaller(rng, 
 
 def test_the_rounds_converge_to_the_closed_form_of_two_views(rng):
     both = [x - x.mean(axis=0) for x in views(rng, (6, 9))]
-    variants = canonical.Variants([np.ones((1, 1))] * 2, [None] * 2, [None] * 2)
-    found, _ = canonical.alternate(both, variants, 1, canonical.EXACT)
+    variants = canonical.ProblemBatch([np.ones((1, 1))] * 2, [None] * 2, [None] * 2)
+    found, _ = canonical.alternate(both, variants, 1, canonical.FULL_ITERATIONS)
     left = np.linalg.svd(both[0].T @ both[1])[0][:, 0]
     assert abs(found[0].weights[0, 0] @ left) == pytest.approx(1, abs=1e-6)
     closed = canonical.CanonicalPath(both, 1).at(np.inf)[0].weights[:, 0]

@@ -38,7 +38,7 @@ def test_a_binned_column_is_itself_and_a_ramp_across_each_bin(rng):
 def test_saved_layers_do_to_plain_rows_what_the_trained_ones_do_to_changed_rows(rng, make):
     change = make(x := jnp.float32(rng.normal(3, size=(40, 4))))
     layers = layers_of(rng, [change(x).shape[1], 5, 2])
-    saved = change.absorbed(NetworkWeights(layers)).layers
+    saved = change.fold_into(NetworkWeights(layers)).layers
     expected = networks.forward(layers, "relu", change(x))
     np.testing.assert_allclose(networks.forward(saved, "relu", x), expected, atol=1e-4)
 
@@ -71,7 +71,7 @@ def test_with_every_row_a_landmark_kernel_ridge_is_scikit_learns(rng, monkeypatc
     monkeypatch.setattr(landmarks, "_BLOCK_ROWS", 32)
     x, new = np.float32(rng.normal(size=(2, 80, 5)))
     y, gamma = np.sin(x[:, :2]), 1 / x.var(axis=0).sum()
-    span = landmarks.Span(x, 1.0, 80)
+    span = landmarks.LandmarkKernel(x, 1.0, 80)
     found = landmarks.ridge_path(span, y, lambda _: None)(1e-3)(span.values(new))
     # A large constant in the kernel leaves the intercept unpenalised.
     gram, cross = (rbf_kernel(np.float64(rows), x, gamma=gamma) + 1e6 for rows in (x, new))
@@ -82,7 +82,7 @@ def test_with_every_row_a_landmark_kernel_ridge_is_scikit_learns(rng, monkeypatc
 def test_kernel_cca_solves_its_generalised_eigenproblem(rng):
     x = np.float32(rng.normal(size=(200, 3)))
     views = x, np.float32(x**2 + rng.normal(size=x.shape) / 3)
-    spans = [landmarks.Span(view, 1.0, 20) for view in views]
+    spans = [landmarks.LandmarkKernel(view, 1.0, 20) for view in views]
     ccas = landmarks.kernel_cca(spans, 2, 1e-2, lambda _: None)
     values = [rbf_kernel(v, v[:20], gamma=1 / v[:20].var(axis=0).sum()) for v in views]
     joint = np.cov(np.hstack(values).T)

@@ -5,14 +5,14 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.svm import LinearSVC
 
+from sae_jax.kernels.blocks import pack, unpack
 from sae_jax.models import svm
-from sae_jax.ops import kernels
-from sae_jax.ops.blocks import pack, unpack
+from sae_jax.ops import nystrom
 from sae_jax.optimize.process import Status
 
 
 def fit(x, y, folds, c):
-    data = svm.Examples(x, y, np.arange(len(y)) % max(folds, 1))
+    data = svm.SVMExamples(x, y, np.arange(len(y)) % max(folds, 1))
     return jax.jit(lambda data, c: svm.fit(data, int(y.max()) + 1, folds, c).run())(data, c)
 
 
@@ -47,10 +47,10 @@ def test_the_grid_extends_until_the_best_c_is_inside_it(rng):
 
 def test_a_kernel_gives_the_scores_of_its_explicit_features(digits):
     x, y = digits[0][:1100].reshape(1100, -1) / 255, digits[1][:1100]
-    kernel = kernels.gram_matrix("rbf", kernels.basis_of(jax.numpy.asarray(x), 1.0))
+    kernel = nystrom.gram_matrix("rbf", nystrom.basis_of(jax.numpy.asarray(x), 1.0))
     exact = rbf_kernel(x, gamma=1 / x.var(axis=0).sum())
     np.testing.assert_allclose(kernel, exact, atol=1e-5)
-    data = svm.Examples(kernel[:400, :400], y[:400], np.zeros(400, int))
+    data = svm.SVMExamples(kernel[:400, :400], y[:400], np.zeros(400, int))
     ours = jax.jit(lambda data: svm.fit(data, 10, 0, 3.0, is_kernel=True).run())(data).weights
     features = np.linalg.cholesky(exact[:400, :400])
     theirs = LinearSVC(C=3.0, tol=1e-8, dual=False).fit(features, y[:400])

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import pairwise
 
-from sae_jax.ops import blocks, kernels, patches, pooling
-from sae_jax.ops.blocks import narrow_product, pack, unpack
-from sae_jax.ops.dense import product
+from sae_jax.kernels import blocks
+from sae_jax.kernels.blocks import narrow_product, pack, unpack
+from sae_jax.kernels.dense import product
+from sae_jax.ops import nystrom, patches, pooling
 from sae_jax.ops.random import keys, mask_out, shuffled
 from sae_jax.ops.warps import warp
 from sae_jax.ops.whitening import whitening_matrix
@@ -90,7 +91,7 @@ def test_nystrom_is_exact_with_every_row_a_landmark(kind, rng):
     expected = pairwise.rbf_kernel(x, gamma=gamma)
     if kind == "poly":
         expected = pairwise.polynomial_kernel(x, degree=3, gamma=gamma, coef0=1) / 8
-    features = jax.jit(lambda x: kernels.nystrom(x, kind, 2.0, 60).features)(x)
+    features = jax.jit(lambda x: nystrom.nystrom_features(x, kind, 2.0, 60).features)(x)
     np.testing.assert_allclose(features @ features.T, expected, atol=2e-3)
 
 

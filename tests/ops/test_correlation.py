@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sae_jax import check_gradient, total_correlation
-from sae_jax.ops.correlation import column_correlations, excess_leverage, fit_cca, project
+from sae_jax.models.dcca import column_correlations, excess_leverage, fit_cca, project
 
 seeds = st.integers(0, 2**16)
 

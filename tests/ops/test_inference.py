@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from sae_jax.ops.inference import jackknife
-from sae_jax.ops.permutations import Shuffles, drifts, held_out_p_values
+from sae_jax.ops.permutations import GroupPermutations, drifts, held_out_p_values
 from sae_jax.reporting.metrics import Accuracy, SquaredError, TotalCorrelation
 
 
@@ -21,7 +21,7 @@ def correlation(*views, present=True):
 
 
 def p_values(a, b, groups, nuisances=()):
-    return held_out_p_values(np.stack([a, b], axis=1), Shuffles(groups, nuisances))
+    return held_out_p_values(np.stack([a, b], axis=1), GroupPermutations(groups, nuisances))
 
 
 @pytest.mark.parametrize("right", [0, 150, 200])
@@ -90,7 +90,7 @@ def test_an_interval_stays_in_its_range(rng):
 
 def test_a_confound_stays_with_its_rows(rng):
     batch, age = rng.choice(["a", "b", "c"], 120), rng.normal(size=120)
-    shuffles = Shuffles(np.arange(120), [batch, age])
+    shuffles = GroupPermutations(np.arange(120), [batch, age])
     rows, partners = shuffles.rows, shuffles.rows[shuffles.draw(50)]
     assert (batch[partners] == batch[rows]).all()
     assert stats.pearsonr(np.tile(age[rows], 50), age[partners].ravel()).statistic > 0.9

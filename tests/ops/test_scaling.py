@@ -79,4 +79,4 @@ def test_the_screen_for_light_tails_changes_no_scaling(rng, rows, monkeypatch):
     )
     for found, expected in zip(screened, fit_scaling(x), strict=True):
         np.testing.assert_array_equal(found, expected)
-    assert screened.bends or rows < 100
+    assert screened.is_compressed or rows < 100

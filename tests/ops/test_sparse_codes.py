@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sae_jax.ops import dense, sparse_codes, sparse_products
+from sae_jax.kernels import dense, sparse_codes, sparse_products
 
 
 @pytest.fixture(params=[True, False], ids=["cpu", "accelerator"], autouse=True)

@@ -78,7 +78,7 @@ def test_the_best_epoch_is_kept():
 
 
 def test_training_can_end_at_a_share_of_its_schedule():
-    ends = jax.vmap(lambda until: climb(0.1, budget=minibatch.Budget(until)).params)(
+    ends = jax.vmap(lambda until: climb(0.1, budget=minibatch.TrainingBudget(until)).params)(
         jnp.array([0.3, 1.0])
     )
     np.testing.assert_allclose(ends, 10 - 10 * 0.8 ** np.array([3, 10]), rtol=1e-5)
@@ -135,6 +135,6 @@ def test_row_adam_is_adam_on_each_rows_mean_square(rng):
 @pytest.mark.parametrize(("bar", "checks"), [(-100.0, 10), (0.5, 4)])
 def test_a_model_under_the_bar_stops_once_its_later_half_brings_no_gain(bar, checks):
     # The weight is 2 and then 3.6, and goes on towards 10.
-    fit = climb(0.1, score=lambda w: -jnp.abs(w - 3.6), budget=minibatch.Budget(bar=bar))
+    fit = climb(0.1, score=lambda w: -jnp.abs(w - 3.6), budget=minibatch.TrainingBudget(bar=bar))
     assert np.isfinite(fit.history["score"]).sum() == checks
     assert fit.params == pytest.approx(3.6)

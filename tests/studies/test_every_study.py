@@ -14,10 +14,10 @@ from sae_jax.engine.programs import Layout, arguments, program_for
 from sae_jax.engine.progress import Progress
 from sae_jax.engine.saved_parts import SavedParts
 from sae_jax.engine.tasks import BatchSource, walk
-from sae_jax.ops import compiler
+from sae_jax.kernels import compiler
 from sae_jax.storage.stages import MemoryStore
 from sae_jax.studies import SUMMARIES, jobs, study_named
-from sae_jax.studies.runs import trials_of
+from sae_jax.studies.runs import expand_trials
 
 ONE_STEP = "--epochs=1 --batch_size=2000 --optimizer=sgd --schedule=constant --learning_rate=0.1"
 SMALL = {
@@ -105,7 +105,7 @@ def test_every_preset_fits_its_data(name, rng):
     x[:, 0, :8] = rng.integers(256, size=x[:, 0, :8].shape)
     data = study.load(Source((x, np.arange(len(x)) % 10)), 1)
     for preset in study.presets:
-        for asked in trials_of(study, {}, preset):
+        for asked in expand_trials(study, {}, preset):
             assert jobs.plan_trial(study, asked, data, jobs.Memory(16e9, 16e9)).plan
 
 
@@ -143,7 +143,7 @@ def _device_tasks(name, changes):
         if task.key not in results and task.stage.on_host:
             inputs = map(read, task.inputs)
             saved_parts = SavedParts(task, MemoryStore(), progress, 60)
-            report = saved_parts if task.stage.has_journal else saved_parts.report
+            report = saved_parts if task.stage.is_resumable else saved_parts.report
             result = task.stage.function(task.config, report, *inputs)
             results[task.key] = result.read(0) if isinstance(result, BatchSource) else result
         elif task.key not in results:

@@ -10,7 +10,7 @@ from sae_jax.engine.chunks import Chunk
 from sae_jax.engine.tasks import walk
 from sae_jax.estimators import Mapper
 from sae_jax.studies import study_named
-from sae_jax.studies.runs import trials_of
+from sae_jax.studies.runs import expand_trials
 
 PLAIN = {"classify": "linear", "correlate": "cca", "map": "ridge"}
 NETWORK = {"classify": "mlp", "correlate": "dcca", "map": "mlp"}
@@ -72,7 +72,7 @@ def test_a_small_wide_table_trains_no_network(rng, name):
 def test_a_setting_of_the_model_asks_for_the_network(name, given, scan, falls_back):
     chosen = study_named(name)
     data = chosen.load(Source(), None)
-    resolved = [chosen.resolve(t.settings, data) for t in trials_of(chosen, given, scan=scan)]
+    resolved = [chosen.resolve(t.settings, data) for t in expand_trials(chosen, given, scan=scan)]
     assert {s.fallback for s in resolved} == {falls_back}
     assert len({s.method for s in resolved}) == 1
 

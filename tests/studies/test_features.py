@@ -8,7 +8,7 @@ import pytest
 import sae_jax
 from sae_jax.engine import matrix
 from sae_jax.engine.progress import Interrupted
-from sae_jax.models.extraction import Extraction
+from sae_jax.models.extraction import FeatureExtractor
 from sae_jax.studies.features import plan
 
 SMALL = "features --hidden=16 --patches=2000 --iterations=30"
@@ -17,13 +17,13 @@ SMALL = "features --hidden=16 --patches=2000 --iterations=30"
 @pytest.fixture
 def extracted(monkeypatch):
     """How many images each extraction is asked for."""
-    calls, blocks = [], Extraction.blocks
+    calls, blocks = [], FeatureExtractor.blocks
 
     def counting(extraction, images):
         calls.extend([len(images)] if len(images) else [])
         return blocks(extraction, images)
 
-    monkeypatch.setattr(Extraction, "blocks", counting)
+    monkeypatch.setattr(FeatureExtractor, "blocks", counting)
     return calls
 
 
@@ -100,7 +100,7 @@ TINY = {"learner": "random_patches", "hidden": 16, "patches": 2000, "svm_c": 0.1
 
 
 def extract_in_small_steps(monkeypatch):
-    monkeypatch.setattr(Extraction, "batch_size", lambda *_: 100)
+    monkeypatch.setattr(FeatureExtractor, "batch_size", lambda *_: 100)
     monkeypatch.setattr(plan, "_SCALING_VALUES", 0)
     monkeypatch.setattr(plan, "_FEWEST_SCALING_ROWS", 300)
 
@@ -119,7 +119,7 @@ def test_extraction_goes_on_from_where_it_was_stopped(
     study, undisturbed, extracted, monkeypatch, tmp_path
 ):
     extract_in_small_steps(monkeypatch)
-    stop, counting = threading.Event(), Extraction.blocks
+    stop, counting = threading.Event(), FeatureExtractor.blocks
 
     def stopping(extraction, images):
         for number, block in enumerate(counting(extraction, images)):
@@ -128,7 +128,7 @@ def test_extraction_goes_on_from_where_it_was_stopped(
             yield block
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Extraction, "blocks", stopping)
+        patch.setattr(FeatureExtractor, "blocks", stopping)
         study("features", stop=stop, checkpoint_seconds=0, **TINY)
     extracted.clear()
     resumed = study("features", **TINY)

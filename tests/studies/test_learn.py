@@ -26,7 +26,7 @@ from sae_jax.data.shuffle import Shuffle
 from sae_jax.engine import programs
 from sae_jax.estimators import SparseAutoencoder
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
-from sae_jax.models.learning import fed_schedule
+from sae_jax.models.learning import streaming_schedule
 from sae_jax.optimize import minibatch, optimizers
 from sae_jax.studies.learn.resolve import default_steps
 from sae_jax.studies.learn.settings import LearnSettings
@@ -343,7 +343,7 @@ inputs, hidden, batch = 1152, 32768, 2048
 data = STUDY.load(Source(np.random.default_rng(0).random((4000, inputs), "f4")), None)
 sizes = {"hidden": hidden, "active": 32, "batch_size": batch, "iterations": 9, "devices": 4}
 rows = np.zeros((3 * batch, inputs), "f4")
-sample = plan.Sample(rows, plan.shared_scaling(rows))
+sample = plan.TrainingSample(rows, plan.shared_scaling(rows))
 streamed = plan.StreamedRows(rows, *sample.scaling[:2])
 validation = plan.ValidationRows(rows, None, np.array(1.0))
 for learner in ("topk_ae", "jumprelu_ae", "matryoshka_ae"):
@@ -423,4 +423,4 @@ def test_annealing_starts_no_denser_than_the_inputs_allow(rng, active, k_anneal)
 
 def test_a_prime_number_of_steps_still_gets_long_rounds(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert fed_schedule(24_413, 4096, 768, 24_576).round_steps == 21
+    assert streaming_schedule(24_413, 4096, 768, 24_576).round_steps == 21

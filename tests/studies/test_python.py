@@ -13,7 +13,7 @@ import sae_jax
 from sae_jax.engine.chunks import Chunk
 from sae_jax.engine.progress import Interrupted
 from sae_jax.storage.runs import RunFolder
-from sae_jax.studies.runs import which_trial
+from sae_jax.studies.runs import trial_title
 
 SMALL = {"hidden": 6, "patches": 300, "iterations": 25, "svm_c": 0.1, "folds": 1}
 
@@ -33,14 +33,14 @@ def test_auto_settings_that_change_under_a_scan_are_shown(study):
     run = study("map", method="ridge", ridge=0.1, scan={"train_size": [100, 200]})
     assert [row["labelled"] for row in run.results] == [100, 200]
     assert any("labelled was left on auto" in finding for finding in run.findings)
-    assert which_trial(run.stored, 0).startswith("Trial 0 (train_size=100, labelled=100")
+    assert trial_title(run.stored, 0).startswith("Trial 0 (train_size=100, labelled=100")
 
 
 def test_naming_the_best_trial_reads_no_other_result(study, monkeypatch):
     folder = study("map", method="ridge", scan={"ridge": [1e4, 0.1, 1e5]}).folder
     read, result = [], RunFolder.result
     monkeypatch.setattr(RunFolder, "result", lambda run, n: read.append(n) or result(run, n))
-    title = which_trial(sae_jax.open_run(folder).stored)
+    title = trial_title(sae_jax.open_run(folder).stored)
     assert title == f"Trial 1 (ridge=0.1) of {folder}, which has the best val_mse."
     assert read == ["best"]
 

@@ -12,8 +12,7 @@ from sklearn.metrics import balanced_accuracy_score, log_loss, r2_score, roc_auc
 import sae_jax
 from sae_jax import UsageError
 from sae_jax.data import Source, load_paired
-from sae_jax.data.schemas.joined import JoinedSchema
-from sae_jax.data.schemas.table import TableSchema
+from sae_jax.data.schemas.table import JoinedSchema, TableSchema
 
 ROWS = 90
 _rng = np.random.default_rng(0)

@@ -20,7 +20,7 @@ from sae_jax.data.lazy import LazyArray
 from sae_jax.data.readers import parts
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.studies.learn import sharing
-from sae_jax.studies.learn.coder import SHARED_UNIT, Coder, Weights, learner_of
+from sae_jax.studies.learn.coder import SHARED_UNIT, Coder, CoderWeights, learner_of
 from sae_jax.studies.learn.settings import LearnSettings
 from sae_jax.studies.learn.study import STUDY
 from sae_jax.studies.learn.tiling import Tiling
@@ -244,7 +244,7 @@ def test_a_short_decoder_is_not_enough_to_mark_a_unit(rng, is_rotated):
     scaling = sae_jax.ops.scaling.Scaling(np.zeros(12), np.ones(12))
     learner = learner_of(LearnSettings.of({"learner": "l1_ae", "hidden": 4, "active": 1}))
     tiling = Tiling((1, 1, 12), (1, 1, 12), (6, 6))
-    coder = Coder(learner, Weights(params, scaling), tiling)
+    coder = Coder(learner, CoderWeights(params, scaling), tiling)
     found = sharing.compare_views(coder, rows, lambda _: None)
     assert found.norms.max(axis=1).tolist() == [1, 1, 1, 1]
     assert found.only_in.tolist() == [SHARED_UNIT] * 3 + [1]

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from sae_jax.buckets.copies import local_input
-from sae_jax.data.harvested import Harvested
+from sae_jax.data.harvested import HarvestedShards
 from sae_jax.data.lazy import LazyArray, ScratchFile
 from sae_jax.data.limits import reporting_damage
 from sae_jax.data.readers import array_files, folders, parts, published
-from sae_jax.data.readers.contents import TRAIN, RawView, ReadRequest
+from sae_jax.data.readers.raw_view import TRAIN, RawView, ReadRequest
 from sae_jax.data.schemas import ImageSchema
 from sae_jax.data.schemas.image import resize_all, working_size
 from sae_jax.data.screening import RowStats, cached, scan_rows
@@ -128,7 +128,7 @@ def _join_files(
 ) -> RawView:
     view = parts.concatenate(each, str(path), request)
     in_order = [Path(part.name) for part in sorted(each, key=lambda part: part.split)]
-    view.files, view.harvested = files, Harvested.of(in_order, each[0].key)
+    view.files, view.harvested = files, HarvestedShards.of(in_order, each[0].key)
     if found := view.harvested:  # One line replaces the notes on the columns that `harvest` wrote.
         view.notes = [note for note in view.notes if note != parts.SEQUENCES_NOTE]
         roles = [line for line in view.column_notes if line.startswith(("Label", "Group"))]

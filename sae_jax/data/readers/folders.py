@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sae_jax.data.readers.contents import (
+from sae_jax.data.readers.raw_view import (
     SPLIT_NAMES,
     TEST,
     TRAIN,
@@ -20,11 +20,11 @@ from sae_jax.errors import UsageError
 _TIFF = (".tif", ".tiff")
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", *_TIFF, ".webp", ".pgm", ".ppm")
 _UNLABELLED_FOLDERS = ("unlabelled", "unlabeled")
-Parts = tuple[str, ...]
+PathParts = tuple[str, ...]
 """The components of a file's path below the folder."""
 
 
-def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Parts]:
+def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[PathParts]:
     """The files at any depth, through links, without hidden ones and what programs leave behind."""
     if (real := folder.resolve()) in above:  # A link back to a parent would never end.
         return []
@@ -35,7 +35,7 @@ def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Parts]:
         state = json.loads((folder / "state.json").read_bytes())
         if isinstance(state, dict) and "_data_files" in state:
             return [(Path(file["filename"]).name,) for file in state["_data_files"]]
-    found: list[Parts] = []
+    found: list[PathParts] = []
     for name, entry in sorted(entries.items()):
         if name.startswith((".", "~$")) or name == "__MACOSX":
             continue
@@ -48,7 +48,7 @@ def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Parts]:
     return found
 
 
-def shard_splits(folder: Path, shards: Sequence[Parts]) -> list[int]:
+def shard_splits(folder: Path, shards: Sequence[PathParts]) -> list[int]:
     """Returns each shard's split. A "train" in every path does not count if other words differ."""
     marks = [{split_in_name(name) for name in parts} - {None} for parts in shards]
     if len(set(map(frozenset, marks))) > 1 and all(TRAIN in found for found in marks):
@@ -62,10 +62,10 @@ def shard_splits(folder: Path, shards: Sequence[Parts]) -> list[int]:
     return [next(iter(found), None) or TRAIN for found in marks]
 
 
-def read_images(root: Path, found: list[Parts], request: ReadRequest) -> RawView:
+def read_images(root: Path, found: list[PathParts], request: ReadRequest) -> RawView:
     from sae_jax.data.readers.pixels import decode_all
 
-    places, notes = places_of(found), []
+    places, notes = splits_and_classes(found), []
     strays = [parts for parts in found if parts not in places]
     if request.purpose == "inputs":
         places |= dict.fromkeys(strays, (TRAIN, ""))
@@ -80,7 +80,7 @@ def read_images(root: Path, found: list[Parts], request: ReadRequest) -> RawView
     return RawView(x, y, splits, np.array(files), "file", notes=notes, framed=framed)
 
 
-def _split_folders(found: list[Parts]) -> tuple[int, dict[str, int | None]]:
+def _split_folders(found: list[PathParts]) -> tuple[int, dict[str, int | None]]:
     """Returns the depth at which folders name splits, and the split of each folder there."""
     for depth in range(max(map(len, found)) - 1):
         names = {parts[depth] for parts in found if len(parts) > depth + 1}
@@ -96,7 +96,7 @@ def _split_folders(found: list[Parts]) -> tuple[int, dict[str, int | None]]:
     return 0, {}
 
 
-def places_of(found: list[Parts]) -> dict[Parts, tuple[int, str]]:
+def splits_and_classes(found: list[PathParts]) -> dict[PathParts, tuple[int, str]]:
     """The split and class of each image that belongs to the set. An empty class is no label."""
     depth, marks = _split_folders(found)
     places, loose = {}, []

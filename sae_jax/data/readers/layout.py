@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sae_jax.data.readers.contents import ReadRequest
+from sae_jax.data.readers.raw_view import ReadRequest
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import decimal_marks, is_word, name_key, parse_number, split_unit
 from sae_jax.data.tables.keys import USUAL_LABELS

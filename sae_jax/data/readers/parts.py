@@ -12,7 +12,7 @@ from sae_jax.data.arrays import as_examples, example_type, is_reordered, is_tabu
 from sae_jax.data.groups import Groups
 from sae_jax.data.lazy import Array
 from sae_jax.data.readers import roles
-from sae_jax.data.readers.contents import SPLIT_NAMES, TRAIN, RawView, ReadRequest, Values
+from sae_jax.data.readers.raw_view import SPLIT_NAMES, TRAIN, RawView, ReadRequest, Values
 from sae_jax.data.schemas import TableSchema
 from sae_jax.data.spelling import listed
 from sae_jax.errors import UsageError

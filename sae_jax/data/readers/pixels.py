@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from tqdm import tqdm
 
 from sae_jax.data.limits import DAMAGE_ERRORS, MAX_IMAGE_PIXELS, allocate, check_size
-from sae_jax.data.readers.contents import ReadRequest
+from sae_jax.data.readers.raw_view import ReadRequest
 from sae_jax.data.schemas.image import (
     SIZE_HINT,
     ImageSchema,

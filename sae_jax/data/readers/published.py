@@ -14,7 +14,7 @@ import numpy as np
 
 from sae_jax.data.arrays import as_examples
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
-from sae_jax.data.readers.contents import RawView, ReadRequest, splits_from_sizes
+from sae_jax.data.readers.raw_view import RawView, ReadRequest, splits_from_sizes
 from sae_jax.errors import UsageError
 
 NAMED_SETS = ("mnist", "fashion_mnist", "cifar10", "cifar100")

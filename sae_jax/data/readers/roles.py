@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from sae_jax.data.arrays import stack_columns
-from sae_jax.data.readers.contents import IdCandidates, RawView, ReadRequest
+from sae_jax.data.readers.raw_view import IdCandidates, RawView, ReadRequest
 from sae_jax.data.schemas import Column, TableSchema
 from sae_jax.data.source import Source
 from sae_jax.data.spelling import (
@@ -107,9 +107,11 @@ def _apply_roles(
         view.id_kind = "name" if is_own or roles.id not in roles.keys else "row name"
         if view.schema and is_own:
             view.schema = replace(view.schema, id=table.names[roles.id])
-    settled = roles.given | {*table.vector_columns} | table.find_all([*keys.USUAL_LABELS, "text"])
+    final_settings = (
+        roles.given | {*table.vector_columns} | table.find_all([*keys.USUAL_LABELS, "text"])
+    )
     features = {j: k for k, j in enumerate(j for j in uses if isinstance(uses[j], _Feature))}
-    doubtful = {j: features.get(j) for j in uses if j not in settled}
+    doubtful = {j: features.get(j) for j in uses if j not in final_settings}
     view.candidates.append(IdCandidates(table, doubtful, np.arange(len(table))))
     own = {"Label": roles.label, "Id": roles.id, "Group": roles.group}
     lines = defaultdict(list, {role: [table.names[j]] for role, j in own.items() if j is not None})

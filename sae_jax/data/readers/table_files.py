@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from sae_jax.data import lazy
 from sae_jax.data.limits import check_size, reporting_damage
 from sae_jax.data.readers import layout, text
-from sae_jax.data.readers.contents import ReadRequest
+from sae_jax.data.readers.raw_view import ReadRequest
 from sae_jax.data.spelling import is_word
 from sae_jax.data.tables import frames, vectors
 from sae_jax.data.tables.table import Table

@@ -13,7 +13,7 @@ from pyarrow import csv
 
 from sae_jax.data import lazy, limits
 from sae_jax.data.readers import layout
-from sae_jax.data.readers.contents import ReadRequest
+from sae_jax.data.readers.raw_view import ReadRequest
 from sae_jax.data.spelling import decimal_marks, has_number, is_word
 from sae_jax.data.tables.table import Table
 from sae_jax.errors import UsageError
@@ -66,7 +66,9 @@ def read(path: Path, request: ReadRequest) -> Table:
 
 
 def _blocks(text: Text) -> Iterator[bytes]:
-    return (bytes(memoryview(text)[span]) for span in lazy.spans(np.frombuffer(text, np.uint8)))
+    return (
+        bytes(memoryview(text)[span]) for span in lazy.row_blocks(np.frombuffer(text, np.uint8))
+    )
 
 
 def read_utf8(path: Path, encoding: str | None) -> Text:

@@ -24,8 +24,8 @@ from sae_jax.buckets.addresses import Address, locate
 from sae_jax.buckets.copies import local_copy
 from sae_jax.data.limits import check_size, read_exactly, reporting_damage
 from sae_jax.data.readers import published
-from sae_jax.data.readers.contents import RawView, ReadRequest, splits_from_sizes
 from sae_jax.data.readers.pixels import Encoded, decode_all
+from sae_jax.data.readers.raw_view import RawView, ReadRequest, splits_from_sizes
 from sae_jax.errors import UsageError
 
 # Otherwise some releases ask Google's storage about each set, which hangs with no network.

@@ -5,8 +5,8 @@ from typing import Any
 
 from sae_jax.data.schemas.adjustment import Adjustment
 from sae_jax.data.schemas.image import ImageSchema
-from sae_jax.data.schemas.joined import JoinedSchema as JoinedSchema
 from sae_jax.data.schemas.table import Column, TableSchema
+from sae_jax.data.schemas.table import JoinedSchema as JoinedSchema
 
 Schema = TableSchema | ImageSchema
 

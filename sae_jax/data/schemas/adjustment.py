@@ -29,7 +29,7 @@ def _level_names(column: Table) -> np.ndarray:
     return keys.astype(str)
 
 
-def values_of(column: Table) -> np.ndarray:
+def column_values(column: Table) -> np.ndarray:
     """Returns floats for a quantity, and text for a category such as batches 1 to 4."""
     numbers = column.parsed(0)
     distinct = np.unique(numbers[~np.isnan(numbers)])
@@ -38,7 +38,7 @@ def values_of(column: Table) -> np.ndarray:
     return _level_names(column) if is_category else numbers
 
 
-def find(sheet: Sheet, name: str) -> Table | None:
+def find_column(sheet: Sheet, name: str) -> Table | None:
     """Returns the column with this name in any letter case, or None."""
     return next((sheet[key] for key in sheet if name_key(key) == name_key(name)), None)
 
@@ -142,7 +142,7 @@ class Adjustment:
     def _confound_design(self, rows: int, sheet: Sheet, *, warns: bool) -> np.ndarray:
         parts = [np.empty((rows, 0))]
         for confound in self.confounds:
-            if (column := find(sheet, confound.name)) is None or len(column) != rows:
+            if (column := find_column(sheet, confound.name)) is None or len(column) != rows:
                 raise UsageError(
                     f"This model removes the effect of {confound.name!r}, so it needs that column "
                     "for every row. Give a --sheet or, in Python, confounds=FRAME."

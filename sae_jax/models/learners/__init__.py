@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Mapping
 
 from sae_jax.models.learner import Learner
-from sae_jax.settings import ComponentConfig, Registry, Spec, Value
+from sae_jax.settings import ComponentConfig, Registry, SettingSpec, Value
 
 
 @functools.cache
@@ -18,7 +18,9 @@ def _built_in() -> dict[str, type[Learner]]:
 LEARNERS = Registry[Learner]("learner", Learner, _built_in)
 
 
-def own_settings(specs: Mapping[str, Spec], settings: Mapping[str, Value]) -> dict[str, Value]:
+def own_settings(
+    specs: Mapping[str, SettingSpec], settings: Mapping[str, Value]
+) -> dict[str, Value]:
     """Pick out a learner's settings. Any that is missing or on auto gets the learner's default."""
     own = {name: settings.get(name, spec.default) for name, spec in specs.items()}
     on_auto = [name for name in own if own[name] is None and not specs[name].optional]

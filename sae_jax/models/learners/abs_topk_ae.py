@@ -5,10 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.sparse_codes import SparseCodes, kth_largest, largest
 from sae_jax.models.learner import Export
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.networks import Layer
-from sae_jax.ops.sparse_codes import SparseCodes, kth_largest, largest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.sparse_codes import SparseCodes, threshold_for
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import PROGRESS, Export, LearnerState, unitwise
 from sae_jax.models.learners.topk_ae import TopKAutoencoder
 from sae_jax.models.networks import Layer
 from sae_jax.models.sparse_coder import REVIVAL, TIED, USUAL_REVIVAL
-from sae_jax.ops.sparse_codes import SparseCodes, threshold_for
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, setting
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from sae_jax.kernels.sparse_codes import SparseCodes, gather_units
 from sae_jax.models.autoencoder import Params
 from sae_jax.models.learner import LearnerState
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
-from sae_jax.ops.sparse_codes import SparseCodes, gather_units
 from sae_jax.optimize.process import Terms
 
 _BANDWIDTH = 0.4

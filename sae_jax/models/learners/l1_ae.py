@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.dense import product
 from sae_jax.models.autoencoder import Params, decoder_of, squared_error
 from sae_jax.models.learner import LearnerState
 from sae_jax.models.sparse_coder import REVIVAL, TIED, SparseCoder
-from sae_jax.ops.dense import product
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting
 

@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.sparse_codes import SparseCodes, decode_sparse, gather_units, unit_sums
+from sae_jax.kernels.sparse_products import reordered
 from sae_jax.models.autoencoder import Params, squared_error
 from sae_jax.models.learner import LearnerState
 from sae_jax.models.learners.batch_topk_ae import BatchTopKAutoencoder
 from sae_jax.models.networks import Layer
-from sae_jax.ops.sparse_codes import SparseCodes, decode_sparse, gather_units, unit_sums
-from sae_jax.ops.sparse_products import reordered
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import setting
 

@@ -12,11 +12,11 @@ from typing import ClassVar, NewType, cast
 import jax
 import jax.numpy as jnp
 
+from sae_jax.kernels.sparse_codes import SparseCodes, decode_sparse, kth_largest, largest, unit_sums
 from sae_jax.models.autoencoder import Params, decoder_of, squared_error
 from sae_jax.models.learner import PROGRESS, Export, LearnerState
 from sae_jax.models.networks import Layer
 from sae_jax.models.sparse_coder import REVIVAL, TIED, SparseCoder
-from sae_jax.ops.sparse_codes import SparseCodes, decode_sparse, kth_largest, largest, unit_sums
 from sae_jax.optimize.process import Terms
 from sae_jax.settings import Scalar, Value, setting
 

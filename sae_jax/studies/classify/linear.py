@@ -7,11 +7,11 @@ import numpy as np
 
 from sae_jax.data import UNLABELLED, JoinedSchema, Schema, Split
 from sae_jax.engine.tasks import NoConfig, host_stage, kept
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.models import canonical
 from sae_jax.models.discriminant import discriminant, sparse_maps
-from sae_jax.models.factors import Factors, fit_factors
+from sae_jax.models.factors import FactorModel, fit_factors
 from sae_jax.models.linear import Affine, logistic_path
-from sae_jax.ops.batches import Report
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Config
 from sae_jax.studies.holdout import TrainingData, held_out_splits
@@ -40,7 +40,7 @@ class LinearClassifier(NamedTuple):
 @kept
 @host_stage
 def fit_logistic(
-    c: LabelsConfig, report: Report, part: TrainingData, scaling: Scaling
+    c: LabelsConfig, report: ProgressCallback, part: TrainingData, scaling: Scaling
 ) -> LinearClassifier:
     """Fit logistic regression, with the ridge that gives the least held-out cross-entropy."""
     train, validation = (
@@ -75,7 +75,7 @@ class DiscriminantConfig(Config):
 @kept
 @host_stage
 def fit_sparse(
-    c: DiscriminantConfig, report: Report, part: TrainingData, scaling: Scaling
+    c: DiscriminantConfig, report: ProgressCallback, part: TrainingData, scaling: Scaling
 ) -> LinearClassifier:
     """Fit a discriminant on the fewest columns that do as well as any, to a standard error."""
     # A missing view counts as its mean. Imputing it would let other columns stand in for it.
@@ -87,7 +87,7 @@ def fit_sparse(
     keeps, logits = [c.keep] if c.keep else canonical.keeps_for(widths), list[list[np.ndarray]]()
     for fit, held in splits:
         report(len(logits) / len(splits))
-        each = sparse_maps(fit.x, fit.y, widths, keeps, canonical.ROUGH)
+        each = sparse_maps(fit.x, fit.y, widths, keeps, canonical.ROUGH_ITERATIONS)
         logits.append([discriminant(fit.x, m, fit.y, c.labels.classes)(held.x) for m in each])
     truth = np.concatenate([held.y for _, held in splits])
     calibrated = [choose_sharpness(candidate, truth) for candidate in np.hstack(logits)]
@@ -96,21 +96,25 @@ def fit_sparse(
     first = int(np.argmax(excess.mean(axis=1) <= excess.std(axis=1) / len(truth) ** 0.5))
 
     keep, (sharpness, _) = keeps[first], calibrated[first]
-    (maps,) = sparse_maps(train.x, train.y, widths, [keep], canonical.EXACT)
+    (maps,) = sparse_maps(train.x, train.y, widths, [keep], canonical.FULL_ITERATIONS)
     kernel, bias, _ = discriminant(train.x, maps, train.y, c.labels.classes)
     return LinearClassifier(Affine(sharpness * kernel, sharpness * bias), None, keep)
 
 
 @host_stage
 def factors(
-    _: NoConfig, __: Report, part: TrainingData, scaling: Scaling, sparse: LinearClassifier | None
-) -> Factors:
+    _: NoConfig,
+    __: ProgressCallback,
+    part: TrainingData,
+    scaling: Scaling,
+    sparse: LinearClassifier | None,
+) -> FactorModel:
     """Fit the factors that impute missing views. A sparse model's use only the columns it keeps."""
     columns = sparse.affine.kernel.any(axis=1) if sparse else None
     return fit_factors(scaling.rows(part.train.x), columns)
 
 
-def impute(x: np.ndarray, model: Factors | None, scaling: Scaling) -> np.ndarray:
+def impute(x: np.ndarray, model: FactorModel | None, scaling: Scaling) -> np.ndarray:
     """Fill in the views that a sample lacks."""
     if model is None or not (gaps := np.isnan(x)).any():
         return x
@@ -119,7 +123,7 @@ def impute(x: np.ndarray, model: Factors | None, scaling: Scaling) -> np.ndarray
 
 @host_stage
 def complete(
-    _: NoConfig, __: Report, part: TrainingData, scaling: Scaling, model: Factors
+    _: NoConfig, __: ProgressCallback, part: TrainingData, scaling: Scaling, model: FactorModel
 ) -> TrainingData:
     train, validation = (split.with_views(impute(split.x, model, scaling)) for split in part[:2])
     return part._replace(train=train, validation=validation)

@@ -21,16 +21,16 @@ from sae_jax.engine.tasks import (
     device_stage,
     host_stage,
 )
+from sae_jax.kernels.batches import ProgressCallback, in_batches
+from sae_jax.kernels.blocks import map_blocks
+from sae_jax.kernels.compiler import is_off
 from sae_jax.models import ladder, networks
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.encoders import Network, NetworkWeights
-from sae_jax.models.factors import Factors
+from sae_jax.models.encoders import NetworkArchitecture, NetworkWeights
+from sae_jax.models.factors import FactorModel
 from sae_jax.models.linear import Affine
-from sae_jax.ops.batches import Report, in_batches
-from sae_jax.ops.blocks import map_blocks
-from sae_jax.ops.compiler import is_off
 from sae_jax.ops.scaling import Scaling
-from sae_jax.optimize.minibatch import Budget, IndexStream, TrainingProblem, stateless
+from sae_jax.optimize.minibatch import IndexStream, TrainingBudget, TrainingProblem, stateless
 from sae_jax.optimize.process import Fit, Process, Terms
 from sae_jax.reporting.metrics import Accuracy
 from sae_jax.settings import Config, Scalar, not_none, traced
@@ -52,17 +52,21 @@ class TrainingLabels(NamedTuple):
     y: jax.Array
     validation_x: jax.Array
     validation_y: PaddedRows
-    budget: Budget
+    budget: TrainingBudget
 
 
 @host_stage
-def examples(_: NoConfig, __: Report, part: TrainingData, scaling: Scaling) -> PaddedRows:
+def examples(_: NoConfig, __: ProgressCallback, part: TrainingData, scaling: Scaling) -> PaddedRows:
     return part.pad_train(compact_rows(part.train.x, scaling))
 
 
 @host_stage
 def labels(
-    c: LabelsConfig, _: Report, part: TrainingData, scaling: Scaling, budget: Budget
+    c: LabelsConfig,
+    _: ProgressCallback,
+    part: TrainingData,
+    scaling: Scaling,
+    budget: TrainingBudget,
 ) -> TrainingLabels:
     rows = PaddedRows.of(c.rows(part.train), part.padded_labels)
     x, y = map(part.pad_validation, (scaling.rows(part.validation.x), part.validation.y))
@@ -72,7 +76,7 @@ def labels(
 class ClassifierConfig(Config):
     """What fine-tuning and the ladder share."""
 
-    network: Network
+    network: NetworkArchitecture
     optimizer: OptimizerConfig
     loss: str
     smoothing: Scalar = traced()
@@ -136,7 +140,7 @@ def fine_tune(
         return {"classification": c.classifier.losses(logits, y).mean()}, statistics
 
     member = TrainingProblem(init, step, NetworkWeights.with_statistics)
-    problem = training.ensemble(member, c.members).then(inputs.absorbed)
+    problem = training.ensemble(member, c.members).then(inputs.fold_into)
     return c.classifier.train(problem, [seen.rows.stream(c.classifier.optimizer.batch_size)], seen)
 
 
@@ -185,7 +189,7 @@ class ClassifyWeights(NamedTuple):
     linear_share: float = 0.0
     sharpness: float = 1.0
     """The inverse temperature of the softmax."""
-    factors: Factors | None = None
+    factors: FactorModel | None = None
     """These impute missing views, in a model of several views."""
 
     def imputed(self, x: np.ndarray) -> np.ndarray:
@@ -195,7 +199,7 @@ class ClassifyWeights(NamedTuple):
         return self.scaling.rows(self.imputed(x))
 
 
-def _last_hidden(model: tuple[Network, NetworkWeights], x: jax.Array) -> jax.Array:
+def _last_hidden(model: tuple[NetworkArchitecture, NetworkWeights], x: jax.Array) -> jax.Array:
     return model[0].last_hidden(model[1], x)
 
 
@@ -207,14 +211,14 @@ def _logits(layer: networks.Layer, features: jax.Array) -> jax.Array:
 class ClassifyPredictor(Predictor):
     """A network, a linear model, or a weighted mean of their logits."""
 
-    network: Network | None
+    network: NetworkArchitecture | None
     weights: ClassifyWeights
 
     @property
     def shares(self) -> dict[str, float]:
         return {"linear_share": self.weights.linear_share}
 
-    def encoder(self, view: int) -> ViewEncoder[tuple[Network, NetworkWeights] | None]:
+    def encoder(self, view: int) -> ViewEncoder[tuple[NetworkArchitecture, NetworkWeights] | None]:
         model = (self.network, not_none(self.weights.network)) if self.network else None
         return ViewEncoder(self.weights.scaling, _last_hidden if model else None, model)  # type: ignore[arg-type]
 
@@ -243,7 +247,7 @@ ClassifyResult = selection.Fitted[ClassifyWeights, ClassifyDetails]
 
 
 class ClassifyResultConfig(Config):
-    network: Network | None
+    network: NetworkArchitecture | None
     linear: float | None
     labels: LabelsConfig
 
@@ -251,12 +255,12 @@ class ClassifyResultConfig(Config):
 @host_stage
 def conclude(
     c: ClassifyResultConfig,
-    _: Report,
+    _: ProgressCallback,
     part: TrainingData,
     scaling: Scaling,
     fit: Fit[NetworkWeights] | None,
     line: LinearClassifier | None,
-    factors: Factors | None,
+    factors: FactorModel | None,
     *stack: Fit[Params],
 ) -> ClassifyResult:
     """Blend the network with the linear model, and calibrate it, on the validation rows."""
@@ -286,7 +290,9 @@ def conclude(
     return selection.fitted(weights, choices, columns, details, fit, stack)
 
 
-def network_of(s: ClassifySettings, shape: tuple[int, ...], classes: int) -> Network | None:
+def network_of(
+    s: ClassifySettings, shape: tuple[int, ...], classes: int
+) -> NetworkArchitecture | None:
     return None if s.method in LINEAR else training.network_of(s, shape, classes)
 
 
@@ -306,7 +312,7 @@ def _examples_task(part: TrainingData, scaling: Task[Scaling]) -> Task[PaddedRow
 
 
 def _network_task(
-    s: ClassifySettings, part: TrainingData, network: Network, *inputs: Task[object]
+    s: ClassifySettings, part: TrainingData, network: NetworkArchitecture, *inputs: Task[object]
 ) -> Task[Fit[NetworkWeights]]:
     optimizer, widths = OptimizerConfig.of(s), [math.prod(network.shape), *network.widths]
     if s.method == "stacked" and s.penalise == "autoencoder":

@@ -3,7 +3,7 @@
 import dataclasses
 
 from sae_jax.settings import setting
-from sae_jax.studies.network_settings import TRAINING, PretrainingSettings
+from sae_jax.studies.network_settings import TRAINING_SETTINGS, PretrainingSettings
 from sae_jax.studies.presets import Preset
 
 LINEAR = ("linear", "sparse")
@@ -15,7 +15,7 @@ class ClassifySettings(PretrainingSettings):
         "Task": "seed train_size labelled",
         "Model": "method fallback keep layers members bins encoder activation centre linear",
         "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta penalise",
-        "Training": f"{TRAINING} loss smoothing",
+        "Training": f"{TRAINING_SETTINGS} loss smoothing",
         "Ladder": "noise denoising",
     }
     linear_method = "linear"

@@ -19,11 +19,11 @@ from sae_jax.data import (
     load_labelled,
 )
 from sae_jax.errors import UsageError, flag
+from sae_jax.kernels.batches import in_batches
 from sae_jax.models import canonical
 from sae_jax.models.discriminant import sparse_maps
-from sae_jax.models.encoders import Network, NetworkWeights
+from sae_jax.models.encoders import NetworkArchitecture, NetworkWeights
 from sae_jax.models.networks import Layer
-from sae_jax.ops.batches import in_batches
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import Accuracy
@@ -126,11 +126,13 @@ def _resolve(s: ClassifySettings, data: Dataset) -> ClassifySettings:
     return s
 
 
-def _jacobians(model: tuple[Network, NetworkWeights], x: jax.Array) -> jax.Array:
+def _jacobians(model: tuple[NetworkArchitecture, NetworkWeights], x: jax.Array) -> jax.Array:
     return jax.vmap(jax.jacrev(lambda row: model[0].outputs(model[1], row[None])[0]))(x)
 
 
-def _slopes(network: Network | None, w: ClassifyWeights, x: np.ndarray, classes: int) -> np.ndarray:
+def _slopes(
+    network: NetworkArchitecture | None, w: ClassifyWeights, x: np.ndarray, classes: int
+) -> np.ndarray:
     """Differentiate the logits by the scaled columns, giving (rows, classes, columns).
 
     A linear model's slopes are the same everywhere, so it gets one row.
@@ -160,7 +162,10 @@ def _important_columns(
     keep = cast(int | None, result.columns.get("chosen_keep"))
     if keep and (masks := holdout.resamples(train.groups, 1000 * x.size)):
         rows = np.nan_to_num(w.scaling.rows(train.x))
-        fits = (sparse_maps(rows[m], train.y[m], widths, [keep], canonical.ROUGH) for m in masks)
+        fits = (
+            sparse_maps(rows[m], train.y[m], widths, [keep], canonical.ROUGH_ITERATIONS)
+            for m in masks
+        )
         columns["stability"] = np.mean([maps[0].any(axis=1) for maps in fits], axis=0)
     for label, weights in zip(data.classes, slopes.mean(axis=0), strict=True):
         columns[f"weight_{label}"] = np.float64(weights).round(5)

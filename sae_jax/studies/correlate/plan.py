@@ -12,19 +12,27 @@ import numpy as np
 
 from sae_jax.data import Schema, Split
 from sae_jax.engine.tasks import Cost, Task, checkpointed, device_stage, host_stage, kept
-from sae_jax.models import landmarks, networks
-from sae_jax.models.canonical import CanonicalPath, filled, keeps_for
-from sae_jax.models.encoders import Network, NetworkWeights
-from sae_jax.models.objectives import OBJECTIVES, Objective, Rebuilt, correlated_autoencoder_loss
-from sae_jax.ops import correlation, kernels
-from sae_jax.ops.batches import Report, in_batches
-from sae_jax.ops.blocks import map_blocks
-from sae_jax.ops.compiler import is_off
-from sae_jax.ops.correlation import Projection, mean_correlations, over_pairs, project
+from sae_jax.kernels.batches import ProgressCallback, in_batches
+from sae_jax.kernels.blocks import map_blocks
+from sae_jax.kernels.compiler import is_off
+from sae_jax.models import dcca, landmarks, networks
+from sae_jax.models.canonical import CanonicalPath, fill_absent_rows, keeps_for
+from sae_jax.models.dcca import (
+    OBJECTIVES,
+    DecodedView,
+    Objective,
+    Projection,
+    correlated_autoencoder_loss,
+    mean_correlations,
+    over_pairs,
+    project,
+)
+from sae_jax.models.encoders import NetworkArchitecture, NetworkWeights
+from sae_jax.ops import nystrom
 from sae_jax.ops.random import keys
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize import lbfgs
-from sae_jax.optimize.minibatch import Budget, IndexStream, TrainingProblem
+from sae_jax.optimize.minibatch import IndexStream, TrainingBudget, TrainingProblem
 from sae_jax.optimize.process import Fit, Process, Terms
 from sae_jax.settings import ComponentConfig, Config, Scalar, not_none, traced
 from sae_jax.studies import selection, training
@@ -44,7 +52,7 @@ class ViewWeights(NamedTuple):
     cca: Projection | None = None
     network: NetworkWeights | None = None
     decoder: list[networks.Layer] | None = None
-    basis: kernels.Basis | None = None
+    basis: nystrom.KernelBasis | None = None
     weights: np.ndarray | None = None
     """The sparse method's weights. Each acts on the view deflated by the earlier components."""
 
@@ -54,16 +62,18 @@ class CorrelateWeights(NamedTuple):
     views: list[ViewWeights]
 
 
-def _variates(model: tuple[Network | None, ViewWeights], x: jax.Array) -> jax.Array:
+def _variates(model: tuple[NetworkArchitecture | None, ViewWeights], x: jax.Array) -> jax.Array:
     network, weights = model
     if network is not None:
         x = network.outputs(not_none(weights.network), x)
     elif weights.basis is not None:
-        x = kernels.similarities(x, "rbf", weights.basis)
+        x = nystrom.similarities(x, "rbf", weights.basis)
     return project(x, not_none(weights.cca))
 
 
-def _squared_errors(model: tuple[Network | None, ViewWeights], x: jax.Array) -> jax.Array:
+def _squared_errors(
+    model: tuple[NetworkArchitecture | None, ViewWeights], x: jax.Array
+) -> jax.Array:
     network, weights = not_none(model[0]), model[1]
     codes = network.outputs(not_none(weights.network), x)
     rebuilt = networks.forward(not_none(weights.decoder), network.activation, codes)
@@ -72,11 +82,11 @@ def _squared_errors(model: tuple[Network | None, ViewWeights], x: jax.Array) -> 
 
 @dataclasses.dataclass(frozen=True)
 class CorrelatePredictor(Predictor):
-    networks: tuple[Network | None, ...]
+    networks: tuple[NetworkArchitecture | None, ...]
     """One for each view."""
     weights: CorrelateWeights
 
-    def encoder(self, view: int) -> ViewEncoder[tuple[Network | None, ViewWeights]]:
+    def encoder(self, view: int) -> ViewEncoder[tuple[NetworkArchitecture | None, ViewWeights]]:
         model = self.networks[view], self.weights.views[view]
         return ViewEncoder(self.weights.scalings[view], _variates, model)
 
@@ -91,7 +101,7 @@ class CorrelatePredictor(Predictor):
     def scores(self, split: Split) -> np.ndarray:
         """Return (rows, views, components), with the mean where a row lacks a view."""
         views = (self.features(x, view) for view, x in enumerate(split.arrays))
-        return np.stack([*map(filled, views, split.present.T, strict=True)], axis=1)
+        return np.stack([*map(fill_absent_rows, views, split.present.T, strict=True)], axis=1)
 
     def reconstruction_error(self, split: Split) -> float:
         """Return the mean squared error of a correlated autoencoder, on the scaled views."""
@@ -117,11 +127,15 @@ class LinearCCAConfig(Config):
 def scaled_views(split: Split, scalings: Sequence[Scaling]) -> Split:
     """Scale each view, with the mean where a row lacks it."""
     views = map(Scaling.rows, scalings, split.arrays, strict=True)
-    return split.with_views(*map(filled, views, split.present.T, strict=True))
+    return split.with_views(*map(fill_absent_rows, views, split.present.T, strict=True))
 
 
 def _choose_penalty(
-    c: LinearCCAConfig, train: Split, validation: Split, whole: CanonicalPath, report: Report
+    c: LinearCCAConfig,
+    train: Split,
+    validation: Split,
+    whole: CanonicalPath,
+    report: ProgressCallback,
 ) -> float:
     penalties = keeps_for([x.shape[1] for x in train.arrays]) if c.sparse else _RIDGES
     splits = held_out_splits(train, validation, narrow=0 if c.sparse else len(train.views))
@@ -143,7 +157,7 @@ def _choose_penalty(
 @kept
 @host_stage
 def linear_cca(
-    c: LinearCCAConfig, report: Report, part: TrainingData, *scalings: Scaling
+    c: LinearCCAConfig, report: ProgressCallback, part: TrainingData, *scalings: Scaling
 ) -> ClosedFormFit:
     """Fit CCA, PLS or sparse PLS. Held-out rows choose the penalty unless it is given."""
     train, validation = (scaled_views(split, scalings) for split in (part.train, part.validation))
@@ -165,10 +179,10 @@ class KernelCCAConfig(Config):
 @checkpointed
 @host_stage
 def kernel_cca(
-    c: KernelCCAConfig, report: Report, part: TrainingData, *scalings: Scaling
+    c: KernelCCAConfig, report: ProgressCallback, part: TrainingData, *scalings: Scaling
 ) -> ClosedFormFit:
     views = map(Scaling.rows, scalings, part.train.arrays, strict=True)
-    spans = [landmarks.Span(x, float(c.gamma), c.landmarks) for x in views]
+    spans = [landmarks.LandmarkKernel(x, float(c.gamma), c.landmarks) for x in views]
     ccas = landmarks.kernel_cca(spans, c.components, float(c.ridge), report)
     return ClosedFormFit([ViewWeights(p, basis=s.basis) for p, s in zip(ccas, spans, strict=True)])
 
@@ -176,7 +190,7 @@ def kernel_cca(
 class DeepCCAConfig(Config):
     """The networks and the loss of deep CCA, which both solvers train."""
 
-    networks: tuple[Network, ...] = traced()
+    networks: tuple[NetworkArchitecture, ...] = traced()
     objective: ComponentConfig[Objective]
     components: int
     ridge: Scalar = traced()
@@ -197,7 +211,7 @@ class DeepCCAConfig(Config):
         return views, all_statistics
 
     def codes(self, params: list[ViewWeights], views: Sequence[jax.Array]) -> list[jax.Array]:
-        def encode(network: Network, weights: ViewWeights, x: jax.Array) -> jax.Array:
+        def encode(network: NetworkArchitecture, weights: ViewWeights, x: jax.Array) -> jax.Array:
             # Under a gradient, recomputing each block is quicker than holding all of them.
             forward = jax.checkpoint(functools.partial(network.outputs, not_none(weights.network)))
             return map_blocks(forward, x, network.block_rows)
@@ -209,13 +223,15 @@ class DeepCCAConfig(Config):
     ) -> Terms:
         terms = over_pairs(self.objective.build().loss, codes)
         if not is_off(self.leverage):
-            excess = [correlation.excess_leverage(code, self.ridge) for code in codes]
+            excess = [dcca.excess_leverage(code, self.ridge) for code in codes]
             terms = terms | {"leverage": self.leverage * 2 * jnp.stack(excess).mean()}
         if self.correlation_weight is None:
             return terms
         activation = self.networks[0].activation
         rebuilt = [
-            Rebuilt(networks.forward(not_none(view.decoder), activation, code), x, bounded=False)
+            DecodedView(
+                networks.forward(not_none(view.decoder), activation, code), x, bounded=False
+            )
             for view, code, x in zip(params, codes, batch, strict=True)
         ]
         return correlated_autoencoder_loss(rebuilt, terms, self.correlation_weight)
@@ -243,7 +259,7 @@ class MinibatchCCAConfig(Config):
 @checkpointed
 @device_stage
 def deep_cca(
-    c: MinibatchCCAConfig, pairs: Pairs, budget: Budget
+    c: MinibatchCCAConfig, pairs: Pairs, budget: TrainingBudget
 ) -> Process[Fit[list[ViewWeights]]]:
     train, model = pairs.train, c.model
     inputs = [training.fit_inputs(view, c.centre) for view in train.views]
@@ -263,7 +279,7 @@ def deep_cca(
 
     def export(params: list[ViewWeights], statistics: list[Statistics]) -> list[ViewWeights]:
         return [
-            view._replace(network=change.absorbed(not_none(view.network).with_statistics(own)))
+            view._replace(network=change.fold_into(not_none(view.network).with_statistics(own)))
             for view, own, change in zip(params, statistics, inputs, strict=True)
         ]
 
@@ -277,8 +293,8 @@ def deep_cca(
 
         def held_out(a: jax.Array, b: jax.Array) -> jax.Array:
             fitted, codes = zip(*(jnp.split(x, [len(seen[0])]) for x in (a, b)), strict=True)
-            ccas = correlation.fit_cca(fitted, model.components, model.ridge)
-            return correlation.column_correlations(*map(project, codes, ccas, strict=True)).sum()
+            ccas = dcca.fit_cca(fitted, model.components, model.ridge)
+            return dcca.column_correlations(*map(project, codes, ccas, strict=True)).sum()
 
         return over_pairs(held_out, [*map(jnp.vstack, zip(seen, unseen, strict=True))])
 
@@ -325,7 +341,7 @@ CorrelateResult = selection.Fitted[CorrelateWeights, np.ndarray]
 
 
 class CorrelateResultConfig(Config):
-    networks: tuple[Network | None, ...] = traced()
+    networks: tuple[NetworkArchitecture | None, ...] = traced()
     components: int
     ridge: Scalar | None = traced()
     sparse: bool
@@ -345,7 +361,7 @@ def _with_cca(c: CorrelateResultConfig, w: CorrelateWeights, train: Split) -> Co
 @host_stage
 def conclude(
     c: CorrelateResultConfig,
-    _: Report,
+    _: ProgressCallback,
     part: TrainingData,
     fit: Fit[list[ViewWeights]] | ClosedFormFit,
     *scalings: Scaling,
@@ -368,7 +384,9 @@ def conclude(
     return selection.fitted(weights, choices, columns, spectrum, network)
 
 
-def networks_of(s: CorrelateSettings, schemas: Sequence[Schema]) -> tuple[Network | None, ...]:
+def networks_of(
+    s: CorrelateSettings, schemas: Sequence[Schema]
+) -> tuple[NetworkArchitecture | None, ...]:
     if s.method in CLOSED_FORM:
         return (None,) * len(schemas)
     return tuple(
@@ -396,7 +414,10 @@ def _closed_form_task(
 
 
 def _network_task(
-    s: CorrelateSettings, part: TrainingData, scalings: list[Task[Scaling]], budget: Task[Budget]
+    s: CorrelateSettings,
+    part: TrainingData,
+    scalings: list[Task[Scaling]],
+    budget: Task[TrainingBudget],
 ) -> Task[Fit[list[ViewWeights]]]:
     has_decoders, in_minibatches = s.method == "correlated_ae", s.solver == "minibatch"
     model = DeepCCAConfig.of(

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from sae_jax.models.objectives import OBJECTIVES
+from sae_jax.models.dcca import OBJECTIVES
 from sae_jax.settings import setting
-from sae_jax.studies.network_settings import TRAINING, NetworkSettings
+from sae_jax.studies.network_settings import TRAINING_SETTINGS, NetworkSettings
 from sae_jax.studies.presets import Preset
 
 LINEAR = ("cca", "pls", "sparse")
@@ -17,7 +17,7 @@ class CorrelateSettings(NetworkSettings):
         "Task": "seed train_size components",
         "Model": "method fallback ridge keep layers layers2 outputs encoder activation centre",
         "Objective": "objective leverage correlation_weight",
-        "Training": f"{TRAINING} solver warp",
+        "Training": f"{TRAINING_SETTINGS} solver warp",
         "Kernel": "gamma landmarks",
     }
     linear_method = "cca"

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sae_jax.data import Dataset
-from sae_jax.data.schemas.adjustment import find, values_of
+from sae_jax.data.schemas.adjustment import column_values, find_column
 from sae_jax.models import canonical
-from sae_jax.models.linear import spectrum
+from sae_jax.models.dcca import mean_correlations
+from sae_jax.models.linear import fit_pca
 from sae_jax.ops import permutations
-from sae_jax.ops.correlation import mean_correlations
 from sae_jax.ops.inference import FOLD_INFLATION
-from sae_jax.ops.permutations import Shuffles, held_out_p_values, refitted_p_value
+from sae_jax.ops.permutations import GroupPermutations, held_out_p_values, refitted_p_value
 from sae_jax.resources import blas_threads
 from sae_jax.studies.correlate import plan
 from sae_jax.studies.correlate.settings import LINEAR, CorrelateSettings
@@ -59,8 +59,8 @@ class _ScoredRows(NamedTuple):
 
     def less_class_means(self, data: Dataset) -> _ScoredRows:
         """Centre each class, so that a file that is sorted by its label is not taken for drift."""
-        column = find(data.train.samples.sheet, data.label or "")
-        if column is None or (labels := values_of(column)[self.numbers]).dtype.kind == "f":
+        column = find_column(data.train.samples.sheet, data.label or "")
+        if column is None or (labels := column_values(column)[self.numbers]).dtype.kind == "f":
             return self
         classes = np.unique_inverse(labels).inverse_indices
         means = permutations.group_means(self.scores, classes)
@@ -72,11 +72,11 @@ class _ScoredRows(NamedTuple):
         units = numbers if groups is None else groups[numbers]
         return len(numbers) > 2 and permutations.drifts(scores, units)
 
-    def shuffles(self, data: Dataset, most_rows: float = np.inf) -> Shuffles:
+    def shuffles(self, data: Dataset, most_rows: float = np.inf) -> GroupPermutations:
         samples = data.train.samples
         patterns = () if samples.present is None else samples.present.T
         nuisances = [column[self.numbers] for column in (*samples.nuisances, *patterns)]
-        return Shuffles(samples.groups[self.numbers], nuisances, most_rows)
+        return GroupPermutations(samples.groups[self.numbers], nuisances, most_rows)
 
 
 def _first_objectives(
@@ -93,11 +93,13 @@ def _first_objectives(
     gains = [np.float32(canonical.gains_at(variance, ridges)) for variance in variances]
     keep = [each.astype(int) if sparse else None] * len(views)
     permuted = [None, *(order.repeat(len(penalties), 0) for order in orders)]
-    variants = canonical.Variants(gains, keep, permuted)
+    variants = canonical.ProblemBatch(gains, keep, permuted)
     return canonical.alternate(views, variants, 1, _REFIT_ROUNDS)[1].reshape(-1, len(penalties)).T
 
 
-def _refitted_p_values(s: CorrelateSettings, rows: _ScoredRows, shuffles: Shuffles) -> np.ndarray:
+def _refitted_p_values(
+    s: CorrelateSettings, rows: _ScoredRows, shuffles: GroupPermutations
+) -> np.ndarray:
     """Test, for each component, whether the views are still related without the earlier ones."""
     used = (x[shuffles.rows] for x in (rows.scores, *rows.views))
     scores, *views = (x - x.mean(axis=0) for x in used)
@@ -109,7 +111,7 @@ def _refitted_p_values(s: CorrelateSettings, rows: _ScoredRows, shuffles: Shuffl
         for view, x in enumerate(views):
             earlier = np.linalg.qr(scores[:, view, :k])[0]
             residual = x - earlier @ (earlier.T @ x)
-            axes = None if sparse else spectrum(residual)
+            axes = None if sparse else fit_pca(residual)
             residuals.append(np.float32(axes.along(residual) if axes else residual))
             variances.append(axes.variances if axes else np.ones(1))
 

@@ -9,7 +9,7 @@ import numpy as np
 from sae_jax.data import Dataset, Schema, Source, TableSchema, load_paired
 from sae_jax.errors import UsageError, flag
 from sae_jax.models import canonical
-from sae_jax.ops.correlation import mean_correlations, pair_correlations
+from sae_jax.models.dcca import mean_correlations, pair_correlations
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import TotalCorrelation
@@ -46,7 +46,7 @@ def _resolve(s: CorrelateSettings, data: Dataset) -> CorrelateSettings:
     if s.method == "kcca" and len(data.schemas) > 2:
         raise UsageError(f"{s.named('method')} takes two views. Use {flag('method')}=dcca.")
     fold = holdout.smallest_fold(data)
-    rows, widths = len(holdout.whole_part(s, fold).train), views.view_widths(fold.schemas)
+    rows, widths = len(holdout.training_data(s, fold).train), views.view_widths(fold.schemas)
     s = s.fill(components=max(1, min(50, *widths, rows // 20)))
     if (components := not_none(s.components)) > min(*widths, rows - 1):
         raise UsageError(
@@ -126,7 +126,7 @@ class Correlate(selection.NetworkStudy[CorrelateSettings, CorrelateWeights, np.n
         def align(part: EvaluatedFold[CorrelateResult]) -> EvaluatedFold[CorrelateResult]:
             seen = part.data.train[:_MATCHED_ROWS]
             scores = cast(CorrelatePredictor, part.predictor).scores(seen)
-            order, correlations = canonical.matching(reference[seen.numbers], scores)
+            order, correlations = canonical.match_components(reference[seen.numbers], scores)
             signs = np.where(correlations < 0, -1, 1).astype(np.float32)
             outputs = part.scored.outputs[..., order] * signs
             return part._replace(scored=part.scored._replace(outputs=outputs))
@@ -185,7 +185,7 @@ class Correlate(selection.NetworkStudy[CorrelateSettings, CorrelateWeights, np.n
 
     def compare(self, results: Results) -> Mapping[str, panels.Panel]:
         """Draw the trade-off that a scan of `correlation_weight` traces."""
-        points = [s for s in results.settings if s.mean("reconstruction") is not None]
+        points = [s for s in results.points if s.mean("reconstruction") is not None]
         if "correlation_weight" not in results.scanned or len(points) < 2:
             return {}
         points.sort(key=lambda setting: float(str(setting.values["correlation_weight"])))

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import fdtrc
 
 from sae_jax.data import Dataset, TableSchema
-from sae_jax.data.schemas.adjustment import find, values_of
+from sae_jax.data.schemas.adjustment import column_values, find_column
 from sae_jax.data.spelling import name_key
 from sae_jax.models import canonical
 from sae_jax.reporting import panels
@@ -38,9 +38,9 @@ def _stabilities(
     votes = [np.zeros(w.shape) for w in weights]
     for rows in masks:
         path = canonical.CanonicalPath([x[rows] for x in views], scores.shape[2], sparse=sparse)
-        fits = path.at(penalty, 2 * canonical.ROUGH)
+        fits = path.at(penalty, 2 * canonical.ROUGH_ITERATIONS)
         refitted = [x @ fit.projection.projection for x, fit in zip(views, fits, strict=True)]
-        order, correlations = canonical.matching(scores, np.stack(refitted, axis=1))
+        order, correlations = canonical.match_components(scores, np.stack(refitted, axis=1))
         for total, w, fit in zip(votes, weights, fits, strict=True):
             signs = np.sign(fit.weights[:, order] * correlations)
             total += np.where(w == 0, signs != 0, signs == np.sign(w))
@@ -119,7 +119,7 @@ def sheet_effects(
     """
     found, is_category = dict[str, tuple[np.ndarray, np.ndarray]](), dict[str, bool]()
     for name, column in data.train.samples.sheet.items():
-        values = values_of(column)[numbers]
+        values = column_values(column)[numbers]
         if result := _regress(values, scores):
             found[name], is_category[name] = result, values.dtype.kind != "f"
     if not found:
@@ -148,7 +148,7 @@ def sample_plots(
 ) -> Iterator[tuple[str, Panel]]:
     """Plot held-out scores, coloured by the column `colour` if that has few distinct values."""
     shown = np.arange(0, len(numbers), -(-len(numbers) // _SHOWN_POINTS))
-    column, kinds = find(data.train.samples.sheet, colour or ""), {"": shown}
+    column, kinds = find_column(data.train.samples.sheet, colour or ""), {"": shown}
     if column is not None:
         labels = column[numbers[shown]].texts(0)
         if len(distinct := np.unique(labels).tolist()) <= _MAX_COLOURS:

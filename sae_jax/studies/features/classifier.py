@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.data.splitter import inner_turns
+from sae_jax.data.splitter import inner_fold_ranks
 from sae_jax.engine import matrix
 from sae_jax.engine.tasks import Cost, Task, device_stage, host_stage, kept
-from sae_jax.models import svm, svm_spaces
-from sae_jax.ops import kernels
-from sae_jax.ops.batches import Report, in_batches
+from sae_jax.kernels.batches import ProgressCallback, in_batches
+from sae_jax.models import svm
+from sae_jax.ops import nystrom
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Process, once
 from sae_jax.settings import Config, Scalar, traced
@@ -28,9 +28,9 @@ _LANDMARKS = 4096
 class SVMInput(NamedTuple):
     """The input of `classifier_task`."""
 
-    examples: svm.Examples
+    examples: svm.SVMExamples
     scaling: Scaling
-    basis: kernels.Basis | None = None
+    basis: nystrom.KernelBasis | None = None
     factor: jax.Array | None = None
     """The Nystrom factor. With a basis and no factor, the examples are the Gram matrix itself."""
 
@@ -40,21 +40,21 @@ class SVMHead(NamedTuple):
 
     scaling: Scaling
     weights: jax.Array
-    basis: kernels.Basis | None = None
+    basis: nystrom.KernelBasis | None = None
 
 
 class FittedSVM(NamedTuple):
     head: SVMHead
-    solution: svm.Solution
+    solution: svm.SVMSolution
     gamma: float | None = None
 
 
-def labelled(
+def svm_input(
     x: jax.Array | np.ndarray, labels: np.ndarray, groups: np.ndarray, scaling: Scaling
 ) -> SVMInput:
     """Assign the rows to folds, and put them on the device. `x` has had `scaling` applied."""
-    folds = inner_turns(groups, labels).astype(np.int32)
-    return SVMInput(svm.Examples(*jax.device_put((x, labels, folds))), scaling)
+    folds = inner_fold_ranks(groups, labels).astype(np.int32)
+    return SVMInput(svm.SVMExamples(*jax.device_put((x, labels, folds))), scaling)
 
 
 class KernelFeaturesConfig(Config):
@@ -67,10 +67,10 @@ class KernelFeaturesConfig(Config):
 def kernel_features(c: KernelFeaturesConfig, data: SVMInput) -> Process[SVMInput]:
     def embed() -> SVMInput:
         if c.landmarks >= len(data.examples.x):
-            basis = kernels.basis_of(data.examples.x, c.gamma)
-            examples = data.examples._replace(x=kernels.gram_matrix(c.classifier, basis))
+            basis = nystrom.basis_of(data.examples.x, c.gamma)
+            examples = data.examples._replace(x=nystrom.gram_matrix(c.classifier, basis))
             return SVMInput(examples, data.scaling, basis)
-        space = kernels.nystrom(data.examples.x, c.classifier, c.gamma, c.landmarks)
+        space = nystrom.nystrom_features(data.examples.x, c.classifier, c.gamma, c.landmarks)
         examples = data.examples._replace(x=space.features)
         return SVMInput(examples, data.scaling, space.basis, space.factor)
 
@@ -88,10 +88,10 @@ class SVMConfig(Config):
 def fit_svm(c: SVMConfig, data: SVMInput) -> Process[FittedSVM]:
     fold = data.examples.fold % (c.folds if c.folds > 1 else _HOLD_OUT_PARTS)
 
-    def with_head(solution: svm.Solution) -> FittedSVM:
+    def with_head(solution: svm.SVMSolution) -> FittedSVM:
         weights = solution.weights
         if data.factor is not None:
-            weights = weights.at[:-1].set(kernels.to_landmark_weights(data.factor, weights[:-1]))
+            weights = weights.at[:-1].set(nystrom.to_landmark_weights(data.factor, weights[:-1]))
         return FittedSVM(SVMHead(data.scaling, weights, data.basis), solution)
 
     examples = data.examples._replace(fold=fold)
@@ -104,7 +104,7 @@ class GammaSearchConfig(Config):
 
 
 @host_stage
-def choose_gamma(c: GammaSearchConfig, _: Report, *fits: FittedSVM) -> FittedSVM:
+def choose_gamma(c: GammaSearchConfig, _: ProgressCallback, *fits: FittedSVM) -> FittedSVM:
     best = int(np.argmax([fit.solution.score for fit in fits]))
     return fits[best]._replace(gamma=c.values[best])
 
@@ -115,7 +115,7 @@ def classifier_task(
     """Plan an SVM on the (rows, width) matrix of `features`. A kernel gets its best gamma."""
 
     def svm_on(source: Task[SVMInput], width: int, size: float) -> Task[FittedSVM]:
-        columns, rank = (s.folds + 1) * classes, svm_spaces.rank_for(width)
+        columns, rank = (s.folds + 1) * classes, svm.rank_for(width)
         passes = 20 if s.svm_c else 60
         cost = Cost(
             flops=rows * width * (4 * passes * (columns + 40) + rank),
@@ -123,7 +123,7 @@ def classifier_task(
         )
         return fit_svm(SVMConfig.of(s, classes=classes), source, cost=cost)
 
-    size = matrix.resident(2 * rows * width)
+    size = matrix.resident_bytes(2 * rows * width)
     if s.classifier == "linear":
         return svm_on(features, width, size)
     is_small = rows <= _EXACT_ROWS and rows * width <= _EXACT_VALUES
@@ -143,13 +143,13 @@ class _DecisionFunction(Config):
     classifier: str
     scaling: Scaling | None = traced()
     weights: jax.Array = traced()
-    basis: kernels.Basis | None = traced()
+    basis: nystrom.KernelBasis | None = traced()
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x if self.scaling is None else self.scaling.traced(x)
         if self.basis is not None:
-            x = kernels.similarities(x, self.classifier, self.basis)
-        return svm_spaces.decision(self.weights, x)
+            x = nystrom.similarities(x, self.classifier, self.basis)
+        return svm.decision(self.weights, x)
 
 
 def svm_scores(classifier: str, head: SVMHead, features: np.ndarray | jax.Array) -> np.ndarray:

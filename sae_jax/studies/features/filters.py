@@ -9,20 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.engine.tasks import Cost, Task, device_stage, host_stage, kept
+from sae_jax.kernels.batches import ProgressCallback, batches
+from sae_jax.kernels.compiler import compile_program
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params
-from sae_jax.models.convolution import ConvolutionConfig, Filters, Shape, map_padding
+from sae_jax.models.convolution import (
+    ConvolutionConfig,
+    Filters,
+    PatchEncoderConfig,
+    Shape,
+    Whitening,
+    map_padding,
+)
 from sae_jax.models.dictionary import unit_columns
-from sae_jax.models.extraction import Extraction, Extractor, to_pixels
+from sae_jax.models.extraction import ExtractorConfig, FeatureExtractor, to_pixels
 from sae_jax.models.learner import Learner
 from sae_jax.models.learners import learner_named
 from sae_jax.models.learning import CodeMetrics, LearnerConfig
-from sae_jax.models.patch_codes import PatchCode, Whitening
 from sae_jax.ops import patches as patch_ops
-from sae_jax.ops.batches import Report, batches
-from sae_jax.ops.compiler import compile_program
 from sae_jax.ops.patches import positions
-from sae_jax.ops.pooling import Pooling
+from sae_jax.ops.pooling import PoolingConfig
 from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling
 from sae_jax.ops.whitening import principal_axes, whitening_matrix
@@ -30,7 +36,7 @@ from sae_jax.optimize.process import Fit, History, Process
 from sae_jax.settings import ComponentConfig, Config, not_none
 from sae_jax.studies.features.settings import FeaturesSettings, LayerSettings
 from sae_jax.studies.holdout import TrainingData, ViewConfig, scale
-from sae_jax.studies.learner_settings import learning_with
+from sae_jax.studies.learner_settings import learner_config
 
 _SHOWN_PATCHES = 100
 _SHOWN_VALUES = 2**23
@@ -65,7 +71,7 @@ class MapSampleConfig(Config):
     seed: int
     patch_images: int | None
     patches: int
-    below: Extractor
+    below: ExtractorConfig
     map_patch_size: int
     map_channels: int
     map_directions: int
@@ -110,7 +116,7 @@ def _preprocess(c: PatchPreprocessingConfig, scaling: Scaling, raw: jax.Array) -
 
 @host_stage
 def sample_patches(
-    c: PatchSampleConfig, _: Report, part: TrainingData, scaling: Scaling
+    c: PatchSampleConfig, _: ProgressCallback, part: TrainingData, scaling: Scaling
 ) -> PatchSample:
     raw = patch_ops.sample_patches(part.train.x[: c.patch_images], c.patch_size, c.patches, c.seed)
     return _preprocess(c.preprocessing, scaling, jnp.asarray(raw))
@@ -149,16 +155,20 @@ def _receptive_field(
 
 @host_stage
 def sample_maps(
-    c: MapSampleConfig, report: Report, part: TrainingData, scaling: Scaling, *below: LearntLayer
+    c: MapSampleConfig,
+    report: ProgressCallback,
+    part: TrainingData,
+    scaling: Scaling,
+    *below: LearntLayer,
 ) -> PatchSample:
     """PatchSample patches of the maps on their principal channels, and partly whiten them.
 
     Their length follows that of the first layer's, so that a learner's settings suit every layer.
     """
-    extraction = Extraction(c.below, scaling, [learnt.filters for learnt in below])
+    extraction = FeatureExtractor(c.below, scaling, [learnt.filters for learnt in below])
     grid, side = not_none(c.below.layers[-1].maps), c.map_patch_size
     images = part.train.x[: c.patch_images][: -(-c.patches // _PATCHES_PER_IMAGE)]
-    blocks = batches(Extraction.maps, extraction, images, size=_IMAGES_AT_ONCE)
+    blocks = batches(FeatureExtractor.maps, extraction, images, size=_IMAGES_AT_ONCE)
     count = -(-min(c.patches, _CHANNEL_PCA_ROWS) // (_IMAGES_AT_ONCE * math.prod(grid)))
     first = np.concatenate([*itertools.islice(blocks, count)])
     reducing = _PCAConfig(count=c.map_channels, power=0)
@@ -196,7 +206,7 @@ def learn_filters(c: LearnerConfig, sample: PatchSample) -> Process[LearntLayer]
             responses = (x[: len(shown)] @ kernel[:, :_SHOWN_UNITS]).T
             shown = shown[jax.lax.top_k(responses, min(_CROPS_PER_UNIT, len(shown)))[1]]
         filters = Filters(deviation, sample.whitening, fit.params, sample.channels)
-        length, measures = jnp.sqrt(jnp.sum(x**2) / len(x)), learning.measure(c, fit.params, x)
+        length, measures = jnp.sqrt(jnp.sum(x**2) / len(x)), learning.code_metrics(c, fit.params, x)
         return LearntLayer(filters, measures, shown, length, fit.history, fit.status)
 
     return learning.learn(c, sample.patches).then(describe)
@@ -207,9 +217,9 @@ def learner_of(s: FeaturesSettings) -> ComponentConfig[Learner]:
     return learner_named(s.learner, s.scalars.hidden, s.values)
 
 
-def learning_of(s: FeaturesSettings) -> LearnerConfig:
+def layer_learner_config(s: FeaturesSettings) -> LearnerConfig:
     """Configure the training of one of `s.layers`."""
-    return learning_with(s, learner_of(s), seed=s.seed)
+    return learner_config(s, learner_of(s), seed=s.seed)
 
 
 def first_grid(s: FeaturesSettings, shape: Shape) -> tuple[int, int]:
@@ -225,14 +235,14 @@ def map_grid(s: LayerSettings, grid: tuple[int, int]) -> tuple[int, int]:
     return rows, columns
 
 
-def extractor_of(s: FeaturesSettings, shape: Shape) -> Extractor:
+def extractor_of(s: FeaturesSettings, shape: Shape) -> ExtractorConfig:
     if s.learner == "pixels":
-        return Extractor.of(s, layers=(), poolings=())
+        return ExtractorConfig.of(s, layers=(), poolings=())
     size, stride, layers = not_none(s.patch_size), not_none(s.stride), list[ConvolutionConfig]()
     grid = first_grid(s, shape)
     normalise = s.normalise if s.extract_normalise == "same" else s.extract_normalise
     for layer, above in zip(s.layers, [*s.layers[1:], None], strict=True):
-        code = PatchCode(
+        code = PatchEncoderConfig(
             encoder=s.encoder,
             learner=learner_of(layer) if s.encoder == "own" else None,
             threshold=layer.scalars.threshold if s.encoder == "soft_threshold" else None,
@@ -243,7 +253,9 @@ def extractor_of(s: FeaturesSettings, shape: Shape) -> Extractor:
             ConvolutionConfig.of(layer, patch_size=size, stride=stride, normalise=normalise, **own)
         )
         size, stride, normalise = s.map_patch_size, 1, "none"
-    return Extractor.of(s, layers=tuple(layers), poolings=tuple(map(Pooling.of, s.layers)))
+    return ExtractorConfig.of(
+        s, layers=tuple(layers), poolings=tuple(map(PoolingConfig.of, s.layers))
+    )
 
 
 def patch_widths(s: FeaturesSettings, shape: Shape) -> list[int]:
@@ -252,7 +264,7 @@ def patch_widths(s: FeaturesSettings, shape: Shape) -> list[int]:
     return [first, *(layer.scalars.map_directions for layer in s.layers[1:])]
 
 
-def extraction_flops(s: FeaturesSettings, extractor: Extractor, shape: Shape) -> float:
+def extraction_flops(s: FeaturesSettings, extractor: ExtractorConfig, shape: Shape) -> float:
     """Estimate the work of extracting the features of one image."""
     each = zip(extractor.activations(shape), patch_widths(s, shape), strict=False)
     return sum(count * (2 * width + 50) for count, width in each)
@@ -272,7 +284,7 @@ def sample_task(
         cost = Cost(flops=400 * rows * width, memory=16 * width * (rows + width))
         return sample_patches(config, part.task, scaling, cost=cost)
     layers = extractor_of(s, shape).layers[: len(below)]
-    extractor = Extractor.of(s, flip=False, layers=layers, poolings=())
+    extractor = ExtractorConfig.of(s, flip=False, layers=layers, poolings=())
     raw, channels = s.map_patch_size**2 * layer.scalars.map_channels, layers[-1].channels
     images, places = rows / _PATCHES_PER_IMAGE, min(rows, _CHANNEL_PCA_ROWS)
     cost = Cost(
@@ -283,20 +295,24 @@ def sample_task(
     return sample_maps(maps_config, part.task, scaling, *below, cost=cost)
 
 
-def filters_tasks(s: FeaturesSettings, part: TrainingData) -> list[Task[LearntLayer]]:
+def layer_tasks(s: FeaturesSettings, part: TrainingData) -> list[Task[LearntLayer]]:
     """Plan each layer. A layer's task knows nothing of those above, so trials share it."""
     tasks: list[Task[LearntLayer]] = []
     if s.learner == "pixels":
         return tasks
     for layer, width in zip(s.layers, patch_widths(s, part.train.x.shape[1:]), strict=True):
-        config, hidden, patches = learning_of(layer), layer.scalars.hidden, layer.scalars.patches
+        config, hidden, patches = (
+            layer_learner_config(layer),
+            layer.scalars.hidden,
+            layer.scalars.patches,
+        )
         is_lloyd = "lloyd" in config.learner.kind.solvers
-        rows = s.batch_size if config.adam else patches
-        live_rows = min(patches, 50_000) if config.adam or is_lloyd else patches
+        rows = s.batch_size if config.minibatch else patches
+        live_rows = min(patches, 50_000) if config.minibatch or is_lloyd else patches
         cost = Cost(
             flops=(6 if is_lloyd else 16) * (config.iterations or 0) * rows * width * hidden,
             memory=4 * patches * width + 12 * live_rows * hidden + 240 * width * hidden,
-            step_flops=10 * rows * width * hidden if config.adam else np.inf,
+            step_flops=10 * rows * width * hidden if config.minibatch else np.inf,
         )
         tasks.append(learn_filters(config, sample_task(s, part, *tasks), cost=cost))
     return tasks

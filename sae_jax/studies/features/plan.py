@@ -13,11 +13,11 @@ from sae_jax.data import UNLABELLED, Dataset
 from sae_jax.engine import matrix
 from sae_jax.engine.saved_parts import SavedParts, resumable_stage
 from sae_jax.engine.tasks import Cost, Task, given, host_stage
+from sae_jax.kernels.batches import ProgressCallback
+from sae_jax.kernels.blocks import pack
+from sae_jax.kernels.compiler import compile_program, on_cpu
 from sae_jax.models.convolution import Filters
-from sae_jax.models.extraction import Extraction, Extractor
-from sae_jax.ops.batches import Report
-from sae_jax.ops.blocks import pack
-from sae_jax.ops.compiler import compile_program, on_cpu
+from sae_jax.models.extraction import ExtractorConfig, FeatureExtractor
 from sae_jax.ops.scaling import Scaling, fit_scaling
 from sae_jax.optimize.process import Status
 from sae_jax.settings import Config
@@ -25,7 +25,7 @@ from sae_jax.studies.features import classifier, filters
 from sae_jax.studies.features.classifier import FittedSVM, SVMHead, SVMInput
 from sae_jax.studies.features.filters import LearntLayer
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.holdout import TrainingData, ViewConfig, scale, whole_part
+from sae_jax.studies.holdout import TrainingData, ViewConfig, scale, training_data
 from sae_jax.studies.predictor import Predictor
 
 _SCALING_VALUES, _FEWEST_SCALING_ROWS = 2**25, 1024
@@ -34,13 +34,13 @@ _VALUES_AT_ONCE = 2**26
 
 @resumable_stage
 def extract(
-    extractor: Extractor,
+    extractor: ExtractorConfig,
     saved_parts: SavedParts,
     images: np.ndarray,
     scaling: Scaling,
     *learnt: LearntLayer,
 ) -> jax.Array:
-    extraction = Extraction(extractor, scaling, [layer.filters for layer in learnt])
+    extraction = FeatureExtractor(extractor, scaling, [layer.filters for layer in learnt])
     shape = len(images), extractor.width(images.shape[1:])
     return matrix.fill(
         shape, jnp.result_type(float), lambda n: extraction.blocks(images[n:]), saved_parts
@@ -54,7 +54,7 @@ def _packed(columns: Scaling, features: jax.Array | np.ndarray) -> jax.Array:
 
 @resumable_stage
 def extract_training(
-    extractor: Extractor,
+    extractor: ExtractorConfig,
     saved_parts: SavedParts,
     part: TrainingData,
     first: jax.Array,
@@ -65,7 +65,7 @@ def extract_training(
 
     They are rounded to 16 bits only afterwards, so that a column's mean costs no precision.
     """
-    extraction = Extraction(extractor, scaling, [layer.filters for layer in learnt])
+    extraction = FeatureExtractor(extractor, scaling, [layer.filters for layer in learnt])
     labelled = part.train.y != UNLABELLED
     train = part.train if labelled.all() else part.train[labelled]
     columns = fit_scaling(np.asarray(first))
@@ -79,11 +79,11 @@ def extract_training(
 
     dtype = jax.eval_shape(pack, first).dtype
     x = matrix.fill((len(train), first.shape[1]), dtype, blocks_from, saved_parts)
-    return classifier.labelled(x, train.y, train.groups, columns)
+    return classifier.svm_input(x, train.y, train.groups, columns)
 
 
 def _training_task(
-    extractor: Extractor, part: TrainingData, flops: float, *inputs: Task[object]
+    extractor: ExtractorConfig, part: TrainingData, flops: float, *inputs: Task[object]
 ) -> Task[SVMInput]:
     """Plan the training features. `inputs` are the scaling and the layers; `flops` is per image."""
     labelled = np.flatnonzero(part.train.y != UNLABELLED)
@@ -108,14 +108,14 @@ class FeaturesWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FeaturesPredictor(Predictor):
-    extractor: Extractor
+    extractor: ExtractorConfig
     classifier: str
     weights: FeaturesWeights
 
     @property
-    def _extraction(self) -> Extraction:
+    def _extraction(self) -> FeatureExtractor:
         scaling, _, first, later = self.weights
-        return Extraction(self.extractor, scaling, [first, *(later or [])] if first else [])
+        return FeatureExtractor(self.extractor, scaling, [first, *(later or [])] if first else [])
 
     @property
     def examples_at_once(self) -> int:
@@ -146,7 +146,7 @@ class FeaturesResultConfig(Config):
 @host_stage
 def conclude(
     c: FeaturesResultConfig,
-    _: Report,
+    _: ProgressCallback,
     fit: FittedSVM,
     test: jax.Array,
     scaling: Scaling,
@@ -160,9 +160,9 @@ def conclude(
 
 
 def plan(s: FeaturesSettings, data: Dataset) -> Task[FeaturesResult]:
-    part, shape = whole_part(s, data), data.schemas[0].shape
+    part, shape = training_data(s, data), data.schemas[0].shape
     extractor = filters.extractor_of(s, shape)
-    inputs = scale(ViewConfig(), part.task), *filters.filters_tasks(s, part)
+    inputs = scale(ViewConfig(), part.task), *filters.layer_tasks(s, part)
     width, rows = extractor.width(shape), int(np.count_nonzero(part.train.y != UNLABELLED))
     matrix.check_room(width * max(2 * rows, 4 * len(data.test)))
     flops = filters.extraction_flops(s, extractor, shape) if extractor.layers else width

@@ -6,15 +6,15 @@ import numpy as np
 
 from sae_jax.data import UNLABELLED, Dataset, ImageSchema, Schema
 from sae_jax.errors import UsageError, flag
+from sae_jax.kernels.compiler import bfloat16_is_faster, in_x64
+from sae_jax.models.convolution import signs_of
 from sae_jax.models.learners import LEARNERS
-from sae_jax.models.patch_codes import signs_of
-from sae_jax.ops.compiler import bfloat16_is_faster, in_x64
 from sae_jax.ops.pooling import regions
 from sae_jax.settings import not_none
 from sae_jax.studies import holdout
 from sae_jax.studies.features.filters import first_grid, map_grid
 from sae_jax.studies.features.settings import FeaturesSettings
-from sae_jax.studies.learner_settings import with_solver
+from sae_jax.studies.learner_settings import resolve_solver
 
 _LARGEST_PATCH = _LARGEST_MAP = 12
 _CHANNELS = 32, 256
@@ -44,7 +44,7 @@ def check_classifier(s: FeaturesSettings, labels: np.ndarray) -> None:
 
 def resolve_learner(s: FeaturesSettings) -> FeaturesSettings:
     kind = LEARNERS[s.learner]
-    s = with_solver(s, kind, rows=s.scalars.patches)
+    s = resolve_solver(s, kind, rows=s.scalars.patches)
     uses_gradients = {"adam", "lbfgs"}.intersection(kind.solvers)
     return s.fill(iterations=2000, learning_rate=kind.rate) if uses_gradients else s
 

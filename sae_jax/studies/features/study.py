@@ -21,7 +21,7 @@ from sae_jax.studies.features.classifier import GAMMAS
 from sae_jax.studies.features.filters import LearntLayer
 from sae_jax.studies.features.plan import FeaturesPredictor, FeaturesResult, FeaturesWeights
 from sae_jax.studies.features.settings import PRESETS, FeaturesSettings
-from sae_jax.studies.holdout import whole_part
+from sae_jax.studies.holdout import training_data
 from sae_jax.studies.predictor import Predictor
 from sae_jax.studies.study import Evaluation, HeldOutResults, Outcome, Study
 
@@ -35,7 +35,7 @@ def _gradient_check(s: FeaturesSettings, data: Dataset) -> str:
         raise UsageError(f"{s.named('learner')} has no cost for {flag('check_gradient')} to check.")
     first = s.layers[0].scalars
     small = s.layers[0].replace(hidden=min(first.hidden, 10), patches=min(first.patches, 100))
-    sample = compute(filters.sample_task(small, whole_part(small, data)))
+    sample = compute(filters.sample_task(small, training_data(small, data)))
     patches = sample.patches.astype(np.float64)
     learner, key = filters.learner_of(small).build(), keys(s.seed)[0]
     error = check_gradient(

@@ -17,8 +17,8 @@ from scipy import sparse
 from sae_jax.data import Dataset, ImageSchema, Split, harvested
 from sae_jax.errors import UsageError, printable
 from sae_jax.harvesting import process, remote
-from sae_jax.ops.batches import Report, in_batches
-from sae_jax.ops.compiler import exact_dot
+from sae_jax.kernels.batches import ProgressCallback, in_batches
+from sae_jax.kernels.compiler import exact_dot
 from sae_jax.ops.random import host_generator
 from sae_jax.studies.learn.coder import Coder
 from sae_jax.studies.learn.scores import normalise
@@ -32,7 +32,7 @@ type Page = dict[str, object]
 
 
 def _encode_data(
-    coder: Coder, data: Dataset, report: Report
+    coder: Coder, data: Dataset, report: ProgressCallback
 ) -> tuple[sparse.csc_array, np.ndarray, bool]:
     """Encode all the data or, if its codes would be too many, a sample of its groups.
 
@@ -125,7 +125,7 @@ def _texts(data: Dataset, records: np.ndarray, places: np.ndarray) -> list[list[
     """Each record's tokens, or else its text or name with its label. `places` has a row of each."""
     source, samples = data.harvested, data.train.samples
     if source and not source.origin["of_images"] and not source.origin["pool"]:
-        return harvested.pieces(source.inputs(records))
+        return harvested.token_texts(source.inputs(records))
     numbers = samples.numbers_of(places)
     if source and not source.origin["of_images"]:
         texts = source.inputs(records)[harvested.TEXT].to_pylist()
@@ -190,7 +190,7 @@ def _pack(value: object) -> tuple[str, str]:
     return kind, base64.b64encode(gzip.compress(raw, 3)).decode()
 
 
-def render(coder: Coder, data: Dataset, title: str, report: Report) -> bytes:
+def render(coder: Coder, data: Dataset, title: str, report: ProgressCallback) -> bytes:
     codes, rows, is_whole = _encode_data(coder, data, report)
     source, tiles = data.harvested, coder.tiling.tiles
     # A record is a sequence or an image. `starts` has each one's first row, if it has several.

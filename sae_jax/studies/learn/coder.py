@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from sae_jax.kernels.batches import batches, in_batches
+from sae_jax.kernels.compiler import exact_dot
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.dictionary import filters_only
 from sae_jax.models.learner import Learner, skip_path
 from sae_jax.models.learners import learner_named
 from sae_jax.models.networks import Layer
-from sae_jax.ops.batches import batches, in_batches
-from sae_jax.ops.compiler import exact_dot
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import ComponentConfig, not_none
 from sae_jax.studies.learn.settings import BASELINES, PCA, LearnSettings
@@ -64,7 +64,7 @@ class Sharing(NamedTuple):
     """The number of the unit's only view, or `SHARED_UNIT`, or `RARE_UNIT` if it rarely fires."""
 
 
-class Weights(NamedTuple):
+class CoderWeights(NamedTuple):
     """What a model of `learn` saves."""
 
     params: Params
@@ -131,7 +131,7 @@ class Coder(Predictor):
     """Works in the data's units. An image's features are its tiles' codes, in reading order."""
 
     learner: ComponentConfig[Learner]
-    weights: Weights
+    weights: CoderWeights
     tiling: Tiling
 
     @property

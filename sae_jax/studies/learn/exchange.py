@@ -13,14 +13,14 @@ import safetensors.numpy
 from sae_jax.data import Source, TableSchema
 from sae_jax.data.harvested import Origin
 from sae_jax.data.readers import open_file
-from sae_jax.data.readers.contents import ReadRequest
+from sae_jax.data.readers.raw_view import ReadRequest
 from sae_jax.errors import UsageError, flag
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.dictionary import with_scaled_codes
 from sae_jax.models.learner import Export, Learner, export_of
 from sae_jax.ops.scaling import Scaling
 from sae_jax.storage import files
-from sae_jax.studies.learn.coder import Coder, Weights
+from sae_jax.studies.learn.coder import Coder, CoderWeights
 from sae_jax.studies.learn.settings import RIDGE, LearnSettings
 from sae_jax.studies.study import ImportedModel
 
@@ -39,7 +39,7 @@ _TRANSCODERS = {"standard": "", "topk": "topk_", "jumprelu": "jumprelu_"}
 type Arrays = dict[str, np.ndarray]
 
 
-def unit_gains(learner: Learner, weights: Weights) -> np.ndarray | None:
+def unit_gains(learner: Learner, weights: CoderWeights) -> np.ndarray | None:
     """The factor for each code that gives its direction unit length in the data's units.
 
     Returns None if that would change which units fire, or if SAELens has no such architecture.
@@ -68,7 +68,7 @@ def _tensors(s: LearnSettings, coder: Coder) -> tuple[Export, Arrays]:
             f"{s.learner}. It can load {'TopK, threshold and L1' if target else 'the sparse'} "
             "learners, and a learner of your own whose `export` names an architecture."
         )
-    if weights.scaling.bends:
+    if weights.scaling.is_compressed:
         raise UsageError(
             "This model compresses the heavy tails of some columns, which SAELens cannot do. "
             "Train one with scale=shared."
@@ -240,7 +240,7 @@ def _to_model(foreign: _Foreign) -> ImportedModel:
     values |= {"skip": has_skip if has_target else None}
     scaling = _centring(arrays["b_dec"] if centres else np.zeros(inputs))
     target = _centring(np.zeros(outputs)) if has_target else None
-    weights = Weights(cast(Params, params), scaling, target=target)
+    weights = CoderWeights(cast(Params, params), scaling, target=target)
     schemas = [TableSchema.numbered(width) for width in (inputs, outputs)[: 1 + has_target]]
     origin = {name: value for name, value in metadata.items() if name not in _VERSIONS}
     return ImportedModel(LearnSettings.of(values), weights, schemas, cast(Origin, origin))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from sae_jax.data import Dataset, ImageSchema
-from sae_jax.data.harvested import Harvested, pieces
+from sae_jax.data.harvested import HarvestedShards, token_texts
 from sae_jax.models.autoencoder import decoder_of
-from sae_jax.models.learning import EXAMPLES, FeatureStats
+from sae_jax.models.learning import PEAKS_PER_UNIT, FeatureStats
 from sae_jax.reporting import panels
 from sae_jax.reporting.panels import Panel
 from sae_jax.reporting.results import Results, ScanPoint, SeedGroup
@@ -39,9 +39,9 @@ def _density_histogram(density: np.ndarray) -> Panel:
     return panels.curves(title, x_label, "units", outline, log="x")
 
 
-def _tokens_in_context(source: Harvested, places: np.ndarray) -> Iterator[str]:
+def _tokens_in_context(source: HarvestedShards, places: np.ndarray) -> Iterator[str]:
     records, which = np.unique(source.records_of(places), return_inverse=True)
-    texts = pieces(source.inputs(records))
+    texts = token_texts(source.inputs(records))
     for number, at in zip(which, places - source.starts[records[which]], strict=True):
         before, after = "".join(texts[number][max(0, at - 8) : at]), texts[number][at + 1 : at + 4]
         yield f"{before[-40:]}[{texts[number][at]}]{''.join(after)}"
@@ -70,7 +70,7 @@ def _units_table(stats: FeatureStats, coder: Coder, data: Dataset) -> Panel:
     columns |= sharing.unit_columns(shares, [*data.train.views]) if shares else {}
     columns |= {"density": np.asarray(stats.density), "peak": peaks[:, 0]}
     names = np.where(peaks > 0, _row_names(data, coder.tiling, np.asarray(stats.peak_rows)), "")
-    columns |= {f"example_{rank + 1}": names[:, rank] for rank in range(EXAMPLES)}
+    columns |= {f"example_{rank + 1}": names[:, rank] for rank in range(PEAKS_PER_UNIT)}
     order = np.lexsort([-peaks[:, -1], *([shares.only_in < 0] if shares else [])])
     title = "Units and their strongest validation examples"
     return panels.table(title, {name: cells[order] for name, cells in columns.items()})
@@ -88,7 +88,7 @@ def _strongest_patches(
     directions /= np.abs(directions).max(axis=1, keepdims=True) + 1e-30
     sheet = np.concatenate([0.5 + directions[None] / 2, patches]).reshape(-1, *tiling.tile)
     captions = [*map(str, units), *[""] * (len(sheet) - len(units))]
-    names = ["unit", *(f"example {rank + 1}" for rank in range(EXAMPLES))]
+    names = ["unit", *(f"example {rank + 1}" for rank in range(PEAKS_PER_UNIT))]
     return panels.tiles("Strongest examples", sheet, captions=captions, rows=names)
 
 
@@ -106,11 +106,11 @@ def _frontiers(results: Results) -> Iterator[tuple[str, Panel]]:
     """Plot each score against L0. A line joins the trials that differ only in their sparsity."""
     others = [name for name in results.scanned if name not in (*_SPARSITY_SETTINGS, "learner")]
     lines: dict[str, list[SeedGroup]] = {}
-    for point in results.settings:
+    for point in results.points:
         parts = [str(point.first["settings"]["learner"])]
         parts += [f"{name}={show(point.values[name])}" for name in others]
         lines.setdefault(", ".join(parts), []).append(point)
-    baselines = (point.baseline for point in results.settings if point.baseline)
+    baselines = (point.baseline for point in results.points if point.baseline)
     lines["baseline: pca"] = [seeds for seeds in baselines if seeds.first["name"] == PCA]
     for figure, (column, label) in _FRONTIERS.items():
         series = {}
@@ -130,7 +130,7 @@ def _seed_agreement(results: Results, point: ScanPoint) -> float:
 
 def compare_trials(results: Results) -> dict[str, Panel]:
     shown = dict(_frontiers(results))
-    if repeated := [point for point in results.settings if len(point.good) > 1]:
+    if repeated := [point for point in results.points if len(point.good) > 1]:
         shown["agreement"] = panels.table(
             "Agreement between seeds",
             {

@@ -6,7 +6,7 @@ import numpy as np
 
 from sae_jax.data import Dataset
 from sae_jax.data.harvested import Origin
-from sae_jax.data.screening import are_far
+from sae_jax.data.screening import are_outliers
 from sae_jax.errors import UsageError
 from sae_jax.harvesting import process, remote
 from sae_jax.ops.inference import jackknife
@@ -47,7 +47,7 @@ def _splice(
     rebuilt = coder.rebuilt(activations[0]).astype(original.dtype)
     if data.left_out["huge"]:  # Training never saw such rows, so they are not replaced.
         for rows in activations:
-            is_huge = are_far(np.sum((rows - np.median(rows, axis=0)) ** 2, axis=1))
+            is_huge = are_outliers(np.sum((rows - np.median(rows, axis=0)) ** 2, axis=1))
             rebuilt[is_huge] = original[is_huge]
     return process.call(remote.splice, *request, rebuilt)
 

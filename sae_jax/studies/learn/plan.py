@@ -12,23 +12,23 @@ from sae_jax.data.shuffle import ReadAhead, Shuffle
 from sae_jax.engine import tasks
 from sae_jax.engine.tasks import ABSENT, BatchSource, Cost, NoConfig, Task, device_stage, host_stage
 from sae_jax.errors import UsageError, flag
+from sae_jax.kernels.batches import ProgressCallback
+from sae_jax.kernels.compiler import in_this_context
 from sae_jax.models import learning
 from sae_jax.models.autoencoder import Params, decoder_of
 from sae_jax.models.learner import Learner
 from sae_jax.models.learning import FeatureStats, LearnerConfig, feature_stats
 from sae_jax.models.linear import RidgePath
-from sae_jax.ops.batches import Report
-from sae_jax.ops.compiler import in_this_context
 from sae_jax.ops.random import host_generator
 from sae_jax.ops.scaling import Scaling, fit_scaling, shared_scaling
 from sae_jax.optimize.process import Fit, History, Process, Status, Terms, once
 from sae_jax.settings import ComponentConfig, Config, not_none
 from sae_jax.studies.learn import sharing, warm_start
-from sae_jax.studies.learn.coder import Coder, Weights, learner_of
+from sae_jax.studies.learn.coder import Coder, CoderWeights, learner_of
 from sae_jax.studies.learn.exchange import unit_gains
 from sae_jax.studies.learn.settings import BASELINES, RIDGE, LearnSettings
 from sae_jax.studies.learn.tiling import Tiling
-from sae_jax.studies.learner_settings import learning_with
+from sae_jax.studies.learner_settings import learner_config
 
 _SAMPLED_ROWS, _VALUES_IN_MEMORY = 8192, 2**25
 _RIDGES = np.logspace(2, -6, 9)
@@ -55,7 +55,7 @@ class CoderConfig(Config):
     tiling: Tiling
 
 
-class Sample(NamedTuple):
+class TrainingSample(NamedTuple):
     """Scaled training rows in random order, with a transcoder's targets and their scaling."""
 
     rows: np.ndarray
@@ -82,7 +82,7 @@ class StreamedRows(NamedTuple):
 
 
 class LearnResult(NamedTuple):
-    weights: Weights
+    weights: CoderWeights
     status: Status
     history: History
     feature_stats: FeatureStats | None
@@ -99,12 +99,12 @@ def validation_examples(data: Dataset, tiling: Tiling) -> Split:
 
 
 @host_stage
-def training_rows(c: TilingConfig, _: Report, train: Split) -> LazyArray:
+def training_rows(c: TilingConfig, _: ProgressCallback, train: Split) -> LazyArray:
     return c.tiling.training_rows(train)
 
 
 @host_stage
-def sample_rows(c: RowSampleConfig, _: Report, training: LazyArray) -> Sample:
+def sample_rows(c: RowSampleConfig, _: ProgressCallback, training: LazyArray) -> TrainingSample:
     chosen = host_generator(0, "sample").choice(len(training), c.rows, replace=False)
     rows, targets = np.split(widened(training[chosen]), [c.tiling.width], axis=1)
     fit = fit_scaling if (by_column := c.scale == "columns") else shared_scaling
@@ -115,13 +115,15 @@ def sample_rows(c: RowSampleConfig, _: Report, training: LazyArray) -> Sample:
     else:
         scaling = fit(rows)
     if not c.tiling.target:
-        return Sample(scaling.rows(rows), scaling)
+        return TrainingSample(scaling.rows(rows), scaling)
     target = fit_scaling(targets, bend=False).unbounded() if by_column else shared_scaling(targets)
-    return Sample(scaling.rows(rows), scaling, target.rows(targets), target)
+    return TrainingSample(scaling.rows(rows), scaling, target.rows(targets), target)
 
 
 @host_stage
-def stream_rows(c: RowStreamConfig, _: Report, training: LazyArray, sample: Sample) -> BatchSource:
+def stream_rows(
+    c: RowStreamConfig, _: ProgressCallback, training: LazyArray, sample: TrainingSample
+) -> BatchSource:
     shuffle = Shuffle(training)
     scaling = Scaling.beside([sample.scaling, sample.target]) if sample.target else sample.scaling
 
@@ -136,7 +138,9 @@ def stream_rows(c: RowStreamConfig, _: Report, training: LazyArray, sample: Samp
 
 
 @host_stage
-def scale_held_out(c: TilingConfig, _: Report, split: Split, sample: Sample) -> ValidationRows:
+def scale_held_out(
+    c: TilingConfig, _: ProgressCallback, split: Split, sample: TrainingSample
+) -> ValidationRows:
     rows = c.tiling.input_rows(split)[: c.rows]
     if sample.target is None:
         scale = sample.scaling.scale * c.tiling.view_weights(rows)
@@ -158,8 +162,10 @@ def _as_fit(params: Params) -> Fit[Params]:
 
 
 @host_stage
-def start_from(_: NoConfig, __: Report, weights: Weights, sample: Sample) -> Fit[Params]:
-    if sample.scaling.bends:
+def start_from(
+    _: NoConfig, __: ProgressCallback, weights: CoderWeights, sample: TrainingSample
+) -> Fit[Params]:
+    if sample.scaling.is_compressed:
         raise UsageError(
             f"{flag('init')} cannot follow compressed tails. Give {flag('scale')}=shared."
         )
@@ -170,7 +176,7 @@ def start_from(_: NoConfig, __: Report, weights: Weights, sample: Sample) -> Fit
 @device_stage
 def train_on_stream(
     c: LearnerConfig,
-    sample: Sample,
+    sample: TrainingSample,
     streamed: StreamedRows,
     validation: ValidationRows | None,
     start: Fit[Params] | None,
@@ -187,12 +193,14 @@ def train_on_stream(
         return {"val_fvu": stats.fvu, "l0": stats.density.sum(), "dead_units": dead}
 
     saved = start and start.params
-    return learning.learn(c, rows, targets, fed=batch, watch=validation and watch, saved=saved)
+    return learning.learn(
+        c, rows, targets, read_batch=batch, watch=validation and watch, saved=saved
+    )
 
 
 @tasks.kept
 @device_stage
-def train_on_sample(c: LearnerConfig, sample: Sample) -> Process[Fit[Params]]:
+def train_on_sample(c: LearnerConfig, sample: TrainingSample) -> Process[Fit[Params]]:
     learner, rows = c.learner.build(), jnp.asarray(sample.rows)
 
     def scale_decoder(fit: Fit[Params]) -> Fit[Params]:
@@ -208,7 +216,9 @@ def train_on_sample(c: LearnerConfig, sample: Sample) -> Process[Fit[Params]]:
 
 
 @host_stage
-def fit_ridge(_: NoConfig, __: Report, sample: Sample, validation: ValidationRows) -> Fit[Params]:
+def fit_ridge(
+    _: NoConfig, __: ProgressCallback, sample: TrainingSample, validation: ValidationRows
+) -> Fit[Params]:
     path, (rows, truth, scale) = RidgePath(sample.rows, not_none(sample.targets)), validation
     predict = path.predictions(rows)
     best = min(_RIDGES, key=lambda ridge: np.sum(((predict(ridge) - not_none(truth)) * scale) ** 2))
@@ -229,13 +239,13 @@ def measure_units(c: CoderConfig, fit: Fit[Params], rows: ValidationRows) -> Pro
 @host_stage
 def finish_model(
     c: CoderConfig,
-    report: Report,
+    report: ProgressCallback,
     training: LazyArray,
-    sample: Sample,
+    sample: TrainingSample,
     fit: Fit[Params],
     stats: FeatureStats | None,
 ) -> LearnResult:
-    weights = Weights(fit.params, sample.scaling, target=sample.target)
+    weights = CoderWeights(fit.params, sample.scaling, target=sample.target)
     # Where all columns share one scale, a gain makes the codes equal to those of the export.
     has_one_scale = weights.output_scaling.scale.ndim == 0
     gains = unit_gains(c.learner.build(), weights) if has_one_scale else None
@@ -251,7 +261,7 @@ def finish_model(
 
 
 def _validation_task(
-    data: Dataset, tiling: Tiling, sample: Task[Sample], rows: int | None = None
+    data: Dataset, tiling: Tiling, sample: Task[TrainingSample], rows: int | None = None
 ) -> Task[ValidationRows]:
     examples = validation_examples(data, tiling)[:rows]
     name = f"{data.description['fingerprint']}, {len(examples)} of validation"
@@ -261,10 +271,12 @@ def _validation_task(
 
 def learning_of(s: LearnSettings, target_width: int | None = None) -> LearnerConfig:
     seed = 0 if s.learner in BASELINES else s.seed
-    return learning_with(s, learner_of(s, target_width), seed=seed)
+    return learner_config(s, learner_of(s, target_width), seed=seed)
 
 
-def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[Fit[Params]]]:
+def training_tasks(
+    s: LearnSettings, data: Dataset
+) -> tuple[Task[TrainingSample], Task[Fit[Params]]]:
     """The task that samples and scales the rows, and the task that fits the parameters."""
     tiling = Tiling.for_data(data, s.patch_size)
     config, train = learning_of(s, tiling.target), data.train[: s.train_size]
@@ -272,7 +284,7 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     training = training_rows(TilingConfig(tiling=tiling), examples)
 
     width, hidden, steps = tiling.width, not_none(s.hidden), config.iterations or 1
-    count = max(_SAMPLED_ROWS, hidden) if config.adam else 2 * rows_in_memory(width)
+    count = max(_SAMPLED_ROWS, hidden) if config.minibatch else 2 * rows_in_memory(width)
     count, columns = min(count, len(train) * tiling.patches), width + (tiling.target or 0)
     sampling = RowSampleConfig(tiling=tiling, rows=count, scale=not_none(s.scale))
     sample = sample_rows(sampling, training, cost=Cost(100 * count * columns, 12 * count * columns))
@@ -287,14 +299,14 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
         start = start_from(NoConfig(), tasks.given(s.init, saved), sample)
         if s.iterations == 0:
             return sample, start
-    if config.adam is None:
+    if config.minibatch is None:
         coded_rows = count if s.solver == "lbfgs" else min(count, _SAMPLED_ROWS)
         memory = 4 * count * width + 12 * coded_rows * hidden + 16 * width * (width + hidden)
         cost = Cost(6 * steps * count * width * hidden, memory / s.devices, s.devices)
         return sample, train_on_sample(config, sample, cost=cost)
 
-    batch = config.adam.batch_size
-    round_rows = batch * learning.fed_schedule(steps, batch, width, hidden).round_steps
+    batch = config.minibatch.batch_size
+    round_rows = batch * learning.streaming_schedule(steps, batch, width, hidden).round_steps
     stream = stream_rows(RowStreamConfig(rows_per_round=round_rows), training, sample)
     skip = width * not_none(tiling.target) if s.skip else 0
     parameters = hidden * (width + (tiling.target or width)) + skip
@@ -302,7 +314,9 @@ def training_tasks(s: LearnSettings, data: Dataset) -> tuple[Task[Sample], Task[
     # Devices divide the parameters (with their moments, gradients and saved copies) and the dense
     # codes among them. Each holds all the rows.
     memory = (40 * parameters + 8 * codes) / s.devices + 8 * columns * (count + round_rows)
-    cost = Cost(4 * steps * batch * (width * hidden + skip), memory, s.devices, gathers=True)
+    cost = Cost(
+        4 * steps * batch * (width * hidden + skip), memory, s.devices, uses_sparse_products=True
+    )
     validation = _validation_task(data, tiling, sample, count) if len(data.validation) else ABSENT
     return sample, train_on_stream(config, sample, stream, validation, start, cost=cost)
 

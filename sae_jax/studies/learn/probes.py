@@ -14,7 +14,7 @@ from sae_jax.ops.inference import GroupScores, jackknife
 from sae_jax.ops.random import host_generator
 from sae_jax.reporting import panels
 from sae_jax.reporting.metrics import Accuracy, Metric
-from sae_jax.resources import blas_threads, factoring
+from sae_jax.resources import blas_threads, factorisation_threads
 from sae_jax.studies.learn.coder import Coder
 from sae_jax.studies.learn.scores import Analysis
 
@@ -116,7 +116,7 @@ class _ProbeTask:
         scale = self._coder.weights.scaling.rows
         raw = [split.mean_pool(self._coder, scale).toarray() for split in self.splits]
         raw = [x - raw[0].mean(axis=0) for x in raw]
-        with factoring(raw[0].shape[1]):
+        with factorisation_threads(raw[0].shape[1]):
             axes = np.linalg.eigh(np.float64(raw[0].T @ raw[0]))[1].astype(raw[0].dtype)
         pca = [x @ axes for x in raw]
         return {"raw": _accuracies(raw, self.splits), "pca": _accuracies(pca, self.splits)}

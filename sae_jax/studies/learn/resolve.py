@@ -7,10 +7,10 @@ import numpy as np
 from sae_jax.data import Dataset, ImageSchema, TableSchema
 from sae_jax.data.lazy import widened
 from sae_jax.errors import UsageError, flag
+from sae_jax.kernels.compiler import devices
 from sae_jax.models.learner import is_affine, takes_targets
 from sae_jax.models.learners import LEARNERS
 from sae_jax.models.sparse_coder import SparseCoder
-from sae_jax.ops.compiler import devices
 from sae_jax.optimize import optimizers
 from sae_jax.settings import not_none
 from sae_jax.studies.holdout import check_limit
@@ -18,7 +18,7 @@ from sae_jax.studies.learn import warm_start
 from sae_jax.studies.learn.coder import learner_of
 from sae_jax.studies.learn.settings import BASELINES, OVERRIDDEN, PCA, RIDGE, LearnSettings
 from sae_jax.studies.learn.tiling import Tiling
-from sae_jax.studies.learner_settings import with_solver
+from sae_jax.studies.learner_settings import resolve_solver
 
 _WHOLE_IMAGE_PIXELS, _PATCH_SIZE = 256, 8
 _MIXED_UNITS_RATIO = 10
@@ -149,7 +149,7 @@ def resolve(s: LearnSettings, data: Dataset) -> LearnSettings:
     if s.learner in BASELINES:
         return s
     kind = LEARNERS[s.learner]
-    s = with_solver(s, kind, rows=np.inf)
+    s = resolve_solver(s, kind, rows=np.inf)
     if s.solver != "adam" or "adam" not in kind.solvers:
         return s
     s = s.replace(batch_size=max(2, min(s.batch_size or int(np.clip(rows // 8, 16, 1024)), rows)))

@@ -27,7 +27,7 @@ class UnexplainedVariance(SquaredError):
     name = "fvu"
     criterion = "val_bits"
     beside = ("l0", "dead_units", "val_bits")
-    in_model = ("test_ce_increase", "test_kl", "test_output_fvu")
+    optional_scores = ("test_ce_increase", "test_kl", "test_output_fvu")
     traded = ("active", "l1")
 
     def tally(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:

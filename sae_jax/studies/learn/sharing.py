@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sae_jax.data.lazy import LazyArray, widened
-from sae_jax.ops.batches import Report
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.ops.random import host_generator
 from sae_jax.reporting import panels
 from sae_jax.studies.learn.coder import RARE_UNIT, SHARED_UNIT, Coder, Sharing
@@ -69,7 +69,7 @@ class _LatentScaling:
         return (slopes / np.where(own_slopes > 0, own_slopes, np.nan)).T
 
 
-def compare_views(coder: Coder, training: LazyArray, report: Report) -> Sharing:
+def compare_views(coder: Coder, training: LazyArray, report: ProgressCallback) -> Sharing:
     """Apply latent scaling to random training rows, until an average unit has fired enough."""
     order, sums = host_generator(0, "sharing").permutation(len(training)), _LatentScaling(coder)
     for start in range(0, len(order), _ROWS_AT_ONCE):

@@ -10,17 +10,17 @@ from sae_jax.data import Dataset, Schema, Source, Split, load_unlabelled
 from sae_jax.data.harvested import Origin
 from sae_jax.errors import UsageError, flag
 from sae_jax.harvesting import process
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.models.learners import LEARNERS
 from sae_jax.models.learning import FeatureStats
 from sae_jax.models.sparse_coder import SparseCoder
-from sae_jax.ops.batches import Report
 from sae_jax.ops.random import host_generator
 from sae_jax.optimize.process import recorded
 from sae_jax.reporting import panels
 from sae_jax.settings import Value, not_none
 from sae_jax.storage.trees import Tree, named
 from sae_jax.studies.learn import exchange, figures, judging, plan, probes, sharing, warm_start
-from sae_jax.studies.learn.coder import Coder, Weights, learner_of
+from sae_jax.studies.learn.coder import Coder, CoderWeights, learner_of
 from sae_jax.studies.learn.plan import LearnResult
 from sae_jax.studies.learn.resolve import resolve
 from sae_jax.studies.learn.scores import UnexplainedVariance, description_bits
@@ -78,7 +78,7 @@ class Learn(Study[LearnSettings, LearnResult]):
     sizes = ("hidden", "batch_size")
     task = ("train_size", "patch_size")
     phases = {"learn_seconds": ("sample_rows", "stream_rows", "train_on_stream", "train_on_sample")}
-    paired, takes_models, classifies = True, True, False
+    paired, reads_activations, classifies = True, True, False
     resolve, plan = staticmethod(resolve), staticmethod(plan.plan)
     compare, adopt = staticmethod(figures.compare_trials), staticmethod(exchange.import_model)
 
@@ -128,7 +128,7 @@ class Learn(Study[LearnSettings, LearnResult]):
         return {"views": views} if others else first
 
     def restore(self, s: LearnSettings, weights: Tree, schemas: Sequence[Schema]) -> Predictor:
-        saved = named(Weights, weights)
+        saved = named(CoderWeights, weights)
         tiling = Tiling.of(schemas, s.patch_size, has_target=saved.target is not None)
         return Coder(learner_of(s, tiling.target), saved, tiling)
 
@@ -180,7 +180,7 @@ class Learn(Study[LearnSettings, LearnResult]):
         return Outcome(columns, {"learner": history}, predictions, shown, findings)
 
     def pages(
-        self, predictor: Predictor, data: Dataset, title: str, report: Report
+        self, predictor: Predictor, data: Dataset, title: str, report: ProgressCallback
     ) -> Mapping[str, bytes]:
         from sae_jax.studies.learn import browser
 

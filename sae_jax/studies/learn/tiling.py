@@ -77,7 +77,7 @@ class Tiling(NamedTuple):
 
     def inputs(self, split: Split) -> lazy.Array:
         """The split's examples without any target, and with a crosscoder's views joined."""
-        return lazy.beside([*split.views.values()][: len(self.views) or 1])
+        return lazy.side_by_side([*split.views.values()][: len(self.views) or 1])
 
     def input_rows(self, split: Split) -> np.ndarray:
         return self.rows(lazy.widened(self.inputs(split)))
@@ -101,7 +101,7 @@ class Tiling(NamedTuple):
 
         Rows keep the order of their files, which is quick to read and the same for rows in memory.
         """
-        x = lazy.beside([*split.views.values()])
+        x = lazy.side_by_side([*split.views.values()])
         if x.ndim == 2:
             places = np.full(split.numbers.max() + 1, -1)  # This is quicker than an argsort.
             places[split.numbers] = np.arange(len(x))

@@ -47,7 +47,7 @@ def with_inherited(given: Mapping[str, object]) -> Mapping[str, object]:
         digest.update(np.ascontiguousarray(array).data)
     values = {name: model.settings.values[name] for name in _INHERITED}
     declared = LEARNERS.specs(str(values["learner"]))
-    options = {**(model.settings.options if model.knows_its_data else {}), **_NO_WARM_UP}
+    options = {**(model.settings.options if model.has_training_statistics else {}), **_NO_WARM_UP}
     values |= {name: value for name, value in options.items() if name in declared}
     return {**values, "precondition": False, **given, "init": f"{path} ({digest.hexdigest()[:8]})"}
 
@@ -74,7 +74,7 @@ def resolve(s: LearnSettings, data: Dataset, model: Model) -> LearnSettings:
     export = export_of(learner)
     if s.active is None and export and "k" in export.config:
         s = s.replace(active=export.config["k"])
-    elif s.active is None and model.knows_its_data:
+    elif s.active is None and model.has_training_statistics:
         s = s.replace(active=model.settings.values["active"])
     elif s.active is None:
         codes = coder.sparse_codes(tiling.input_rows(data.train[:_L0_ROWS])[:_L0_ROWS])
@@ -91,7 +91,7 @@ def resolve(s: LearnSettings, data: Dataset, model: Model) -> LearnSettings:
             f"{flag('learner')}, {flag('hidden')}, {flag('tied')} and {flag('precondition')}."
         )
     is_trainable = "adam" in learner.solvers and s.solver != "lbfgs" and learner.decodes
-    if not (is_affine(learner) and is_trainable) or coder.weights.scaling.bends:
+    if not (is_affine(learner) and is_trainable) or coder.weights.scaling.is_compressed:
         raise UsageError(
             f"{flag('init')} needs a learner with the usual `encode` and a decoder, which is "
             "trained by minibatches on rows whose tails are not compressed."

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.data import ImageSchema, Schema
-from sae_jax.models.encoders import Network, NetworkWeights
+from sae_jax.kernels.batches import in_batches
+from sae_jax.models.encoders import NetworkArchitecture, NetworkWeights
 from sae_jax.models.linear import Affine
-from sae_jax.ops import kernels
-from sae_jax.ops.batches import in_batches
+from sae_jax.ops import nystrom
 from sae_jax.ops.scaling import Scaling
 from sae_jax.settings import Config
 from sae_jax.studies.predictor import Predictor, ViewEncoder
@@ -22,7 +22,7 @@ class RegressorWeights(NamedTuple):
     """Layers, which act on the rows themselves or on their similarities to a kernel's landmarks."""
 
     network: NetworkWeights
-    basis: kernels.Basis | None = None
+    basis: nystrom.KernelBasis | None = None
 
 
 class RidgeWeights(NamedTuple):
@@ -46,7 +46,7 @@ MapResult = Fitted[MapWeights, None]
 
 
 class RegressorConfig(Config):
-    network: Network | None
+    network: NetworkArchitecture | None
     """None for the closed forms, which have one layer."""
     bounded: bool
     """Whether the targets are pixels, in [0, 1]."""
@@ -62,7 +62,7 @@ class Regressor(NamedTuple):
         if self.config.network is not None:
             return self.config.network.last_hidden(self.weights.network, x)
         basis = self.weights.basis
-        return x if basis is None else kernels.similarities(x, "rbf", basis)
+        return x if basis is None else nystrom.similarities(x, "rbf", basis)
 
     def head(self, features: jax.Array) -> jax.Array:
         layer = self.weights.network.layers[-1]

@@ -18,14 +18,14 @@ from sae_jax.engine.tasks import (
     host_stage,
     kept,
 )
+from sae_jax.kernels.batches import ProgressCallback
+from sae_jax.kernels.blocks import map_blocks
+from sae_jax.kernels.compiler import is_off
 from sae_jax.models import networks
 from sae_jax.models.autoencoder import Params
+from sae_jax.models.dcca import OBJECTIVES, DecodedView, Objective, correlated_autoencoder_loss
 from sae_jax.models.encoders import NetworkWeights
 from sae_jax.models.linear import ridge_solver
-from sae_jax.models.objectives import OBJECTIVES, Objective, Rebuilt, correlated_autoencoder_loss
-from sae_jax.ops.batches import Report
-from sae_jax.ops.blocks import map_blocks
-from sae_jax.ops.compiler import is_off
 from sae_jax.ops.random import keys, mask_out
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize import minibatch
@@ -50,7 +50,9 @@ Stacks = list[list[Params]]
 
 
 @host_stage
-def unpaired(c: ViewConfig, _: Report, part: TrainingData, scaling: Scaling) -> PaddedRows:
+def unpaired(
+    c: ViewConfig, _: ProgressCallback, part: TrainingData, scaling: Scaling
+) -> PaddedRows:
     """Sort one view's examples by their bytes, so that pre-training cannot see their pairing."""
     flat = np.ascontiguousarray(part.train.arrays[c.view]).reshape(len(part.train), -1)
     order = np.argsort(flat.view(f"V{flat[0].nbytes}").ravel())
@@ -99,7 +101,9 @@ def align_codes(
         for view, stack in enumerate(stacks):
             clean = to_float(examples[view].values[rows[1 + view]])
             corrupted = mask_out(jax.random.fold_in(key, view), clean, denoising.corruption)
-            rebuilt.append(Rebuilt(stack.reconstruct(corrupted), clean, denoising.bounded[view]))
+            rebuilt.append(
+                DecodedView(stack.reconstruct(corrupted), clean, denoising.bounded[view])
+            )
         return correlated_autoencoder_loss(rebuilt, terms, denoising.correlation_weight)
 
     def finish(fit: Fit[Stacks]) -> Fit[Stacks]:
@@ -141,7 +145,10 @@ class RegressionNetworkConfig(Config):
 @checkpointed
 @device_stage
 def fit_network(
-    c: RegressionNetworkConfig, pairs: Pairs, budget: minibatch.Budget, stacks: Fit[Stacks] | None
+    c: RegressionNetworkConfig,
+    pairs: Pairs,
+    budget: minibatch.TrainingBudget,
+    stacks: Fit[Stacks] | None,
 ) -> Process[Fit[RegressorWeights]]:
     """Train a network on the pairs, starting from the bridged `stacks` if there are any."""
     network, train, validation = not_none(c.regressor.network), pairs.train, pairs.validation
@@ -176,7 +183,7 @@ def fit_network(
     problem = minibatch.TrainingProblem(init, step, NetworkWeights.with_statistics)
     return training.train(
         c.optimizer,
-        problem.then(inputs.absorbed).then(RegressorWeights),
+        problem.then(inputs.fold_into).then(RegressorWeights),
         [minibatch.IndexStream(len(train.views[0]), c.optimizer.batch_size, train.real_rows)],
         score=score if len(validation.views[0]) else None,
         budget=budget,
@@ -184,7 +191,9 @@ def fit_network(
 
 
 @host_stage
-def choose_network(_: NoConfig, __: Report, *fits: Fit[RegressorWeights]) -> Fit[RegressorWeights]:
+def choose_network(
+    _: NoConfig, __: ProgressCallback, *fits: Fit[RegressorWeights]
+) -> Fit[RegressorWeights]:
     return max(fits, key=lambda fit: (not fit.status, float(not_none(fit.score))))
 
 
@@ -198,7 +207,7 @@ class MapResultConfig(Config):
 @host_stage
 def conclude(
     c: MapResultConfig,
-    _: Report,
+    _: ProgressCallback,
     part: TrainingData,
     fit: Fit[RegressorWeights] | None,
     kernel: regression.KernelRidgeFit | None,
@@ -216,7 +225,9 @@ def conclude(
         line = not_none(ridge).weights
         # A line holds beyond the training range, unless its columns had to be compressed.
         unclipped = [
-            scaling if scaling.bends or isinstance(schema, ImageSchema) else scaling.unbounded()
+            scaling
+            if scaling.is_compressed or isinstance(schema, ImageSchema)
+            else scaling.unbounded()
             for scaling, schema in zip(line.scalings, part.schemas, strict=True)
         ]
         weights = MapWeights(unclipped, regression.one_layer(line.affine))

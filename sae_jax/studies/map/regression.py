@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sae_jax.engine.tasks import NoConfig, checkpointed, device_stage, host_stage, kept
+from sae_jax.kernels.batches import ProgressCallback
 from sae_jax.models import landmarks
 from sae_jax.models.encoders import NetworkWeights
 from sae_jax.models.linear import Affine, RidgePath
-from sae_jax.ops import kernels
-from sae_jax.ops.batches import Report
+from sae_jax.ops import nystrom
 from sae_jax.ops.scaling import Scaling
 from sae_jax.optimize.process import Fit, Process, once
 from sae_jax.settings import Config, Scalar, traced
@@ -36,7 +36,7 @@ def fit_mean(_: NoConfig, pairs: Pairs) -> Process[Fit[RegressorWeights]]:
     return once(lambda: Fit(weights, jnp.zeros(()), {}, jnp.int32(0)))
 
 
-def one_layer(affine: Affine, basis: kernels.Basis | None = None) -> RegressorWeights:
+def one_layer(affine: Affine, basis: nystrom.KernelBasis | None = None) -> RegressorWeights:
     layer = {name: array for name, array in affine._asdict().items() if array is not None}
     return RegressorWeights(NetworkWeights([layer]), basis)
 
@@ -59,12 +59,12 @@ class RidgeFit(NamedTuple):
 
 @kept
 @host_stage
-def fit_ridge(c: RidgeConfig, report: Report, part: TrainingData) -> RidgeFit:
+def fit_ridge(c: RidgeConfig, report: ProgressCallback, part: TrainingData) -> RidgeFit:
     """Fit ridge regression. Held-out rows choose the ridge, and whether to compress outliers."""
     options = []
     for x, schema in zip(part.train.arrays, part.schemas, strict=True):
         bent = scaling_of(x, schema)
-        options.append([scaling_of(x, schema, bend=False), bent] if bent.bends else [bent])
+        options.append([scaling_of(x, schema, bend=False), bent] if bent.is_compressed else [bent])
     candidates = list(itertools.product(*options))
 
     # Only the latest path is kept, and there is usually only one.
@@ -117,7 +117,7 @@ class KernelRidgeFit(NamedTuple):
 @host_stage
 def fit_kernel_ridge(
     c: KernelRidgeConfig,
-    report: Report,
+    report: ProgressCallback,
     part: TrainingData,
     earlier: mapping.MapResult | None,
     *scalings: Scaling,
@@ -133,7 +133,7 @@ def fit_kernel_ridge(
         def progress(fraction: float) -> None:
             report((number + fraction) / len(gammas))
 
-        span = landmarks.Span(x, gamma, c.landmarks)
+        span = landmarks.LandmarkKernel(x, gamma, c.landmarks)
         path, loss = landmarks.ridge_path(span, y, progress), 0.0
         # The grid is in units of the variance that the kernel sees.
         grid = _KERNEL_RIDGES * max(1 - span.gram.mean(), 1e-3)

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from sae_jax.models.objectives import OBJECTIVES
+from sae_jax.models.dcca import OBJECTIVES
 from sae_jax.settings import setting
-from sae_jax.studies.network_settings import TRAINING, PretrainingSettings
+from sae_jax.studies.network_settings import TRAINING_SETTINGS, PretrainingSettings
 from sae_jax.studies.presets import Preset
 
 CLOSED_FORM = ("mean", "ridge", "kernel_ridge")
@@ -20,7 +20,7 @@ class MapSettings(PretrainingSettings):
         "Pre-training": "pretrain_epochs pretrain_rate corruption tied rho beta",
         "Correlation stage": "objective correlation_weight correlation_ridge correlation_batch "
         "correlation_steps correlation_rate correlate_all_pairs",
-        "Training": TRAINING,
+        "Training": TRAINING_SETTINGS,
         "Loss and augmentation": "loss warp mixup",
     }
     linear_method = "ridge"

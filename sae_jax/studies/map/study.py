@@ -103,21 +103,21 @@ def _scatter(
     return panels.curves(title, "truth", "prediction", series, dots=True)
 
 
-def explained(truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
+def r_squared(truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
     """Return the R squared of each column, or NaN for one that does not vary."""
     errors = np.mean((truth - guess) ** 2, axis=0, dtype=float)
     variances = truth.var(axis=0, dtype=float)
     return 1 - errors / np.where(variances > 0, variances, np.nan)
 
 
-def mean_explained(r2: np.ndarray) -> float:
+def mean_r_squared(r2: np.ndarray) -> float:
     return float(np.nanmean(r2)) if np.isfinite(r2).any() else np.nan
 
 
 def _by_target(names: list[str], truth: np.ndarray, guess: np.ndarray) -> Outcome:
     """Break the error down by target column."""
-    errors, r2 = np.mean((truth - guess) ** 2, axis=0, dtype=float), explained(truth, guess)
-    shares, mean = errors / (errors.sum() or 1), mean_explained(r2)
+    errors, r2 = np.mean((truth - guess) ** 2, axis=0, dtype=float), r_squared(truth, guess)
+    shares, mean = errors / (errors.sum() or 1), mean_r_squared(r2)
     order = np.argsort(-shares, kind="stable")
     columns = {"target": np.array(names), "r2": r2, "mse": errors, "share_of_mse": shares}
     table = panels.table("Targets", {name: cells[order] for name, cells in columns.items()})

@@ -72,7 +72,7 @@ def _score_classes(model: Model, inputs: NewExamples) -> list[str]:
 
 
 def _score_regression(model: Model, source: Source, target: TableSchema) -> list[str]:
-    from sae_jax.studies.map.study import explained, mean_explained
+    from sae_jax.studies.map.study import mean_r_squared, r_squared
 
     both = JoinedSchema.of({"x": model.schema(), "y": target})  # type: ignore[dict-item]
     # The target is the second view if there is one, or else a column of the sheet or the input.
@@ -83,7 +83,7 @@ def _score_regression(model: Model, source: Source, target: TableSchema) -> list
     inputs = read_inputs(source, both)
     x, truth = both.apart(np.asarray(inputs.x)).values()
     outputs = _outputs(model, inputs._replace(x=x))
-    r2 = mean_explained(explained(truth, outputs))
+    r2 = mean_r_squared(r_squared(truth, outputs))
     return [
         _headline(SquaredError(), outputs, truth, inputs.groups),
         f"The {'mean ' * (truth.shape[1] > 1)}R squared is {r2:.3f}.",

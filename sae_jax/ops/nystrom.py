@@ -8,15 +8,15 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike, DTypeLike
 
-from sae_jax.ops.blocks import map_blocks, symmetric_blocks, unpack
-from sae_jax.ops.compiler import exact_dot
+from sae_jax.kernels.blocks import map_blocks, symmetric_blocks, unpack
+from sae_jax.kernels.compiler import exact_dot
 
 _POLY_DEGREE = 3
 _BLOCK_ROWS = 2048
 _GRAM_BLOCK_ROWS = 1000
 
 
-class Basis(NamedTuple):
+class KernelBasis(NamedTuple):
     """The landmarks with which a kernel compares rows. They are stored less their `centre`."""
 
     centre: jax.Array
@@ -26,12 +26,12 @@ class Basis(NamedTuple):
 
 class NystromFeatures(NamedTuple):
     features: jax.Array
-    basis: Basis
+    basis: KernelBasis
     factor: jax.Array
     """The Cholesky factor of the landmarks' Gram matrix, for `to_landmark_weights`."""
 
 
-def similarities(x: jax.Array, kind: str, basis: Basis) -> jax.Array:
+def similarities(x: jax.Array, kind: str, basis: KernelBasis) -> jax.Array:
     """The kernel between each row of `x` and each landmark of `basis`."""
     x, landmarks = unpack(x) - basis.centre, basis.landmarks
     products = exact_dot(x, landmarks.T)
@@ -42,17 +42,17 @@ def similarities(x: jax.Array, kind: str, basis: Basis) -> jax.Array:
     return jnp.exp(-basis.gamma * jnp.maximum(squares - 2 * products, 0))
 
 
-def basis_of(rows: jax.Array, gamma: ArrayLike) -> Basis:
+def basis_of(rows: jax.Array, gamma: ArrayLike) -> KernelBasis:
     """Make these rows the landmarks. `gamma` is in units of one over their total variance."""
     rows = unpack(rows)
     centre, spread = rows.mean(axis=0), rows.var(axis=0).sum()
-    return Basis(centre, rows - centre, 1 / (spread + (spread == 0)) * gamma)
+    return KernelBasis(centre, rows - centre, 1 / (spread + (spread == 0)) * gamma)
 
 
-def gram_matrix(kind: str, basis: Basis) -> jax.Array:
+def gram_matrix(kind: str, basis: KernelBasis) -> jax.Array:
     """Return the kernel between all pairs of landmarks."""
     return symmetric_blocks(
-        lambda a, b: similarities(a, kind, Basis(jnp.zeros(()), b, basis.gamma)),
+        lambda a, b: similarities(a, kind, KernelBasis(jnp.zeros(()), b, basis.gamma)),
         basis.landmarks,
         _GRAM_BLOCK_ROWS,
     )
@@ -63,7 +63,7 @@ def jitter[Array: (jax.Array, np.ndarray)](gram: Array, rounding: DTypeLike) -> 
     return 4 * jnp.finfo(rounding).eps * (abs(gram).sum(axis=1).max() + 8 * gram.max())
 
 
-def nystrom(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> NystromFeatures:
+def nystrom_features(x: jax.Array, kind: str, gamma: ArrayLike, landmarks: int) -> NystromFeatures:
     """The features of `x`, and their basis.
 
     The landmarks are the first rows, so with as many landmarks as rows the kernel is exact.

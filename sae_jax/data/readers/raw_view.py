@@ -10,7 +10,7 @@ import numpy as np
 
 from sae_jax.data.dataset import UNLABELLED, Classes
 from sae_jax.data.groups import Groups
-from sae_jax.data.harvested import Harvested
+from sae_jax.data.harvested import HarvestedShards
 from sae_jax.data.lazy import Array, LazyArray
 from sae_jax.data.schemas import ImageSchema, Schema, TableSchema
 from sae_jax.data.schemas.adjustment import Sheet
@@ -117,7 +117,7 @@ class RawView:
     """The shards that the rows come from."""
     lengths: np.ndarray | None = None
     """The number of rows in each sequence, if the input has sequences."""
-    harvested: Harvested | None = None
+    harvested: HarvestedShards | None = None
     has_vectors_in_y: bool = False
     """Whether an array `y` of float vectors lies beside the rows, and has not been read."""
     places: np.ndarray | None = None

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from sae_jax.ops.compiler import as_one_kernel, is_divided, on_cpu, on_gpu
-from sae_jax.ops.dense import rounded, rounded_product, row_dots
+from sae_jax.kernels.compiler import as_one_kernel, is_divided, on_cpu, on_gpu
+from sae_jax.kernels.dense import rounded, rounded_product, row_dots
 
 _TILE_SLOTS = 8
 """The slots that one iteration of a loop handles."""

@@ -6,7 +6,7 @@ import operator
 import jax
 import jax.numpy as jnp
 
-from sae_jax.ops.compiler import on_cpu
+from sae_jax.kernels.compiler import on_cpu
 
 _SMALL_BATCH = 12
 """Past this many terms, the fused sum of outer products is slower than a matrix product."""

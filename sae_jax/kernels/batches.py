@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 import numpy as np
 
-from sae_jax.ops.compiler import compile_program, cores, devices, in_this_context, on_cpu
+from sae_jax.kernels.compiler import compile_program, cores, devices, in_this_context, on_cpu
 from sae_jax.resources import aligned_empty
 
-Report = Callable[[float], None]
+ProgressCallback = Callable[[float], None]
 """A callback that is given the fraction done. It raises when the job must stop."""
 
 _compiled = functools.cache(compile_program)
@@ -69,7 +69,7 @@ def in_batches[W](
     *,
     prepare: Callable[[np.ndarray], np.ndarray] | None = None,
     size: int = 1024,
-    report: Report = lambda _: None,
+    report: ProgressCallback = lambda _: None,
 ) -> np.ndarray:
     """Collect the results of `batches` into one array on the host."""
     if not len(x):  # Find the shape of the result without compiling.

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.ops.compiler import exact_dot, on_cpu
-from sae_jax.ops.dense import transposed
+from sae_jax.kernels.compiler import exact_dot, on_cpu
+from sae_jax.kernels.dense import transposed
 
 _CPU_TILE_VALUES, _CPU_TILE_COLUMNS = 2**20, 2048
 PACKED = jnp.uint16

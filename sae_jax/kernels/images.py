@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sae_jax.ops.compiler import exact_dot, on_cpu
+from sae_jax.kernels.compiler import exact_dot, on_cpu
 
 
 def cell_sums(maps: jax.Array, down: int, across: int) -> jax.Array:

@@ -17,12 +17,12 @@ from sae_jax.engine.scheduler import Scheduler, SchedulerOptions
 from sae_jax.engine.tasks import Cost, device_stage, given, kept
 from sae_jax.engine.tensorboard import TensorBoardLog
 from sae_jax.errors import UsageError
-from sae_jax.ops.compiler import in_x64
+from sae_jax.kernels.compiler import in_x64
 from sae_jax.ops.random import keys
 from sae_jax.optimize import lbfgs, minibatch
 from sae_jax.optimize.process import Fit, Process, Status, Terms, recorded
 from sae_jax.settings import Config, traced
-from sae_jax.settings.provenance import code_of, package_code
+from sae_jax.settings.provenance import code_digest, package_digest
 from sae_jax.storage import files
 from sae_jax.storage.runs import RunFolder
 
@@ -170,7 +170,7 @@ def train[P, D](
     def config_of(point: Point) -> _PointConfig:
         fixed = tuple((name, value) for name, value in point.items() if name in static)
         varied = {n: np.asarray(value).tolist() for n, value in point.items() if n not in static}
-        identity = code_of(fixed) + ("" if out else repr(fixed))
+        identity = code_digest(fixed) + ("" if out else repr(fixed))
         return _PointConfig(identity=identity, fixed=fixed, varied=varied)
 
     def result_of(point: Point, fit: Fit[list[jax.Array]]) -> TrainResult[P]:
@@ -193,9 +193,9 @@ def train[P, D](
     with contextlib.ExitStack() as stack:
         if folder:
             stack.enter_context(folder.claim(0, 1))
-            code = [package_code(), code_of(loss, init, optimizer, score)]
+            code = [package_digest(), code_digest(loss, init, optimizer, score)]
             lengths = {"steps": steps, "batch_size": batch_size, "x64": in_x64()}
-            _refuse_other_work(folder, {"code": code, "data": code_of(leaves), **lengths})
+            _refuse_other_work(folder, {"code": code, "data": code_digest(leaves), **lengths})
         if folder and tensorboard:
             named = {str(number): plan for number, plan in enumerate(plans)}
             board = progress.watch = TensorBoardLog(folder, named)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from sae_jax.ops import sparse_products
-from sae_jax.ops.dense import rounded
+from sae_jax.kernels import sparse_products
+from sae_jax.kernels.dense import rounded
 
 _BISECTIONS = 20
 
