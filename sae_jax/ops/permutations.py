@@ -58,7 +58,7 @@ class GroupPermutations:
                 kept.append((starts[stratum, None] + np.arange(length)).ravel())
                 lengths += [length] * len(stratum)
                 self._stratum_sizes.append(len(stratum))
-        self.rows, self._lengths = order[np.concatenate(kept)], np.part(lengths)
+        self.rows, self._lengths = order[np.concatenate(kept)], np.array(lengths)
         self._generator = host_generator(0, "permutations")
 
     @property

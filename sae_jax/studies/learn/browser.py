@@ -201,7 +201,7 @@ def render(coder: Coder, data: Dataset, title: str, report: ProgressCallback) ->
     examples, page = _summarise_units(codes, rows, records, with_context=are_tokens)
     page |= _describe_records(coder, data, examples, starts)
     directions = normalise(np.float32(coder.dictionary))
-    page["nearest"] = np.float32(in_batches(_nearest_units, directions, directions))
+    page["nearest"] = np.float32(in_batches(_nearest_units, jnp.asarray(directions), directions))
     # The directions of a transcoder lie in the space of its target.
     output, *others = data.origins[data.has_target :]
     if are_tokens and output and not others and data.has_target == bool(coder.tiling.target):

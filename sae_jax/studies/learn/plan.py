@@ -301,8 +301,8 @@ def training_tasks(
             return sample, start
     if config.minibatch is None:
         coded_rows = count if s.solver == "lbfgs" else min(count, _SAMPLED_ROWS)
-        memory = 4 * count * width + 12 * coded_rows * hidden + 16 * width * (width + hidden)
-        cost = Cost(6 * steps * count * width * hidden, memory / s.devices, s.devices)
+        total = 4 * count * width + 12 * coded_rows * hidden + 16 * width * (width + hidden)
+        cost = Cost(6 * steps * count * width * hidden, total / s.devices, s.devices)
         return sample, train_on_sample(config, sample, cost=cost)
 
     batch = config.minibatch.batch_size
