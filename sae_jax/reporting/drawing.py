@@ -89,7 +89,8 @@ def _draw_curves(axes: Axes, panel: panels.CurvesPanel) -> None:
     axes.set(xlabel=panel["x_label"], ylabel=panel["y_label"])
     axes.grid(alpha=0.25)
     if len(panel["series"]) > 1:
-        axes.legend()
+        # Among scattered dots, a legend's own dots would be taken for samples.
+        axes.legend(**({"loc": "upper left", "bbox_to_anchor": (1, 1)} if panel["dots"] else {}))
 
 
 def _draw_matrix(figure: Figure, axes: Axes, panel: panels.MatrixPanel) -> None:
