@@ -147,8 +147,7 @@ def sparse_cost(
 sparse_cost_and_grad = jax.jit(jax.value_and_grad(sparse_cost), static_argnames="decoder")
 """Compute `sparse_cost` and its gradient. It takes the same arguments.
 
-Returns:
-    The cost, and its gradient with respect to `params`, which has their structure.
+It returns the cost, and the gradient with respect to `params`, which has their structure.
 """
 
 

@@ -63,8 +63,8 @@ class Model:
         x64: Whether it computes in float64.
         origin: The network and the hook that its rows were harvested from, as far as known.
         views: The names of the views that it was trained on.
-        knows_its_data: False for a model from another library, whose files do not describe its
-            training rows.
+        has_training_statistics: False for a model from another library, whose files do not describe
+            its training rows.
     """
 
     study: str
