@@ -86,7 +86,8 @@ def renumber(numbers: np.ndarray) -> np.ndarray:
 def find_originals(x: Array, hashes: np.ndarray) -> np.ndarray:
     """Returns the first row that each row equals. Rows that agree by chance are not copies."""
     originals, ordered = np.arange(len(x)), np.sort(hashes)
-    if not len(repeated := np.unique(ordered[1:][ordered[1:] == ordered[:-1]])):
+    earlier, later = ordered[:-1], ordered[1:]
+    if not len(repeated := np.unique(later.compress(later == earlier))):
         return originals
     rows = np.flatnonzero(repeated.take(repeated.searchsorted(hashes), mode="clip") == hashes)
     _, first, which, counts = np.unique_all(hashes[rows])

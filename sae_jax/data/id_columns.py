@@ -52,9 +52,11 @@ def _candidates(view: RawView) -> Iterator[_Candidate]:
 
 def _distances(values: np.ndarray, pairs: np.ndarray, skipped: int | None = None) -> np.ndarray:
     """Returns the distance of each pair of rows in each column. Classes are 0 or 1 apart."""
+    first, second = pairs
     if values.ndim == 1:
-        return (values[pairs[0]] != values[pairs[1]])[:, None].astype(float)
-    gaps = np.nan_to_num(np.abs(sample_cells(values, pairs[0]) - sample_cells(values, pairs[1])))
+        return (values[first] != values[second])[:, None].astype(float)
+    differences = sample_cells(values, first) - sample_cells(values, second)
+    gaps = np.nan_to_num(np.abs(differences))
     has_every_column = gaps.shape[1] >= values.shape[1]
     return np.delete(gaps, skipped, 1) if skipped is not None and has_every_column else gaps
 
@@ -73,7 +75,9 @@ def _is_group(column: _Candidate, view: RawView, target: np.ndarray | None) -> b
     rows = random.permutation(rows)
     rows = rows[np.argsort(column.values[rows], kind="stable")]
     pairs, is_same = np.stack([rows[:-1], rows[1:]]), np.diff(column.values[rows]) == 0
-    same, ids = pairs[:, is_same & (hashes[pairs[0]] != hashes[pairs[1]])], 1 + np.sum(~is_same)
+    first_hashes, second_hashes = hashes.take(pairs)
+    is_distinct = first_hashes != second_hashes
+    same, ids = pairs[:, is_same & is_distinct], 1 + np.sum(~is_same)
     if same.shape[1] < _MIN_PAIRS or ids < 3:
         return False
     same = same[:, :: 1 + same.shape[1] // _MAX_PAIRS]

@@ -125,7 +125,8 @@ class Splitter:
         first = np.full(self.classes.max() + 1, len(rows))
         np.minimum.at(first, self.classes[rows], np.arange(len(rows)))
         stays = np.zeros(len(self.groups), bool)
-        stays[groups[first[first < len(rows)]]] = True
+        first = first[first < len(rows)]
+        stays[groups.take(first)] = True
         free = np.flatnonzero(~stays[groups])[::-1]
         groups, wanted = np.append(groups[free], np.int32(-1)), len(rows) // _HELD_OUT_DIVISOR
         ends = 1 + np.flatnonzero(groups[1:] != groups[:-1])[:_MAX_HELD_OUT]

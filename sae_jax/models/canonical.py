@@ -141,7 +141,9 @@ def alternate(
                 views, earlier[:, variant, :component], variants.orders, strict=True
             ):
                 rest = x - before.T @ (before @ x) if component else x
-                rests.append(rest if order is None else rest[order[variant]])
+                if order is not None:
+                    rest = rest.take(order[variant], axis=0)
+                rests.append(rest)
             each.append(_sparse_start(rests, links))
         scores = np.broadcast_to(np.stack(each, axis=1), (len(views), count, rows))
         return scores.astype(earlier.dtype)

@@ -156,7 +156,8 @@ def pair_correlations(scores: np.ndarray, present: np.ndarray) -> np.ndarray:
     pairs = [*itertools.combinations(range(scores.shape[1]), 2)]
     found = np.full((len(pairs), scores.shape[2]), np.nan)
     for number, (j, k) in enumerate(pairs):
-        both = scores[present[:, j] & present[:, k]][:, [j, k]].astype(float)
+        has_both = present[:, j] & present[:, k]
+        both = scores.compress(has_both, axis=0).take([j, k], axis=1).astype(float)
         if len(both) > 2:
             found[number] = column_correlations(both[:, 0], both[:, 1])
     return found

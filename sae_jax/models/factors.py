@@ -47,9 +47,11 @@ def fit_factors(x: np.ndarray, used: np.ndarray | None = None) -> FactorModel:
         axes = pca.to_columns(np.eye(len(pca.variances))[:, kept])
         noise = (pca.variances.sum() - pca.variances[kept].sum()) / max(used.sum() - len(kept), 1)
         loadings = np.zeros((len(kept), x.shape[1]))
-        loadings[:, used] = (axes * np.sqrt(np.maximum(pca.variances[kept] - noise, 0))).T
+        signal = np.maximum(pca.variances[kept] - noise, 0)
+        loadings[:, used] = (axes * np.sqrt(signal)).T
         variances = rows.var(axis=0)
         unexplained = np.maximum(variances - np.sum(loadings**2, axis=0), _LEAST_NOISE * variances)
-        found = FactorModel(mean, loadings, used / np.where(unexplained > 0, unexplained, np.inf))
+        unexplained = np.where(unexplained > 0, unexplained, np.inf)
+        found = FactorModel(mean, loadings, used / unexplained)
         rows = found.completed(x)
     return found

@@ -39,7 +39,9 @@ def _mistakes[R: TrialResult](data: Dataset, held_out: HeldOutResults[R]) -> pan
 
 def balanced_accuracy(truth: np.ndarray, predicted: np.ndarray) -> float:
     counts = np.bincount(truth)
-    return float(np.mean(np.bincount(truth, predicted == truth)[counts > 0] / counts[counts > 0]))
+    hits, is_seen = np.bincount(truth, predicted == truth), counts > 0
+    recalls = hits[is_seen] / counts[is_seen]
+    return float(recalls.mean())
 
 
 def area_under_curve(truth: np.ndarray, probabilities: np.ndarray) -> float:

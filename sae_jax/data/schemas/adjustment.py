@@ -136,7 +136,9 @@ class Adjustment:
                 f"the value {values.min():g}. To transform one view, give NAME={self.transform}."
             )
         logs = np.log1p(values) if self.floor is None else np.log(np.maximum(values, self.floor))
-        x[:, self.numeric] = logs - (logs.mean(axis=1)[:, None] if self.transform == "clr" else 0)
+        if self.transform == "clr":
+            logs = logs - logs.mean(axis=1, keepdims=True)
+        x[:, self.numeric] = logs
         return x
 
     def _confound_design(self, rows: int, sheet: Sheet, *, warns: bool) -> np.ndarray:

@@ -160,7 +160,9 @@ class Correlate(selection.NetworkStudy[CorrelateSettings, CorrelateWeights, np.n
         if len(names) > 2:
             pairs = (f"{a} and {b}" for a, b in itertools.combinations(names, 2))
             table |= zip(pairs, pair_correlations(scores, present), strict=True)
-        mean_scores = np.sum(scores * present[..., None], axis=1) / present.sum(axis=1)[:, None]
+        has_view = np.expand_dims(present, -1)
+        totals, counts = np.sum(scores * has_view, axis=1), has_view.sum(axis=1)
+        mean_scores = totals / counts
         effects, explained, category = tables.sheet_effects(data, rows, mean_scores)
         chosen = result.columns.get("chosen_keep", result.columns["chosen_ridge"])
         penalty = cast(float, chosen) if s.method in LINEAR else None

@@ -70,7 +70,8 @@ def _choose_examples(sizes: np.ndarray, records: np.ndarray) -> tuple[np.ndarray
     top = np.sort(np.unique(records[order[:_CANDIDATES]], return_index=True)[1])[:_STRONGEST]
     levels = sizes[order[top[-1]]] * np.linspace(1, 0, _WEAKER + 2)[1:-1]
     rest = np.unique(np.searchsorted(-sizes[order], -levels).clip(max=len(order) - 1))
-    return order[top], order[rest[rest > top[-1]]]
+    is_weaker = rest > top[-1]
+    return order.take(top), order.take(rest.compress(is_weaker))
 
 
 def _summarise_units(
@@ -194,7 +195,8 @@ def render(coder: Coder, data: Dataset, title: str, report: ProgressCallback) ->
     codes, rows, is_whole = _encode_data(coder, data, report)
     source, tiles = data.harvested, coder.tiling.tiles
     # A record is a sequence or an image. `starts` has each one's first row, if it has several.
-    starts = np.arange(0, rows[-1] + tiles + 1, tiles) if tiles > 1 else None
+    last_row = int(rows[-1])
+    starts = np.arange(0, last_row + tiles + 1, tiles) if tiles > 1 else None
     starts = source.starts if source else starts
     are_tokens = bool(source and not (source.origin["of_images"] or source.origin["pool"]))
     records = harvested.records_of(rows, starts)

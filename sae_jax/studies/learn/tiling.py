@@ -106,7 +106,12 @@ class Tiling(NamedTuple):
             places = np.full(split.numbers.max() + 1, -1)  # This is quicker than an argsort.
             places[split.numbers] = np.arange(len(x))
             order = places[places >= 0]
-            return LazyArray(lambda numbers: np.asarray(x[order[numbers]]), x.shape, x.dtype)
+
+            def read_rows(numbers: np.ndarray) -> np.ndarray:
+                rows = x[order.take(numbers)]
+                return np.asarray(rows)
+
+            return LazyArray(read_rows, x.shape, x.dtype)
         windows = np.lib.stride_tricks.sliding_window_view(split.x, (1, *self.tile))[:, :, :, 0, 0]
 
         def read(numbers: np.ndarray) -> np.ndarray:
