@@ -201,7 +201,7 @@ def test_an_optimiser_is_a_name_a_function_or_a_transformation(tmp_path, monkeyp
         sae_jax.run("learn", X, out=tmp_path / str(n), **SMALL | QUIET | way | {"iterations": 40})
         for n, way in enumerate(ways)
     ]
-    monkeypatch.setattr(optimizers, "_GIVEN", {})  # A model opens without its optimiser.
+    monkeypatch.setattr(optimizers, "_USER_OPTIMIZERS", {})  # A model opens without its optimiser.
     named, *others = (sae_jax.load(run.folder).dictionary for run in runs)
     same = [np.median(np.abs(other - named)) < 1e-3 * named.std() for other in others]
     assert same == [True, True, False]
@@ -308,7 +308,7 @@ compiled, shapes = chunks.program_for, set()
 def program_for(task, layout, varying):
     program = compiled(task, layout, varying)
     def advance(own, shared, state, number):
-        kernel = state.moving.params["decoder"]["kernel"]
+        kernel = state.step_state.params["decoder"]["kernel"]
         shapes.add(kernel.addressable_shards[0].data.shape)
         return program.advance(own, shared, state, number)
     return program._replace(advance=advance)
