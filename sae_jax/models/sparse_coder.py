@@ -37,15 +37,15 @@ _PATIENCE = 40
 """A unit is dead after a silence in which an average unit would have fired this often."""
 
 
-def _first_directions(key: jax.Array, x: jax.Array, hidden: int) -> jax.Array:
-    """Draw each direction as noise plus a whitened row, with entries of size 1.
+def _first_directions(key: jax.Array, x: jax.Array, hidden: int, *, from_rows: bool) -> jax.Array:
+    """Draw each direction as noise, with entries of size 1. `from_rows` adds a whitened row.
 
     Whitening brings out what is rare in a row, such as its token, and the noise separates equal
     rows. It costs the cube of the inputs, so it is used only for a dictionary at least twice as
     wide.
     """
     noise = jax.random.normal(key, (hidden, width := x.shape[1]), x.dtype)
-    if hidden < 2 * width:
+    if not from_rows or hidden < 2 * width:
         return noise
     whitening = whitening_matrix(x, "zca", _WHITENING_FLOOR * x.var(axis=0).mean() + 1e-30)
     rows = unit_rows(jnp.resize(x[::-1], noise.shape) @ whitening)
@@ -88,7 +88,9 @@ class SparseCoder(Learner):
             kernel = unit_columns(noisy_rows(key, x, self.hidden))
             params = filters_only(kernel, -2 * jnp.std(x[:1000] @ kernel))
             return params | {"decoder": {"bias": jnp.zeros_like(x[0])}}
-        raw = _DIRECTION_SIZE * _first_directions(key, x, self.hidden)
+        # A start from rows helps the learners that select units, but harms those with a penalty.
+        from_rows = not self.sparse_by_bias
+        raw = _DIRECTION_SIZE * _first_directions(key, x, self.hidden, from_rows=from_rows)
         x, outputs = x[:_FIRST_ROWS], self.target_width or x.shape[1]
         # The gain starts at the value with which these directions reconstruct x best.
         scores = x @ (filters := unit_rows(raw)).T
