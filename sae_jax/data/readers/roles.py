@@ -137,7 +137,7 @@ def read_metadata(view: RawView, table: Table, request: ReadRequest, skipped: st
             f"{table.place_of(min(forced))} is about the rows, and cannot be a feature."
         )
     view.column_notes += [f"Vectors: {skipped}"] * (vector is not None)
-    _apply_roles(view, table, roles, dict.fromkeys(sorted(rest), "about the rows"))
+    _apply_roles(view, table, roles, dict.fromkeys(sorted(rest), "not a measurement"))
     view.sheet = table.sheet(table.find_all(request.source.confounds))
 
 
@@ -184,7 +184,7 @@ def read(table: Table, request: ReadRequest) -> RawView:
         if j in table.vector_columns:
             return "lists"
         if j not in roles.given and (j in table.index or j in table.annotations):
-            return "the index" if j in table.index else "about the rows"
+            return "the index" if j in table.index else "not a measurement"
         if j in roles.keys and not is_alone:
             is_id = table.count_distinct(j) > _MAX_CATEGORY_IDS or keys.is_unique(table, j)
             return "ids" if is_id else _parse_category(table, j)
