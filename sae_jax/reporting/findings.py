@@ -98,9 +98,10 @@ def gain_text(results: Results, verdict: Verdict) -> str:
     gain, name = verdict.gain, f"the baseline ({verdict.point.baseline.first['name']})"
     if gain.low == gain.high == 0:
         return f"It scores exactly as {name} does."
-    size = f"the gain is {results.metric.show(gain.value)}"
-    if interval := results.metric.show_interval(gain.low, gain.high):
-        size += f", with a 95% interval of {interval}"
+    show = results.metric.show_gain
+    size = f"the gain is {show(gain.value)}"
+    if results.metric.show_interval(gain.low, gain.high):
+        size += f", with a 95% interval of {show(gain.low)} to {show(gain.high)}"
     if gain.low > 0:
         return f"It beats {name} by more than noise: {size}."
     if gain.high < 0:

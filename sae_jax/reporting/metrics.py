@@ -54,6 +54,9 @@ class Metric(Protocol):
     def show(self, value: float) -> str:
         return f"{value:.4g}"
 
+    def show_gain(self, difference: float) -> str:
+        return self.show(difference)
+
     def show_interval(self, low: float | None, high: float | None) -> str:
         """The interval as text, which is empty if either end is unknown."""
         if low is None or high is None or not np.isfinite([low, high]).all():
@@ -84,6 +87,9 @@ class Accuracy(Metric):
 
     def show(self, value: float) -> str:
         return f"{value:.2%}"
+
+    def show_gain(self, difference: float) -> str:
+        return f"{100 * difference:.2f} points"
 
 
 class SquaredError(Metric):

@@ -60,6 +60,7 @@ def test_the_cards_show_means_over_the_same_seeds(study):
     assert cards == [f"{mean:.2%}" for mean in means]
     assert len({row["test_accuracy"] for row in run.results}) > 1
     assert "worse than the baseline (logistic regression) by more than noise" in run.findings[0]
+    assert re.search(r"the gain is -\d+\.\d\d points, with a 95% interval of", run.findings[0])
     assert sae_jax.load(run.folder / "models/baseline").settings.method == "linear"
 
 

@@ -63,7 +63,8 @@ def _layer_outcome(s: FeaturesSettings, number: int, learnt: LearntLayer) -> Out
         title = "The learner's cost" + f" in layer {number}" * (number > 1)
         shown[f"cost{suffix}"] = panels.losses(title, history)
     finding = f"Layer {number}. " * (len(s.layers) > 1) + (
-        f"Mean activation {m.mean_activation:.3g}; {m.active_units:.1f} units active per patch; "
+        f"Mean activation {m.mean_activation:.3g}; "
+        f"{m.active_units:.1f} units per patch above a tenth of the usual peak; "
         f"{m.dead_units} dead units of {s.layers[number - 1].hidden}; "
         f"{m.explained_variance:.1%} of the variance explained."
     )
