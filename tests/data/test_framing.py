@@ -61,6 +61,7 @@ def test_mixed_sizes_keep_their_proportions(mixed):
 @pytest.mark.parametrize(
     ("flags", "side"), [({}, 64), ({"stride": 8}, 64), ({"image_size": 20}, 20)]
 )
+@pytest.mark.slow
 def test_large_arrays_shrink_unless_a_size_is_given(study, rng, flags, side):
     x, y = rng.integers(0, 128, (40, 96, 96), dtype=np.uint8), np.arange(40) % 2
     x[y == 1, :48] += 100

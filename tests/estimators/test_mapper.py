@@ -22,6 +22,7 @@ def test_the_mean_of_a_vector_is_predicted_as_a_vector(views):
 
 
 @pytest.mark.parametrize("method", ["ridge", "kernel_ridge", "mlp", "ae", "correlated_ae"])
+@pytest.mark.slow
 def test_a_method_predicts_new_pairs_about_as_well_as_ridge(method, views):
     x, y = views
     model = Mapper(

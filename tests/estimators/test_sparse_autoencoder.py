@@ -38,6 +38,7 @@ def test_codes_of_another_width_are_refused(fitted):
         fitted.inverse_transform(np.zeros((2, 5)))
 
 
+@pytest.mark.slow
 def test_another_learner_brings_its_own_encoder(views):
     model = SparseAutoencoder(learner="topk_ae", hidden=12, active=2, iterations=300)
     codes = model.fit_transform(views[0])

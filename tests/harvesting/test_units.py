@@ -225,6 +225,7 @@ def test_the_browser_is_whole_at_32768_units(rng, execute, visit, tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_transcoder_is_judged_in_its_modules_place_and_exported(models, reviews, study, tmp_path):
     given = {"model": models["causal"], "target": "h.1.mlp", "judged_tokens": 10**6}
     run = study("learn", reviews, learner="batch_topk_ae", active=4, **given, **SMALL)
@@ -261,6 +262,7 @@ def test_a_transcoder_is_judged_in_its_modules_place_and_exported(models, review
         study("learn", f"{run.folder}-shards", hook="h.2", out="wrong")
 
 
+@pytest.mark.slow
 def test_a_crosscoder_compares_layers_or_models(models, reviews, study, execute, visit, tmp_path):
     run = study(
         "learn", reviews, model=models["causal"], hook="h.0,h.2", label="kind", active=4, **SMALL

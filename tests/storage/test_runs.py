@@ -134,6 +134,7 @@ def test_a_damaged_model_is_mended(run, ridge_folder, digits, trial, name, damag
     assert json.loads((path.parent / "result.json").read_text())["trial"] == 0
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_package_adds_no_trials_unawares(run, save, rng, tmp_path):
     data = save("pairs", x=rng.random((1500, 2)), y=rng.random((1500, 2)))
     run(command := f"map --method=ridge --data={data} --scan=ridge=1")
@@ -151,6 +152,7 @@ def test_an_edit_of_the_package_adds_no_trials_unawares(run, save, rng, tmp_path
     assert len({row["code"] for row in sae_jax.open_run(tmp_path / "run").results}) == 2
 
 
+@pytest.mark.slow
 def test_the_precision_that_auto_chose_belongs_to_the_trial(run, monkeypatch, capsys):
     command = "features --learner=random_patches --hidden=4 --patches=100 --folds=1"
     monkeypatch.setattr(resolve, "bfloat16_is_faster", lambda: False)

@@ -73,6 +73,7 @@ def test_each_regulariser_does_its_work(run, digits):
     assert dense.mean() > 0.2
 
 
+@pytest.mark.slow
 def test_a_table_in_wild_units_with_text_labels(run, tmp_path, rng):
     y = np.repeat(["setosa", "=1+1", "<b>"], 100)
     x = rng.normal(size=(300, 3)) + 4 * np.repeat(np.eye(3), 100, axis=0)

@@ -115,6 +115,7 @@ def test_training_goes_on_from_an_export_with_each_unit_in_its_place(learner, st
     assert np.median(np.sum(run.model.dictionary * first.model.dictionary, axis=1)) > 0.9
 
 
+@pytest.mark.slow
 def test_abstopk_needs_one_unit_for_both_ends_of_a_direction(study, rng):
     x = np.float32(
         CHOSEN * rng.uniform(1, 2, CHOSEN.shape) * rng.choice([-1, 1], CHOSEN.shape) @ PLANTED
@@ -136,6 +137,7 @@ def test_parquet_has_the_codes_that_are_not_zero(w, execute, tmp_path):
     np.testing.assert_allclose(np.concatenate(found["values"]), codes[codes != 0], atol=1e-2)
 
 
+@pytest.mark.slow
 def test_probes_say_where_units_win_and_where_they_lose(study):
     frame = pd.DataFrame({"v": [*X], "planted": CHOSEN[:, 5], "column": X[:, 3] > 100})
     found = {}

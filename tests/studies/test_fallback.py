@@ -86,6 +86,7 @@ def test_test_rows_have_no_say_in_the_choice(study, rng):
     np.testing.assert_array_equal(*chosen)
 
 
+@pytest.mark.slow
 def test_folds_share_one_compilation_and_one_thread_of_blas(study, rng, compilations, monkeypatch):
     run, threads = Chunk.run, set()
 

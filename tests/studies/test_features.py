@@ -42,6 +42,7 @@ def test_the_default_run_beats_95_percent_and_its_baseline(run, capsys):
     assert "It is worse than" not in output
 
 
+@pytest.mark.slow
 def test_a_scan_over_c_learns_and_extracts_once(run, extracted, compilations):
     first = run(f"{SMALL} --scan=svm_c=1e-5,0.1 --hidden=15")
     assert sorted(extracted) == [359, 1438]
@@ -148,6 +149,7 @@ def test_features_take_two_bytes_and_train_from_a_file(study, undisturbed, monke
     np.testing.assert_array_equal(spilt.model.weights["svm"]["weights"], undisturbed)
 
 
+@pytest.mark.slow
 def test_a_matrix_filled_on_the_device_is_the_same(study, undisturbed, monkeypatch):
     extract_in_small_steps(monkeypatch)
     monkeypatch.setattr(matrix, "on_cpu", lambda: False)

@@ -219,6 +219,7 @@ class Declared(Louder):
         return sae_jax.Export("louder_topk", config={"k": self.active, "gain": 2})
 
 
+@pytest.mark.slow
 def test_a_learner_owns_its_defaults_and_its_export(tmp_path):
     scan, settings = {"learner": [Louder, Declared]}, SMALL | QUIET | {"iterations": 2}
     sae_jax.run("learn", X[:2000], scan=scan, out=tmp_path / "run", **settings)
@@ -232,6 +233,7 @@ def test_a_learner_owns_its_defaults_and_its_export(tmp_path):
     assert (config["architecture"], config["k"], config["gain"]) == ("louder_topk", 3, 2)
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_validation_measures_while_training(tmp_path, monkeypatch):
     monkeypatch.setattr("sae_jax.engine.chunks._WATCH_SECONDS", 0)
     monkeypatch.setattr("sae_jax.engine.chunks._WATCH_SHARE", np.inf)

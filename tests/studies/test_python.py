@@ -155,6 +155,7 @@ def test_static_values_that_differ_only_in_their_nesting_are_two_trials(tmp_path
     assert [round(float(fit["params"]), 3) for fit in fits] == [2, 1]
 
 
+@pytest.mark.slow
 def test_a_stopped_cross_validation_keeps_its_finished_folds(tmp_path, rng, monkeypatch):
     x, run, finished = rng.normal(size=(100, 4)), Chunk.run, []
 

@@ -131,6 +131,7 @@ def test_circuit_tracer_gets_no_topk_transcoder(transcoder):
         STUDY.export(model.settings, model.predictor, origin, "circuit-tracer")
 
 
+@pytest.mark.slow
 def test_a_transcoder_starts_from_another_in_other_units(study, transcoder):
     x, y = X[:3000] + 1, 2 * Y[:3000]
     again = study("learn", x, data2=y, init=transcoder.folder, iterations=0).model
@@ -219,6 +220,7 @@ def test_planted_units_are_found_and_rightly_marked(crosscoder):
     assert (run.folder / "figures/latent_scaling.png").exists()
 
 
+@pytest.mark.slow
 def test_two_copies_of_a_view_share_every_unit(study):
     (row,) = study("learn", views={"a": VIEWS["a"], "b": VIEWS["a"]}, **CROSS).results
     assert (row["units_only_in_a"], row["units_only_in_b"]) == (0, 0)
@@ -250,6 +252,7 @@ def test_a_short_decoder_is_not_enough_to_mark_a_unit(rng, is_rotated):
     assert found.only_in.tolist() == [SHARED_UNIT] * 3 + [1]
 
 
+@pytest.mark.slow
 def test_apply_and_browse_take_a_crosscoders_views_by_name(crosscoder, execute, tmp_path, capsys):
     run, views = crosscoder
     for name, x in views.items():
