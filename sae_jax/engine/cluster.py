@@ -181,7 +181,7 @@ def join_cluster(
     coordinator: str | None,
     stop: threading.Event,
 ) -> Iterator[Worker]:
-    """Set JAX up for this job, and join the other hosts if there are any."""
+    """Yield this job's worker, after joining the other hosts if there are any."""
     if distributed or coordinator:
         if not jax.distributed.is_initialized():
             _connect(coordinator, index, count)

@@ -98,10 +98,9 @@ def gain_text(results: Results, verdict: Verdict) -> str:
     gain, name = verdict.gain, f"the baseline ({verdict.point.baseline.first['name']})"
     if gain.low == gain.high == 0:
         return f"It scores exactly as {name} does."
-    show = results.metric.show_gain
-    size = f"the gain is {show(gain.value)}"
-    if results.metric.show_interval(gain.low, gain.high):
-        size += f", with a 95% interval of {show(gain.low)} to {show(gain.high)}"
+    size = f"the gain is {results.metric.show_gain(gain.value)}"
+    if interval := results.metric.show_interval(gain.low, gain.high, of_gain=True):
+        size += f", with a 95% interval of {interval}"
     if gain.low > 0:
         return f"It beats {name} by more than noise: {size}."
     if gain.high < 0:

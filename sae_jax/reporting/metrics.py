@@ -57,11 +57,12 @@ class Metric(Protocol):
     def show_gain(self, difference: float) -> str:
         return self.show(difference)
 
-    def show_interval(self, low: float | None, high: float | None) -> str:
+    def show_interval(self, low: float | None, high: float | None, *, of_gain: bool = False) -> str:
         """The interval as text, which is empty if either end is unknown."""
         if low is None or high is None or not np.isfinite([low, high]).all():
             return ""
-        return f"{self.show(low)} to {self.show(high)}"
+        show = self.show_gain if of_gain else self.show
+        return f"{show(low)} to {show(high)}"
 
     def score(self, outputs: np.ndarray, truth: np.ndarray) -> float | None:
         """The score of these rows, or None if there are none."""
